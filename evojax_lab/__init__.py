@@ -1,0 +1,5 @@
+"""A JAX evolution engine. The public names are listed in `__init__.pyi`, and load on first use."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

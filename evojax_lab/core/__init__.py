@@ -1,0 +1,1 @@
+"""The contracts, and what every other layer shares."""

@@ -1,0 +1,95 @@
+"""Box bounds: reading them as users give them, and mapping any genome inside."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from evojax_lab.core.genome import Layout
+
+
+def flatten_bounds(bounds: Any, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+    """Return `(lower, upper)`, each `[dim]`, with infinity on an open side."""
+    if not isinstance(bounds, tuple | list | np.ndarray | jax.Array) or len(bounds) != 2:
+        raise ValueError(
+            f"bounds must be (lower, upper), got {bounds!r}. Each side is a number, None, or "
+            "shaped like x0. For a list of pairs, pass tuple(zip(*pairs))."
+        )
+    lower = _side("lower", bounds[0], layout, -np.inf)
+    upper = _side("upper", bounds[1], layout, np.inf)
+    check_order(lower, upper)
+    # A cast to the leaf's dtype must not carry a point outside.
+    inner_lower, inner_upper = _round_up(lower, layout), -_round_up(-upper, layout)
+    is_point = inner_lower > inner_upper
+    lower, upper = np.where(is_point, lower, inner_lower), np.where(is_point, lower, inner_upper)
+    return lower.astype(layout.dtype), upper.astype(layout.dtype)
+
+
+def check_order(lower: Any, upper: Any) -> None:
+    """Refuse a box that holds no point."""
+    if isinstance(lower, jax.core.Tracer) or isinstance(upper, jax.core.Tracer):
+        return
+    lower, upper = np.asarray(lower), np.asarray(upper)
+    if (wrong := np.flatnonzero(~(lower <= upper))).size:
+        i = wrong[0]
+        raise ValueError(
+            f"bounds need lower <= upper, but parameter {i} has lower={lower[i]:g} and "
+            f"upper={upper[i]:g}. Give them as (lower, upper)."
+        )
+
+
+def check_inside(name: str, genomes: np.ndarray, lower: Any, upper: Any, layout: Layout) -> None:
+    """Refuse `genomes` `[n, dim]` that lie outside the box by more than its rounding."""
+    lower, upper = np.asarray(lower, float), np.asarray(upper, float)
+    slack = 2 * max(float(jnp.finfo(dtype).eps) for dtype in layout.dtypes) * np.abs(genomes)
+    if (outside := np.argwhere((genomes + slack < lower) | (genomes - slack > upper))).size:
+        row, i = outside[0]
+        raise ValueError(
+            f"{name} lies outside the bounds: parameter {i} is {genomes[row, i]:g}, not in "
+            f"[{lower[i]:g}, {upper[i]:g}]. Start inside them, or widen them."
+        )
+
+
+def mirror(x: Array, lower: Array, upper: Array) -> Array:
+    """Reflect `x` at the walls until it lies in the box; points inside are unchanged.
+
+    Clipping would give an evolution strategy flat ground to drift on outside the walls.
+    """
+    is_below = x < lower
+    excess = jnp.where(is_below, lower - x, x - upper)
+    period = 2 * (upper - lower)
+    excess = jnp.where(excess < period, excess, excess % period)
+    depth = jnp.where(period > 0, jnp.minimum(excess, period - excess), 0)
+    reflected = jnp.clip(jnp.where(is_below, lower + depth, upper - depth), lower, upper)
+    return jnp.where(is_below | (x > upper), reflected, x)
+
+
+def _side(name: str, side: Any, layout: Layout, open_end: float) -> np.ndarray:
+    try:
+        is_scalar = side is None or np.isscalar(side) or getattr(side, "ndim", None) == 0
+        parts = [side] * len(layout.shapes) if is_scalar else layout.treedef.flatten_up_to(side)
+        flat = []
+        for part, shape in zip(parts, layout.shapes, strict=True):
+            part = np.asarray(part)
+            if part.dtype == object:
+                part = np.where(np.equal(part, np.array(None)), open_end, part)
+            flat.append(np.broadcast_to(part.astype(float), shape).ravel())
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"The {name} bound must be a number, None, or shaped like x0, {layout}; got {side!r}."
+        ) from error
+    return np.concatenate(flat)
+
+
+def _round_up(bound: np.ndarray, layout: Layout) -> np.ndarray:
+    """Return the least numbers at or above `bound` that the dtype of each leaf can hold."""
+    parts = np.split(bound, np.cumsum([np.prod(shape, dtype=int) for shape in layout.shapes])[:-1])
+    rounded = []
+    for part, dtype in zip(parts, layout.dtypes, strict=True):
+        with np.errstate(over="ignore"):
+            near = part.astype(dtype)
+            above = np.nextafter(near, np.array(np.inf, dtype))
+        rounded.append(np.where(near.astype(float) < part, above, near).astype(float))
+    return np.concatenate(rounded)

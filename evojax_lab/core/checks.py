@@ -1,0 +1,71 @@
+"""Argument checks whose errors name the argument, its value and the fix."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+T = TypeVar("T")
+
+
+def count(name: str, value: Any, *, minimum: int = 1, maximum: float = math.inf) -> int:
+    """Return `value` as an int; whole floats such as `1e6` are accepted."""
+    is_number = isinstance(value, numbers.Real | jax.Array) and np.ndim(value) == 0
+    if isinstance(value, bool) or not is_number or not minimum <= value <= maximum or value % 1:
+        limits = f"of at least {minimum}" if maximum == math.inf else f"in [{minimum}, {maximum}]"
+        raise ValueError(f"{name} must be a whole number {limits}, got {value!r}.")
+    return int(value)
+
+
+def real(
+    name: str,
+    value: Any,
+    *,
+    above: float | None = None,
+    minimum: float = -math.inf,
+    maximum: float = math.inf,
+    vector: bool = False,
+) -> Any:
+    """Return `value` as a finite float, or as a 1-D array if `vector` allows one.
+
+    Tracers pass unchecked, so that a strategy can be built under `jit` and `vmap`.
+    """
+    if isinstance(value, jax.core.Tracer):
+        return value
+    x = np.asarray(value)
+    if x.dtype.kind not in "iuf" or x.ndim > vector:
+        wanted = "a number, or one for each parameter" if vector else "a number"
+        raise ValueError(f"{name} must be {wanted}, got {value!r}.")
+    is_high_enough = x >= minimum if above is None else x > above
+    if not np.all(np.isfinite(x) & is_high_enough & (x <= maximum)):
+        low = f"[{minimum:g}" if above is None else f"({above:g}"
+        high = f"{maximum:g}" + (")" if maximum == math.inf else "]")
+        raise ValueError(f"{name} must be a finite number in {low}, {high}, got {value!r}.")
+    return float(x) if x.ndim == 0 else x.astype(float)
+
+
+def one_of(name: str, value: Any, options: Iterable[str]) -> str:
+    """Return `value` if it is among `options`; the error offers the nearest ones."""
+    options = list(options)
+    if isinstance(value, str) and value in options:
+        return value
+    lowered = {option.lower(): option for option in options}
+    near = [lowered[x] for x in difflib.get_close_matches(str(value).lower(), lowered)]
+    hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+    raise ValueError(f"Unknown {name} {value!r}.{hint} Choose from: {', '.join(options)}.")
+
+
+def lookup(name: str, value: str | T, table: Mapping[str, T]) -> T:
+    """Return the function that `value` names in `table`, or `value` if it is a function."""
+    return value if callable(value) else table[one_of(name, value, table)]
+
+
+def instance(name: str, value: Any, kind: type, example: str) -> None:
+    """Refuse a `value` that is not a `kind`, as swapped arguments and bare classes are not."""
+    if not isinstance(value, kind):
+        got = f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__
+        raise TypeError(f"{name} must be a {kind.__name__}, such as {example}; got {got}.")

@@ -1,0 +1,136 @@
+"""A network with what surrounds it: observing, normalising, and decoding outputs into actions.
+
+Problems score through a policy, and solutions act through the same one, so the two cannot differ.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from evojax_lab.core import checks, normalizer
+from evojax_lab.core.genome import Params
+
+
+@dataclasses.dataclass(frozen=True)
+class Head:
+    """Turns raw outputs of the given `shape` into what the user wants.
+
+    `kind` is `"raw"` (predictions or logits), `"argmax"` (a discrete action) or `"box"` (a
+    continuous action between `low` and `high`, which are flat).
+    """
+
+    kind: str
+    shape: tuple[int, ...]
+    low: tuple[float, ...] = ()
+    high: tuple[float, ...] = ()
+
+    def __call__(self, outputs: Array) -> Array:
+        outputs = outputs.reshape(self.shape)
+        if self.kind == "argmax":
+            return jnp.argmax(outputs).astype(jnp.int32)
+        if self.kind == "raw":
+            return outputs
+        low, high = (np.reshape(side, self.shape) for side in (self.low, self.high))
+        # Environments write the largest float, or thereabouts, for "no limit".
+        is_closed = high - low < 1e30
+        start, stop = np.where(is_closed, low, 0), np.where(is_closed, high, 0)
+        squashed = (start + stop) / 2 + (stop - start) / 2 * jnp.tanh(outputs)
+        return jnp.clip(jnp.where(is_closed, squashed, outputs), low, high).astype(jnp.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    """A Flax module for inputs of `input_shape`, between `observe` and `head`.
+
+    Its stats are a dict that may hold `"observations"`, the moments of its inputs, and
+    `"constants"`, the module's collections other than `params`, which are not evolved.
+    """
+
+    network: nn.Module
+    input_shape: tuple[int, ...]
+    input_dtype: str
+    head: Head
+    observe: Callable[[Any], Array] | None = None
+
+    def sized(self, purpose: str | None) -> "Policy":
+        """Fill in an open `out_features`, and check that the outputs suit `purpose`, if any."""
+        checks.instance("network", self.network, nn.Module, "MLP(hidden_sizes=(16,))")
+        policy, size = self, math.prod(self.head.shape)
+        if getattr(self.network, "out_features", 0) is None:
+            policy = dataclasses.replace(self, network=self.network.clone(out_features=size))
+        outputs, variables = jax.eval_shape(lambda: policy._init(jax.random.key(0)))
+        if not jax.tree.leaves(variables.get("params")):
+            raise ValueError("The network has no params, so there is nothing to evolve.")
+        outputs = outputs[1] if policy.is_recurrent else outputs
+        if hasattr(outputs, "shape"):
+            if _squeezed(outputs.shape) in (_squeezed(self.head.shape), _squeezed((size,))):
+                return policy
+            if purpose is None:
+                return dataclasses.replace(policy, head=Head("raw", _squeezed(outputs.shape)))
+        raise ValueError(
+            f"The network's output has shape {jax.tree.map(jnp.shape, outputs)}, but "
+            f"{purpose or 'the loss'} needs {self.head.shape or (1,)}. Give its last layer {size} "
+            "output(s), or leave out_features=None."
+        )
+
+    @property
+    def is_recurrent(self) -> bool:
+        return hasattr(self.network, "initialize_carry")
+
+    def init(self, key: Array) -> Params:
+        return {"params": self._init(key)[1]["params"]}
+
+    def init_stats(self, normalize: bool = False) -> dict[str, Any]:
+        stats = {"observations": normalizer.empty(self.input_shape)} if normalize else {}
+        variables = self._init(jax.random.key(0))[1]
+        constants = {name: tree for name, tree in variables.items() if name != "params"}
+        return stats | {"constants": constants} if constants else stats
+
+    def initial_carry(self) -> Any:
+        if not self.is_recurrent:
+            return None
+        return self.network.initialize_carry(jax.random.key(0), self.input_shape)
+
+    def see(self, observation: Any) -> Array:
+        """Return the network's input, before normalisation."""
+        x = jnp.asarray(observation if self.observe is None else self.observe(observation))
+        if _squeezed(x.shape) != _squeezed(self.input_shape):
+            raise ValueError(
+                f"Expected one input of shape {self.input_shape}, got {x.shape}. "
+                "For a batch, use jax.vmap(solution)(inputs)."
+            )
+        return x.reshape(self.input_shape)
+
+    def bind(self, params: Params, stats: dict[str, Any] | None) -> Any:
+        """Return the weights that `act` needs, so that a rollout prepares them only once."""
+        stats = stats or {}
+        affine = normalizer.affine(stats["observations"]) if "observations" in stats else None
+        return {**params, **stats.get("constants", {})}, affine
+
+    def act(self, weights: Any, carry: Any, x: Array) -> tuple[Any, Array]:
+        """Return `(carry, y)` for an `x` from `see`."""
+        variables, affine = weights
+        if affine is not None:
+            x = (x - affine[0]) * affine[1]
+        outputs: Any
+        if self.is_recurrent:
+            carry, outputs = self.network.apply(variables, carry, x)
+        else:
+            outputs = self.network.apply(variables, x)
+        return carry, self.head(outputs)
+
+    def _init(self, key: Array) -> tuple[Any, Any]:
+        x = jnp.zeros(self.input_shape, jax.dtypes.canonicalize_dtype(self.input_dtype))
+        inputs = (self.initial_carry(), x) if self.is_recurrent else (x,)
+        return self.network.init_with_output(key, *inputs)
+
+
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)

@@ -1,0 +1,107 @@
+"""The problem contract."""
+
+import abc
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+from jax import Array
+from jax.extend import core
+
+from evojax_lab.core import checks, devices
+from evojax_lab.core.genome import Params
+
+if TYPE_CHECKING:
+    from evojax_lab.core.policy import Policy
+
+Stats = Any
+
+
+class Evaluation(NamedTuple):
+    """A member's `value` in the user's sign, what it did, and what `update_stats` should see."""
+
+    value: Array
+    behavior: Array | None = None
+    observed: Any = None
+
+
+class Problem(abc.ABC):
+    """Something to score params on.
+
+    A subclass sets `direction` and `stochastic`, and writes `init` and one of `score` and
+    `score_batch`, as pure JAX functions. Attributes that hold JAX arrays are passed to the
+    compiled program; all others are compiled in.
+
+    Attributes:
+        direction: `"minimize"` or `"maximize"`; a tuple of them for several objectives.
+        stochastic: whether a score depends on its key. If so, winners are validated.
+        bounds: None or `(lower, upper)`, each a number, None, or shaped like the params.
+    """
+
+    direction: str | tuple[str, ...]
+    stochastic: bool
+    bounds: Any = None
+
+    # How a solution turns an input into an output, for the problems that have a network.
+    _policy: "Policy | None" = None
+
+    @abc.abstractmethod
+    def init(self, key: Array) -> Params:
+        """Return params to start from."""
+
+    def score(self, key: Array, params: Params, stats: Stats) -> Evaluation:
+        """Score one member."""
+        if type(self).score_batch is Problem.score_batch:
+            raise TypeError(f"{type(self).__name__} must define score or score_batch.")
+        batch = self.score_batch(key, jax.tree.map(lambda x: x[None], params), stats)
+        return jax.tree.map(lambda x: x[0], batch)
+
+    def score_batch(self, key: Array, params: Params, stats: Stats) -> Evaluation:
+        """Score any slice of the population on one key; every leaf has a leading member axis."""
+        return jax.vmap(self.score, in_axes=(None, 0, None))(key, params, stats)
+
+    def init_stats(self) -> Stats:
+        """Return the running statistics before anything is observed."""
+        return None
+
+    def update_stats(self, stats: Stats, observed: Any) -> Stats:
+        """Fold in a generation's `observed`, whose leaves have a leading member axis."""
+        return stats
+
+    def _score_repeats(self, keys: Array, params: Params, stats: Stats) -> Array:
+        """Return values `[keys, members]`, for members that each bring their own stats."""
+
+        def on_key(key: Array) -> Array:
+            if jax.tree.leaves(stats):
+                return jax.vmap(lambda p, s: self.score(key, p, s).value)(params, stats)
+            return self.score_batch(key, params, stats).value
+
+        return jax.lax.map(on_key, keys)
+
+    def _bytes_per_member(self, key: Array, params: Params, stats: Stats) -> int:
+        """Estimate the working memory that one more member takes; `params` is one member."""
+        members = 1009  # A prime tells the member axis from the axes of shared data.
+        batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((members, *x.shape), x.dtype), params)
+        jaxpr = jax.make_jaxpr(self.score_batch)(key, batch, stats).jaxpr
+        avals = [var.aval for eqn in equations(jaxpr) for var in eqn.outvars]
+        sizes = [devices.size_in_bytes(x) for x in avals if _has_axis(x, members)]
+        # An operation holds its input and its output, and often one value more.
+        return 3 * max(sizes, default=0) // members
+
+
+def _has_axis(aval: Any, length: int) -> bool:
+    return any(size % length == 0 for size in getattr(aval, "shape", ()))
+
+
+def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    """Yield every equation of a jaxpr, those inside its calls and loops too."""
+    yield from jaxpr.eqns
+    for inner in core.subjaxprs(jaxpr):
+        yield from equations(inner)
+
+
+def signs(direction: Any) -> tuple[int, ...]:
+    """Return, for each objective, the factor that turns a value into a fitness."""
+    names = direction if isinstance(direction, tuple | list) and direction else [direction]
+    factors = {"minimize": -1, "maximize": 1}
+    return tuple(factors[checks.one_of("direction", name, factors)] for name in names)

@@ -1,0 +1,87 @@
+"""Random numbers: the streams of a run, and noise that compiles to one loop."""
+
+import enum
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from evojax_lab.core import checks
+from evojax_lab.core.trig import sine_series
+
+
+class Stream(enum.IntEnum):
+    """What a key is for. No two streams of a seed share an episode or a minibatch."""
+
+    PARAMS = 0
+    STRATEGY = 1
+    SEARCH = 2
+    VALIDATION = 3
+    FINAL = 4
+    EVALUATE = 5
+
+
+def stream_key(seed: int, stream: Stream) -> np.ndarray:
+    """Return the data of the root key of a stream. It is made on the host: nothing compiles."""
+    seed = checks.count("seed", seed, minimum=0)
+    return np.random.SeedSequence(seed, spawn_key=(int(stream),)).generate_state(2)
+
+
+def as_key(data: Any) -> Array:
+    """Turn `uint32[2]` into a key."""
+    return jax.random.wrap_key_data(data, impl="threefry2x32")
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def normal(key: Array, shape: tuple[int, ...], dtype: Any = jnp.float32) -> Array:
+    """Draw standard normals by Box and Muller's method, at float32 resolution.
+
+    Several times faster than `jax.random.normal` on a CPU, where that makes a pass over memory for
+    every four rounds of its cipher. A draw depends on the key and its position alone, so each
+    device makes its own rows, and gets the same numbers in any layout.
+    """
+    u, v = _uniform_pair(key, shape)
+    return (jnp.sqrt(-2 * jnp.log(u)) * sine_series(math.pi * v, cosine=True)).astype(dtype)
+
+
+def mirrored_normal(key: Array, shape: tuple[int, int], dtype: Any = jnp.float32) -> Array:
+    """Draw rows in pairs `z, -z`, side by side so that a pair stays on one device.
+
+    An odd last row is zero.
+    """
+    rows, dim = shape
+    # The barrier keeps XLA from drawing each number again for its mirror image.
+    z = lax.optimization_barrier(normal(key, (rows // 2, dim), dtype))
+    pairs = (z[:, None] * jnp.array([[1], [-1]], dtype)).reshape(-1, dim)
+    return jnp.pad(pairs, ((0, rows % 2), (0, 0)))
+
+
+@partial(jax.jit, static_argnums=1)
+def uniform(key: Array, shape: tuple[int, ...]) -> Array:
+    """Draw float32 from (0, 1], with the same speed and independence of layout as `normal`."""
+    return _uniform_pair(key, shape)[0]
+
+
+def _uniform_pair(key: Array, shape: tuple[int, ...]) -> list[Array]:
+    grid = (math.prod(shape[:-1]), math.prod(shape[-1:]))
+    row, column = (lax.broadcasted_iota(jnp.uint32, grid, axis) for axis in (0, 1))
+    words = _threefry(jax.random.key_data(key), row, column)
+    # Signed integers convert to floats in one instruction.
+    whole = [(bits >> 1).astype(jnp.int32).astype(jnp.float32) for bits in words]
+    return [((x + 0.5) * 2.0**-31).reshape(shape) for x in whole]
+
+
+def _threefry(key: Array, a: Array, b: Array) -> tuple[Array, Array]:
+    """Threefry-2x32 with 20 rounds (Salmon et al. 2011), the cipher behind JAX's default keys."""
+    schedule = key[0], key[1], key[0] ^ key[1] ^ np.uint32(0x1BD11BDA)
+    a, b = a + schedule[0], b + schedule[1]
+    for i in range(1, 6):
+        for rotation in (13, 15, 26, 6) if i % 2 else (17, 29, 16, 24):
+            a = a + b
+            b = a ^ ((b << rotation) | (b >> (32 - rotation)))
+        a, b = a + schedule[i % 3], b + (schedule[(i + 1) % 3] + i)
+    return a, b

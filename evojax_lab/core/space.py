@@ -1,0 +1,102 @@
+"""What a strategy may know of a problem."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.tree_util import Partial
+
+from evojax_lab.core import bounds, random
+from evojax_lab.core.genome import as_params
+
+
+@jax.tree_util.register_pytree_node_class
+class Space:
+    """The genomes that a strategy searches.
+
+    Args:
+        x0: `[dim]`, where the search starts.
+        lower, upper: a number or `[dim]`. The engine maps genomes inside, so a strategy may
+            propose any point.
+        shapes: the shapes of the params' leaves, in the genome's order.
+        sample: `key -> [dim]`, an independent starting genome.
+        members: `[n, dim]`, genomes that a population starts from.
+        behavior_size: the length of a behaviour, or None if the problem gives none or it is
+            not known.
+        num_objectives: the number of values that a member gets.
+    """
+
+    def __init__(
+        self,
+        x0: Any,
+        *,
+        lower: Any = None,
+        upper: Any = None,
+        shapes: Sequence[Sequence[int]] | None = None,
+        sample: Callable[[Array], Array] | None = None,
+        members: Any = None,
+        behavior_size: int | None = None,
+        num_objectives: int = 1,
+    ) -> None:
+        x0 = as_params(x0, "x0")
+        if not isinstance(x0, jax.Array) or x0.ndim > 1:
+            raise ValueError(
+                f"x0 must be one flat genome, [dim]; got shapes {jax.tree.map(jnp.shape, x0)}. "
+                "For other params, use Evaluator(problem).space."
+            )
+        self.x0 = jnp.atleast_1d(x0).astype(jnp.promote_types(x0.dtype, jnp.float32))
+        self.lower = self.upper = None
+        if lower is not None or upper is not None:
+            self.lower = self._vector(-math.inf if lower is None else lower)
+            self.upper = self._vector(math.inf if upper is None else upper)
+            bounds.check_order(self.lower, self.upper)
+        self.members = None
+        if members is not None:
+            self.members = jnp.asarray(as_params(members, "members"), self.x0.dtype)
+            if self.members.shape[1:] != self.x0.shape:
+                raise ValueError(
+                    f"members must have shape (n, {self.dim}), got {self.members.shape}."
+                )
+        self._sample = None if sample is None else Partial(sample)
+        self.shapes = tuple(map(tuple, shapes or [self.x0.shape]))
+        self.behavior_size = behavior_size
+        self.num_objectives = num_objectives
+
+    @property
+    def dim(self) -> int:
+        return self.x0.shape[-1]
+
+    def sample(self, key: Array, sigma: Any = 1.0) -> Array:
+        """Draw a starting genome `[dim]`.
+
+        It comes from the `sample` argument if there was one. Otherwise it is uniform on the axes
+        that have two bounds, and `x0` plus noise of scale `sigma` on the others.
+        """
+        if self._sample is not None:
+            return self._sample(key)
+        noise = random.normal(key, self.x0.shape, self.x0.dtype)
+        if self.lower is None or self.upper is None:
+            return self.x0 + sigma * noise
+        width = self.upper - self.lower
+        inside = self.lower + width * jax.scipy.special.ndtr(noise)
+        genome = jnp.where(jnp.isfinite(width), inside, self.x0 + sigma * noise)
+        return bounds.mirror(genome, self.lower, self.upper)
+
+    def _vector(self, x: Any) -> Array:
+        return jnp.broadcast_to(jnp.asarray(x, self.x0.dtype), self.x0.shape)
+
+    _TRACED = ("x0", "lower", "upper", "members", "_sample")
+    _STATIC = ("shapes", "behavior_size", "num_objectives")
+
+    def tree_flatten(self) -> tuple[list[Any], tuple[Any, ...]]:
+        fields = vars(self)
+        return [fields[x] for x in self._TRACED], tuple(fields[x] for x in self._STATIC)
+
+    @classmethod
+    def tree_unflatten(cls, aux: tuple[Any, ...], children: Sequence[Any]) -> "Space":
+        space = object.__new__(cls)
+        vars(space).update(zip(cls._TRACED + cls._STATIC, [*children, *aux], strict=True))
+        return space

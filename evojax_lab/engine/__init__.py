@@ -1,0 +1,1 @@
+"""The loop that joins a strategy to a problem, and what it returns."""

@@ -1,0 +1,128 @@
+"""The compiled part of a run: its start, and blocks of whole generations."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from evojax_lab.core.node import Node
+from evojax_lab.core.problem import Stats
+from evojax_lab.core.random import Stream, as_key
+from evojax_lab.core.strategy import State, Strategy
+from evojax_lab.engine import placement, winner
+from evojax_lab.engine.task import Task
+
+MAX_BLOCK = 1024  # generations; the size of a block's log
+MAX_FAILED_GENERATIONS = 50
+
+
+class Setup(Node):
+    """What stays the same through a run."""
+
+    strategy: Strategy
+    task: Task
+    keys: Any  # [streams, 2], the data of each stream's root key
+    target: Any  # as a fitness
+    validate_every: Any
+    repeats: int
+
+    def key(self, stream: Any, generation: Any) -> Array:
+        return jax.random.fold_in(as_key(self.keys[stream]), generation)
+
+
+class Carry(NamedTuple):
+    """All that one generation hands to the next."""
+
+    generation: Array
+    state: State
+    stats: Stats
+    contest: winner.Contest
+    failed_in_a_row: Array
+
+
+Log = dict[str, Array]
+
+
+def start(setup: Setup, members: Array | None, stats: Stats) -> Carry:
+    task = setup.task
+    space = task.space(as_key(setup.keys[Stream.PARAMS]), members)
+    state = setup.strategy.init(as_key(setup.keys[Stream.STRATEGY]), space)
+    stats = task.stats(stats)
+    return Carry(jnp.int32(0), state, stats, winner.begin(task, space.x0, stats), jnp.int32(0))
+
+
+def advance(
+    setup: Setup, carry: Carry, stop: Array, stream: Array, must_validate: Array
+) -> tuple[Carry, Log]:
+    """Run until generation `stop`, or until the run must end; log each generation from row 0.
+
+    Validation falls on multiples of `validate_every`, wherever blocks begin and end. With
+    `must_validate` it happens at once, on `stream`, so the end of a run needs no other program.
+    """
+    first = carry.generation
+    generation = jax.jit(_generation)  # Its trace gives the log's types, and then serves the loop.
+    entry = jax.eval_shape(generation, setup, carry)[1]
+    log = jax.tree.map(lambda x: jnp.zeros((MAX_BLOCK, *x.shape), x.dtype), entry)
+
+    def goes_on(carry: Carry) -> Array:
+        is_over = is_at_target(setup, carry) | (carry.failed_in_a_row >= MAX_FAILED_GENERATIONS)
+        return (carry.generation < stop) & ~is_over
+
+    def search(carry: Carry, log: Log) -> tuple[Carry, Log]:
+        row = carry.generation - first
+        carry, entry = generation(setup, carry)
+        return carry, jax.tree.map(lambda rows, x: rows.at[row].set(x), log, entry)
+
+    def leg(loop: tuple[Carry, Log, Array]) -> tuple[Carry, Log, Array]:
+        carry, log, is_forced = loop
+        due = (carry.generation // setup.validate_every + 1) * setup.validate_every
+        carry, log = lax.while_loop(
+            lambda x: goes_on(x[0]) & (x[0].generation < due), lambda x: search(*x), (carry, log)
+        )
+        contest = lax.cond(
+            is_forced | (carry.generation == due),
+            lambda: _validate(setup, carry, stream),
+            lambda: carry.contest,
+        )
+        return carry._replace(contest=contest), log, jnp.array(False)
+
+    carry, log, _ = lax.while_loop(lambda x: goes_on(x[0]) | x[2], leg, (carry, log, must_validate))
+    return carry, log
+
+
+def is_at_target(setup: Setup, carry: Carry) -> Array:
+    return carry.contest.incumbent.fitness[0] >= setup.target
+
+
+def _generation(setup: Setup, carry: Carry) -> tuple[Carry, Log]:
+    strategy, task = setup.strategy, setup.task
+    population, state = strategy.ask(carry.state)
+    genomes = jax.vmap(strategy.genome, (None, 0))(state, population)
+    if genomes.shape[1:] != (task.layout.dim,):
+        raise ValueError(
+            f"{type(strategy).__name__}.ask must give a population of shape "
+            f"(pop_size, {task.layout.dim}), got {genomes.shape}."
+        )
+    scores, stats = task.score(setup.key(Stream.SEARCH, carry.generation), genomes, carry.stats)
+
+    rows = winner.top(scores.fitness, min(winner.num_entrants(task), len(population)))
+    best = placement.take_rows(genomes, rows, task.mesh).astype(task.layout.dtype)
+    entrants = winner.Candidates.of(task.inside(best), carry.stats, scores.fitness[rows])
+    contest = winner.enter(carry.contest, entrants)
+
+    state = strategy.tell(state, population, scores)
+    mean, successes = winner.finite_mean(scores.fitness)
+    entry = strategy.metrics(state) | {
+        "best": task.flip(jnp.where(successes > 0, scores.fitness[rows[0]], jnp.nan)),
+        "mean": task.flip(mean),
+        "failed": len(population) - successes,
+    }
+    failed_in_a_row = jnp.where(successes > 0, 0, carry.failed_in_a_row + 1)
+    return Carry(carry.generation + 1, state, stats, contest, failed_in_a_row), entry
+
+
+def _validate(setup: Setup, carry: Carry, stream: Array) -> winner.Contest:
+    keys = jax.random.split(setup.key(stream, carry.generation), setup.repeats)
+    genome = setup.strategy.recommend(carry.state).astype(setup.task.layout.dtype)
+    return winner.validate(setup.task, carry.contest, keys, setup.task.inside(genome), carry.stats)

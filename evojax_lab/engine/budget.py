@@ -1,0 +1,70 @@
+"""When a run must stop, and how long its next block may be."""
+
+import math
+import time
+
+from evojax_lab.core import checks
+from evojax_lab.engine.block import MAX_BLOCK
+
+_BLOCK_SECONDS = 0.2  # Long enough to hide the host, short enough for the bar and for Ctrl-C.
+_MAX_GENERATIONS = 2**31 - 1
+
+
+class Budget:
+    """Limits on generations, evaluations and time. The clock starts when it is made."""
+
+    def __init__(
+        self, generations: int | None, max_evaluations: int | None, max_seconds: float | None
+    ) -> None:
+        self._began = time.monotonic()
+        self._generations, self._evaluations, self._seconds = math.inf, math.inf, math.inf
+        if generations is not None:
+            self._generations = checks.count("generations", generations)
+        if max_evaluations is not None:
+            self._evaluations = checks.count("max_evaluations", max_evaluations)
+        if max_seconds is not None:
+            self._seconds = checks.real("max_seconds", max_seconds, above=0)
+        self._last_block = 0
+        self.seconds_per_generation = math.nan
+
+    def last_generation(self, pop_size: int) -> float:
+        """Return the most generations that the counted limits allow."""
+        if self._evaluations < pop_size:
+            raise ValueError(
+                f"max_evaluations={self._evaluations} is less than one generation of {pop_size} "
+                "members. Raise it, or lower pop_size."
+            )
+        affordable = math.inf if self._evaluations == math.inf else self._evaluations // pop_size
+        return min(self._generations, affordable)
+
+    def spent(self, generation: int, pop_size: int) -> str | None:
+        """Return which limit has been reached, if any. The first generation always runs."""
+        if generation >= min(self._generations, _MAX_GENERATIONS):
+            return "generations"
+        if generation >= self.last_generation(pop_size):
+            return "evaluations"
+        return "time" if generation and self.elapsed() >= self._seconds else None
+
+    def next_stop(self, generation: int, pop_size: int) -> int:
+        """Return the generation at which the next block ends."""
+        length = 1.0
+        if self.seconds_per_generation > 0:
+            seconds = min(_BLOCK_SECONDS, self._seconds - self.elapsed())
+            # Growth is capped, as episodes lengthen while a policy improves.
+            length = min(seconds / self.seconds_per_generation, 8 * self._last_block, MAX_BLOCK)
+        stop = generation + max(length, 1)
+        return int(min(stop, self.last_generation(pop_size), _MAX_GENERATIONS))
+
+    def record(self, generations: int, seconds: float) -> None:
+        """Note the speed of a block. The first is skipped: it includes compilation."""
+        if self._last_block:
+            self.seconds_per_generation = seconds / generations
+        self._last_block = generations
+
+    def seconds_left(self, generation: int, pop_size: int) -> float:
+        """Estimate the time to the nearest limit; infinite if there is no telling."""
+        counted = (self.last_generation(pop_size) - generation) * self.seconds_per_generation
+        return max(min(self._seconds - self.elapsed(), math.inf if math.isnan(counted) else counted), 0)
+
+    def elapsed(self) -> float:
+        return time.monotonic() - self._began

@@ -1,0 +1,103 @@
+"""The tuned path outside `evolve`: for your own loop, and for scoring a solution."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from evojax_lab.core import checks
+from evojax_lab.core.problem import Problem, Stats
+from evojax_lab.core.random import Stream, as_key, stream_key
+from evojax_lab.core.space import Space
+from evojax_lab.core.strategy import Scores
+from evojax_lab.engine import placement
+from evojax_lab.engine.result import given_members
+from evojax_lab.engine.solution import Solution
+from evojax_lab.engine.task import Task
+
+
+class Evaluator:
+    """Scores populations as `evolve` does. It works inside `jit` and `scan` too.
+
+    Args:
+        problem: what to score on.
+        devices: a list of devices or their number; by default all.
+    """
+
+    def __init__(self, problem: Problem, *, devices: int | Sequence[Any] | None = None) -> None:
+        self._task = Task.of(problem, devices)
+
+    @functools.cached_property
+    def space(self) -> Space:
+        """What to pass to a strategy's `init`."""
+        with jax.core.eval_context():  # A value that is kept must not belong to the caller's trace.
+            return self._call(_space, stream_key(0, Stream.PARAMS))
+
+    def __call__(self, key: Array, population: Any, stats: Stats = None) -> Scores:
+        """Score `population` `[pop, dim]`. Higher fitness is better, and a failure is `-inf`."""
+        return self.score_and_update(key, population, stats)[0]
+
+    def score_and_update(
+        self, key: Array, population: Any, stats: Stats = None
+    ) -> tuple[Scores, Stats]:
+        """Also return the running statistics, which an observation normaliser needs passed on."""
+        return self._call(_score, key, self._genomes("population", population, ndim=2), stats)
+
+    def solution(self, genome: Any, stats: Stats = None) -> Solution:
+        """Return a genome `[dim]` as a solution that can act and be saved."""
+        genome = self._task.inside(self._genomes("genome", genome, ndim=1))
+        return Solution._of(self._task, genome, self._task.stats(stats))
+
+    def _genomes(self, name: str, x: Any, ndim: int) -> Array:
+        layout = self._task.layout
+        x = x if isinstance(x, jax.Array) else np.asarray(x)
+        if x.ndim != ndim or x.shape[-1] != layout.dim or not x.size:
+            shape = f"(pop, {layout.dim})" if ndim == 2 else (layout.dim,)
+            raise ValueError(f"{name} must have shape {shape}, got {x.shape}.")
+        return x if x.dtype == layout.dtype else x.astype(layout.dtype)
+
+    def _call(self, fn: Any, *args: Any) -> Any:
+        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((self._task, args))):
+            return jax.jit(fn)(self._task, *args)  # Compiler options belong to the outermost jit.
+        with jax.core.eval_context():
+            args = placement.replicate(args, self._task.mesh)
+            return placement.compiled(fn, self._task.mesh)(self._task, *args)
+
+
+def evaluate(
+    problem: Problem,
+    solution: Any,
+    *,
+    repeats: int = 32,
+    seed: int = 0,
+    devices: int | Sequence[Any] | None = None,
+) -> np.ndarray:
+    """Return the values `[repeats]` of a `Solution` or params, on keys that no search has used."""
+    repeats = checks.count("repeats", repeats, maximum=2**24)
+    evaluator = Evaluator(problem, devices=devices)
+    genomes, stats = given_members(evaluator._task, solution, "solution")
+    if len(genomes) != 1:
+        raise ValueError(f"evaluate takes one solution, got {len(genomes)}. Call it for each.")
+    root = stream_key(seed, Stream.EVALUATE)
+    # Every repeat of a deterministic problem has the same value.
+    indices = np.arange(repeats if evaluator._task.stochastic else 1, dtype=np.uint32)
+    values = np.asarray(evaluator._call(_repeat, root, indices, genomes, stats))
+    return np.repeat(values, repeats // len(values), axis=0)
+
+
+def _space(task: Task, root: Array) -> Space:
+    return task.space(as_key(root))
+
+
+def _score(task: Task, key: Array, population: Array, stats: Stats) -> tuple[Scores, Stats]:
+    return task.score(key, population, task.stats(stats))
+
+
+def _repeat(task: Task, root: Array, indices: Array, genomes: Array, stats: Stats) -> Array:
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(as_key(root), indices)
+    stats = jax.tree.map(lambda x: jnp.expand_dims(x, 0), task.stats(stats))
+    return task.repeat(keys, genomes, stats)[:, 0]

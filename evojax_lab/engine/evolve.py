@@ -1,0 +1,141 @@
+"""The one loop that runs any strategy on any problem."""
+
+import math
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from evojax_lab.core import checks
+from evojax_lab.core.problem import Problem
+from evojax_lab.core.strategy import Strategy
+from evojax_lab.engine.block import MAX_FAILED_GENERATIONS
+from evojax_lab.engine.budget import Budget
+from evojax_lab.engine.interrupt import deferred_interrupt
+from evojax_lab.engine.progress import Status, progress_bar
+from evojax_lab.engine.result import EvolutionError, Result
+from evojax_lab.engine.run import Run
+from evojax_lab.engine.task import Task
+
+_FAILURE_HINT = (
+    "Look for a division by zero, the log or root of a negative number, or an overflow; "
+    "bounds or a smaller sigma can keep the search away from them."
+)
+
+
+def evolve(
+    strategy: Strategy,
+    problem: Problem,
+    *,
+    generations: int | None = None,
+    max_evaluations: int | None = None,
+    max_seconds: float | None = None,
+    target: float | None = None,
+    seed: int = 0,
+    init: Any = None,
+    validate_every: int = 10,
+    repeats: int = 32,
+    callback: Callable[[Result], bool | None] | None = None,
+    show_progress: bool | None = None,
+    devices: int | Sequence[Any] | None = None,
+) -> Result:
+    """Run `strategy` on `problem` until a budget is spent. Ctrl-C returns the result so far.
+
+    Args:
+        generations: stop after this many.
+        max_evaluations: stop before the search would score more members than this.
+        max_seconds: stop after about this long, compilation included.
+        target: stop once the winner's value is this good; on a stochastic problem, its mean over
+            `repeats` fresh keys.
+        seed: the same seed, hardware and versions give the same run, bit for bit.
+        init: where to start: params, a `Solution`, a list of solutions, `Elites`, or params
+            stacked along a leading axis.
+        validate_every: generations between validations, and between calls of `callback`.
+        repeats: fresh keys behind each validation and behind `result.value`.
+        callback: gets the `Result` so far, and the last one; returning True stops the run.
+        show_progress: by default, there is a bar in terminals and notebooks only.
+        devices: a list of devices or their number; by default all.
+
+    Raises:
+        EvolutionError: if values are nothing but NaN or infinite for long.
+    """
+    checks.instance("strategy", strategy, Strategy, "GA(pop_size=128)")
+    if all(x is None for x in (generations, max_evaluations, max_seconds, target)):
+        raise ValueError("evolve needs a budget: generations, max_evaluations, max_seconds or target.")
+    if callback is not None and not callable(callback):
+        raise TypeError(f"callback must be a function of the result so far, got {callback!r}.")
+    budget = Budget(generations, max_evaluations, max_seconds)
+
+    with progress_bar(show_progress) as draw, deferred_interrupt() as interrupt:
+        run = Run(
+            strategy,
+            Task.of(problem, devices),
+            seed=seed,
+            init=init,
+            target=target,
+            validate_every=validate_every,
+            repeats=repeats,
+        )
+        stop_reason, has_warned = budget.spent(0, run.pop_size), False
+        try:
+            while stop_reason is None:
+                first = run.generation
+                _run_block(run, budget, pause_to_report=callback is not None)
+                draw(_status(run, budget))
+                if not has_warned and run.history["failed"][first:].any():
+                    has_warned = True
+                    warnings.warn(
+                        "Some values were NaN or infinite. Those members rank last, and are "
+                        f"counted in history['failed']. {_FAILURE_HINT}",
+                        RuntimeWarning,
+                        stacklevel=2,
+                    )
+                stop_reason = "interrupted" if interrupt.is_set() else _stop_reason(run, budget)
+                if stop_reason is None and callback and run.is_validated and callback(run.result()):
+                    return _checked(run.finish("callback"))
+        except KeyboardInterrupt:
+            if run.generation == 0:
+                raise
+            stop_reason = "interrupted"
+        result = _checked(run.finish(stop_reason))
+    if callback is not None and stop_reason != "interrupted":
+        callback(result)
+    return result
+
+
+def _run_block(run: Run, budget: Budget, pause_to_report: bool) -> None:
+    first, began = run.generation, time.monotonic()
+    stop = budget.next_stop(first, run.pop_size)
+    if pause_to_report:
+        stop = min(stop, first - first % run.validate_every + run.validate_every)
+    run.advance(stop)
+    budget.record(run.generation - first, time.monotonic() - began)
+
+
+def _stop_reason(run: Run, budget: Budget) -> str | None:
+    if run.is_at_target:
+        return "target"
+    return "failed" if run.is_failing else budget.spent(run.generation, run.pop_size)
+
+
+def _status(run: Run, budget: Budget) -> Status:
+    history = run.history
+    return Status(
+        run.generation,
+        budget.last_generation(run.pop_size),
+        float(history["best"][-1]),
+        float(history["mean"][-1]),
+        run.pop_size / budget.seconds_per_generation,
+        budget.elapsed(),
+        budget.seconds_left(run.generation, run.pop_size),
+    )
+
+
+def _checked(result: Result) -> Result:
+    if result.stop_reason == "failed":
+        cause = f"Every value of the last {MAX_FAILED_GENERATIONS} generations was NaN or infinite."
+    elif math.isnan(result.value) and result.stop_reason != "interrupted":
+        cause = "There is no winner: the values of all candidates were NaN or infinite."
+    else:
+        return result
+    raise EvolutionError(f"{cause} {_FAILURE_HINT} The run so far is in this error's .result.", result)

@@ -1,0 +1,58 @@
+"""The progress bar, for terminals and notebooks."""
+
+import contextlib
+import datetime
+import math
+import sys
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+
+
+class Status(NamedTuple):
+    generation: int
+    last_generation: float
+    best: float
+    mean: float
+    evaluations_per_second: float
+    seconds: float
+    seconds_left: float
+
+
+@contextlib.contextmanager
+def progress_bar(show: bool | None) -> Iterator[Callable[[Status], None]]:
+    """Yield a function that draws a status. By default only a person gets to see it."""
+    console = Console(stderr=True)
+    if not (console.is_jupyter or sys.stderr.isatty() if show is None else show):
+        yield lambda status: None
+    elif console.is_jupyter:
+        # Rich's own live display would need ipywidgets.
+        from IPython.display import display
+
+        handle = display(_row(None), display_id=True)
+        yield lambda status: handle.update(_row(status))
+    else:
+        with Live(_row(None), console=console, redirect_stdout=sys.stdout.isatty()) as live:
+            yield lambda status: live.update(_row(status))
+
+
+def _row(status: Status | None) -> Table:
+    row = Table.grid(padding=(0, 1))
+    if status is None:
+        row.add_row("compiling", ProgressBar(total=None, width=12))
+        return row
+    generation, last, best, mean, rate, seconds, left = status
+    done = max(generation / last, seconds / (seconds + left) if last == math.inf else 0)
+    row.add_row(
+        f"gen {generation}" + (f"/{last}" if last < math.inf else ""),
+        ProgressBar(total=1, completed=done, width=12),
+        f"best [bold]{best:.4g}[/]",
+        f"mean {mean:.4g}",
+        f"{rate:,.0f} evals/s" if rate > 0 else "- evals/s",
+        f"{datetime.timedelta(seconds=round(left)) if left < 1e9 else '-:--:--'} left",
+    )
+    return row

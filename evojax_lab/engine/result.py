@@ -1,0 +1,105 @@
+"""What a run returns."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from evojax_lab.core.genome import Params
+from evojax_lab.core.problem import Stats
+from evojax_lab.core.strategy import Scores, State, Strategy
+from evojax_lab.engine.solution import Solution
+from evojax_lab.engine.storage import Path
+from evojax_lab.engine.task import Task
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Elites:
+    """The members of an archive or a front; `elites[i]` is a `Solution`.
+
+    Attributes:
+        params: their params, stacked along a leading axis.
+        value: `[n]`, in the problem's own sign.
+        behavior: `[n, b]` or None.
+    """
+
+    params: Params
+    value: np.ndarray
+    behavior: np.ndarray | None
+    _stacked: Solution = dataclasses.field(repr=False)
+
+    @classmethod
+    def _of(cls, task: Task, genomes: Array, scores: Scores, stats: Stats) -> "Elites":
+        stacked = Solution._of(task, task.inside(genomes), stats)
+        fitness, behavior = jax.device_get(scores)
+        return cls(stacked.params, task.flip(fitness), behavior, stacked)
+
+    def __len__(self) -> int:
+        return len(self.value)
+
+    def __getitem__(self, i: int) -> Solution:
+        i = range(len(self))[i]  # JAX would clamp an index that is out of range.
+        return dataclasses.replace(self._stacked, params=jax.tree.map(lambda x: x[i], self.params))
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Result:
+    """A run's winner and its record.
+
+    Attributes:
+        solution: the winner.
+        value: its value. On a stochastic problem, a mean over keys that played no part in choosing
+            it; while the run goes on, its latest validation mean.
+        history: `[generations]` arrays: each generation's `"best"` and `"mean"` value, how many
+            members `"failed"`, the `"evaluations"` so far, and the strategy's metrics.
+        elites: the strategy's archive, if it keeps one.
+        generations, evaluations: what the search spent; validation is not counted.
+        stop_reason: `"generations"`, `"evaluations"`, `"time"`, `"target"`, `"callback"` or
+            `"interrupted"`; None while the run goes on, and `"failed"` in an `EvolutionError`.
+        strategy, state, stats: the search and the problem's statistics, as they stand.
+    """
+
+    solution: Solution
+    value: float
+    history: dict[str, np.ndarray]
+    elites: Elites | None
+    generations: int
+    evaluations: int
+    stop_reason: str | None
+    strategy: Strategy
+    state: State
+    stats: Stats
+
+    def save(self, path: Path) -> None:
+        """Write the solution and the history to one file, for `load` and `load_history`."""
+        self.solution._save(path, self.history)
+
+    def __repr__(self) -> str:
+        return (
+            f"Result(value={self.value:.6g}, generations={self.generations}, "
+            f"evaluations={self.evaluations}, stop_reason={self.stop_reason!r})"
+        )
+
+
+class EvolutionError(RuntimeError):
+    """A run could not go on. `result` holds what it had reached."""
+
+    def __init__(self, message: str, result: Result | None = None) -> None:
+        super().__init__(message)
+        self.result = result
+
+
+def given_members(task: Task, given: Any, name: str) -> tuple[np.ndarray, Stats]:
+    """Return the genomes `[n, dim]` and the stats of whatever a user holds candidates in."""
+    if isinstance(given, Result):
+        given = given.solution
+    if isinstance(given, Elites):
+        fittest_first = np.argsort(-task.flip(given.value), kind="stable")
+        return task.genomes(given.params, name)[fittest_first], given._stacked.stats
+    if isinstance(given, Solution):
+        given = [given]
+    if isinstance(given, list | tuple) and given and all(isinstance(x, Solution) for x in given):
+        return np.concatenate([task.genomes(x.params, name) for x in given]), given[0].stats
+    return task.genomes(given, name), None

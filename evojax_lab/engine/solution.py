@@ -1,0 +1,190 @@
+"""A winner that can act, and be saved and loaded without its problem."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from evojax_lab.core.genome import Layout, Params
+from evojax_lab.core.policy import Head, Policy
+from evojax_lab.core.problem import Stats
+from evojax_lab.engine import storage
+from evojax_lab.engine.storage import Path
+from evojax_lab.engine.task import Task
+from evojax_lab.networks import BUILT_IN
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Solution:
+    """Params, with all that is needed to use them.
+
+    Attributes:
+        params: the candidate as the problem's pytree; for a network, what `network.apply` takes.
+        stats: the running statistics that it was scored under.
+    """
+
+    params: Params
+    stats: Stats = None
+    _policy: Policy | None = None
+
+    @classmethod
+    def _of(cls, task: Task, genome: Any, stats: Stats) -> "Solution":
+        params = task.layout.unflatten(np.asarray(genome))
+        return cls(*_on_device((params, stats)), task.problem._policy)
+
+    @property
+    def network(self) -> nn.Module | None:
+        return None if self._policy is None else self._policy.network
+
+    def __call__(self, x: Any) -> Array:
+        """Return the action, prediction or logits for one observation or example."""
+        if self._acting().is_recurrent:
+            raise TypeError(
+                "This policy has memory, which a plain call would lose. Start each episode with "
+                "carry = solution.initial_carry(), then call carry, y = solution.step(carry, x)."
+            )
+        return self.step(None, x)[1]
+
+    def initial_carry(self) -> Any:
+        """Return the memory at the start of an episode; None for a policy that has none."""
+        return self._acting().initial_carry()
+
+    def step(self, carry: Any, x: Any) -> tuple[Any, Array]:
+        """Return `(carry, y)` for one observation, for any policy."""
+        policy = self._acting()
+        is_table = isinstance(x, list) or (isinstance(x, tuple) and policy.observe is None)
+        if (is_table or hasattr(x, "__array__")) and not isinstance(x, jax.Array):
+            x = np.asarray(x)
+        return self._step(self.params, self.stats, carry, x)
+
+    def save(self, path: Path) -> None:
+        """Write one file at `path`. If that fails, a file that was there stays whole."""
+        self._save(path, {})
+
+    def __repr__(self) -> str:
+        network = "" if self.network is None else f" of {type(self.network).__name__}"
+        return f"Solution({Layout.of(self.params).dim} parameters{network})"
+
+    @functools.cached_property
+    def _step(self) -> Callable[..., tuple[Any, Array]]:
+        return _stepper(self._acting())
+
+    def _acting(self) -> Policy:
+        if self._policy is None:
+            raise TypeError("This solution has no network to call. Its numbers are in .params.")
+        return self._policy
+
+    def _save(self, path: Path, history: dict[str, np.ndarray]) -> None:
+        trees = {"params": self.params, "stats": self.stats, "history": history}
+        storage.write(path, trees, {"policy": self._policy and _describe(self._policy)})
+
+
+def load(
+    path: Path,
+    *,
+    network: nn.Module | None = None,
+    like: Params = None,
+    observe: Callable[[Any], Array] | None = None,
+) -> Solution:
+    """Read what `Solution.save` or `Result.save` wrote. Files hold no code, so some need help.
+
+    Args:
+        network: the module, if it is your own or has an activation of your own.
+        like: params of the same structure, if they hold containers other than dict, list and tuple.
+        observe: the problem's `observe` function, if it had one.
+    """
+    trees, info = storage.read(path)
+    params = trees["params"]
+    policy = info["policy"] and _rebuild(info["policy"], network, observe)
+    if policy is None and (network is not None or observe is not None):
+        raise ValueError(f"{path} holds plain params, with no policy. Leave out network and observe.")
+    if like is None and policy is not None:
+        like = jax.eval_shape(lambda: policy.init(jax.random.key(0)))
+    if like is not None:
+        params = _shaped_like(params, like, path)
+    elif classes := storage.unknown_classes(params):
+        raise ValueError(
+            f"The params in {path} were held in {classes[0]}. Pass like=, params of the same "
+            "structure, such as the problem's x0."
+        )
+    return Solution(*_on_device((params, trees["stats"])), policy)
+
+
+def load_history(path: Path) -> dict[str, np.ndarray]:
+    """Read the history that `Result.save` wrote."""
+    history = storage.read(path)[0]["history"]
+    if not history:
+        raise ValueError(f"{path} holds a solution but no history. Result.save writes both.")
+    return history
+
+
+def _on_device(tree: Any) -> Any:
+    """Return arrays that any device may take. Float64 stays in NumPy if JAX would round it."""
+
+    def convert(leaf: Any) -> Any:
+        leaf = np.asarray(leaf)
+        is_exact = jax.dtypes.canonicalize_dtype(leaf.dtype) == leaf.dtype
+        return jax.device_put(leaf) if is_exact else leaf
+
+    return jax.tree.map(convert, tree)
+
+
+def _stepper(policy: Policy) -> Callable[..., tuple[Any, Array]]:
+    def step(params: Params, stats: Stats, carry: Any, x: Any) -> tuple[Any, Array]:
+        return policy.act(policy.bind(params, stats), carry, policy.see(x))
+
+    return jax.jit(step)
+
+
+def _shaped_like(params: Params, like: Params, path: Path) -> Params:
+    found, wanted = (
+        [(jax.tree_util.keystr(key), jnp.shape(x)) for key, x in jax.tree.leaves_with_path(tree)]
+        for tree in (params, like)
+    )
+    if [shape for _, shape in found] != [shape for _, shape in wanted]:
+        raise ValueError(
+            f"The params in {path} have shapes {dict(found)}, but the network or like= has "
+            f"{dict(wanted)}. Pass the one that the solution was evolved with."
+        )
+    return jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(params))
+
+
+def _describe(policy: Policy) -> dict[str, Any]:
+    network = policy.network
+    names = [f.name for f in dataclasses.fields(network) if f.name not in ("parent", "name")]
+    fields = {name: getattr(network, name) for name in names}
+    name = type(network).__name__
+    can_rebuild = BUILT_IN.get(name) is type(network) and not any(map(callable, fields.values()))
+    return {
+        "network": name,
+        "fields": fields if can_rebuild else None,
+        "input_shape": policy.input_shape,
+        "input_dtype": policy.input_dtype,
+        "head": dataclasses.asdict(policy.head),
+        "needs_observe": policy.observe is not None,
+    }
+
+
+def _rebuild(saved: dict[str, Any], network: nn.Module | None, observe: Any) -> Policy:
+    if network is None:
+        if saved["fields"] is None or saved["network"] not in BUILT_IN:
+            raise ValueError(
+                f"This solution's network, {saved['network']}, has code of its own, which a file "
+                "does not hold. Pass it: load(path, network=...)."
+            )
+        network = BUILT_IN[saved["network"]](**saved["fields"])
+    if saved["needs_observe"] and observe is None:
+        raise ValueError(
+            "This solution was evolved with an observe function, which a file does not hold. "
+            "Pass it: load(path, observe=...)."
+        )
+    head = Head(saved["head"]["kind"], *(tuple(saved["head"][x]) for x in ("shape", "low", "high")))
+    policy = Policy(network, tuple(saved["input_shape"]), saved["input_dtype"], head, observe)
+    return policy.sized("the saved solution")

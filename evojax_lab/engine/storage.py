@@ -1,0 +1,126 @@
+"""The file format: a NumPy `.npz` archive of arrays and one JSON manifest. Never pickle."""
+
+import json
+import os
+import pathlib
+import uuid
+import zipfile
+from collections.abc import Callable
+from typing import Any, BinaryIO
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+FORMAT, VERSION = "evojax_lab.solution", 1
+
+Path = str | os.PathLike[str]
+
+
+@jax.tree_util.register_pytree_node_class
+class _Foreign:
+    """Stands in for a container whose class the file cannot hold."""
+
+    def __init__(self, name: str, children: Any) -> None:
+        self.name, self.children = name, list(children)
+
+    def tree_flatten(self) -> tuple[list[Any], str]:
+        return self.children, self.name
+
+    @classmethod
+    def tree_unflatten(cls, name: str, children: Any) -> "_Foreign":
+        return cls(name, children)
+
+
+def write(path: Path, trees: dict[str, Any], info: dict[str, Any]) -> None:
+    """Store named pytrees of arrays, and `info`, which JSON must be able to hold."""
+    arrays: dict[str, Any] = {}
+    manifest = {"format": FORMAT, "version": VERSION, "info": info}
+    manifest["trees"] = {name: _encode(tree, arrays) for name, tree in trees.items()}
+    arrays["manifest"] = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
+    write_atomically(path, lambda file: np.savez(file, **arrays))
+
+
+def write_atomically(path: Path, fill: Callable[[BinaryIO], Any]) -> None:
+    """Write a file that appears whole or not at all."""
+    path = pathlib.Path(path).expanduser().resolve()
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a directory. Name a file, such as {path / 'agent'}.")
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("xb") as file:
+                fill(file)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        reason = error.strerror or error
+        message = f"Could not write {path}: {reason}. An earlier file there is unchanged."
+        raise OSError(error.errno, message) from error
+
+
+def read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the `trees` and `info` that `write` stored."""
+    with pathlib.Path(path).expanduser().open("rb") as file:
+        try:
+            arrays = np.lib.npyio.NpzFile(file)
+            manifest = json.loads(arrays["manifest"].tobytes())
+            if manifest["format"] != FORMAT:
+                raise KeyError("format")
+            if (version := manifest["version"]) <= VERSION:
+                trees = {name: _decode(tree, arrays) for name, tree in manifest["trees"].items()}
+                return trees, manifest["info"]
+        except _DAMAGE as error:
+            raise ValueError(
+                f"{path} is damaged, cut short, or not a saved solution ({error!r}). "
+                "Restore it from a copy, or save it again."
+            ) from error
+    raise ValueError(
+        f"{path} has format version {version}, but this evojax_lab reads up to {VERSION}. "
+        "Upgrade evojax_lab."
+    )
+
+
+_DAMAGE = (zipfile.BadZipFile, EOFError, KeyError, OSError, RuntimeError, TypeError, ValueError)
+
+
+def unknown_classes(tree: Any) -> list[str]:
+    """Return the names of the containers in a tree from `read` that could not be rebuilt."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, _Foreign))
+    return [node.name for node in nodes if isinstance(node, _Foreign)]
+
+
+def _encode(tree: Any, arrays: dict[str, Any]) -> Any:
+    if tree is None:
+        return None
+    if type(tree) is dict and all(type(key) in (str, int) for key in tree):
+        return {"dict": [[key, _encode(child, arrays)] for key, child in tree.items()]}
+    if type(tree) in (list, tuple):
+        return {type(tree).__name__: [_encode(child, arrays) for child in tree]}
+    if jax.tree_util.all_leaves([tree]):
+        name, array = f"array_{len(arrays)}", np.asarray(tree)
+        # NumPy's format has no bfloat16 or float8, so those are stored as their bits.
+        arrays[name] = array if array.dtype.isbuiltin == 1 else array.view(f"u{array.itemsize}")
+        return {"array": name, "dtype": array.dtype.name}
+    children = jax.tree.leaves(tree, is_leaf=lambda x: x is not tree)
+    name = tree.name if isinstance(tree, _Foreign) else type(tree).__name__
+    return {"class": name, "children": [_encode(child, arrays) for child in children]}
+
+
+def _decode(node: Any, arrays: Any) -> Any:
+    match node:
+        case None:
+            return None
+        case {"array": name, "dtype": dtype}:
+            return arrays[name].view(jnp.dtype(dtype))
+        case {"dict": items}:
+            return {key: _decode(child, arrays) for key, child in items}
+        case {"list": children}:
+            return [_decode(child, arrays) for child in children]
+        case {"tuple": children}:
+            return tuple(_decode(child, arrays) for child in children)
+    return _Foreign(node["class"], [_decode(child, arrays) for child in node["children"]])

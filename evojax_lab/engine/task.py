@@ -1,0 +1,196 @@
+"""A problem as the engine sees it: flat genomes in, fitness out, on all devices."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+from jax.tree_util import Partial
+
+from evojax_lab.core import bounds, checks, devices
+from evojax_lab.core.genome import Layout, Params, as_params
+from evojax_lab.core.node import Node, static, with_fixed_dtype
+from evojax_lab.core.problem import Evaluation, Problem, Stats, signs
+from evojax_lab.core.space import Space
+from evojax_lab.core.strategy import Scores
+from evojax_lab.engine import capture, placement
+
+
+class _Facts(NamedTuple):
+    layout: Layout
+    init_is_random: bool
+    bytes_per_member: int
+
+
+class Task(Node):
+    """Applies flattening, bounds, direction and placement around a problem."""
+
+    arrays: list[Array]
+    box: tuple[Array, Array] | None
+    shell: capture.Shell = static()
+    facts: _Facts = static()
+    signs: tuple[int, ...] = static()
+    stochastic: bool
+    mesh: Mesh = static()
+
+    @classmethod
+    def of(cls, problem: Problem, devices: int | Sequence[Any] | None = None) -> "Task":
+        checks.instance("problem", problem, Problem, "FunctionProblem(fn, x0, direction=...)")
+        for name, example in (("direction", "'minimize'"), ("stochastic", "False")):
+            if not hasattr(problem, name):
+                raise TypeError(f"{type(problem).__name__} must set {name}, such as {example}.")
+        factors, mesh = signs(problem.direction), placement.make_mesh(devices)
+        shell, arrays = capture.split(problem)
+        facts = _study(shell, _types(arrays), jax.config.read("jax_enable_x64"))
+        box = None
+        if problem.bounds is not None:
+            box = bounds.flatten_bounds(problem.bounds, facts.layout)
+        arrays, box = placement.replicate((arrays, box), mesh)
+        return cls(
+            arrays=arrays,
+            box=box,  # type: ignore[arg-type]
+            shell=shell,
+            facts=facts,
+            signs=factors,
+            stochastic=bool(problem.stochastic),
+            mesh=mesh,
+        )
+
+    @property
+    def problem(self) -> Problem:
+        return self.shell.fill(self.arrays)
+
+    @property
+    def layout(self) -> Layout:
+        return self.facts.layout
+
+    def inside(self, genomes: Array) -> Array:
+        """Map genomes into the bounds."""
+        return genomes if self.box is None else bounds.mirror(genomes, *self.box)
+
+    def genomes(self, params: Params, name: str) -> np.ndarray:
+        """Return a user's candidate, or a stack of them, as `[n, dim]`."""
+        genomes = self.layout.stack(as_params(params, name), name)
+        if self.box is not None:
+            bounds.check_inside(name, genomes, *self.box, self.layout)
+        return genomes
+
+    def stats(self, given: Stats = None) -> Stats:
+        """Return the stats that a solution brought, or else the problem's first ones."""
+        own, leaves = self.problem.init_stats(), jax.tree.leaves(given)
+        if len(leaves) == len(jax.tree.leaves(own)):
+            # A file keeps the leaves of a user's own container, but not its class.
+            given = jax.tree.unflatten(jax.tree.structure(own), leaves)
+        return jax.tree.map(with_fixed_dtype, given if leaves else own)
+
+    def space(self, key: Array, members: Array | None = None) -> Space:
+        lower, upper = self.box or (None, None)
+        x0 = _draw(self, key) if members is None else members[0]
+        behavior = jax.eval_shape(_behavior, self, key, x0)
+        return Space(
+            x0,
+            lower=lower,
+            upper=upper,
+            shapes=self.layout.shapes,
+            sample=Partial(_draw, self) if self.facts.init_is_random else None,
+            members=members,
+            behavior_size=None if behavior is None else behavior.shape[1],
+            num_objectives=len(self.signs),
+        )
+
+    def score(self, key: Array, genomes: Array, stats: Stats) -> tuple[Scores, Stats]:
+        """Score `genomes` `[pop, dim]` on one key, and update the stats with what they observed."""
+
+        def score_rows(genomes: Array, shared: Any) -> Evaluation:
+            task, key, stats = shared
+            params = task.layout.unflatten(task.inside(genomes))
+            return task._checked(task.problem.score_batch(key, params, stats), len(genomes))
+
+        value, behavior, observed = placement.map_rows(
+            score_rows, genomes, (self, key, stats), self.mesh, self.facts.bytes_per_member
+        )
+        fitness = self.flip(value)
+        scores = Scores(jnp.where(jnp.isfinite(fitness), fitness, -jnp.inf), behavior)
+        return scores, self.problem.update_stats(stats, observed)
+
+    def repeat(self, keys: Array, genomes: Array, stats: Stats) -> Array:
+        """Return the values `[keys, n]` of `n` genomes, each with its own row of `stats`."""
+
+        def score_keys(keys: Array, shared: Any) -> Array:
+            task, genomes, stats = shared
+            params = task.layout.unflatten(task.inside(genomes))
+            return _as_float(task.problem._score_repeats(keys, params, stats))
+
+        size = len(genomes) * self.facts.bytes_per_member
+        values = placement.map_rows(score_keys, keys, (self, genomes, stats), self.mesh, size)
+        return values.reshape(len(keys), len(genomes), *self._value_shape)
+
+    def flip(self, x: Any) -> Any:
+        """Turn values into fitness, or back."""
+        return x * np.reshape(self.signs, self._value_shape).astype(x.dtype)
+
+    @property
+    def _value_shape(self) -> tuple[int, ...]:
+        return (len(self.signs),) if len(self.signs) > 1 else ()
+
+    def _checked(self, evaluation: Evaluation, n: int) -> Evaluation:
+        name = self.shell.kind.__name__
+        if not isinstance(evaluation, Evaluation):
+            raise TypeError(f"{name} must return Evaluation(value), got {type(evaluation).__name__}.")
+        value, behavior, observed = evaluation
+        if jnp.shape(value) != (n, *self._value_shape):
+            raise ValueError(
+                f"{name} must give values of shape {(n, *self._value_shape)} for {n} member(s), got "
+                f"{jnp.shape(value)}. Return one number for each member and direction: sum or "
+                "average the rest, or squeeze it."
+            )
+        if behavior is not None:
+            behavior = _as_float(behavior).reshape(n, -1)
+        return Evaluation(_as_float(value), behavior, observed)
+
+
+def _as_float(x: Any) -> Array:
+    x = jnp.asarray(x)
+    if jnp.iscomplexobj(x):
+        raise ValueError("The problem gave complex numbers. Return their abs or real part.")
+    return x.astype(jnp.result_type(float) if x.itemsize > 4 else jnp.float32)
+
+
+def _types(arrays: list[Array]) -> tuple[jax.ShapeDtypeStruct, ...]:
+    return tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays)
+
+
+def _draw(task: Task, key: Array) -> Array:
+    return task.inside(task.layout.flatten(as_params(task.problem.init(key))))
+
+
+def _behavior(task: Task, key: Array, genome: Array) -> Array | None:
+    return task.score(key, genome[None], task.problem.init_stats())[0].behavior
+
+
+@functools.lru_cache(maxsize=64)
+def _study(shell: capture.Shell, arrays: tuple[Any, ...], x64: bool) -> _Facts:
+    """Learn a problem's shapes by tracing it, which allocates nothing."""
+    facts = []
+
+    def trace(arrays: list[Array]) -> None:
+        problem, key = shell.fill(arrays), jax.random.key(0)
+        name = f"{shell.kind.__name__}.init(key)"
+        jaxpr, params = jax.make_jaxpr(
+            lambda key: as_params(problem.init(key), name), return_shape=True
+        )(key)
+        is_random = any(x is jaxpr.jaxpr.invars[0] for eqn in jaxpr.eqns for x in eqn.invars)
+        size = problem._bytes_per_member(key, params, problem.init_stats())
+        facts.append(_Facts(Layout.of(params), is_random, size))
+
+    jax.eval_shape(trace, list(arrays))
+    devices.require_memory(
+        "Scoring one member",
+        facts[0].bytes_per_member // 3,
+        "Use fewer episodes, a batch_size, or a smaller network.",
+    )
+    return facts[0]

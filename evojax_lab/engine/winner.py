@@ -1,0 +1,103 @@
+"""Finding the winner. On a stochastic problem the luckiest score is not the best policy."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from evojax_lab.core.node import keep_if
+from evojax_lab.core.problem import Stats
+from evojax_lab.engine.task import Task
+
+_SHORTLIST = 6
+
+
+class Candidates(NamedTuple):
+    """Genomes with the stats that they were scored under; fitness `-inf` marks an empty place."""
+
+    genome: Array  # [n, dim]
+    stats: Stats  # [n, ...]
+    fitness: Array  # [n]
+
+    @classmethod
+    def of(cls, genomes: Array, stats: Stats, fitness: Array) -> "Candidates":
+        rows = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(genomes), *jnp.shape(x))), stats)
+        return cls(genomes, rows, fitness.astype(jnp.result_type(float)))
+
+    def join(self, *others: "Candidates") -> "Candidates":
+        return jax.tree.map(lambda *xs: jnp.concatenate(xs), self, *others)
+
+    def take(self, rows: Any) -> "Candidates":
+        return jax.tree.map(lambda x: x[rows], self)
+
+    def best(self, n: int) -> "Candidates":
+        """Return the `n` fittest; the earlier of equals."""
+        return self.take(top(self.fitness, n))
+
+
+class Contest(NamedTuple):
+    incumbent: Candidates  # one row
+    shortlist: Candidates | None  # the best since the last validation, if scores are noisy
+    retest: Array  # the fitness of the previous incumbent on the last validation's keys
+
+
+def top(fitness: Array, n: int) -> Array:
+    """Return the indices of the `n` highest."""
+    return jnp.argmax(fitness)[None] if n == 1 else jax.lax.top_k(fitness, n)[1]
+
+
+def num_entrants(task: Task) -> int:
+    """Return how many members of a generation `enter` can use."""
+    return _SHORTLIST if task.stochastic else 1
+
+
+def begin(task: Task, genome: Array, stats: Stats) -> Contest:
+    def empty(n: int) -> Candidates:
+        return Candidates.of(jnp.tile(genome, (n, 1)), stats, jnp.full(n, -jnp.inf))
+
+    return Contest(empty(1), empty(_SHORTLIST) if task.stochastic else None, empty(1).fitness[0])
+
+
+def enter(contest: Contest, entrants: Candidates) -> Contest:
+    """Take in the best members of a generation."""
+    if contest.shortlist is None:
+        return contest._replace(incumbent=contest.incumbent.join(entrants).best(1))
+    # Among equal scores the newer members have been selected for longer.
+    return contest._replace(shortlist=entrants.join(contest.shortlist).best(_SHORTLIST))
+
+
+def validate(task: Task, contest: Contest, keys: Array, genome: Array, stats: Stats) -> Contest:
+    """Let the recommended `genome` and the shortlist challenge the incumbent, on the same keys."""
+    recommended = Candidates.of(genome[None], stats, jnp.zeros(1))
+    if contest.shortlist is None:
+        fitness, _ = _fresh_fitness(task, recommended, keys[:1])
+        return enter(contest, recommended._replace(fitness=fitness))
+
+    field = contest.incumbent.join(recommended, contest.shortlist)
+    fitness, successes = _fresh_fitness(task, field, keys)
+    # A candidate that fails on more keys loses, however well it does on the rest.
+    successes = jnp.where(jnp.isfinite(field.fitness), successes, 0)
+    is_eligible = (successes == successes.max()) & (successes > 0)
+    incumbent = field._replace(fitness=jnp.where(is_eligible, fitness, -jnp.inf)).best(1)
+    incumbent = keep_if(is_eligible.any(), incumbent, contest.incumbent)
+    emptied = contest.shortlist._replace(fitness=jnp.full_like(contest.shortlist.fitness, -jnp.inf))
+    return Contest(incumbent, emptied, retest=fitness[0])
+
+
+def _fresh_fitness(task: Task, field: Candidates, keys: Array) -> tuple[Array, Array]:
+    """Return each candidate's mean fitness over the keys that it did not fail on, and their count."""
+    fitness = task.flip(task.repeat(keys, field.genome, field.stats)).astype(field.fitness.dtype)
+    mean, successes = jax.vmap(finite_mean, in_axes=1)(fitness)
+    return jnp.where(successes > 0, mean, -jnp.inf), successes
+
+
+def finite_mean(x: Array) -> tuple[Array, Array]:
+    """Return the mean of the finite numbers in `x`, or NaN, and how many there are."""
+    is_finite = jnp.isfinite(x)
+    count = is_finite.sum(dtype=jnp.int32)
+    # Scaling by a power of two is exact, and keeps the sum of huge values finite.
+    scale = 2.0 ** len(x).bit_length()
+    origin = jnp.max(jnp.where(is_finite, x, -jnp.inf))
+    gaps = jnp.where(is_finite, x / scale - origin / scale, 0)
+    return jnp.where(count > 0, origin + gaps.sum() / count * scale, jnp.nan), count

@@ -1,0 +1,27 @@
+"""A polynomial of one variable."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+
+from evojax_lab.core import checks
+
+
+class Polynomial(nn.Module):
+    """`c[0] + c[1] x + ... + c[degree] x^degree`, whose `coefficients` start as N(0, 1) draws."""
+
+    degree: int = 1
+
+    def __post_init__(self) -> None:
+        self.degree = checks.count("degree", self.degree, minimum=0)
+        super().__post_init__()
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        if jnp.size(x) != 1:
+            raise ValueError(
+                f"Polynomial takes one number, got shape {jnp.shape(x)}. For several features, "
+                "MLP(hidden_sizes=()) is a linear model."
+            )
+        coefficients = self.param("coefficients", nn.initializers.normal(1.0), (self.degree + 1,))
+        return jnp.polyval(coefficients[::-1], jnp.ravel(x))

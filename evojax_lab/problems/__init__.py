@@ -1,0 +1,1 @@
+"""What is scored. Problems know params, never strategies."""

@@ -1,0 +1,84 @@
+"""One gymnax environment with its parameters, stepped without automatic resets."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from evojax_lab.core import checks
+from evojax_lab.core.policy import Head
+
+# gymnax is imported inside functions: importing it starts JAX's backend.
+
+
+def make(env: Any, overrides: Any) -> tuple[Any, Any]:
+    """Return an environment and its params, from a name or an instance and their overrides."""
+    import gymnax
+
+    if isinstance(env, str):
+        env, params = _registered(checks.one_of("environment", env, gymnax.registered_envs))
+    elif hasattr(env, "step_env") and not isinstance(env, type):
+        params = env.default_params
+    else:
+        raise TypeError(
+            f"env must be a name, such as 'CartPole-v1', or a gymnax Environment; got {env!r}. "
+            "gymnax.make returns a pair: pass its second item as env_params."
+        )
+    if isinstance(overrides, Mapping):
+        fields = [field.name for field in dataclasses.fields(params)]
+        return env, params.replace(
+            **{checks.one_of("key of env_params", name, fields): x for name, x in overrides.items()}
+        )
+    return env, params if overrides is None else overrides
+
+
+@functools.cache
+def _registered(name: str) -> tuple[Any, Any]:
+    """One instance for each name, so that equal problems share their compiled programs."""
+    import gymnax
+
+    return gymnax.make(name)
+
+
+def action_head(env: Any, params: Any) -> tuple[Head, str]:
+    """Return the decoder of the environment's actions, and their space in words."""
+    space = env.action_space(params)
+    if hasattr(space, "n"):
+        return Head("argmax", (int(space.n),)), f"the action space Discrete({space.n})"
+    if not hasattr(space, "low"):
+        raise ValueError(
+            f"Actions must be Discrete or a Box, got {type(space).__name__}. Let the environment "
+            "take one array, and split it in step_env."
+        )
+    shape = tuple(np.ravel(space.shape).astype(int).tolist())
+    low, high = (
+        tuple(np.nan_to_num(np.broadcast_to(np.asarray(side, np.float32), shape)).ravel().tolist())
+        for side in (space.low, space.high)
+    )
+    return Head("box", shape, low, high), f"the action space Box{shape}"
+
+
+def hides_final_state(env: Any) -> bool:
+    """Whether `env` has a `step` of its own, as wrappers do, which resets before it returns."""
+    from gymnax.environments.environment import Environment
+
+    return getattr(type(env), "step", None) is not Environment.step
+
+
+def step(env: Any, params: Any, key: Array, state: Any, action: Array) -> tuple[Any, ...]:
+    """Return `(observation, state, reward, has_ended)`, as `env.step` gives on the same key."""
+    if hides_final_state(env):
+        _, state, reward, terminated, truncated, info = env.step(key, state, action, params)
+        observation = info["final_observation"]
+    else:
+        # This skips the reset that `step` computes on every call.
+        key, _ = jax.random.split(key)
+        observation, state, reward, terminated, _ = env.step_env(key, state, action, params)
+        truncated = env.is_truncated(state, params)
+    has_ended = jnp.logical_or(terminated, truncated)
+    return observation, state, jnp.reshape(reward, ()), has_ended.reshape(())

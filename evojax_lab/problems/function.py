@@ -1,0 +1,55 @@
+"""Any JAX function of any pytree."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from evojax_lab.core.bounds import check_inside, flatten_bounds
+from evojax_lab.core.genome import Layout, Params, as_params
+from evojax_lab.core.problem import Evaluation, Problem, Stats, signs
+from evojax_lab.problems.behavior import as_vector
+
+
+class FunctionProblem(Problem):
+    """Scores `fn(params)`, or `fn(params, key)` when `stochastic`.
+
+    Args:
+        fn: a pure JAX function of one candidate that returns one number.
+        x0: where the search starts: a number, a list of numbers, an array or a pytree of floats.
+        direction: `"minimize"` or `"maximize"`; a tuple of them for several objectives.
+        bounds: `(lower, upper)`, each a number, None, or shaped like `x0`.
+        behavior: `params -> numbers`, for novelty search.
+        stochastic: whether `fn` takes a key.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        x0: Any,
+        *,
+        direction: str | tuple[str, ...],
+        bounds: Any = None,
+        behavior: Callable[[Params], Any] | None = None,
+        stochastic: bool = False,
+    ) -> None:
+        for name, function in (("fn", fn), ("behavior", fn if behavior is None else behavior)):
+            if not callable(function):
+                raise TypeError(f"{name} must be a function of the params, got {function!r}.")
+        signs(direction)
+        self.fn, self.x0, self.behavior = fn, as_params(x0, "x0"), behavior
+        self.direction, self.bounds, self.stochastic = direction, bounds, stochastic
+        if bounds is not None:
+            layout = Layout.of(self.x0)
+            check_inside("x0", layout.stack(self.x0, "x0"), *flatten_bounds(bounds, layout), layout)
+
+    def init(self, key: Array) -> Params:
+        return self.x0
+
+    def score(self, key: Array, params: Params, stats: Stats) -> Evaluation:
+        value = self.fn(params, key) if self.stochastic else self.fn(params)
+        if value is None:
+            raise ValueError("fn returned None. It must return the candidate's value.")
+        behavior = None if self.behavior is None else as_vector(self.behavior(params))
+        return Evaluation(jnp.asarray(value), behavior)

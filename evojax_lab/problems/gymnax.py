@@ -1,0 +1,179 @@
+"""The mean return of a policy in a gymnax environment."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from evojax_lab.core import checks, devices, normalizer
+from evojax_lab.core.genome import Params
+from evojax_lab.core.node import keep_if
+from evojax_lab.core.policy import Policy
+from evojax_lab.core.problem import Evaluation, Problem, Stats
+from evojax_lab.problems import environment
+from evojax_lab.problems.behavior import OverSteps, as_vector
+from evojax_lab.problems.rollout import Episode, play
+
+
+class _Data(NamedTuple):
+    key: Array  # as plain integers, which can lie in lanes
+    observation: Any
+    state: Any
+    carry: Any
+    total_reward: Array
+    accumulated: Array | None
+    moments: normalizer.Moments | None
+
+
+class GymnaxProblem(Problem):
+    """Maximises the mean return of `network` over `episodes` episodes.
+
+    A discrete action is the largest output; a continuous one is the output, squashed by tanh into
+    the action space.
+
+    Args:
+        env: a gymnax name, `Environment` or wrapper.
+        network: a Flax module from one observation to raw outputs.
+        episodes: episodes behind one score. All members of a generation play the same ones.
+        max_steps: the time limit, in place of the environment's own.
+        env_params: the environment's params object, or a dict of the fields to change.
+        observe: maps an observation to the array that the network sees.
+        behavior: `"final_observation"`, a function of the final state, an `OverSteps`, or None.
+            It is averaged over the episodes.
+        normalize_obs: whether inputs are standardised by their running mean and variance.
+    """
+
+    direction = "maximize"
+    stochastic = True
+    _policy: Policy
+
+    def __init__(
+        self,
+        env: Any,
+        network: nn.Module,
+        *,
+        episodes: int = 1,
+        max_steps: int | None = None,
+        env_params: Any = None,
+        observe: Callable[[Any], Array] | None = None,
+        behavior: str | Callable[[Any], Any] | OverSteps | None = "final_observation",
+        normalize_obs: bool = False,
+    ) -> None:
+        self.env, self.env_params = environment.make(env, env_params)
+        self.episodes = checks.count("episodes", episodes)
+        limit = int(self.env_params.max_steps_in_episode)
+        self.max_steps = checks.count(
+            "max_steps", limit if max_steps is None else max_steps, maximum=2**31 - 1
+        )
+        if self.max_steps > limit:
+            self.env_params = self.env_params.replace(max_steps_in_episode=self.max_steps)
+        self.behavior, self.normalize_obs = behavior, normalize_obs
+        if not (callable(behavior) or isinstance(behavior, OverSteps | None)):
+            checks.one_of("behavior", behavior, ["final_observation"])
+        elif behavior is not None and environment.hides_final_state(self.env):
+            raise ValueError(
+                f"{type(self.env).__name__} has its own step, which resets before the final state "
+                "can be read. Use behavior='final_observation', or move the change into step_env."
+            )
+
+        def first_input() -> Any:
+            observation, _ = self.env.reset(jax.random.key(0), self.env_params)
+            return observation if observe is None else jnp.asarray(observe(observation))
+
+        x = jax.eval_shape(first_input)
+        if not hasattr(x, "shape"):
+            raise ValueError(
+                f"Observations are a {type(x).__name__}, but a network takes one array. "
+                "Pass observe=, a function that builds it."
+            )
+        head, purpose = environment.action_head(self.env, self.env_params)
+        self._policy = Policy(network, x.shape, x.dtype.name, head, observe).sized(purpose)
+
+    @property
+    def network(self) -> nn.Module:
+        """The network, with its output size filled in."""
+        return self._policy.network
+
+    def init(self, key: Array) -> Params:
+        return self._policy.init(key)
+
+    def init_stats(self) -> Stats:
+        return self._policy.init_stats(self.normalize_obs)
+
+    def update_stats(self, stats: Stats, observed: Any) -> Stats:
+        if observed is None:
+            return stats
+        groups = jax.tree.map(
+            lambda old, new: jnp.concatenate([old[None], new]), stats["observations"], observed
+        )
+        return stats | {"observations": normalizer.pool(groups)}
+
+    def score_batch(self, key: Array, params: Params, stats: Stats) -> Evaluation:
+        weights = jax.vmap(self._policy.bind, (0, None))(params, stats)
+        ended = self._play(weights, jax.random.split(key, self.episodes), is_search=True)
+        behavior = jax.vmap(jax.vmap(self._behavior))(ended)
+        return Evaluation(
+            value=ended.data.total_reward.mean(axis=1),
+            behavior=None if behavior is None else behavior.mean(axis=1),
+            observed=jax.vmap(normalizer.pool)(ended.data.moments) if self.normalize_obs else None,
+        )
+
+    def _score_repeats(self, keys: Array, params: Params, stats: Stats) -> Array:
+        """One rollout for all keys, which fills the tiles that a few members alone would not."""
+        episode_keys = jax.vmap(lambda key: jax.random.split(key, self.episodes))(keys)
+        weights = jax.vmap(self._policy.bind)(params, stats)
+        returns = self._play(weights, episode_keys.ravel(), is_search=False).data.total_reward
+        return returns.reshape(-1, len(keys), self.episodes).mean(axis=2).T
+
+    def _bytes_per_member(self, key: Array, params: Params, stats: Stats) -> int:
+        episode = jax.eval_shape(lambda key: self._start(key, is_search=True), key)
+        return 2 * devices.size_in_bytes(params) + 3 * self.episodes * devices.size_in_bytes(episode)
+
+    def _play(self, weights: Any, keys: Array, is_search: bool) -> Episode:
+        starts = jax.vmap(lambda key: self._start(key, is_search))(keys)
+        return play(self._step, weights, starts)
+
+    def _start(self, key: Array, is_search: bool) -> Episode:
+        """Step `t` of an episode uses `fold_in(key, t)`, and the reset is step 0."""
+        observation, state = self.env.reset(jax.random.fold_in(key, 0), self.env_params)
+        is_watched = is_search and self.normalize_obs
+        data = _Data(
+            jax.random.key_data(key),
+            observation,
+            state,
+            carry=self._policy.initial_carry(),
+            total_reward=jnp.zeros((), jnp.float32),
+            accumulated=jnp.zeros(1) if is_search and isinstance(self.behavior, OverSteps) else None,
+            moments=normalizer.empty(self._policy.input_shape) if is_watched else None,
+        )
+        return Episode(jnp.array(True), jnp.int32(0), data)
+
+    def _step(self, weights: Any, episode: Episode) -> Episode:
+        is_running, steps, data = episode
+        x = self._policy.see(data.observation)
+        carry, action = self._policy.act(weights, data.carry, x)
+        key = jax.random.fold_in(jax.random.wrap_key_data(data.key), steps + 1)
+        observation, state, reward, has_ended = environment.step(
+            self.env, self.env_params, key, data.state, action
+        )
+        accumulated = data.accumulated
+        if accumulated is not None and isinstance(self.behavior, OverSteps):
+            accumulated = self.behavior._add(accumulated, steps, state, action)
+        moments = None if data.moments is None else normalizer.add(data.moments, x)
+        total_reward = data.total_reward + reward
+        stepped = Episode(
+            ~has_ended & (steps + 1 < self.max_steps),
+            steps + 1,
+            _Data(data.key, observation, state, carry, total_reward, accumulated, moments),
+        )
+        return keep_if(is_running, stepped, episode)
+
+    def _behavior(self, ended: Episode) -> Array | None:
+        if isinstance(self.behavior, OverSteps):
+            return self.behavior._finish(ended.data.accumulated, ended.steps)
+        if callable(self.behavior):
+            return as_vector(self.behavior(ended.data.state))
+        return None if self.behavior is None else as_vector(ended.data.observation)

@@ -1,0 +1,212 @@
+"""`vmap` with the batch as the last axis of every intermediate, for tiny programs on a CPU.
+
+`jax.vmap` moves the batch to the front, so the innermost loop of a 4-16-2 network runs over
+4, 16 or 2 numbers, and each layer is a library call. With the batch last, one member sits in each
+SIMD lane and layers fuse with the physics around them. `map_lanes` gets there by replaying a
+function's jaxpr. A primitive without a rule here goes through `jax.vmap`, so any function works.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend import core
+
+from evojax_lab.core.problem import equations
+from evojax_lab.core.trig import sine
+
+# Longer sums cost more to compile unrolled than they save.
+_MAX_UNROLL = 64
+
+_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+
+_ELEMENTWISE = frozenset(
+    """abs add and atan2 ceil clamp convert_element_type copy cos div eq erf erf_inv exp expm1 floor
+    ge gt integer_pow is_finite le log log1p logistic lt max min mul ne neg not or pow rem round
+    rsqrt select_n sign sin sqrt square stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
+)
+
+# What XLA can emit inside one kernel; sorts, scatters and library calls it cannot.
+_FUSIBLE = frozenset(
+    """bitcast_convert_type cond dynamic_slice gather iota pad random_bits random_fold_in
+    random_split random_unwrap random_wrap rev scan shift_left shift_right_logical slice split
+    transpose while""".split()  # noqa: SIM905
+)
+
+
+class _Value(NamedTuple):
+    array: Any
+    has_lanes: bool
+
+
+def map_lanes(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `jax.vmap(fn, in_axes=-1, out_axes=-1)`, and equal to it up to rounding."""
+
+    def mapped(*args: Any) -> Any:
+        leaves = jax.tree.leaves(args)
+        width = leaves[0].shape[-1]
+        one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[:-1], x.dtype), args)
+        closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*one)
+        values = _replay(closed, [_Value(leaf, True) for leaf in leaves], width)
+        return jax.tree.unflatten(jax.tree.structure(shapes), [_spread(v, width) for v in values])
+
+    return mapped
+
+
+def suits_lanes(jaxpr: core.Jaxpr) -> bool:
+    """Whether a program is small enough to gain from lanes, and can run `in_one_kernel`."""
+
+    def suits(eqn: core.JaxprEqn) -> bool:
+        name = eqn.primitive.name
+        known = name in _ELEMENTWISE or name in _FUSIBLE or name in _CALLS or name in _RULES
+        return known and _can_unroll(eqn) and not eqn.effects
+
+    return all(map(suits, equations(jaxpr)))
+
+
+def in_one_kernel(fn: Callable[..., Any], *args: Any) -> Any:
+    """Call `fn` as a single CPU kernel, loops included, with no dispatch between its operations.
+
+    XLA marks its own tiny loops with this attribute. A version that ignored it would only be slower.
+    """
+    return set_xla_metadata(jax.jit(fn)(*args), xla_cpu_small_call="true", inlineable="false")
+
+
+def _can_unroll(eqn: core.JaxprEqn) -> bool:
+    if eqn.primitive.name == "dot_general":
+        x, kernel = (atom.aval for atom in eqn.invars)
+        is_dense = eqn.params["dimension_numbers"] == (((0,), (0,)), ((), ())) and x.ndim == 1
+        return is_dense and 0 < x.size <= _MAX_UNROLL and kernel.size <= _MAX_UNROLL**2
+    if eqn.primitive.name.startswith(("reduce_", "argmax")):
+        shape = eqn.invars[0].aval.shape
+        return 0 < math.prod(shape[axis] for axis in eqn.params["axes"]) <= _MAX_UNROLL
+    return True
+
+
+def _replay(closed: core.ClosedJaxpr, args: Sequence[_Value], width: int) -> list[_Value]:
+    jaxpr = closed.jaxpr
+    known = dict(zip(jaxpr.invars, args, strict=True))
+    known |= {var: _Value(x, False) for var, x in zip(jaxpr.constvars, closed.consts, strict=True)}
+
+    def read(atom: Any) -> _Value:
+        return _Value(atom.val, False) if isinstance(atom, core.Literal) else known[atom]
+
+    for eqn in _needed(jaxpr):
+        inputs = [read(atom) for atom in eqn.invars]
+        known.update(zip(eqn.outvars, _apply(eqn, inputs, width), strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def _needed(jaxpr: core.Jaxpr) -> list[core.JaxprEqn]:
+    """Drop dead equations, such as the step key of an environment that draws nothing."""
+    live = {id(atom) for atom in jaxpr.outvars}
+    kept = []
+    for eqn in reversed(jaxpr.eqns):
+        if eqn.effects or any(id(var) in live for var in eqn.outvars):
+            live.update(id(atom) for atom in eqn.invars)
+            kept.append(eqn)
+    return kept[::-1]
+
+
+def _apply(eqn: core.JaxprEqn, inputs: list[_Value], width: int) -> list[_Value]:
+    name = eqn.primitive.name
+    if not any(value.has_lanes for value in inputs):
+        return [_Value(x, False) for x in _bind(eqn, *(value.array for value in inputs))]
+    if name in _CALLS:
+        return _replay(eqn.params[_CALLS[name]], inputs, width)
+    rule = _elementwise if name in _ELEMENTWISE else _RULES.get(name)
+    if rule is not None and _can_unroll(eqn):
+        return [_Value(rule(eqn, *(_spread(value, width) for value in inputs)), True)]
+    axes = [-1 if value.has_lanes else None for value in inputs]
+    outputs = jax.vmap(partial(_bind, eqn), axes, -1)(*(value.array for value in inputs))
+    return [_Value(x, True) for x in outputs]
+
+
+def _bind(eqn: core.JaxprEqn, *arrays: Any) -> list[Array]:
+    with eqn.ctx.manager:
+        output = eqn.primitive.bind(*arrays, **eqn.primitive.get_bind_params(eqn.params))
+    return list(output) if eqn.primitive.multiple_results else [output]
+
+
+def _spread(value: _Value, width: int) -> Array:
+    if value.has_lanes:
+        return value.array
+    shape = np.shape(value.array)
+    return lax.broadcast_in_dim(value.array, (*shape, width), tuple(range(len(shape))))
+
+
+def _output(eqn: core.JaxprEqn) -> Any:
+    return eqn.outvars[0].aval
+
+
+def _elementwise(eqn: core.JaxprEqn, *arrays: Array) -> Array:
+    shape = (*_output(eqn).shape, arrays[0].shape[-1])
+    arrays = tuple(x if x.shape == shape else jnp.broadcast_to(x, shape) for x in arrays)
+    if eqn.primitive.name in ("sin", "cos") and arrays[0].dtype == jnp.float32:
+        return sine(arrays[0], cosine=eqn.primitive.name == "cos")
+    return _bind(eqn, *arrays)[0]
+
+
+def _rows(x: Array, axis: int = 0) -> list[Array]:
+    return [lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])]
+
+
+def _dense(eqn: core.JaxprEqn, x: Array, kernel: Array) -> Array:
+    """A vector times a matrix, as unrolled multiply-adds."""
+    x, kernel = x.astype(_output(eqn).dtype), kernel.astype(_output(eqn).dtype)
+    terms = (
+        lax.mul(lax.broadcast(x_i, row.shape[:-1]), row)
+        for x_i, row in zip(_rows(x), _rows(kernel), strict=True)
+    )
+    return reduce(lax.add, terms)
+
+
+def _argmax(eqn: core.JaxprEqn, x: Array) -> Array:
+    (axis,) = eqn.params["axes"]
+    best, *others = _rows(x, axis)
+    index = jnp.zeros(best.shape, _output(eqn).dtype)
+    for i, row in enumerate(others, start=1):
+        # As in `jnp.argmax`, the first of equals wins, and so does the first NaN.
+        wins = ~(row <= best) & (best == best)
+        best, index = jnp.where(wins, row, best), jnp.where(wins, i, index)
+    return index
+
+
+def _reduction(combine: Callable[[Array, Array], Array], eqn: core.JaxprEqn, x: Array) -> Array:
+    for axis in sorted(eqn.params["axes"], reverse=True):
+        x = reduce(combine, _rows(x, axis))
+    return x
+
+
+def _broadcast(eqn: core.JaxprEqn, x: Array) -> Array:
+    shape = _output(eqn).shape
+    axes = (*eqn.params["broadcast_dimensions"], len(shape))
+    return lax.broadcast_in_dim(x, (*shape, x.shape[-1]), axes)
+
+
+def _reshape(eqn: core.JaxprEqn, x: Array) -> Array:
+    if eqn.primitive.name == "reshape" and eqn.params["dimensions"] is not None:
+        x = x.transpose(*eqn.params["dimensions"], x.ndim - 1)
+    return x.reshape(*_output(eqn).shape, x.shape[-1])
+
+
+_RULES: dict[str, Callable[..., Array]] = {
+    "dot_general": _dense,
+    "argmax": _argmax,
+    "reduce_sum": partial(_reduction, lax.add),
+    "reduce_max": partial(_reduction, lax.max),
+    "reduce_min": partial(_reduction, lax.min),
+    "reduce_and": partial(_reduction, lax.bitwise_and),
+    "reduce_or": partial(_reduction, lax.bitwise_or),
+    "broadcast_in_dim": _broadcast,
+    "reshape": _reshape,
+    "squeeze": _reshape,
+    "concatenate": lambda eqn, *xs: lax.concatenate(xs, eqn.params["dimension"]),
+    "stack": lambda eqn, *xs: jnp.stack(xs, eqn.params["axis"]),
+}

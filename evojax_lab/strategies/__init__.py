@@ -1,0 +1,1 @@
+"""Search algorithms. They know genomes, never networks or environments."""

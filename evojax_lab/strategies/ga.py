@@ -1,0 +1,133 @@
+"""A genetic algorithm on real-valued genomes: select, cross, mutate."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from evojax_lab.core import checks, random
+from evojax_lab.core.node import static
+from evojax_lab.core.space import Space
+from evojax_lab.core.strategy import Scores, Strategy
+from evojax_lab.strategies import operators
+from evojax_lab.strategies.operators import sigma as step_size
+from evojax_lab.strategies.operators.start import INITIALIZERS, first_population
+
+_CROSSOVERS = {
+    "one_point": operators.one_point,
+    "uniform": operators.uniform,
+    "none": operators.no_crossover,
+}
+
+
+class GAState(NamedTuple):
+    key: Array
+    members: Array  # [pop, dim], the next generation before its mutation
+    best: Array  # [dim], the fittest member of the last generation
+    sigma: Array
+    is_first: Array
+
+
+class GA(Strategy):
+    """Each generation holds the parents and their children; all but the elites are mutated.
+
+    Every member is scored in every generation, so a lucky score is not inherited.
+
+    Attributes:
+        pop_size: members in a generation.
+        parent_fraction: the share of them that become parents, at least one member.
+        selection: `"truncation"`, `"tournament"`, or a function like those in `operators`.
+        tournament_size: entrants in each tournament.
+        crossover: `"uniform"`, `"one_point"`, `"none"` (or None), or a function.
+        mutation: `"gaussian"` or a function.
+        mutation_probability: the chance that a gene is mutated.
+        sigma: the scale of a mutation; a number, or one for each parameter.
+        sigma_decay, sigma_min: sigma's factor in each generation, and where it stops.
+        num_elites: how many of the fittest members pass on unmutated.
+        initializer: what fills the first population after `space.members`: `"problem"` (`x0`, then
+            `space.sample`), `"zeros"`, `"normal"`, `"he"` or `"xavier"`.
+    """
+
+    pop_size: int = 128
+    parent_fraction: float = 0.2
+    selection: str | Callable[..., Array] = static(default="truncation")
+    tournament_size: int = 3
+    crossover: str | Callable[..., Array] | None = static(default="uniform")
+    mutation: str | Callable[..., Array] = static(default="gaussian")
+    mutation_probability: float = 1.0
+    sigma: float | Array = 0.1
+    sigma_decay: float = 1.0
+    sigma_min: float = 0.0
+    num_elites: int = 1
+    initializer: str = "problem"
+
+    def __post_init__(self) -> None:
+        pop_size = checks.count("pop_size", self.pop_size, minimum=2)
+        self._set(
+            pop_size=pop_size,
+            parent_fraction=checks.real("parent_fraction", self.parent_fraction, above=0, maximum=1),
+            tournament_size=checks.count("tournament_size", self.tournament_size),
+            mutation_probability=checks.real(
+                "mutation_probability", self.mutation_probability, minimum=0, maximum=1
+            ),
+            num_elites=checks.count("num_elites", self.num_elites, minimum=0, maximum=pop_size - 1),
+            initializer=checks.one_of("initializer", self.initializer, INITIALIZERS),
+            **step_size.checked_schedule(self),
+        )
+        self._operators()
+
+    def init(self, key: Array, space: Space) -> GAState:
+        key, start_key = jax.random.split(key)
+        sigma = step_size.initial(self.sigma, space)
+        members = first_population(
+            start_key, space, pop_size=self.pop_size, initializer=self.initializer, sigma=sigma
+        )
+        return GAState(key, members, members[0], sigma, is_first=jnp.array(True))
+
+    def ask(self, state: GAState) -> tuple[Array, GAState]:
+        *_, mutate = self._operators()
+        key, mutation_key = jax.random.split(state.key)
+        mutants = mutate(
+            mutation_key, state.members, sigma=state.sigma, probability=self.mutation_probability
+        )
+        is_spared = state.is_first | (jnp.arange(self.pop_size) < self.num_elites)
+        population = jnp.where(is_spared[:, None], state.members, mutants)
+        return population, state._replace(key=key, is_first=jnp.array(False))
+
+    def tell(self, state: GAState, population: Array, scores: Scores) -> GAState:
+        select, cross, _ = self._operators()
+        key, selection_key, mating_key, crossover_key = jax.random.split(state.key, 4)
+        _, elites = jax.lax.top_k(scores.fitness, max(self.num_elites, 1))
+        parents = select(selection_key, scores.fitness)
+        num_parents = jnp.round(self.parent_fraction * self.pop_size)
+        num_parents = jnp.clip(num_parents, 1, jnp.isfinite(scores.fitness).sum())
+
+        # The elites come first, then the other parents, then the children.
+        is_kept = jnp.arange(self.pop_size) < jnp.maximum(num_parents, self.num_elites)
+        kept = jnp.concatenate([elites[: self.num_elites], parents[self.num_elites :]])
+        draws = jnp.ceil(random.uniform(mating_key, (2, self.pop_size)) * num_parents) - 1
+        mothers, fathers = population[jnp.where(is_kept, kept, parents[draws.astype(int)])]
+        members = jnp.where(is_kept[:, None], mothers, cross(crossover_key, mothers, fathers))
+
+        sigma = step_size.decayed(self, state.sigma)
+        return GAState(key, members, population[elites[0]], sigma, state.is_first)
+
+    def recommend(self, state: GAState) -> Array:
+        return state.best
+
+    def metrics(self, state: GAState) -> dict[str, Array]:
+        return {"sigma": state.sigma.mean()}
+
+    def _operators(self) -> list[Callable[..., Array]]:
+        selections: dict[str, Callable[..., Array]] = {
+            "truncation": operators.truncation,
+            "tournament": partial(operators.tournament, size=self.tournament_size),
+        }
+        return [
+            checks.lookup("selection", self.selection, selections),
+            checks.lookup("crossover", self.crossover or "none", _CROSSOVERS),
+            checks.lookup("mutation", self.mutation, {"gaussian": operators.gaussian}),
+        ]

@@ -1,0 +1,20 @@
+"""The small functions that strategies are made of. Any of them can be swapped for your own."""
+
+from evojax_lab.strategies.operators.crossover import no_crossover, one_point, uniform
+from evojax_lab.strategies.operators.mutation import gaussian
+from evojax_lab.strategies.operators.neighbors import novelty
+from evojax_lab.strategies.operators.selection import tournament, truncation
+from evojax_lab.strategies.operators.shaping import centered_ranks, raw, standardized
+
+__all__ = [
+    "centered_ranks",
+    "gaussian",
+    "no_crossover",
+    "novelty",
+    "one_point",
+    "raw",
+    "standardized",
+    "tournament",
+    "truncation",
+    "uniform",
+]
