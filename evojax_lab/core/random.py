@@ -11,7 +11,6 @@ import numpy as np
 from jax import Array, lax
 
 from evojax_lab.core import checks
-from evojax_lab.core.trig import sine_series
 
 
 class Stream(enum.IntEnum):
@@ -45,7 +44,12 @@ def normal(key: Array, shape: tuple[int, ...], dtype: Any = jnp.float32) -> Arra
     device makes its own rows, and gets the same numbers in any layout.
     """
     u, v = _uniform_pair(key, shape)
-    return (jnp.sqrt(-2 * jnp.log(u)) * sine_series(math.pi * v, cosine=True)).astype(dtype)
+    radius, angle = jnp.sqrt(-2 * jnp.log(u)), math.pi * (v - 0.5)
+    # The sine is its [5/4] Pade approximant, good to 4e-6 here. Ending on a division also keeps XLA
+    # from drawing the numbers again in each operation that reads them.
+    s = angle * angle
+    numerator = angle * (1 + s * (-53 / 396 + s * (551 / 166320)))
+    return (radius * numerator / (1 + s * (13 / 396 + s * (5 / 11088)))).astype(dtype)
 
 
 def mirrored_normal(key: Array, shape: tuple[int, int], dtype: Any = jnp.float32) -> Array:
@@ -54,10 +58,15 @@ def mirrored_normal(key: Array, shape: tuple[int, int], dtype: Any = jnp.float32
     An odd last row is zero.
     """
     rows, dim = shape
-    # The barrier keeps XLA from drawing each number again for its mirror image.
-    z = lax.optimization_barrier(normal(key, (rows // 2, dim), dtype))
-    pairs = (z[:, None] * jnp.array([[1], [-1]], dtype)).reshape(-1, dim)
-    return jnp.pad(pairs, ((0, rows % 2), (0, 0)))
+    z = normal(key, (rows // 2, dim), dtype)
+    both = (z[:, None] * jnp.array([[1], [-1]], dtype)).reshape(-1, dim)
+    return jnp.pad(both, ((0, rows % 2), (0, 0)))
+
+
+def pairs(rows: Array) -> tuple[Array, Array]:
+    """Split rows in the order of `mirrored_normal` into those of `z` and those of `-z`."""
+    both = rows[: len(rows) // 2 * 2].reshape(-1, 2, *rows.shape[1:])
+    return both[:, 0], both[:, 1]
 
 
 @partial(jax.jit, static_argnums=1)

@@ -98,6 +98,7 @@ def is_at_target(setup: Setup, carry: Carry) -> Array:
 def _generation(setup: Setup, carry: Carry) -> tuple[Carry, Log]:
     strategy, task = setup.strategy, setup.task
     population, state = strategy.ask(carry.state)
+    population = placement.place_rows(population, task.mesh)
     genomes = jax.vmap(strategy.genome, (None, 0))(state, population)
     if genomes.shape[1:] != (task.layout.dim,):
         raise ValueError(

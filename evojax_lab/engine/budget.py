@@ -6,7 +6,9 @@ import time
 from evojax_lab.core import checks
 from evojax_lab.engine.block import MAX_BLOCK
 
-_BLOCK_SECONDS = 0.2  # Long enough to hide the host, short enough for the bar and for Ctrl-C.
+# Each block maps its working memory afresh, which for a large population takes as long as a
+# generation. Longer blocks hide that; shorter ones keep the bar and Ctrl-C responsive.
+_BLOCK_SECONDS = 1.0
 _MAX_GENERATIONS = 2**31 - 1
 
 
@@ -51,15 +53,13 @@ class Budget:
         if self.seconds_per_generation > 0:
             seconds = min(_BLOCK_SECONDS, self._seconds - self.elapsed())
             # Growth is capped, as episodes lengthen while a policy improves.
-            length = min(seconds / self.seconds_per_generation, 8 * self._last_block, MAX_BLOCK)
+            length = min(seconds / self.seconds_per_generation, 16 * self._last_block, MAX_BLOCK)
         stop = generation + max(length, 1)
         return int(min(stop, self.last_generation(pop_size), _MAX_GENERATIONS))
 
     def record(self, generations: int, seconds: float) -> None:
-        """Note the speed of a block. The first is skipped: it includes compilation."""
-        if self._last_block:
-            self.seconds_per_generation = seconds / generations
-        self._last_block = generations
+        """Note the speed of a block. The first may include compilation, and so errs on the slow side."""
+        self.seconds_per_generation, self._last_block = seconds / generations, generations
 
     def seconds_left(self, generation: int, pop_size: int) -> float:
         """Estimate the time to the nearest limit; infinite if there is no telling."""

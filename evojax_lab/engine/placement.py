@@ -13,6 +13,7 @@ from evojax_lab.core import checks
 from evojax_lab.core import devices as hardware
 
 _AXIS = "members"
+_SMALL_BYTES = 2**18
 _CPU_CHUNK_BYTES = 2**25  # Near the size of the cache, which is faster than filling the memory.
 
 
@@ -59,9 +60,20 @@ def map_rows(
     return jax.tree.map(lambda x: x[: len(rows)], outputs)
 
 
+def place_rows(rows: Array, mesh: Mesh) -> Array:
+    """Keep a small population whole on every device: making it there beats exchanging it."""
+    if mesh.size == 1 or _is_split(rows, mesh):
+        return rows
+    return lax.with_sharding_constraint(rows, NamedSharding(mesh, PartitionSpec()))
+
+
+def _is_split(rows: Array, mesh: Mesh) -> bool:
+    return mesh.size > 1 and hardware.size_in_bytes(rows) > _SMALL_BYTES
+
+
 def take_rows(rows: Array, indices: Array, mesh: Mesh) -> Array:
     """Return `rows[indices]`, sending those rows between devices and no others."""
-    if mesh.size == 1:
+    if not _is_split(rows, mesh):
         return rows[indices]
 
     def local(rows: Array, indices: Array) -> Array:

@@ -19,7 +19,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 
 from evojax_lab.core.problem import equations
-from evojax_lab.core.trig import sine
+from evojax_lab.problems.trig import sine
 
 # Longer sums cost more to compile unrolled than they save.
 _MAX_UNROLL = 64
@@ -36,7 +36,7 @@ _ELEMENTWISE = frozenset(
 _FUSIBLE = frozenset(
     """bitcast_convert_type cond dynamic_slice gather iota pad random_bits random_fold_in
     random_split random_unwrap random_wrap rev scan shift_left shift_right_logical slice split
-    transpose while""".split()  # noqa: SIM905
+    transpose unstack while""".split()  # noqa: SIM905
 )
 
 

@@ -87,8 +87,12 @@ class OpenES(Strategy):
     def tell(self, state: OpenESState, population: Array, scores: Scores) -> OpenESState:
         """Step the mean along the fitness-weighted noise (algorithm 1)."""
         weights = checks.lookup("shaping", self.shaping, _SHAPINGS)(scores.fitness)
-        noise = (population - state.mean) / state.sigma
-        weights = weights.astype(noise.dtype) / self.pop_size
+        weights = weights.astype(population.dtype) / self.pop_size
+        if self.mirrored:  # One term for each pair, which halves the passes over memory.
+            (up, down), (high, low) = random.pairs(population), random.pairs(weights)
+            noise, weights = (up - down) / (2 * state.sigma), high - low
+        else:
+            noise = (population - state.mean) / state.sigma
         gradient = jnp.matmul(weights, noise, precision="highest") / state.sigma
         # Optimisers square the gradient, which huge raw fitness would overflow.
         limit = jnp.finfo(gradient.dtype).max ** 0.5 / 1024

@@ -13,7 +13,7 @@ _EXACT_UP_TO = 4096.0
 def sine(x: Array, *, cosine: bool = False) -> Array:
     """Return `sin(x)` or `cos(x)` to within 1.2e-7."""
     exact = jnp.cos if cosine else jnp.sin
-    near = sine_series(x, cosine)
+    near = _series(x, cosine)
     return lax.cond(
         jnp.any(jnp.abs(x) > _EXACT_UP_TO),
         lambda: jnp.where(jnp.abs(x) > _EXACT_UP_TO, exact(x), near),
@@ -21,8 +21,7 @@ def sine(x: Array, *, cosine: bool = False) -> Array:
     )
 
 
-def sine_series(x: Array, cosine: bool) -> Array:
-    """`sine` for arguments that are known to be small."""
+def _series(x: Array, cosine: bool) -> Array:
     quarter_turns = jnp.floor(x * (2 / math.pi) + 0.5)
     r = x
     for part in _HALF_PI:

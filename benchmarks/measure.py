@@ -1,0 +1,46 @@
+"""Time one workload for one library in this process, and print the figures as JSON."""
+
+import json
+import resource
+import statistics
+import sys
+import time
+
+import jax
+import workloads
+
+import evojax_lab as el
+
+SECONDS = 3  # of repeated calls, after the first
+
+
+def measure(name, library, seed):
+    if library != "evosax":  # Plain evosax keeps JAX's default: one device, with a thread pool.
+        el.use_all_cores()
+    compiling = []
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, seconds, **_: event.endswith("backend_compile_duration")
+        and compiling.append(seconds)
+    )
+    times = []
+    if name == "solve":
+        check = float(workloads.solve(library, seed=seed)())
+    else:
+        workload, units = workloads.WORKLOADS[name]
+        work = workload(library)
+        check = float(work())
+        while sum(times) * units < SECONDS:
+            began = time.perf_counter()
+            float(work())
+            times.append((time.perf_counter() - began) / units)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return {
+        "seconds": statistics.median(times) if times else None,
+        "compile": sum(compiling),
+        "peak": peak if sys.platform == "darwin" else 1024 * peak,
+        "check": check,
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(sys.argv[1], sys.argv[2], int(sys.argv[3]))))

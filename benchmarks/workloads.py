@@ -1,0 +1,156 @@
+"""The work that `speed.py` times, once for each library. Each runs in a process of its own.
+
+A workload sets itself up and returns a function that does the work once. That function returns a
+number which shows that all libraries did the same work.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+import evojax_lab as el
+
+SOLVED = 475
+ES_GENERATIONS = 30
+
+
+def cartpole_weights(members, *, balanced):
+    """Return 4-16-2 weights: N(0, 1), or small noise around a controller that never falls."""
+    rng = np.random.default_rng(0)
+
+    def draw(*shape):
+        return (0.002 if balanced else 1) * rng.standard_normal((members, *shape), np.float32)
+
+    hidden = {"kernel": draw(4, 16), "bias": draw(16)}
+    output = {"kernel": draw(16, 2), "bias": draw(2)}
+    if balanced:
+        hidden["kernel"][:, :, 0] += [0.1, 0.5, 5.0, 1.0]
+        output["kernel"][:, 0] += [-1.0, 1.0]
+    return {"params": {"Dense_0": hidden, "Dense_1": output}}
+
+
+def episode_keys():
+    """Each timed call plays the same 8 generations' keys, as episode lengths vary with the key."""
+    return list(jax.random.split(jax.random.key(0), 8))
+
+
+def sphere(x):
+    return jnp.sum((x - 1) ** 2)
+
+
+def over_devices(fn, *in_specs):
+    """Shard `fn` by hand; an argument with the spec "members" is split, the others are shared."""
+    mesh = jax.sharding.Mesh(jax.devices(), ("members",))
+    specs = tuple(PartitionSpec(spec) if spec else PartitionSpec() for spec in in_specs)
+    out = PartitionSpec("members")
+    return jax.shard_map(fn, mesh=mesh, in_specs=specs, out_specs=out, check_vma=False)
+
+
+def evosax_cartpole(episodes=1):
+    from evosax.problems import MLP, GymnaxProblem
+
+    policy = MLP(layer_sizes=(16, 2), output_fn=lambda x, key: jnp.argmax(x))
+    problem = GymnaxProblem("CartPole-v1", policy, num_rollouts=episodes, use_normalize_obs=False)
+    state = problem.init(jax.random.key(0))
+    # Returning the fitness alone lets XLA drop the trajectories that `eval` also returns.
+    return problem, lambda key, population: problem.eval(key, population, state)[0]
+
+
+def score(library, *, members, balanced):
+    """Score a population on one CartPole episode each; the check is the mean return."""
+    weights = cartpole_weights(members, balanced=balanced)
+    if library == "ours":
+        evaluator = el.Evaluator(el.GymnaxProblem("CartPole-v1", el.MLP(hidden_sizes=(16,))))
+        population = np.concatenate([x.reshape(members, -1) for x in jax.tree.leaves(weights)], 1)
+
+        def fitness(key, population):
+            return evaluator(key, population).fitness
+    else:
+        _, fitness = evosax_cartpole()
+        fitness = jax.jit(over_devices(fitness, None, "members") if library == "sharded" else fitness)
+        population = weights
+    population, keys = jax.device_put(population), episode_keys()
+    return lambda: np.mean([np.asarray(fitness(key, population)) for key in keys])
+
+
+def open_es(library, *, members=256, dim=100_000):
+    """Run OpenES on a sphere; the check is the mean loss of the last generation."""
+    import optax
+
+    x0 = jnp.zeros(dim)
+    if library == "ours":
+        strategy = el.OpenES(pop_size=members, sigma=0.1, learning_rate=0.01)
+        problem = el.FunctionProblem(sphere, x0, direction="minimize")
+        return lambda: el.evolve(strategy, problem, generations=ES_GENERATIONS).history["mean"][-1]
+
+    from evosax.algorithms import Open_ES
+
+    es = Open_ES(members, x0, optimizer=optax.adam(0.01), std_schedule=optax.constant_schedule(0.1))
+
+    def generation(state, key):
+        ask_key, tell_key = jax.random.split(key)
+        population, state = es.ask(ask_key, state, es.default_params)
+        if library == "sharded":
+            mesh = jax.sharding.Mesh(jax.devices(), ("members",))
+            by_rows = NamedSharding(mesh, PartitionSpec("members"))
+            population = jax.lax.with_sharding_constraint(population, by_rows)
+        losses = jax.vmap(sphere)(population)
+        return es.tell(tell_key, population, losses, state, es.default_params)[0], losses.mean()
+
+    @jax.jit
+    def run(key):
+        state = es.init(key, x0, es.default_params)
+        return jax.lax.scan(generation, state, jax.random.split(key, ES_GENERATIONS))[1][-1]
+
+    return lambda: run(jax.random.key(0))
+
+
+def solve(library, *, seed):
+    """Evolve until a policy averages 475 on 32 fresh episodes; the check is 32 more episodes."""
+    if library == "ours":
+        problem = el.GymnaxProblem("CartPole-v1", el.MLP(hidden_sizes=(16,)))
+        options = {"generations": 1000, "target": SOLVED, "seed": seed}
+        return lambda: el.evolve(el.GA(pop_size=256), problem, **options).value
+
+    import optax
+    from evosax.algorithms import SimpleGA
+
+    (problem, fitness), (_, validation) = evosax_cartpole(), evosax_cartpole(episodes=32)
+    fitness = over_devices(fitness, None, "members") if library == "sharded" else fitness
+    fitness, validation = jax.jit(fitness), jax.jit(validation)
+
+    def run():
+        # A Python loop, as in evosax's README: a scan would compile the rollout once more.
+        key, start_key = jax.random.split(jax.random.key(seed))
+        population = jax.vmap(problem.sample)(jax.random.split(start_key, 256))
+        ga = SimpleGA(256, jax.tree.map(lambda x: x[0], population), optax.constant_schedule(0.1))
+        ga.elite_ratio, params = 0.2, ga.default_params.replace(crossover_rate=0.5)
+        state = ga.init(key, population, -fitness(key, population), params)
+        for generation in range(2, 1000):
+            key, ask_key, eval_key, test_key = jax.random.split(key, 4)
+            population, state = ga.ask(ask_key, state, params)
+            returns = fitness(eval_key, population)
+            state, _ = ga.tell(key, population, -returns, state, params)
+            if generation % 10 == 0:
+                row = int(np.argmax(returns))
+                best = jax.tree.map(lambda x, i=row: np.asarray(x)[i : i + 1], population)
+                if np.asarray(validation(test_key, best))[0] >= SOLVED:
+                    return np.asarray(validation(key, best))[0]
+        raise RuntimeError("evosax did not solve CartPole")
+
+    return run
+
+
+# name: (workload, how many scorings or generations one call holds)
+WORKLOADS = {
+    "random": (partial(score, members=1024, balanced=False), 8),
+    "full": (partial(score, members=1024, balanced=True), 8),
+    "openes": (open_es, ES_GENERATIONS),
+    "random-10k": (partial(score, members=10_240, balanced=False), 8),
+    "full-10k": (partial(score, members=10_240, balanced=True), 8),
+    "random-100k": (partial(score, members=102_400, balanced=False), 8),
+    "full-100k": (partial(score, members=102_400, balanced=True), 8),
+}
