@@ -19,8 +19,9 @@ def measure(name, library, seed):
         el.use_all_cores()
     compiling = []
     jax.monitoring.register_event_duration_secs_listener(
-        lambda event, seconds, **_: event.endswith("backend_compile_duration")
-        and compiling.append(seconds)
+        lambda event, seconds, **_: (
+            event.endswith("backend_compile_duration") and compiling.append(seconds)
+        )
     )
     times = []
     if name == "solve":

@@ -63,9 +63,8 @@ def main(names: Annotated[list[str] | None, typer.Argument()] = None, rounds: in
         raise typer.BadParameter(f"{sorted(unknown)}; choose from {known}")
     console = Console(width=150)
     packages = ", ".join(f"{name} {version(name)}" for name in ("jax", "gymnax", "evosax"))
-    console.print(
-        f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, {packages}"
-    )
+    machine = f"{os.cpu_count()} cores, {platform.machine()}"
+    console.print(f"{machine}, Python {platform.python_version()}, {packages}")
     for name in names or known:
         columns = "time", "ratio", "compile", "peak memory", "check"
         if name in COMPARED:

@@ -70,7 +70,9 @@ def score(library, *, members, balanced):
             return evaluator(key, population).fitness
     else:
         _, fitness = evosax_cartpole()
-        fitness = jax.jit(over_devices(fitness, None, "members") if library == "sharded" else fitness)
+        fitness = jax.jit(
+            over_devices(fitness, None, "members") if library == "sharded" else fitness
+        )
         population = weights
     population, keys = jax.device_put(population), episode_keys()
     return lambda: np.mean([np.asarray(fitness(key, population)) for key in keys])

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 def count(name: str, value: Any, *, minimum: int = 1, maximum: float = math.inf) -> int:
     """Return `value` as an int; whole floats such as `1e6` are accepted."""
-    is_number = isinstance(value, numbers.Real | jax.Array) and np.ndim(value) == 0
+    is_number = isinstance(value, numbers.Real | jax.Array) and not getattr(value, "ndim", 0)
     if isinstance(value, bool) or not is_number or not minimum <= value <= maximum or value % 1:
         limits = f"of at least {minimum}" if maximum == math.inf else f"in [{minimum}, {maximum}]"
         raise ValueError(f"{name} must be a whole number {limits}, got {value!r}.")

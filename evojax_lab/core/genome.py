@@ -35,7 +35,7 @@ def as_params(x: Any, name: str = "params") -> Params:
                 "evolved. Cast it to float, or keep it outside the params."
             )
         if isinstance(leaf, jax.core.Tracer):
-            return leaf  # type: ignore[return-value]
+            return leaf
         with np.errstate(over="ignore"):
             leaf = np.asarray(leaf).astype(jax.dtypes.canonicalize_dtype(leaf.dtype))
         if not np.isfinite(leaf).all():
@@ -88,7 +88,9 @@ class Layout:
         leaves, start = [], 0
         for shape, dtype in zip(self.shapes, self.dtypes, strict=True):
             stop = start + math.prod(shape)
-            leaves.append(genomes[..., start:stop].reshape(genomes.shape[:-1] + shape).astype(dtype))
+            leaves.append(
+                genomes[..., start:stop].reshape(genomes.shape[:-1] + shape).astype(dtype)
+            )
             start = stop
         return jax.tree.unflatten(self.treedef, leaves)
 

@@ -59,6 +59,10 @@ class Policy:
     head: Head
     observe: Callable[[Any], Array] | None = None
 
+    def __hash__(self) -> int:
+        # The module is left to `==`: one with a list among its fields has no hash.
+        return hash((type(self.network), self.input_shape, self.head))
+
     def sized(self, purpose: str | None) -> "Policy":
         """Fill in an open `out_features`, and check that the outputs suit `purpose`, if any."""
         checks.instance("network", self.network, nn.Module, "MLP(hidden_sizes=(16,))")

@@ -58,13 +58,15 @@ class Budget:
         return int(min(stop, self.last_generation(pop_size), _MAX_GENERATIONS))
 
     def record(self, generations: int, seconds: float) -> None:
-        """Note the speed of a block. The first may include compilation, and so errs on the slow side."""
+        """Note the speed of a block. The first includes any compilation, and so errs slow."""
         self.seconds_per_generation, self._last_block = seconds / generations, generations
 
     def seconds_left(self, generation: int, pop_size: int) -> float:
         """Estimate the time to the nearest limit; infinite if there is no telling."""
         counted = (self.last_generation(pop_size) - generation) * self.seconds_per_generation
-        return max(min(self._seconds - self.elapsed(), math.inf if math.isnan(counted) else counted), 0)
+        return max(
+            min(self._seconds - self.elapsed(), math.inf if math.isnan(counted) else counted), 0
+        )
 
     def elapsed(self) -> float:
         return time.monotonic() - self._began

@@ -61,7 +61,9 @@ def evolve(
     """
     checks.instance("strategy", strategy, Strategy, "GA(pop_size=128)")
     if all(x is None for x in (generations, max_evaluations, max_seconds, target)):
-        raise ValueError("evolve needs a budget: generations, max_evaluations, max_seconds or target.")
+        raise ValueError(
+            "evolve needs a budget: generations, max_evaluations, max_seconds or target."
+        )
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be a function of the result so far, got {callback!r}.")
     budget = Budget(generations, max_evaluations, max_seconds)
@@ -138,4 +140,6 @@ def _checked(result: Result) -> Result:
         cause = "There is no winner: the values of all candidates were NaN or infinite."
     else:
         return result
-    raise EvolutionError(f"{cause} {_FAILURE_HINT} The run so far is in this error's .result.", result)
+    raise EvolutionError(
+        f"{cause} {_FAILURE_HINT} The run so far is in this error's .result.", result
+    )

@@ -103,3 +103,9 @@ def given_members(task: Task, given: Any, name: str) -> tuple[np.ndarray, Stats]
     if isinstance(given, list | tuple) and given and all(isinstance(x, Solution) for x in given):
         return np.concatenate([task.genomes(x.params, name) for x in given]), given[0].stats
     return task.genomes(given, name), None
+
+
+def next_genomes(result: Result) -> np.ndarray:
+    """Return the genomes `[pop, dim]` that the search would score next."""
+    population, state = result.strategy.ask(result.state)
+    return np.asarray(jax.vmap(result.strategy.genome, (None, 0))(state, population))

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-
 from typing import Any
 
 import flax.linen as nn
@@ -37,7 +36,7 @@ class Solution:
     @classmethod
     def _of(cls, task: Task, genome: Any, stats: Stats) -> "Solution":
         params = task.layout.unflatten(np.asarray(genome))
-        return cls(*_on_device((params, stats)), task.problem._policy)
+        return cls(_on_device(params), _on_device(stats), task.problem._policy)
 
     @property
     def network(self) -> nn.Module | None:
@@ -62,7 +61,7 @@ class Solution:
         is_table = isinstance(x, list) or (isinstance(x, tuple) and policy.observe is None)
         if (is_table or hasattr(x, "__array__")) and not isinstance(x, jax.Array):
             x = np.asarray(x)
-        return self._step(self.params, self.stats, carry, x)
+        return _step(policy, self.params, self.stats, carry, x)
 
     def save(self, path: Path) -> None:
         """Write one file at `path`. If that fails, a file that was there stays whole."""
@@ -71,10 +70,6 @@ class Solution:
     def __repr__(self) -> str:
         network = "" if self.network is None else f" of {type(self.network).__name__}"
         return f"Solution({Layout.of(self.params).dim} parameters{network})"
-
-    @functools.cached_property
-    def _step(self) -> Callable[..., tuple[Any, Array]]:
-        return _stepper(self._acting())
 
     def _acting(self) -> Policy:
         if self._policy is None:
@@ -104,7 +99,9 @@ def load(
     params = trees["params"]
     policy = info["policy"] and _rebuild(info["policy"], network, observe)
     if policy is None and (network is not None or observe is not None):
-        raise ValueError(f"{path} holds plain params, with no policy. Leave out network and observe.")
+        raise ValueError(
+            f"{path} holds plain params, with no policy. Leave out network and observe."
+        )
     if like is None and policy is not None:
         like = jax.eval_shape(lambda: policy.init(jax.random.key(0)))
     if like is not None:
@@ -114,7 +111,7 @@ def load(
             f"The params in {path} were held in {classes[0]}. Pass like=, params of the same "
             "structure, such as the problem's x0."
         )
-    return Solution(*_on_device((params, trees["stats"])), policy)
+    return Solution(_on_device(params), _on_device(trees["stats"]), policy)
 
 
 def load_history(path: Path) -> dict[str, np.ndarray]:
@@ -136,11 +133,9 @@ def _on_device(tree: Any) -> Any:
     return jax.tree.map(convert, tree)
 
 
-def _stepper(policy: Policy) -> Callable[..., tuple[Any, Array]]:
-    def step(params: Params, stats: Stats, carry: Any, x: Any) -> tuple[Any, Array]:
-        return policy.act(policy.bind(params, stats), carry, policy.see(x))
-
-    return jax.jit(step)
+@functools.partial(jax.jit, static_argnums=0)
+def _step(policy: Policy, params: Params, stats: Stats, carry: Any, x: Any) -> tuple[Any, Array]:
+    return policy.act(policy.bind(params, stats), carry, policy.see(x))
 
 
 def _shaped_like(params: Params, like: Params, path: Path) -> Params:

@@ -52,7 +52,7 @@ class Task(Node):
         arrays, box = placement.replicate((arrays, box), mesh)
         return cls(
             arrays=arrays,
-            box=box,  # type: ignore[arg-type]
+            box=box,
             shell=shell,
             facts=facts,
             signs=factors,
@@ -140,12 +140,14 @@ class Task(Node):
     def _checked(self, evaluation: Evaluation, n: int) -> Evaluation:
         name = self.shell.kind.__name__
         if not isinstance(evaluation, Evaluation):
-            raise TypeError(f"{name} must return Evaluation(value), got {type(evaluation).__name__}.")
+            raise TypeError(
+                f"{name} must return Evaluation(value), got {type(evaluation).__name__}."
+            )
         value, behavior, observed = evaluation
         if jnp.shape(value) != (n, *self._value_shape):
             raise ValueError(
-                f"{name} must give values of shape {(n, *self._value_shape)} for {n} member(s), got "
-                f"{jnp.shape(value)}. Return one number for each member and direction: sum or "
+                f"{name} must give values of shape {(n, *self._value_shape)} for {n} member(s), "
+                f"got {jnp.shape(value)}. Return one number for each member and direction: sum or "
                 "average the rest, or squeeze it."
             )
         if behavior is not None:

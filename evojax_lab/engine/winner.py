@@ -86,7 +86,7 @@ def validate(task: Task, contest: Contest, keys: Array, genome: Array, stats: St
 
 
 def _fresh_fitness(task: Task, field: Candidates, keys: Array) -> tuple[Array, Array]:
-    """Return each candidate's mean fitness over the keys that it did not fail on, and their count."""
+    """Return each candidate's mean fitness over the keys where it succeeds, and their count."""
     fitness = task.flip(task.repeat(keys, field.genome, field.stats)).astype(field.fitness.dtype)
     mean, successes = jax.vmap(finite_mean, in_axes=1)(fitness)
     return jnp.where(successes > 0, mean, -jnp.inf), successes

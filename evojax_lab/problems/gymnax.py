@@ -1,6 +1,6 @@
 """The mean return of a policy in a gymnax environment."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -130,7 +130,19 @@ class GymnaxProblem(Problem):
 
     def _bytes_per_member(self, key: Array, params: Params, stats: Stats) -> int:
         episode = jax.eval_shape(lambda key: self._start(key, is_search=True), key)
-        return 2 * devices.size_in_bytes(params) + 3 * self.episodes * devices.size_in_bytes(episode)
+        return 2 * devices.size_in_bytes(params) + 3 * self.episodes * devices.size_in_bytes(
+            episode
+        )
+
+    def _watch(self, key: Array, params: Params, stats: Stats) -> Iterator[tuple[Any, Any]]:
+        """Yield the state and the return so far at each step of the first episode of `key`."""
+        weights, step = self._policy.bind(params, stats), jax.jit(self._step)
+        episode = self._start(jax.random.split(key, self.episodes)[0], is_search=False)
+        while True:
+            yield jax.device_get((episode.data.state, episode.data.total_reward))
+            if not episode.is_running:
+                return
+            episode = step(weights, episode)
 
     def _play(self, weights: Any, keys: Array, is_search: bool) -> Episode:
         starts = jax.vmap(lambda key: self._start(key, is_search))(keys)
@@ -146,7 +158,9 @@ class GymnaxProblem(Problem):
             state,
             carry=self._policy.initial_carry(),
             total_reward=jnp.zeros((), jnp.float32),
-            accumulated=jnp.zeros(1) if is_search and isinstance(self.behavior, OverSteps) else None,
+            accumulated=jnp.zeros(1)
+            if is_search and isinstance(self.behavior, OverSteps)
+            else None,
             moments=normalizer.empty(self._policy.input_shape) if is_watched else None,
         )
         return Episode(jnp.array(True), jnp.int32(0), data)

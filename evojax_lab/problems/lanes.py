@@ -73,18 +73,19 @@ def suits_lanes(jaxpr: core.Jaxpr) -> bool:
 def in_one_kernel(fn: Callable[..., Any], *args: Any) -> Any:
     """Call `fn` as a single CPU kernel, loops included, with no dispatch between its operations.
 
-    XLA marks its own tiny loops with this attribute. A version that ignored it would only be slower.
+    XLA marks its own tiny loops with this attribute. Were it ignored, this would only be slower.
     """
     return set_xla_metadata(jax.jit(fn)(*args), xla_cpu_small_call="true", inlineable="false")
 
 
 def _can_unroll(eqn: core.JaxprEqn) -> bool:
+    inputs: list[Any] = [atom.aval for atom in eqn.invars]
     if eqn.primitive.name == "dot_general":
-        x, kernel = (atom.aval for atom in eqn.invars)
+        x, kernel = inputs
         is_dense = eqn.params["dimension_numbers"] == (((0,), (0,)), ((), ())) and x.ndim == 1
         return is_dense and 0 < x.size <= _MAX_UNROLL and kernel.size <= _MAX_UNROLL**2
     if eqn.primitive.name.startswith(("reduce_", "argmax")):
-        shape = eqn.invars[0].aval.shape
+        shape = inputs[0].shape
         return 0 < math.prod(shape[axis] for axis in eqn.params["axes"]) <= _MAX_UNROLL
     return True
 

@@ -126,10 +126,10 @@ def _numbers(name: str, data: Any) -> np.ndarray:
 def _targets(y: np.ndarray, loss: Any, out_features: int | None) -> tuple[np.ndarray, Any]:
     """Return the targets as `loss` takes them, and the shape of one example's outputs."""
     if loss == "cross_entropy" and y.ndim == 1:
-        if y.min() < 0 or np.any(y % 1):
+        if (wrong := y[(y < 0) | (y % 1 > 0)]).size:
             raise ValueError(
-                f"cross_entropy needs classes 0, 1, 2, ..., but y has {y[(y < 0) | (y % 1 > 0)][0]}."
-                " Renumber them with numpy.unique(y, return_inverse=True), or use loss='mse'."
+                f"cross_entropy needs classes 0, 1, 2, ..., but y has {wrong[0]}. "
+                "Renumber them with numpy.unique(y, return_inverse=True), or use loss='mse'."
             )
         classes = max(int(y.max()) + 1, out_features or 0, 2)
         devices.require_memory(
@@ -143,6 +143,6 @@ def _targets(y: np.ndarray, loss: Any, out_features: int | None) -> tuple[np.nda
     if loss != "mse" and (y.min() < 0 or y.max() > 1):
         raise ValueError(
             f"{loss} needs targets between 0 and 1, but y spans [{y.min()}, {y.max()}]. Map two "
-            "classes to 0 and 1; for more, use loss='cross_entropy' with one class for each example."
+            "classes to 0 and 1; for more, use loss='cross_entropy' with classes 0, 1, 2, ...."
         )
     return y.astype(jax.dtypes.canonicalize_dtype(float)), y.shape[1:]

@@ -68,7 +68,9 @@ class GA(Strategy):
         pop_size = checks.count("pop_size", self.pop_size, minimum=2)
         self._set(
             pop_size=pop_size,
-            parent_fraction=checks.real("parent_fraction", self.parent_fraction, above=0, maximum=1),
+            parent_fraction=checks.real(
+                "parent_fraction", self.parent_fraction, above=0, maximum=1
+            ),
             tournament_size=checks.count("tournament_size", self.tournament_size),
             mutation_probability=checks.real(
                 "mutation_probability", self.mutation_probability, minimum=0, maximum=1

@@ -46,7 +46,7 @@ class OpenES(Strategy):
     """
 
     pop_size: int = 128
-    sigma: float | Array = 0.1
+    sigma: float | Array = 0.2
     sigma_decay: float = 1.0
     sigma_min: float = 0.0
     mirrored: bool = True

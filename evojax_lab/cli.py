@@ -1,0 +1,113 @@
+"""The `evojax-lab` command. JAX loads only inside the commands that need it."""
+
+import itertools
+import json
+import pathlib
+import platform
+import statistics
+import tempfile
+from importlib.metadata import version
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+import evojax_lab as el
+
+app = typer.Typer(
+    help="Run evolution experiments on JAX.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.command("list")
+def list_recipes() -> None:
+    """List the recipes."""
+    for name, summary in el.experiments.summaries().items():
+        typer.echo(f"{name:18}{summary}")
+
+
+@app.command()
+def info() -> None:
+    """Show the versions, and the devices that a run uses."""
+    import jax
+
+    el.use_all_cores()
+    typer.echo(f"{'python':12}{platform.python_version()}")
+    for name in ("evojax-lab", "jax", "jaxlib", "flax", "optax", "gymnax"):
+        typer.echo(f"{name:12}{version(name)}")
+    typer.echo(f"{'devices':12}{jax.device_count()} x {jax.devices()[0].device_kind}")
+
+
+@app.command()
+def run(
+    names: Annotated[list[str], typer.Argument(help="Recipes, from `evojax-lab list`.")],
+    seed: Annotated[int, typer.Option(min=0, help="The first seed.")] = 0,
+    seeds: Annotated[int, typer.Option(min=1, help="How many seeds to run.")] = 1,
+    out: Annotated[pathlib.Path, typer.Option(help="Where to write.")] = pathlib.Path("runs"),
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+) -> None:
+    """Run recipes, and write their solutions, histories and figures."""
+    from evojax_lab.experiments.report import run_and_write
+
+    el.use_all_cores()
+    try:
+        recipes = {name: el.experiments.get(name) for name in names}
+    except (ImportError, ValueError) as error:
+        raise _refusal(str(error)) from error
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out).close()
+    except OSError as error:
+        raise _refusal(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from error
+
+    results: dict[str, list[el.Result]] = {}
+    rows = []
+    for name, s in itertools.product(recipes, range(seed, seed + seeds)):
+        result, row = run_and_write(recipes[name], s, out / name / f"seed-{s}", draw=s == seed)
+        results.setdefault(name, []).append(result)
+        rows.append({"recipe": name} | row)
+        if result.stop_reason == "interrupted":
+            break
+    curve = (out if len(recipes) > 1 else out / names[0]) / "history.png"
+    el.plot.history(results, curve)
+
+    if as_json:
+        typer.echo(json.dumps(rows, indent=2))
+    else:
+        Console().print(_table(rows))
+        if any(recipe.problem.stochastic for recipe in recipes.values()):
+            typer.echo("value: the winner's mean on fresh episodes that had no part in choosing it")
+        drawn = [file for row in rows if row["seed"] == seed for file in row["files"]]
+        others = [f"and the other seeds' solutions and histories in {out}"] * (
+            len(rows) > len(results)
+        )
+        typer.echo("\n  ".join(["wrote", str(curve), *drawn, *others]))
+    if rows[-1]["stop_reason"] == "interrupted":
+        raise typer.Exit(130)
+
+
+def _refusal(message: str) -> typer.Exit:
+    typer.echo(f"Error: {message}", err=True)
+    return typer.Exit(2)
+
+
+def _table(rows: list[dict[str, Any]]) -> Table:
+    headers = "recipe", "seed", "value", "reference", "gens", "stopped on", "time"
+    table = Table(*headers, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for name, same in itertools.groupby(rows, lambda row: row["recipe"]):
+        group = list(same)
+        reference = (
+            "{name} {value:.4g}".format(**group[0]["reference"]) if group[0]["reference"] else ""
+        )
+        for row in group:
+            spent = str(row["generations"]), row["stop_reason"], f"{row['seconds']:.1f} s"
+            table.add_row(name, str(row["seed"]), f"{row['value']:.4g}", reference, *spent)
+        if len(group) > 1:
+            median = statistics.median(row["value"] for row in group)
+            table.add_row(name, "median", f"{median:.4g}", reference, style="bold")
+    return table

@@ -1,0 +1,61 @@
+"""The history of one run or of several."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from evojax_lab.core import checks
+from evojax_lab.engine.result import Result
+from evojax_lab.engine.storage import Path
+from evojax_lab.plot import canvas
+
+Runs = Result | Sequence[Result]
+
+
+def history(results: Runs | Mapping[str, Runs], path: Path | None = None) -> Figure:
+    """Plot the best and the mean value of each generation.
+
+    Several runs are compared by their best values. In a dict, the runs under one name, such as the
+    seeds of a recipe, share a colour. Positive values that span decades get a log scale.
+    """
+    groups: Mapping[str, Any] = results if isinstance(results, Mapping) else {"best": results}
+    groups = {str(k): list(v) if isinstance(v, Sequence) else [v] for k, v in groups.items()}
+    runs = [run for group in groups.values() for run in group]
+    for run in runs or [None]:
+        checks.instance("Each run", run, Result, "what evolve returns")
+    curves = {name: [run.history["best"] for run in group] for name, group in groups.items()}
+    labels = list(curves)
+    series = list(curves.values())
+    if len(runs) == 1:
+        labels.append("mean")
+        series.append([runs[0].history["mean"]])
+
+    def draw(axes: Axes) -> None:
+        handles = []
+        for i, group in enumerate(series):
+            for values in group:
+                (line,) = axes.plot(
+                    np.arange(1, len(values) + 1),
+                    values,
+                    color=f"C{i}",
+                    alpha=1 if len(group) == 1 else 0.6,
+                    marker="." if len(values) < 30 else None,
+                )
+            handles.append(line)
+        values = np.concatenate([values for group in series for values in group])
+        values = values[np.isfinite(values)]
+        if values.size and values.min() > 0 and values.max() / 100 > values.min():
+            axes.set_yscale("log")
+        axes.set(xlabel="generation", ylabel="value")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.grid(alpha=0.3)
+        # Set afterwards, a name is neither read as mathematics nor dropped for a leading `_`.
+        legend = axes.legend(handles, ["-"] * len(handles))
+        for text, label in zip(legend.get_texts(), labels, strict=True):
+            text.set(text=label, parse_math=False)
+
+    return canvas.still(draw, path)

@@ -1,0 +1,32 @@
+"""Novelty against value."""
+
+import jax
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from evojax_lab.core import checks
+from evojax_lab.core.problem import Problem, signs
+from evojax_lab.engine.evaluator import Evaluator
+from evojax_lab.engine.result import Result, next_genomes
+from evojax_lab.engine.storage import Path
+from evojax_lab.plot import canvas
+from evojax_lab.strategies.novelty import NoveltySearch
+
+
+def novelty(problem: Problem, result: Result, path: Path | None = None, *, seed: int = 0) -> Figure:
+    """Score the population that a novelty search has reached, and plot novelty against value."""
+    checks.instance("result", result, Result, "what evolve returns")
+    strategy = result.strategy
+    if not isinstance(strategy, NoveltySearch):
+        raise ValueError(f"This plot needs a run of NoveltySearch, got {type(strategy).__name__}.")
+    key = jax.random.key(checks.count("seed", seed, minimum=0))
+    scores = Evaluator(problem)(key, next_genomes(result), result.stats)
+    novelties = jax.jit(NoveltySearch.novelty)(strategy, result.state, jax.device_get(scores))
+
+    def draw(axes: Axes) -> None:
+        axes.scatter(novelties, signs(problem.direction)[0] * np.asarray(scores.fitness), alpha=0.7)
+        axes.set(xlabel="novelty", ylabel="value", title=f"after generation {result.generations}")
+        axes.grid(alpha=0.3)
+
+    return canvas.still(draw, path)

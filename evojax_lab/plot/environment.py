@@ -1,0 +1,91 @@
+"""A GIF of a policy playing one episode."""
+
+import os
+import pathlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import jax
+from PIL import Image, ImageDraw
+
+from evojax_lab.core import checks
+from evojax_lab.core.random import Stream, as_key, stream_key
+from evojax_lab.engine.result import given_members
+from evojax_lab.engine.storage import Path
+from evojax_lab.engine.task import Task
+from evojax_lab.plot import canvas
+from evojax_lab.problems.gymnax import GymnaxProblem
+
+
+def episode(problem: GymnaxProblem, solution: Any, path: Path, *, seed: int = 0) -> pathlib.Path:
+    """Write a GIF of one fresh episode, in at most 100 frames, and return its path.
+
+    It draws what gymnax can draw, and any environment whose `render(state, params)` returns a
+    matplotlib `(figure, axes)`. For others it raises a ValueError.
+    """
+    checks.instance("problem", problem, GymnaxProblem, "the one that was evolved on")
+    canvas.gif_path(path)
+    task = Task.of(problem)
+    genomes, stats = given_members(task, solution, "solution")
+    key = jax.random.fold_in(as_key(stream_key(seed, Stream.EVALUATE)), 0)
+    steps = list(problem._watch(key, task.layout.unflatten(genomes[0]), task.stats(stats)))
+    shown = canvas.spaced(len(steps))
+
+    def captioned(i: int, picture: Image.Image) -> Image.Image:
+        caption = f"step {i}   return {float(steps[i][1]):.4g}"
+        ImageDraw.Draw(picture).text((8, 6), caption, fill="black", font_size=16)
+        return picture
+
+    pictures = _pictures(problem.env, problem.env_params, [steps[i][0] for i in shown])
+    canvas.write_gif(map(captioned, shown, pictures), path, milliseconds=80)
+    return pathlib.Path(path)
+
+
+def _pictures(env: Any, params: Any, states: list[Any]) -> Iterator[Image.Image]:
+    from gymnax.visualize import Visualizer, vis_gym
+    from matplotlib import pyplot
+
+    # A wrapper keeps the environment's state inside its own.
+    while hasattr(states[0], "env_state"):
+        states = [state.env_state for state in states]
+    if hasattr(env, "render"):
+        for state in states:
+            figure, _ = env.render(state, params)
+            yield canvas.snapshot(figure)
+            pyplot.close(figure)
+    elif env.name in vis_gym.SUPPORTED_GYM_ENVS:
+        yield from _from_gymnasium(env.name, params, states)
+    else:
+        visualizer = Visualizer(env, params, states)
+        try:
+            visualizer.init()
+            if not visualizer.ax.has_data():
+                raise ValueError(
+                    f"{env.name} cannot be drawn: gymnax has no picture of it. Give it a "
+                    "method render(state, params) that returns a matplotlib (figure, axes)."
+                )
+            for i in range(len(states)):
+                visualizer.update(i)
+                visualizer.ax.set_title("")
+                yield canvas.snapshot(visualizer.fig)
+        finally:
+            pyplot.close(visualizer.fig)
+
+
+def _from_gymnasium(name: str, params: Any, states: list[Any]) -> list[Image.Image]:
+    """Draw on one Gymnasium twin; gymnax's own helper restarts pygame for every frame."""
+    import gymnasium
+    from gymnax.visualize import vis_gym
+
+    pictures = []
+    # Without these, pygame looks for a screen and a sound card.
+    headless = mock.patch.dict(os.environ, SDL_VIDEODRIVER="dummy", SDL_AUDIODRIVER="dummy")
+    with headless, gymnasium.make(name, render_mode="rgb_array") as env:
+        twin: Any = env.unwrapped
+        vis_gym.set_gym_params(twin, name, params)
+        for state in states:
+            twin.state = vis_gym.get_gym_state(state, name)
+            twin.last_u = getattr(state, "last_u", None)
+            pictures.append(Image.fromarray(twin.render()))
+    return pictures
