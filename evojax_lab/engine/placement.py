@@ -46,10 +46,7 @@ def map_rows(
     fn: Callable[[Array, Any], Any], rows: Array, shared: Any, mesh: Mesh, bytes_per_row: int
 ) -> Any:
     """Return `fn(rows, shared)`, computed on slices of the rows, each device taking its share."""
-    budget = _CPU_CHUNK_BYTES
-    if mesh.devices[0].platform != "cpu":
-        budget = hardware.device_memory() // 8
-    local = functools.partial(_in_chunks, fn, max(budget // max(bytes_per_row, 1), 1))
+    local = functools.partial(_in_chunks, fn, max(_chunk_bytes(mesh) // max(bytes_per_row, 1), 1))
     if mesh.size == 1:
         return local(rows, shared)
     split, whole = PartitionSpec(_AXIS), PartitionSpec()
@@ -58,6 +55,10 @@ def map_rows(
     )(_padded(rows, mesh), shared)
     outputs = lax.with_sharding_constraint(outputs, NamedSharding(mesh, whole))
     return jax.tree.map(lambda x: x[: len(rows)], outputs)
+
+
+def _chunk_bytes(mesh: Mesh) -> int:
+    return _CPU_CHUNK_BYTES if mesh.devices[0].platform == "cpu" else hardware.device_memory() // 8
 
 
 def place_rows(rows: Array, mesh: Mesh) -> Array:

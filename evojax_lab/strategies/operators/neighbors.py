@@ -15,7 +15,7 @@ def novelty(behavior: Array, *, num_neighbors: int, archive: Array | None = None
     there are fewer than `num_neighbors`, all of them. A row that is not finite is nobody's
     neighbour, and its own novelty is `-inf`.
     """
-    points = behavior if archive is None else jnp.concatenate([behavior, archive])
+    points = jnp.concatenate([behavior] if archive is None else [behavior, archive])
     is_usable = jnp.isfinite(points).all(axis=1)
     k = min(num_neighbors, len(points))
 

@@ -1,0 +1,95 @@
+"""Short forms of `benchmarks/reproduce.py`, and the command line that runs the recipes."""
+
+import json
+import sys
+
+import gymnasium
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+from typer.testing import CliRunner
+
+import evojax_lab as el
+from evojax_lab.cli import app
+
+
+def runs(recipe, seeds, **changes):
+    options = recipe.options | changes
+    return [el.evolve(recipe.strategy, recipe.problem, seed=s, **options) for s in range(seeds)]
+
+
+def command(*words):
+    return CliRunner().invoke(app, [str(word) for word in words])
+
+
+def test_the_gas_defaults_reach_least_squares():
+    recipe = el.experiments.get("regression")
+    for seed in range(5):
+        result = el.evolve(el.GA(pop_size=20), recipe.problem, generations=300, seed=seed)
+        assert result.value == pytest.approx(recipe.reference[1], rel=0.01)
+    cubic = el.experiments.get("regression", degree=3)
+    assert cubic.problem.network.degree == 3 and cubic.reference[1] < recipe.reference[1]
+
+
+def test_circles_beats_the_published_loss():
+    assert np.median([run.value for run in runs(el.experiments.get("circles"), 10)]) < 0.0289
+
+
+def test_novelty_alone_finds_cartpole_policies():
+    results = runs(el.experiments.get("cartpole-novelty"), 50, target=None)
+    assert sum(run.history["best"].max() >= 475 for run in results) > 25
+
+
+def test_open_es_solves_cartpole_and_compiles_once(compilations):
+    recipe = el.experiments.get("cartpole-openes")
+    runs(recipe, 1)
+    with compilations() as compiled:
+        results = runs(el.experiments.get("cartpole-openes"), 3)
+    assert compiled == []
+    assert min(run.value for run in results) >= 475
+
+
+def test_the_demo_writes_an_agent_that_plays_in_gymnasium(tmp_path):
+    outcome = command("run", "cartpole", "--out", tmp_path)
+    assert outcome.exit_code == 0 and "fresh episodes" in outcome.stdout
+    folder = tmp_path / "cartpole"
+    assert (folder / "history.png").stat().st_size > 1000
+    with Image.open(folder / "seed-0/episode.gif") as gif:
+        assert gif.n_frames == 100
+
+    agent, env, total = el.load(folder / "seed-0/solution.npz"), gymnasium.make("CartPole-v1"), 0
+    for seed in range(10):
+        (observation, _), is_over = env.reset(seed=seed), False
+        while not is_over:
+            observation, reward, terminated, truncated, _ = env.step(agent(observation))
+            total, is_over = total + reward, terminated or truncated
+    assert total / 10 >= 475
+
+
+def test_json_for_several_seeds(tmp_path):
+    outcome = command("run", "regression", "--seed", 3, "--seeds", 2, "--json", "--out", tmp_path)
+    rows = json.loads(outcome.stdout)
+    assert [(row["seed"], row["generations"]) for row in rows] == [(3, 50), (4, 50)]
+    assert rows[0]["value"] >= rows[0]["reference"]["value"]
+    history = pd.read_csv(tmp_path / "regression/seed-4/history.csv")
+    assert history["best"].min() == pytest.approx(rows[1]["value"])
+    assert (tmp_path / "regression/seed-3/fit.gif").exists()
+
+
+def test_list_and_info():
+    assert all(name in command("list").stdout for name in ("circles", "cartpole-novelty"))
+    assert "devices" in command("info").stdout
+
+
+def test_mistakes_are_refused_before_anything_runs(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setitem(sys.modules, "sklearn.datasets", None)
+    for words, message in (
+        (["regression", "cartpol", "--out", tmp_path], "Did you mean 'cartpole'"),
+        (["regression", "circles", "--out", tmp_path], "[datasets]"),
+        (["regression", "--out", tmp_path / "file"], "Choose another --out"),
+    ):
+        outcome = command("run", *words)
+        assert outcome.exit_code == 2 and message in outcome.stderr
+    assert list(tmp_path.iterdir()) == [tmp_path / "file"]

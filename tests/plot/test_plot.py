@@ -1,0 +1,99 @@
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+from matplotlib import pyplot
+from PIL import Image
+
+import evojax_lab as el
+from tests.helpers import KEY, Landscape, gaussian
+
+
+@pytest.fixture(scope="module")
+def result():
+    return el.evolve(el.GA(pop_size=21), Landscape(), generations=20)
+
+
+def frames_of(path):
+    with Image.open(path) as gif:
+        return gif.n_frames
+
+
+def test_history_draws_best_and_mean(result):
+    figure = el.plot.history(result)
+    pyplot.close(figure)
+    for line, name in zip(figure.axes[0].lines, ["best", "mean"], strict=True):
+        np.testing.assert_array_equal(line.get_ydata(), result.history[name])
+
+
+def test_names_stay_text(result, tmp_path):
+    names = [r"$\nonsense$", "_hidden"]
+    figure = el.plot.history({names[0]: [result, result], names[1]: result}, tmp_path / "a/b.png")
+    assert [text.get_text() for text in figure.axes[0].get_legend().get_texts()] == names
+    assert len(figure.axes[0].lines) == 3
+    assert (tmp_path / "a/b.png").read_bytes().startswith(b"\x89PNG")
+    assert pyplot.get_fignums() == []
+
+
+def test_fit_draws_the_population_and_animates(tmp_path):
+    x = np.linspace(0, 1, 9)
+    problem, frames = el.SupervisedProblem(el.Polynomial(), x, 2 * x, loss="mse"), []
+    el.evolve(el.GA(pop_size=6), problem, generations=4, validate_every=1, callback=frames.append)
+    *population, winner = el.plot.fit(problem, frames[-1], tmp_path / "fit.png").axes[0].lines
+    intercept, slope = np.asarray(frames[-1].solution.params["params"]["coefficients"])
+    np.testing.assert_allclose(
+        winner.get_ydata(), intercept + slope * winner.get_xdata(), atol=1e-5
+    )
+    assert len({line.get_ydata()[0] for line in population}) == 6
+    el.plot.fit(problem, frames, tmp_path / "fit.gif")
+    assert frames_of(tmp_path / "fit.gif") == 4
+    with pytest.raises(ValueError, match=r"\.gif"):
+        el.plot.fit(problem, frames, tmp_path / "fit.png")
+    with pytest.raises(ValueError, match=r"\(n, 2\), got \(9, 1\)"):
+        el.plot.boundary(problem, frames[-1])
+
+
+@pytest.mark.parametrize(
+    ("loss", "genome"),
+    [("binary_cross_entropy", [0, 50, 0]), ("cross_entropy", [0, 0, -1, 1, 0, 0])],
+)
+def test_boundary_colours_each_side(loss, genome, tmp_path):
+    x = gaussian(20, 2)
+    problem = el.SupervisedProblem(el.MLP(()), x, x[:, 0] > 0, loss=loss)
+    solution = el.Evaluator(problem).solution(genome)
+    regions = el.plot.boundary(problem, solution, tmp_path / "b.png").axes[0].collections[0]
+    np.testing.assert_allclose(regions.get_array()[:, [0, -1]], [[0, 1]] * 200, atol=1e-3)
+    flipped = dataclasses.replace(solution, params=jax.tree.map(np.negative, solution.params))
+    el.plot.boundary(problem, [solution, flipped], tmp_path / "b.gif")
+    assert frames_of(tmp_path / "b.gif") == 2
+
+
+def test_novelty_against_value(result, tmp_path):
+    search = el.NoveltySearch(el.GA(pop_size=21), archive_capacity=16)
+    run = el.evolve(search, Landscape(), generations=5)
+    points = el.plot.novelty(Landscape(), run, tmp_path / "n.png").axes[0].collections[0]
+    scores = el.Evaluator(Landscape())(KEY, search.ask(run.state)[0])
+    expected = np.c_[search.novelty(run.state, scores), -scores.fitness]
+    np.testing.assert_allclose(points.get_offsets(), expected, rtol=1e-5)
+    with pytest.raises(ValueError, match="NoveltySearch"):
+        el.plot.novelty(Landscape(), result)
+
+
+def episode(name, path):
+    problem = el.GymnaxProblem(name, el.MLP(()), max_steps=3)
+    params = jax.tree.map(lambda x: gaussian(*x.shape), jax.eval_shape(problem.init, KEY))
+    return el.plot.episode(problem, params, path)
+
+
+@pytest.mark.parametrize("name", ["Pendulum-v1", "Catch-bsuite", "Breakout-MinAtar"])
+def test_episode_has_a_frame_for_each_step(name, tmp_path, capfd):
+    assert frames_of(episode(name, tmp_path / "e.gif")) == 4
+    assert capfd.readouterr().err == ""
+    assert pyplot.get_fignums() == []
+
+
+def test_no_empty_picture_is_written(tmp_path):
+    with pytest.raises(ValueError, match="cannot be drawn"):
+        episode("Reacher-misc", tmp_path / "e.gif")
+    assert list(tmp_path.iterdir()) == []
