@@ -12,7 +12,13 @@ from evojax_lab.core.genome import Layout
 
 def flatten_bounds(bounds: Any, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
     """Return `(lower, upper)`, each `[dim]`, with infinity on an open side."""
-    if not isinstance(bounds, tuple | list | np.ndarray | jax.Array) or len(bounds) != 2:
+    # SciPy's form, a list of pairs, would pass for (lower, upper) in two dimensions.
+    is_pairs = isinstance(bounds, list) and all(isinstance(x, tuple) for x in bounds)
+    if (
+        is_pairs
+        or not isinstance(bounds, tuple | list | np.ndarray | jax.Array)
+        or len(bounds) != 2
+    ):
         raise ValueError(
             f"bounds must be (lower, upper), got {bounds!r}. Each side is a number, None, or "
             "shaped like x0. For a list of pairs, pass tuple(zip(*pairs))."

@@ -1,18 +1,27 @@
 """Pytrees: frozen dataclasses that are ones, and choosing between two."""
 
 import dataclasses
+import inspect
+import re
 from typing import Any, Self, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-_STATIC_TYPES = {int, bool, str, "int", "bool", "str"}
+_DISCRETE = {"int", "bool", "str", "tuple", "None", "Optional", "Union", "typing", "class"}
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:
-    """Mark a field as part of the compiled program, as `int`, `bool` and `str` fields are."""
+    """Mark a field as part of the compiled program, as integers, text and functions are."""
     return dataclasses.field(default=default, metadata={"static": True})
+
+
+def _is_static(field: dataclasses.Field[Any]) -> bool:
+    # An annotation may be a type or its text, so its words are what both have in common.
+    words = set(re.findall(r"\w+", str(field.type)))
+    is_code = bool(words & {"Callable", "Literal"})
+    return field.metadata.get("static", False) or is_code or words <= _DISCRETE
 
 
 @dataclass_transform(
@@ -22,8 +31,15 @@ class Node:
     """Makes each subclass a dataclass whose non-static fields are pytree children."""
 
     def __init_subclass__(cls) -> None:
+        inherited = getattr(cls, "__dataclass_fields__", {}).keys()
+        if ignored := inherited & vars(cls).keys() - inspect.get_annotations(cls).keys():
+            raise TypeError(
+                f"{cls.__name__} must annotate {sorted(ignored)} to change the default."
+            )
         fields = dataclasses.fields(dataclasses.dataclass(frozen=True, kw_only=True)(cls))  # type: ignore[arg-type]
-        fixed = [f.name for f in fields if f.metadata.get("static") or f.type in _STATIC_TYPES]
+        # Node's own guard takes over, so that a `@dataclass(frozen=True)` on top does no harm.
+        del cls.__setattr__, cls.__delattr__
+        fixed = [f.name for f in fields if _is_static(f)]
         traced = [f.name for f in fields if f.name not in fixed]
 
         def flatten(node: Node) -> tuple[list[Any], tuple[Any, ...]]:
@@ -37,6 +53,9 @@ class Node:
             return node
 
         jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise dataclasses.FrozenInstanceError(f"{name} is frozen. Use .replace({name}=...).")
 
     def replace(self, **changes: Any) -> Self:
         """Return a copy with some fields changed, and checked again."""

@@ -22,8 +22,8 @@ from evojax_lab.core.genome import Params
 class Head:
     """Turns raw outputs of the given `shape` into what the user wants.
 
-    `kind` is `"raw"` (predictions or logits), `"argmax"` (a discrete action) or `"box"` (a
-    continuous action between `low` and `high`, which are flat).
+    `kind` is `"raw"` (predictions or logits), `"argmax"` (a discrete action, or -1 for NaN
+    outputs) or `"box"` (a continuous action between `low` and `high`, which are flat).
     """
 
     kind: str
@@ -34,7 +34,7 @@ class Head:
     def __call__(self, outputs: Array) -> Array:
         outputs = outputs.reshape(self.shape)
         if self.kind == "argmax":
-            return jnp.argmax(outputs).astype(jnp.int32)
+            return jnp.where(jnp.isnan(outputs).any(), -1, jnp.argmax(outputs)).astype(jnp.int32)
         if self.kind == "raw":
             return outputs
         low, high = (np.reshape(side, self.shape) for side in (self.low, self.high))
@@ -43,6 +43,10 @@ class Head:
         start, stop = np.where(is_closed, low, 0), np.where(is_closed, high, 0)
         squashed = (start + stop) / 2 + (stop - start) / 2 * jnp.tanh(outputs)
         return jnp.clip(jnp.where(is_closed, squashed, outputs), low, high).astype(jnp.float32)
+
+    def failed(self, y: Array) -> Array:
+        """Whether `y` came from NaN outputs, which an environment might swallow."""
+        return y < 0 if self.kind == "argmax" else jnp.isnan(y).any()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +62,12 @@ class Policy:
     input_dtype: str
     head: Head
     observe: Callable[[Any], Array] | None = None
+
+    def __eq__(self, other: object) -> bool:
+        try:
+            return isinstance(other, Policy) and vars(self) == vars(other)
+        except (TypeError, ValueError):  # The modules hold different arrays.
+            return False
 
     def __hash__(self) -> int:
         # The module is left to `==`: one with a list among its fields has no hash.

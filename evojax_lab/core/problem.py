@@ -68,6 +68,16 @@ class Problem(abc.ABC):
         """Fold in a generation's `observed`, whose leaves have a leading member axis."""
         return stats
 
+    def _sketch(self, key: Array, params: Params, stats: Stats) -> Any:
+        """Compute anything that passes through all the user's code, to be traced and compared."""
+        evaluation = self.score_batch(key, jax.tree.map(lambda x: x[None], params), stats)
+        if not isinstance(evaluation, Evaluation):
+            raise TypeError(
+                f"{type(self).__name__} must score with Evaluation(value), "
+                f"got {type(evaluation).__name__}."
+            )
+        return evaluation, self.update_stats(stats, evaluation.observed)
+
     def _score_repeats(self, keys: Array, params: Params, stats: Stats) -> Array:
         """Return values `[keys, members]`, for members that each bring their own stats."""
 

@@ -27,13 +27,17 @@ class Scores(NamedTuple):
 class Strategy(Node, abc.ABC):
     """A search algorithm, as pure functions of its state.
 
-    A subclass is a frozen, keyword-only dataclass and a pytree. Fields annotated `int`, `bool` or
-    `str`, or made with `static()`, are compiled in; the others can change without recompiling.
+    A subclass is a frozen, keyword-only dataclass and a pytree. Fields annotated as integers,
+    booleans, text or functions, or made with `static()`, are compiled in; the others can change
+    without recompiling.
 
     A subclass's methods hold only the algorithm. `init` always receives a `Space`, and `tell`
     always receives `Scores` of the right shape in which a failed member has fitness `-inf`. When
     every member failed, the result of `tell` is dropped. `ask` and `tell` are jitted.
     """
+
+    # If so, the engine counts a member whose behaviour is not finite as failed.
+    _uses_behavior = False
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -94,8 +98,20 @@ def _guard_init(method: Callable[..., State]) -> Callable[..., State]:
 def _guard_tell(method: Callable[..., State]) -> Callable[..., State]:
     @jax.jit
     def checked(self: Strategy, state: State, population: Array, scores: Scores) -> State:
+        name, asked = type(self).__name__, jax.eval_shape(type(self).ask, self, state)[0]
+        if population.shape != asked.shape:
+            raise ValueError(
+                f"{name}.tell needs the whole population of ask, {asked.shape}; got "
+                f"{population.shape}. To leave a member out, give it a fitness of NaN."
+            )
         scores = _clean(scores, len(population))
         told = method(self, state, population, scores)
+        before: Any = jax.tree.structure(state)
+        if before != jax.tree.structure(told):
+            raise ValueError(
+                f"{name}.tell must return a state like the one it got, {before}; "
+                f"got {jax.tree.structure(told)}. Give every entry an array in init."
+            )
         told = jax.tree.map(_cast_like, told, state)
         return keep_if(jnp.isfinite(scores.fitness).any(), told, state)
 

@@ -14,7 +14,7 @@ from evojax_lab.engine import placement, winner
 from evojax_lab.engine.task import Task
 
 MAX_BLOCK = 1024  # generations; the size of a block's log
-MAX_FAILED_GENERATIONS = 50
+MAX_FAILED = 50  # generations in a row in which every member fails
 
 
 class Setup(Node):
@@ -66,8 +66,9 @@ def advance(
     log = jax.tree.map(lambda x: jnp.zeros((MAX_BLOCK, *x.shape), x.dtype), entry)
 
     def goes_on(carry: Carry) -> Array:
-        is_over = is_at_target(setup, carry) | (carry.failed_in_a_row >= MAX_FAILED_GENERATIONS)
-        return (carry.generation < stop) & ~is_over
+        is_failing = carry.failed_in_a_row >= MAX_FAILED
+        is_over = is_failing | is_at_target(carry.contest, setup.target)
+        return (carry.generation < stop) & (~is_over | (carry.generation == 0))
 
     def search(carry: Carry, log: Log) -> tuple[Carry, Log]:
         row = carry.generation - first
@@ -91,8 +92,9 @@ def advance(
     return carry, log
 
 
-def is_at_target(setup: Setup, carry: Carry) -> Array:
-    return carry.contest.incumbent.fitness[0] >= setup.target
+def is_at_target(contest: winner.Contest, target: Any) -> Array:
+    """Whether the incumbent is good enough, and never fails. It works on the host too."""
+    return (contest.incumbent.fitness[0] >= target) & (contest.failures == 0)
 
 
 def _generation(setup: Setup, carry: Carry) -> tuple[Carry, Log]:
@@ -106,6 +108,9 @@ def _generation(setup: Setup, carry: Carry) -> tuple[Carry, Log]:
             f"(pop_size, {task.layout.dim}), got {genomes.shape}."
         )
     scores, stats = task.score(setup.key(Stream.SEARCH, carry.generation), genomes, carry.stats)
+    if strategy._uses_behavior and scores.behavior is not None:
+        is_finite = jnp.isfinite(scores.behavior).all(axis=1)
+        scores = scores._replace(fitness=jnp.where(is_finite, scores.fitness, -jnp.inf))
 
     rows = winner.top(scores.fitness, min(winner.num_entrants(task), len(population)))
     best = placement.take_rows(genomes, rows, task.mesh).astype(task.layout.dtype)

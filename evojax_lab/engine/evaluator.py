@@ -15,7 +15,7 @@ from evojax_lab.core.random import Stream, as_key, stream_key
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores
 from evojax_lab.engine import placement
-from evojax_lab.engine.result import given_members
+from evojax_lab.engine.result import given_solution
 from evojax_lab.engine.solution import Solution
 from evojax_lab.engine.task import Task
 
@@ -79,9 +79,7 @@ def evaluate(
     """Return the values `[repeats]` of a `Solution` or params, on keys that no search has used."""
     repeats = checks.count("repeats", repeats, maximum=2**24)
     evaluator = Evaluator(problem, devices=devices)
-    genomes, stats = given_members(evaluator._task, solution, "solution")
-    if len(genomes) != 1:
-        raise ValueError(f"evaluate takes one solution, got {len(genomes)}. Call it for each.")
+    genomes, stats = given_solution(evaluator._task, solution)
     root = stream_key(seed, Stream.EVALUATE)
     # Every repeat of a deterministic problem has the same value.
     indices = np.arange(repeats if evaluator._task.stochastic else 1, dtype=np.uint32)

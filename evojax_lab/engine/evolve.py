@@ -9,7 +9,7 @@ from typing import Any
 from evojax_lab.core import checks
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.strategy import Strategy
-from evojax_lab.engine.block import MAX_FAILED_GENERATIONS
+from evojax_lab.engine.block import MAX_FAILED
 from evojax_lab.engine.budget import Budget
 from evojax_lab.engine.interrupt import deferred_interrupt
 from evojax_lab.engine.progress import Status, progress_bar
@@ -87,8 +87,8 @@ def evolve(
                 if not has_warned and run.history["failed"][first:].any():
                     has_warned = True
                     warnings.warn(
-                        "Some values were NaN or infinite. Those members rank last, and are "
-                        f"counted in history['failed']. {_FAILURE_HINT}",
+                        "Some values or behaviours were NaN or infinite. Those members rank last, "
+                        f"and are counted in history['failed']. {_FAILURE_HINT}",
                         RuntimeWarning,
                         stacklevel=2,
                     )
@@ -135,7 +135,7 @@ def _status(run: Run, budget: Budget) -> Status:
 
 def _checked(result: Result) -> Result:
     if result.stop_reason == "failed":
-        cause = f"Every value of the last {MAX_FAILED_GENERATIONS} generations was NaN or infinite."
+        cause = f"Every value or behaviour was NaN or infinite for {MAX_FAILED} generations."
     elif math.isnan(result.value) and result.stop_reason != "interrupted":
         cause = "There is no winner: the values of all candidates were NaN or infinite."
     else:

@@ -1,6 +1,7 @@
 """What a run returns."""
 
 import dataclasses
+import warnings
 from typing import Any
 
 import jax
@@ -52,6 +53,8 @@ class Result:
         solution: the winner.
         value: its value. On a stochastic problem, a mean over keys that played no part in choosing
             it; while the run goes on, its latest validation mean.
+        failure_rate: the share of those keys on which the winner's value was NaN or infinite,
+            and which `value` leaves out.
         history: `[generations]` arrays: each generation's `"best"` and `"mean"` value, how many
             members `"failed"`, the `"evaluations"` so far, and the strategy's metrics.
         elites: the strategy's archive, if it keeps one.
@@ -63,6 +66,7 @@ class Result:
 
     solution: Solution
     value: float
+    failure_rate: float
     history: dict[str, np.ndarray]
     elites: Elites | None
     generations: int
@@ -77,8 +81,9 @@ class Result:
         self.solution._save(path, self.history)
 
     def __repr__(self) -> str:
+        failures = f"failure_rate={self.failure_rate:.3g}, " if self.failure_rate else ""
         return (
-            f"Result(value={self.value:.6g}, generations={self.generations}, "
+            f"Result(value={self.value:.6g}, {failures}generations={self.generations}, "
             f"evaluations={self.evaluations}, stop_reason={self.stop_reason!r})"
         )
 
@@ -109,3 +114,20 @@ def next_genomes(result: Result) -> np.ndarray:
     """Return the genomes `[pop, dim]` that the search would score next."""
     population, state = result.strategy.ask(result.state)
     return np.asarray(jax.vmap(result.strategy.genome, (None, 0))(state, population))
+
+
+def given_solution(task: Task, given: Any) -> tuple[np.ndarray, Stats]:
+    """Return the genome `[1, dim]` and the stats of a candidate that is to act as it did before."""
+    given = given.solution if isinstance(given, Result) else given
+    if isinstance(given, Solution):
+        given._require_fit(task.problem._policy)
+    genomes, stats = given_members(task, given, "solution")
+    if len(genomes) != 1:
+        raise ValueError(f"Expected one solution, got {len(genomes)}. Make a call for each.")
+    if stats is None and getattr(task.problem, "normalize_obs", False):
+        warnings.warn(
+            "Bare params have no observation statistics, so they act on raw observations. Pass "
+            "the Solution, which has them.",
+            stacklevel=3,
+        )
+    return genomes, stats

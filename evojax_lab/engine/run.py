@@ -50,11 +50,11 @@ class Run:
 
     @property
     def is_at_target(self) -> bool:
-        return bool(self._fitness() >= np.asarray(self._setup.target))
+        return bool(block.is_at_target(*jax.device_get((self._carry.contest, self._setup.target))))
 
     @property
     def is_failing(self) -> bool:
-        return int(self._carry.failed_in_a_row) >= block.MAX_FAILED_GENERATIONS
+        return int(self._carry.failed_in_a_row) >= block.MAX_FAILED
 
     @property
     def history(self) -> dict[str, np.ndarray]:
@@ -62,6 +62,8 @@ class Run:
 
     def advance(self, stop: int) -> None:
         """Run a block. If that is interrupted, the run stays as it was."""
+        if self.generation == 0:  # The start competes too, so that a run never makes it worse.
+            self._carry = self._validated(Stream.VALIDATION)
         carry, log = self._launch(self._carry, stop, Stream.VALIDATION, must_validate=False)
         first, last = self.generation, int(carry.generation)
         rows = {name: np.asarray(log[name])[: last - first] for name in log}
@@ -80,17 +82,17 @@ class Run:
             self._carry = self._validated(Stream.VALIDATION)
         if self.is_at_target and stop_reason in ("generations", "evaluations", "time"):
             stop_reason = "target"
-        fitness = self._fitness()
-        if self.task.stochastic and math.isfinite(fitness):
-            fitness = float(self._validated(Stream.FINAL).contest.retest)
-        return self.result(stop_reason, fitness)
+        retest = self._validated(Stream.FINAL).contest.retest if self.task.stochastic else None
+        return self.result(stop_reason, retest)
 
-    def result(self, stop_reason: str | None = None, fitness: float | None = None) -> Result:
-        fitness = self._fitness() if fitness is None else fitness
+    def result(self, stop_reason: str | None = None, retest: Any = None) -> Result:
         incumbent = jax.tree.map(lambda x: np.asarray(x)[0], self._carry.contest.incumbent)
+        fitness, failures = map(float, retest or (incumbent.fitness, self._carry.contest.failures))
+        has_winner = math.isfinite(fitness) and math.isfinite(incumbent.fitness)
         return Result(
             solution=Solution._of(self.task, incumbent.genome, incumbent.stats),
-            value=fitness * self.task.signs[0] if math.isfinite(fitness) else math.nan,
+            value=fitness * self.task.signs[0] if has_winner else math.nan,
+            failure_rate=failures / self._setup.repeats,
             history=self.history,
             elites=self._elites(),
             generations=self.generation,
@@ -104,9 +106,6 @@ class Run:
     def _elites(self) -> Elites | None:
         archive = self.strategy.elites(self._carry.state)
         return None if archive is None else Elites._of(self.task, *archive, self._carry.stats)
-
-    def _fitness(self) -> float:
-        return float(np.asarray(self._carry.contest.incumbent.fitness)[0])
 
     def _validated(self, stream: Stream) -> block.Carry:
         return self._launch(self._carry, self.generation, stream, must_validate=True)[0]

@@ -42,8 +42,8 @@ class Solution:
     def network(self) -> nn.Module | None:
         return None if self._policy is None else self._policy.network
 
-    def __call__(self, x: Any) -> Array:
-        """Return the action, prediction or logits for one observation or example."""
+    def __call__(self, x: Any) -> Any:
+        """Return the action, prediction or logits for one observation or example, in NumPy."""
         if self._acting().is_recurrent:
             raise TypeError(
                 "This policy has memory, which a plain call would lose. Start each episode with "
@@ -55,13 +55,15 @@ class Solution:
         """Return the memory at the start of an episode; None for a policy that has none."""
         return self._acting().initial_carry()
 
-    def step(self, carry: Any, x: Any) -> tuple[Any, Array]:
+    def step(self, carry: Any, x: Any) -> tuple[Any, Any]:
         """Return `(carry, y)` for one observation, for any policy."""
         policy = self._acting()
         is_table = isinstance(x, list) or (isinstance(x, tuple) and policy.observe is None)
         if (is_table or hasattr(x, "__array__")) and not isinstance(x, jax.Array):
             x = np.asarray(x)
-        return _step(policy, self.params, self.stats, carry, x)
+        carry, y = _step(policy, self.params, self.stats, carry, x)
+        # Gymnasium refuses a JAX array as a discrete action.
+        return carry, y if isinstance(y, jax.core.Tracer) else np.array(y)[()]
 
     def save(self, path: Path) -> None:
         """Write one file at `path`. If that fails, a file that was there stays whole."""
@@ -70,6 +72,19 @@ class Solution:
     def __repr__(self) -> str:
         network = "" if self.network is None else f" of {type(self.network).__name__}"
         return f"Solution({Layout.of(self.params).dim} parameters{network})"
+
+    def _require_fit(self, policy: Policy | None) -> None:
+        """Refuse a problem that would run these weights through another network than their own."""
+        if self._policy is None or policy is None:
+            return
+        own, other = (
+            [_describe(p)[x] for x in ("network", "fields")] for p in (self._policy, policy)
+        )
+        if own != other:
+            raise ValueError(
+                f"The solution's network is {own}, but the problem's is {other}. Build the problem "
+                "with solution.network."
+            )
 
     def _acting(self) -> Policy:
         if self._policy is None:
@@ -139,16 +154,15 @@ def _step(policy: Policy, params: Params, stats: Stats, carry: Any, x: Any) -> t
 
 
 def _shaped_like(params: Params, like: Params, path: Path) -> Params:
-    found, wanted = (
-        [(jax.tree_util.keystr(key), jnp.shape(x)) for key, x in jax.tree.leaves_with_path(tree)]
-        for tree in (params, like)
-    )
-    if [shape for _, shape in found] != [shape for _, shape in wanted]:
+    """Match leaves by name: a dict and a class of the same fields need not order them alike."""
+    found, wanted = storage.by_name(params), storage.by_name(like)
+    has, needs = ({name: jnp.shape(x) for name, x in tree.items()} for tree in (found, wanted))
+    if has != needs:
         raise ValueError(
-            f"The params in {path} have shapes {dict(found)}, but the network or like= has "
-            f"{dict(wanted)}. Pass the one that the solution was evolved with."
+            f"The params in {path} have shapes {has}, but the network or like= has {needs}. "
+            "Pass the one that the solution was evolved with."
         )
-    return jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(params))
+    return jax.tree.unflatten(jax.tree.structure(like), [found[name] for name in wanted])
 
 
 def _describe(policy: Policy) -> dict[str, Any]:

@@ -17,19 +17,20 @@ FORMAT, VERSION = "evojax_lab.solution", 1
 Path = str | os.PathLike[str]
 
 
-@jax.tree_util.register_pytree_node_class
+@jax.tree_util.register_pytree_with_keys_class
 class _Foreign:
     """Stands in for a container whose class the file cannot hold."""
 
-    def __init__(self, name: str, children: Any) -> None:
-        self.name, self.children = name, list(children)
+    def __init__(self, name: str, children: dict[str, Any]) -> None:
+        self.name, self.children = name, children
 
-    def tree_flatten(self) -> tuple[list[Any], str]:
-        return self.children, self.name
+    def tree_flatten_with_keys(self) -> tuple[list[Any], Any]:
+        children = [(jax.tree_util.DictKey(key), x) for key, x in self.children.items()]
+        return children, (self.name, *self.children)
 
     @classmethod
-    def tree_unflatten(cls, name: str, children: Any) -> "_Foreign":
-        return cls(name, children)
+    def tree_unflatten(cls, names: Any, children: Any) -> "_Foreign":
+        return cls(names[0], dict(zip(names[1:], children, strict=True)))
 
 
 def write(path: Path, trees: dict[str, Any], info: dict[str, Any]) -> None:
@@ -94,6 +95,14 @@ def unknown_classes(tree: Any) -> list[str]:
     return [node.name for node in nodes if isinstance(node, _Foreign)]
 
 
+def by_name(tree: Any, is_leaf: Any = None) -> dict[tuple[str, ...], Any]:
+    """Return the leaves under their keys, attribute names or indices, as text."""
+    return {
+        tuple(jax.tree_util.keystr((key,), simple=True) for key in path): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree, is_leaf)
+    }
+
+
 def _encode(tree: Any, arrays: dict[str, Any]) -> Any:
     if tree is None:
         return None
@@ -106,9 +115,9 @@ def _encode(tree: Any, arrays: dict[str, Any]) -> Any:
         # NumPy's format has no bfloat16 or float8, so those are stored as their bits.
         arrays[name] = array if array.dtype.isbuiltin == 1 else array.view(f"u{array.itemsize}")
         return {"array": name, "dtype": array.dtype.name}
-    children = jax.tree.leaves(tree, is_leaf=lambda x: x is not tree)
+    children = by_name(tree, is_leaf=lambda x: x is not tree).items()
     name = tree.name if isinstance(tree, _Foreign) else type(tree).__name__
-    return {"class": name, "children": [_encode(child, arrays) for child in children]}
+    return {"class": name, "children": [[key, _encode(x, arrays)] for (key,), x in children]}
 
 
 def _decode(node: Any, arrays: Any) -> Any:
@@ -123,4 +132,4 @@ def _decode(node: Any, arrays: Any) -> Any:
             return [_decode(child, arrays) for child in children]
         case {"tuple": children}:
             return tuple(_decode(child, arrays) for child in children)
-    return _Foreign(node["class"], [_decode(child, arrays) for child in node["children"]])
+    return _Foreign(node["class"], {key: _decode(x, arrays) for key, x in node["children"]})

@@ -45,7 +45,7 @@ class Task(Node):
                 raise TypeError(f"{type(problem).__name__} must set {name}, such as {example}.")
         factors, mesh = signs(problem.direction), placement.make_mesh(devices)
         shell, arrays = capture.split(problem)
-        facts = _study(shell, _types(arrays), jax.config.read("jax_enable_x64"))
+        facts = _study(shell, _types(arrays))
         box = None
         if problem.bounds is not None:
             box = bounds.flatten_bounds(problem.bounds, facts.layout)
@@ -127,7 +127,8 @@ class Task(Node):
 
         size = len(genomes) * self.facts.bytes_per_member
         values = placement.map_rows(score_keys, keys, (self, genomes, stats), self.mesh, size)
-        return values.reshape(len(keys), len(genomes), *self._value_shape)
+        self._checked(Evaluation(values[0]), len(genomes))
+        return values
 
     def flip(self, x: Any) -> Any:
         """Turn values into fitness, or back."""
@@ -139,10 +140,6 @@ class Task(Node):
 
     def _checked(self, evaluation: Evaluation, n: int) -> Evaluation:
         name = self.shell.kind.__name__
-        if not isinstance(evaluation, Evaluation):
-            raise TypeError(
-                f"{name} must return Evaluation(value), got {type(evaluation).__name__}."
-            )
         value, behavior, observed = evaluation
         if jnp.shape(value) != (n, *self._value_shape):
             raise ValueError(
@@ -175,16 +172,14 @@ def _behavior(task: Task, key: Array, genome: Array) -> Array | None:
 
 
 @functools.lru_cache(maxsize=64)
-def _study(shell: capture.Shell, arrays: tuple[Any, ...], x64: bool) -> _Facts:
+def _study(shell: capture.Shell, arrays: tuple[Any, ...]) -> _Facts:
     """Learn a problem's shapes by tracing it, which allocates nothing."""
     facts = []
 
     def trace(arrays: list[Array]) -> None:
         problem, key = shell.fill(arrays), jax.random.key(0)
-        name = f"{shell.kind.__name__}.init(key)"
-        jaxpr, params = jax.make_jaxpr(
-            lambda key: as_params(problem.init(key), name), return_shape=True
-        )(key)
+        init = jax.make_jaxpr(lambda key: as_params(problem.init(key)), return_shape=True)
+        jaxpr, params = init(key)
         is_random = any(x is jaxpr.jaxpr.invars[0] for eqn in jaxpr.eqns for x in eqn.invars)
         size = problem._bytes_per_member(key, params, problem.init_stats())
         facts.append(_Facts(Layout.of(params), is_random, size))

@@ -39,7 +39,8 @@ class Candidates(NamedTuple):
 class Contest(NamedTuple):
     incumbent: Candidates  # one row
     shortlist: Candidates | None  # the best since the last validation, if scores are noisy
-    retest: Array  # the fitness of the previous incumbent on the last validation's keys
+    failures: Array  # on how many of the last validation's keys the incumbent failed
+    retest: tuple[Array, Array]  # the previous incumbent's fitness and failures on those keys
 
 
 def top(fitness: Array, n: int) -> Array:
@@ -56,7 +57,8 @@ def begin(task: Task, genome: Array, stats: Stats) -> Contest:
     def empty(n: int) -> Candidates:
         return Candidates.of(jnp.tile(genome, (n, 1)), stats, jnp.full(n, -jnp.inf))
 
-    return Contest(empty(1), empty(_SHORTLIST) if task.stochastic else None, empty(1).fitness[0])
+    shortlist, none = empty(_SHORTLIST) if task.stochastic else None, jnp.int32(0)
+    return Contest(empty(1), shortlist, failures=none, retest=(empty(1).fitness[0], none))
 
 
 def enter(contest: Contest, entrants: Candidates) -> Contest:
@@ -82,7 +84,8 @@ def validate(task: Task, contest: Contest, keys: Array, genome: Array, stats: St
     incumbent = field._replace(fitness=jnp.where(is_eligible, fitness, -jnp.inf)).best(1)
     incumbent = keep_if(is_eligible.any(), incumbent, contest.incumbent)
     emptied = contest.shortlist._replace(fitness=jnp.full_like(contest.shortlist.fitness, -jnp.inf))
-    return Contest(incumbent, emptied, retest=fitness[0])
+    failures = len(keys) - successes
+    return Contest(incumbent, emptied, failures.min(), retest=(fitness[0], failures[0]))
 
 
 def _fresh_fitness(task: Task, field: Candidates, keys: Array) -> tuple[Array, Array]:

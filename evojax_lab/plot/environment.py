@@ -3,6 +3,7 @@
 import os
 import pathlib
 from collections.abc import Iterator
+from itertools import starmap
 from typing import Any
 from unittest import mock
 
@@ -11,7 +12,7 @@ from PIL import Image, ImageDraw
 
 from evojax_lab.core import checks
 from evojax_lab.core.random import Stream, as_key, stream_key
-from evojax_lab.engine.result import given_members
+from evojax_lab.engine.result import given_solution
 from evojax_lab.engine.storage import Path
 from evojax_lab.engine.task import Task
 from evojax_lab.plot import canvas
@@ -27,7 +28,7 @@ def episode(problem: GymnaxProblem, solution: Any, path: Path, *, seed: int = 0)
     checks.instance("problem", problem, GymnaxProblem, "the one that was evolved on")
     canvas.gif_path(path)
     task = Task.of(problem)
-    genomes, stats = given_members(task, solution, "solution")
+    genomes, stats = given_solution(task, solution)
     key = jax.random.fold_in(as_key(stream_key(seed, Stream.EVALUATE)), 0)
     steps = list(problem._watch(key, task.layout.unflatten(genomes[0]), task.stats(stats)))
     shown = canvas.spaced(len(steps))
@@ -38,7 +39,7 @@ def episode(problem: GymnaxProblem, solution: Any, path: Path, *, seed: int = 0)
         return picture
 
     pictures = _pictures(problem.env, problem.env_params, [steps[i][0] for i in shown])
-    canvas.write_gif(map(captioned, shown, pictures), path, milliseconds=80)
+    canvas.write_gif(starmap(captioned, zip(shown, pictures, strict=True)), path, milliseconds=80)
     return pathlib.Path(path)
 
 

@@ -13,6 +13,7 @@ from evojax_lab.core.genome import Params
 from evojax_lab.core.node import keep_if
 from evojax_lab.core.policy import Policy
 from evojax_lab.core.problem import Evaluation, Problem, Stats
+from evojax_lab.core.random import as_key
 from evojax_lab.problems import environment
 from evojax_lab.problems.behavior import OverSteps, as_vector
 from evojax_lab.problems.rollout import Episode, play
@@ -128,6 +129,11 @@ class GymnaxProblem(Problem):
         returns = self._play(weights, episode_keys.ravel(), is_search=False).data.total_reward
         return returns.reshape(-1, len(keys), self.episodes).mean(axis=2).T
 
+    def _sketch(self, key: Array, params: Params, stats: Stats) -> Any:
+        """One step shows all that a whole rollout would, and is far quicker to trace."""
+        episode = self._step(self._policy.bind(params, stats), self._start(key, is_search=True))
+        return episode, self._behavior(episode)
+
     def _bytes_per_member(self, key: Array, params: Params, stats: Stats) -> int:
         episode = jax.eval_shape(lambda key: self._start(key, is_search=True), key)
         return 2 * devices.size_in_bytes(params) + 3 * self.episodes * devices.size_in_bytes(
@@ -153,7 +159,7 @@ class GymnaxProblem(Problem):
         observation, state = self.env.reset(jax.random.fold_in(key, 0), self.env_params)
         is_watched = is_search and self.normalize_obs
         data = _Data(
-            jax.random.key_data(key),
+            jax.random.key_data(key)[-2:],
             observation,
             state,
             carry=self._policy.initial_carry(),
@@ -169,7 +175,7 @@ class GymnaxProblem(Problem):
         is_running, steps, data = episode
         x = self._policy.see(data.observation)
         carry, action = self._policy.act(weights, data.carry, x)
-        key = jax.random.fold_in(jax.random.wrap_key_data(data.key), steps + 1)
+        key = jax.random.fold_in(as_key(data.key), steps + 1)
         observation, state, reward, has_ended = environment.step(
             self.env, self.env_params, key, data.state, action
         )
@@ -177,7 +183,9 @@ class GymnaxProblem(Problem):
         if accumulated is not None and isinstance(self.behavior, OverSteps):
             accumulated = self.behavior._add(accumulated, steps, state, action)
         moments = None if data.moments is None else normalizer.add(data.moments, x)
-        total_reward = data.total_reward + reward
+        total_reward = data.total_reward + jnp.where(
+            self._policy.head.failed(action), jnp.nan, reward
+        )
         stepped = Episode(
             ~has_ended & (steps + 1 < self.max_steps),
             steps + 1,

@@ -35,8 +35,8 @@ _ELEMENTWISE = frozenset(
 # What XLA can emit inside one kernel; sorts, scatters and library calls it cannot.
 _FUSIBLE = frozenset(
     """bitcast_convert_type cond dynamic_slice gather iota pad random_bits random_fold_in
-    random_split random_unwrap random_wrap rev scan shift_left shift_right_logical slice split
-    transpose unstack while""".split()  # noqa: SIM905
+    random_seed random_split random_unwrap random_wrap rev scan shift_left shift_right_logical
+    slice split transpose unstack while""".split()  # noqa: SIM905
 )
 
 

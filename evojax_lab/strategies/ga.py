@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from evojax_lab.core import checks, random
-from evojax_lab.core.node import static
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, Strategy
 from evojax_lab.strategies import operators
@@ -53,10 +52,10 @@ class GA(Strategy):
 
     pop_size: int = 128
     parent_fraction: float = 0.2
-    selection: str | Callable[..., Array] = static(default="truncation")
+    selection: str | Callable[..., Array] = "truncation"
     tournament_size: int = 3
-    crossover: str | Callable[..., Array] | None = static(default="uniform")
-    mutation: str | Callable[..., Array] = static(default="gaussian")
+    crossover: str | Callable[..., Array] | None = "uniform"
+    mutation: str | Callable[..., Array] = "gaussian"
     mutation_probability: float = 1.0
     sigma: float | Array = 0.1
     sigma_decay: float = 1.0

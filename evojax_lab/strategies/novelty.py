@@ -54,6 +54,8 @@ class NoveltySearch(Strategy):
     archive_capacity: int = 0
     archive_probability: float = 0.05
 
+    _uses_behavior = True
+
     def __post_init__(self) -> None:
         checks.instance("inner", self.inner, Strategy, "GA(pop_size=128)")
         self._set(

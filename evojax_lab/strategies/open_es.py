@@ -50,7 +50,7 @@ class OpenES(Strategy):
     sigma_decay: float = 1.0
     sigma_min: float = 0.0
     mirrored: bool = True
-    shaping: str | Callable[[Array], Array] = static(default="centered_ranks")
+    shaping: str | Callable[[Array], Array] = "centered_ranks"
     optimizer: Any = static(default=optax.adam)
     learning_rate: float = 0.05
     weight_decay: float = 0.0

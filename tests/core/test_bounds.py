@@ -47,7 +47,7 @@ def test_no_dtype_rounds_a_point_out_of_the_box():
         ((1, -1), "lower=1 and upper=-1"),
         ((np.nan, 1), "lower <= upper"),
         (([0, 0], 1), "shaped like x0"),
-        ([(0, 1)] * 3, r"\(lower, upper\)"),
+        ([(0, 1)] * 2, r"\(lower, upper\)"),
         ((1, 2), "x0 lies outside"),
     ],
 )

@@ -94,6 +94,27 @@ def test_a_changed_attribute_is_not_served_from_the_cache():
     assert [*values, el.evaluate(problem, np.zeros(DIM))[0]] == [1, 2, 12]
 
 
+def test_a_new_problem_sees_what_its_function_reads_now():
+    def shifted(x):
+        return x + shift + table[0]
+
+    values = []
+    for shift, table in (1, jnp.zeros(2)), (3, jnp.zeros(2)), (3, jnp.ones(2)):  # noqa: B007
+        values.append(el.evaluate(el.FunctionProblem(shifted, 0, direction="minimize"), 0)[0])
+    assert values == [1, 3, 4]
+
+
+def test_mistakes_in_a_problem_name_the_fix():
+    class Bare(Landscape):
+        def score(self, key, params, stats):
+            return params[0]
+
+    with pytest.raises(TypeError, match=r"Bare must score with Evaluation\(value\)"):
+        el.evaluate(Bare(), np.zeros(DIM))
+    with pytest.raises(TypeError, match=r"Use jax\.numpy"):
+        el.Evaluator(el.FunctionProblem(np.linalg.norm, [0], direction="minimize"))
+
+
 @pytest.mark.parametrize(
     ("fn", "message"),
     [

@@ -1,5 +1,7 @@
+import dataclasses
 import os
 import signal
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -42,7 +44,7 @@ def test_target_is_a_value_and_is_tested_every_generation(direction, sign):
 
 
 def test_the_mean_of_an_es_can_win():
-    result = el.evolve(ES.replace(sigma=3), Landscape(), generations=500, target=0.5)
+    result = el.evolve(el.OpenES(pop_size=4, sigma=3), Landscape(), generations=500, target=0.5)
     assert result.value <= 0.5 < result.history["best"].min()
     assert result.stop_reason == "target"
 
@@ -104,6 +106,17 @@ def test_the_reported_value_is_unbiased():
     assert np.std(errors) == pytest.approx(1, abs=0.15)
 
 
+def test_a_winner_that_sometimes_fails_says_so_and_meets_no_target():
+    def flaky(x, key):
+        return jnp.where(jax.random.uniform(key) < 0.5, jnp.nan, x**2)
+
+    problem = el.FunctionProblem(flaky, 0, direction="minimize", stochastic=True)
+    with pytest.warns(RuntimeWarning):
+        result = el.evolve(ES, problem, generations=20, target=1)
+    assert (result.value, result.stop_reason) == (0, "generations")
+    assert 0.2 < result.failure_rate < 0.8 and "failure_rate" in repr(result)
+
+
 def test_block_length_changes_nothing(monkeypatch):
     long = el.evolve(ES, Gamble(), generations=47)
     monkeypatch.setattr(budget, "MAX_BLOCK", 3)
@@ -117,7 +130,7 @@ def test_a_population_split_over_devices_agrees_with_one_device():
     one, two = (el.evolve(ES, problem, generations=3, devices=n) for n in (1, len(jax.devices())))
     np.testing.assert_allclose(one.history["best"], two.history["best"], rtol=1e-5)
     np.testing.assert_allclose(one.solution.params, two.solution.params, atol=1e-4)
-    assert two.value == pytest.approx(sphere(two.solution.params), rel=1e-5)
+    assert two.value == pytest.approx(float(sphere(two.solution.params)), rel=1e-5)
 
 
 class Counting(el.Problem):
@@ -154,10 +167,12 @@ class Climb(NamedTuple):
     best: jax.Array
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class HillClimber(el.Strategy):
     """A user's strategy, whose rows are steps and not genomes."""
 
-    pop_size: int = 9
+    pop_size: int | None = 9
+    draw: Callable = jax.random.normal
     sigma: float = 0.2
 
     def init(self, key, space):
@@ -165,7 +180,7 @@ class HillClimber(el.Strategy):
 
     def ask(self, state):
         key, noise_key = jax.random.split(state.key)
-        steps = self.sigma * jax.random.normal(noise_key, (self.pop_size, len(state.best)))
+        steps = self.sigma * self.draw(noise_key, (self.pop_size, len(state.best)))
         return steps, state._replace(key=key)
 
     def genome(self, state, row):
@@ -189,6 +204,11 @@ def test_a_users_strategy_and_its_elites():
     np.testing.assert_array_equal(result.elites[-1].params, result.state.best)
     warm = el.evolve(HillClimber(sigma=1e-9), Landscape(), generations=1, init=result.elites)
     np.testing.assert_allclose(warm.solution.params, result.state.best, atol=1e-6)
+
+
+def test_a_default_that_would_be_ignored_is_refused():
+    with pytest.raises(TypeError, match=r"annotate \['pop_size'\]"):
+        type("Small", (el.GA,), {"pop_size": 10})
 
 
 def test_init_takes_params_solutions_and_stacks():

@@ -1,3 +1,4 @@
+import collections
 import errno
 import json
 import pathlib
@@ -89,6 +90,24 @@ def test_own_containers_need_a_template(path):
     with pytest.raises(ValueError, match=r"Point.*like="):
         el.load(path)
     assert_same(el.load(path, like=params).params, params)
+
+
+def test_a_template_is_matched_by_name(path):
+    el.Solution({"w": jnp.ones(2), "b": jnp.zeros(2)}).save(path)
+    like = collections.namedtuple("Layer", "w b")(jnp.zeros(2), jnp.zeros(2))
+    assert_same(el.load(path, like=like).params, like._replace(w=jnp.ones(2)))
+    with pytest.raises(ValueError, match="have shapes"):
+        el.load(path, like=Point(*like))
+
+
+def test_a_solution_is_not_scored_as_something_else():
+    solution = el.load(FIXTURE)
+    with pytest.raises(ValueError, match=r"'relu'.*'tanh'"):
+        el.evaluate(el.GymnaxProblem("CartPole-v1", el.MLP((4,))), solution)
+    problem = el.GymnaxProblem("CartPole-v1", solution.network, normalize_obs=True)
+    assert el.evaluate(problem, solution).mean() >= 475
+    with pytest.warns(UserWarning, match="no observation statistics"):
+        el.evaluate(problem, solution.params)
 
 
 def test_float64_is_not_rounded_by_loading(path):

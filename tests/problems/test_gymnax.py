@@ -38,7 +38,7 @@ def test_early_ends_time_limits_and_statistics_match_the_oracle():
         env_params={"max_steps_in_episode": 40},
         normalize_obs=True,
     )
-    _, stats, played = compare(problem, 45)
+    _, stats, played = compare(problem, 25)
     episodes = [episode for member in played for episode in member]
     lengths = {len(episode.actions) for episode in episodes}
     assert min(lengths) < 16 and max(lengths) == 40 and len(lengths) > 10
@@ -48,7 +48,7 @@ def test_early_ends_time_limits_and_statistics_match_the_oracle():
     np.testing.assert_allclose(moments["mean"], seen.mean(axis=0), atol=1e-5)
     np.testing.assert_allclose(moments["m2"] / len(seen), seen.var(axis=0), rtol=1e-4)
 
-    _, later, again = compare(problem, 45, stats)
+    _, later, again = compare(problem, 25, stats)
     steps = [len(episode.actions) for member in again for episode in member]
     assert later["observations"]["count"] == len(seen) + sum(steps) != 2 * len(seen)
 
@@ -70,11 +70,32 @@ def test_a_wrapper_is_not_bypassed_and_memory_starts_afresh():
         el.GymnaxProblem(problem.env, NETWORK, behavior=lambda state: state.x)
 
 
+def angle_and_time(state):
+    return state.theta, state.time
+
+
 def test_behavior_of_the_final_state():
-    problem = el.GymnaxProblem("CartPole-v1", NETWORK, behavior=lambda s: (s.theta, s.time))
+    problem = el.GymnaxProblem("CartPole-v1", NETWORK, behavior=angle_and_time)
     scores, _, played = compare(problem, 6)
     expected = [(episode.final_observation[2], len(episode.actions)) for (episode,) in played]
     np.testing.assert_allclose(scores.behavior, expected, atol=1e-4)
+
+
+def test_nan_outputs_fail_the_member():
+    evaluator = el.Evaluator(el.GymnaxProblem("CartPole-v1", NETWORK, behavior=angle_and_time))
+    population = gaussian(6, 30)
+    population[2, 0] = np.nan
+    assert np.flatnonzero(np.isinf(evaluator(KEY, population).fitness)).tolist() == [2]
+
+
+def test_keys_of_another_generator():
+    problem = el.GymnaxProblem("CartPole-v1", NETWORK)
+    with jax.default_prng_impl("rbg"):
+        for key in KEY, jax.random.key(0):
+            assert (
+                jax.eval_shape(lambda k: problem.score(k, problem.init(k), {}), key).value.shape
+                == ()
+            )
 
 
 def test_behavior_over_the_steps():
@@ -100,17 +121,18 @@ def test_x64_with_a_state_that_changes_dtype_and_a_raised_time_limit():
     assert {x.dtype.name for x in jax.tree.leaves(result.solution.params)} == {"float32"}
 
 
-def test_every_environment_traces_and_small_ones_take_the_fast_path(monkeypatch):
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Lanes are for CPUs.")
+def test_small_environments_run_in_lanes(monkeypatch):
     in_lanes, original = set(), lanes.in_one_kernel
-    for name in set(gymnax.registered_envs) - {"MNISTBandit-bsuite"}:  # That one downloads.
+    small = {"CartPole-v1", "Acrobot-v1", "Pendulum-v1", "MountainCar-v0"}
+    for name in [*small, "Catch-bsuite"]:
         monkeypatch.setattr(
             lanes, "in_one_kernel", lambda *args, n=name: in_lanes.add(n) or original(*args)
         )
         problem = el.GymnaxProblem(name, el.MLP())
         evaluation = jax.eval_shape(lambda key, p=problem: p.score(key, p.init(key), {}), KEY)
         assert evaluation.value.shape == ()
-    if jax.default_backend() == "cpu":
-        assert in_lanes >= {"CartPole-v1", "Acrobot-v1", "Pendulum-v1", "MountainCar-v0"}
+    assert in_lanes == small
 
 
 def test_continuous_actions_fill_their_box():

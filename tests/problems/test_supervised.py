@@ -72,6 +72,20 @@ def test_new_data_of_the_same_shape_compiles_nothing(compilations):
     assert compiled == []
 
 
+def test_modules_that_hold_arrays():
+    class Projected(nn.Module):
+        matrix: np.ndarray
+
+        @nn.compact
+        def __call__(self, x):
+            return nn.Dense(1)(x @ self.matrix)
+
+    problems = [
+        el.SupervisedProblem(Projected(k * np.eye(2)), X, CLASSES, loss="mse") for k in (1, 2)
+    ]
+    assert len({el.evaluate(problem, draw(problem))[0] for problem in problems}) == 2
+
+
 def test_collections_other_than_params_are_not_evolved():
     network = nn.Sequential([nn.BatchNorm(use_running_average=True), nn.Dense(1)])
     problem = el.SupervisedProblem(network, X, X.sum(axis=1), loss="mse")

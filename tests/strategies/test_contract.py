@@ -56,7 +56,7 @@ def test_every_public_strategy_is_in_the_table():
 def test_improves_on_a_bowl(strategy):
     result = el.evolve(strategy, Landscape(), generations=200)
     assert result.value < (DIM if hasattr(strategy, "inner") else 0.1)
-    assert result.value == pytest.approx(sphere(result.solution.params), rel=1e-4, abs=1e-9)
+    assert result.value == pytest.approx(float(sphere(result.solution.params)), rel=1e-4, abs=1e-9)
     assert result.evaluations == result.history["evaluations"][-1] == 200 * POP
 
 
@@ -67,6 +67,12 @@ def test_seeds_repeat_and_differ(strategy):
     )
     assert_same((first.state, first.history), (again.state, again.history))
     assert not np.array_equal(first.history["mean"], other.history["mean"])
+
+
+@each_class
+def test_a_run_never_makes_its_start_worse(strategy):
+    result = el.evolve(strategy, Landscape(), generations=3, init=np.ones(DIM), target=0)
+    assert (result.value, result.generations, result.stop_reason) == (0, 1, "target")
 
 
 @every
@@ -191,6 +197,8 @@ def test_fitness_shapes_and_types(strategy):
     for shape in (POP, 1), (POP, 3), (POP - 1,):
         with pytest.raises(ValueError, match=rf"\({POP},\), got \({shape[0]},"):
             strategy.tell(state, population, scored(population, np.zeros(shape)))
+    with pytest.raises(ValueError, match=rf"\({POP}, {DIM}\); got \(4, {DIM}\)"):
+        strategy.tell(state, population[:4], scored(population[:4], np.zeros(4)))
     assert_same(
         strategy.tell(state, population, scored(population, list(range(POP)))),
         strategy.tell(state, population, scored(population, np.arange(POP, dtype=float))),

@@ -57,3 +57,9 @@ def test_needs_a_behavior(archive_capacity):
 def test_inner_must_be_a_strategy():
     with pytest.raises(TypeError, match="got the class GA"):
         el.NoveltySearch(el.GA)
+
+
+def test_a_run_counts_behaviors_that_are_not_finite_as_failures():
+    problem = el.FunctionProblem(abs, 1, direction="minimize", behavior=lambda x: x * np.nan)
+    with pytest.warns(RuntimeWarning), pytest.raises(el.EvolutionError, match="behaviour"):
+        el.evolve(el.NoveltySearch(el.OpenES(pop_size=4)), problem, generations=100)

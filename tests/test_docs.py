@@ -1,0 +1,25 @@
+import pathlib
+import re
+
+import nbclient
+import nbformat
+import pytest
+
+ROOT = pathlib.Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize("page", ["running.md", "strategies.md", "problems.md"])
+def test_the_manuals_code_runs_and_its_assertions_hold(page):
+    blocks = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL
+    )
+    assert blocks
+    exec("\n".join(blocks), {"__name__": __name__})
+
+
+def test_the_notebook_runs_with_a_progress_bar_and_pictures():
+    notebook = nbformat.read(ROOT / "notebooks" / "quickstart.ipynb", as_version=4)
+    nbclient.NotebookClient(notebook, timeout=300).execute()
+    shown = [x.get("data", {}) for cell in notebook.cells for x in cell.get("outputs", [])]
+    assert sum("evals/s" in data.get("text/html", "") for data in shown) == 1
+    assert {"image/png", "image/gif"} <= {kind for data in shown for kind in data}
