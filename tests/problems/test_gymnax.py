@@ -38,7 +38,7 @@ def test_early_ends_time_limits_and_statistics_match_the_oracle():
         env_params={"max_steps_in_episode": 40},
         normalize_obs=True,
     )
-    _, stats, played = compare(problem, 25)
+    _, stats, played = compare(problem, 35)
     episodes = [episode for member in played for episode in member]
     lengths = {len(episode.actions) for episode in episodes}
     assert min(lengths) < 16 and max(lengths) == 40 and len(lengths) > 10
@@ -48,7 +48,7 @@ def test_early_ends_time_limits_and_statistics_match_the_oracle():
     np.testing.assert_allclose(moments["mean"], seen.mean(axis=0), atol=1e-5)
     np.testing.assert_allclose(moments["m2"] / len(seen), seen.var(axis=0), rtol=1e-4)
 
-    _, later, again = compare(problem, 25, stats)
+    _, later, again = compare(problem, 35, stats)
     steps = [len(episode.actions) for member in again for episode in member]
     assert later["observations"]["count"] == len(seen) + sum(steps) != 2 * len(seen)
 
