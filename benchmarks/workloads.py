@@ -41,12 +41,22 @@ def sphere(x):
     return jnp.sum((x - 1) ** 2)
 
 
-def over_devices(fn, *in_specs):
-    """Shard `fn` by hand; an argument with the spec "members" is split, the others are shared."""
+def sharding(axis):
+    """Split rows over the devices if `axis` is "members"; with None, give each device all."""
     mesh = jax.sharding.Mesh(jax.devices(), ("members",))
-    specs = tuple(PartitionSpec(spec) if spec else PartitionSpec() for spec in in_specs)
-    out = PartitionSpec("members")
-    return jax.shard_map(fn, mesh=mesh, in_specs=specs, out_specs=out, check_vma=False)
+    return NamedSharding(mesh, PartitionSpec(axis) if axis else PartitionSpec())
+
+
+def over_devices(fitness):
+    """Shard `fitness(key, population)` by hand."""
+    whole, rows = sharding(None), sharding("members")
+    return jax.shard_map(
+        fitness,
+        mesh=rows.mesh,
+        in_specs=(whole.spec, rows.spec),
+        out_specs=rows.spec,
+        check_vma=False,
+    )
 
 
 def evosax_cartpole(episodes=1):
@@ -70,11 +80,11 @@ def score(library, *, members, balanced):
             return evaluator(key, population).fitness
     else:
         _, fitness = evosax_cartpole()
-        fitness = jax.jit(
-            over_devices(fitness, None, "members") if library == "sharded" else fitness
-        )
+        fitness = jax.jit(over_devices(fitness) if library == "sharded" else fitness)
         population = weights
-    population, keys = jax.device_put(population), episode_keys()
+    # Inputs already lie where each library wants them, as they do in a running loop.
+    population = jax.device_put(population, sharding("members" if library == "sharded" else None))
+    keys = jax.device_put(episode_keys(), sharding(None))
     return lambda: np.mean([np.asarray(fitness(key, population)) for key in keys])
 
 
@@ -96,9 +106,7 @@ def open_es(library, *, members=256, dim=100_000):
         ask_key, tell_key = jax.random.split(key)
         population, state = es.ask(ask_key, state, es.default_params)
         if library == "sharded":
-            mesh = jax.sharding.Mesh(jax.devices(), ("members",))
-            by_rows = NamedSharding(mesh, PartitionSpec("members"))
-            population = jax.lax.with_sharding_constraint(population, by_rows)
+            population = jax.lax.with_sharding_constraint(population, sharding("members"))
         losses = jax.vmap(sphere)(population)
         return es.tell(tell_key, population, losses, state, es.default_params)[0], losses.mean()
 
@@ -121,7 +129,7 @@ def solve(library, *, seed):
     from evosax.algorithms import SimpleGA
 
     (problem, fitness), (_, validation) = evosax_cartpole(), evosax_cartpole(episodes=32)
-    fitness = over_devices(fitness, None, "members") if library == "sharded" else fitness
+    fitness = over_devices(fitness) if library == "sharded" else fitness
     fitness, validation = jax.jit(fitness), jax.jit(validation)
 
     def run():

@@ -16,7 +16,7 @@ from evojax_lab.core import devices
 from evojax_lab.problems import lanes
 
 _FIRST_ROUND = 16  # steps; gathering and scattering a tile costs a few
-_LANES = 48  # Wider tiles spread the cost of a step; narrower ones waste less on the last survivors.
+_LANES = 48  # Wider tiles spread a step's overhead; narrower ones waste less on survivors.
 _CPU_TILE_BYTES = 2**22
 _ACCELERATOR_TILE = 2**16
 
