@@ -12,10 +12,11 @@ from evojax_lab.core import checks, devices, normalizer
 from evojax_lab.core.genome import Params
 from evojax_lab.core.node import keep_if
 from evojax_lab.core.policy import Policy
-from evojax_lab.core.problem import Evaluation, Problem, Stats
+from evojax_lab.core.problem import Evaluation, Stats
 from evojax_lab.core.random import as_key
 from evojax_lab.problems import environment
 from evojax_lab.problems.behavior import OverSteps, as_vector
+from evojax_lab.problems.network import NetworkProblem
 from evojax_lab.problems.rollout import Episode, play
 
 
@@ -29,7 +30,7 @@ class _Data(NamedTuple):
     moments: normalizer.Moments | None
 
 
-class GymnaxProblem(Problem):
+class GymnaxProblem(NetworkProblem):
     """Maximises the mean return of `network` over `episodes` episodes.
 
     A discrete action is the largest output; a continuous one is the output, squashed by tanh into
@@ -49,7 +50,6 @@ class GymnaxProblem(Problem):
 
     direction = "maximize"
     stochastic = True
-    _policy: Policy
 
     def __init__(
         self,
@@ -92,14 +92,6 @@ class GymnaxProblem(Problem):
             )
         head, purpose = environment.action_head(self.env, self.env_params)
         self._policy = Policy(network, x.shape, x.dtype.name, head, observe).sized(purpose)
-
-    @property
-    def network(self) -> nn.Module:
-        """The network, with its output size filled in."""
-        return self._policy.network
-
-    def init(self, key: Array) -> Params:
-        return self._policy.init(key)
 
     def init_stats(self) -> Stats:
         return self._policy.init_stats(self.normalize_obs)

@@ -13,7 +13,8 @@ from jax import Array
 from evojax_lab.core import checks, devices
 from evojax_lab.core.genome import Params
 from evojax_lab.core.policy import Head, Policy
-from evojax_lab.core.problem import Evaluation, Problem, Stats
+from evojax_lab.core.problem import Evaluation, Stats
+from evojax_lab.problems.network import NetworkProblem
 
 
 def _cross_entropy(logits: Array, y: Array) -> Array:
@@ -29,7 +30,7 @@ _LOSSES: dict[str, Callable[[Array, Array], Array]] = {
 }
 
 
-class SupervisedProblem(Problem):
+class SupervisedProblem(NetworkProblem):
     """Minimises the mean loss of `network` on inputs `x` and targets `y`.
 
     Args:
@@ -43,7 +44,6 @@ class SupervisedProblem(Problem):
     """
 
     direction = "minimize"
-    _policy: Policy
 
     def __init__(
         self,
@@ -76,14 +76,6 @@ class SupervisedProblem(Problem):
         self.batch_size = None if batch_size is None else checks.count("batch_size", batch_size)
         self.stochastic = self.batch_size is not None and self.batch_size < len(x)
         self.x, self.y = jax.device_put((x, y))
-
-    @property
-    def network(self) -> nn.Module:
-        """The network, with its output size filled in."""
-        return self._policy.network
-
-    def init(self, key: Array) -> Params:
-        return self._policy.init(key)
 
     def init_stats(self) -> Stats:
         return self._policy.init_stats()
