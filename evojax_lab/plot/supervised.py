@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -64,8 +65,8 @@ def boundary(
     labels = y if y.ndim == 1 else y.argmax(axis=1)
     us, vs = np.meshgrid(*(np.linspace(*_padded(column), 200, dtype=np.float32) for column in x.T))
     grid = np.stack([us.ravel(), vs.ravel()], axis=1)
-    colors = {"cmap": "coolwarm" if labels.max() <= 1 else "turbo", "vmin": min(labels.min(), 0)}
-    colors["vmax"] = max(labels.max(), 1)
+    colors: dict[str, Any] = {"vmin": min(labels.min(), 0), "vmax": max(labels.max(), 1)}
+    colors["cmap"] = "coolwarm" if labels.max() <= 1 else "turbo"
 
     def draw(axes: Axes, one: Shown) -> None:
         predicted = np.asarray(_predict(problem, _solution(one), grid)).reshape(us.shape)
