@@ -67,7 +67,8 @@ def advance(
 
     def goes_on(carry: Carry) -> Array:
         is_failing = carry.failed_in_a_row >= MAX_FAILED
-        is_over = is_failing | is_at_target(carry.contest, setup.target)
+        fitness, failures = carry.contest.incumbent.fitness, carry.contest.failures
+        is_over = is_failing | is_at_target(fitness, failures, setup.target)
         return (carry.generation < stop) & (~is_over | (carry.generation == 0))
 
     def search(carry: Carry, log: Log) -> tuple[Carry, Log]:
@@ -92,9 +93,9 @@ def advance(
     return carry, log
 
 
-def is_at_target(contest: winner.Contest, target: Any) -> Array:
+def is_at_target(fitness: Array, failures: Array, target: Any) -> Array:
     """Whether the incumbent is good enough, and never fails. It works on the host too."""
-    return (contest.incumbent.fitness[0] >= target) & (contest.failures == 0)
+    return (fitness[0] >= target) & (failures == 0)
 
 
 def _generation(setup: Setup, carry: Carry) -> tuple[Carry, Log]:

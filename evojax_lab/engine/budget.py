@@ -62,11 +62,9 @@ class Budget:
         self.seconds_per_generation, self._last_block = seconds / generations, generations
 
     def seconds_left(self, generation: int, pop_size: int) -> float:
-        """Estimate the time to the nearest limit; infinite if there is no telling."""
+        """Estimate the time to the nearest limit; infinite with none. Call after `record`."""
         counted = (self.last_generation(pop_size) - generation) * self.seconds_per_generation
-        return max(
-            min(self._seconds - self.elapsed(), math.inf if math.isnan(counted) else counted), 0
-        )
+        return max(min(self._seconds - self.elapsed(), counted), 0)
 
     def elapsed(self) -> float:
         return time.monotonic() - self._began

@@ -106,12 +106,12 @@ def evolve(
 
 
 def _run_block(run: Run, budget: Budget, pause_to_report: bool) -> None:
-    first, began = run.generation, time.monotonic()
+    first, began = run.generation, time.perf_counter()
     stop = budget.next_stop(first, run.pop_size)
     if pause_to_report:
         stop = min(stop, first - first % run.validate_every + run.validate_every)
     run.advance(stop)
-    budget.record(run.generation - first, time.monotonic() - began)
+    budget.record(run.generation - first, time.perf_counter() - began)
 
 
 def _stop_reason(run: Run, budget: Budget) -> str | None:

@@ -52,7 +52,7 @@ def _row(status: Status | None) -> Table:
         ProgressBar(total=1, completed=done, width=12),
         f"best [bold]{best:.4g}[/]",
         f"mean {mean:.4g}",
-        f"{rate:,.0f} evals/s" if rate > 0 else "- evals/s",
+        f"{rate:,.0f} evals/s",
         f"{datetime.timedelta(seconds=round(left)) if left < 1e9 else '-:--:--'} left",
     )
     return row

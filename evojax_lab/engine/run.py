@@ -50,7 +50,9 @@ class Run:
 
     @property
     def is_at_target(self) -> bool:
-        return bool(block.is_at_target(*jax.device_get((self._carry.contest, self._setup.target))))
+        contest = self._carry.contest
+        numbers = jax.device_get((contest.incumbent.fitness, contest.failures, self._setup.target))
+        return bool(block.is_at_target(*numbers))
 
     @property
     def is_failing(self) -> bool:
