@@ -7,6 +7,8 @@ import pytest
 
 # Two devices on any machine, so that every test takes the sharded path.
 jax.config.update("jax_num_cpu_devices", 2)
+# Compiling is most of the tests' time. The recipes and the notebook run fully optimised.
+jax.config.update("jax_disable_most_optimizations", True)
 matplotlib.use("Agg")
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25)
 hypothesis.settings.load_profile("quick")

@@ -64,8 +64,15 @@ def lookup(name: str, value: str | T, table: Mapping[str, T]) -> T:
     return value if callable(value) else table[one_of(name, value, table)]
 
 
+def function(name: str, value: Any) -> None:
+    """Refuse a `value` that cannot be called."""
+    if not callable(value):
+        raise TypeError(f"{name} must be a function of the params, got {value!r}.")
+
+
 def instance(name: str, value: Any, kind: type, example: str) -> None:
     """Refuse a `value` that is not a `kind`, as swapped arguments and bare classes are not."""
     if not isinstance(value, kind):
         got = f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__
-        raise TypeError(f"{name} must be a {kind.__name__}, such as {example}; got {got}.")
+        article = "an" if kind.__name__[0] in "AEIOU" else "a"
+        raise TypeError(f"{name} must be {article} {kind.__name__}, such as {example}; got {got}.")

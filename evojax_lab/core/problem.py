@@ -1,6 +1,7 @@
 """The problem contract."""
 
 import abc
+import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -68,6 +69,10 @@ class Problem(abc.ABC):
         """Fold in a generation's `observed`, whose leaves have a leading member axis."""
         return stats
 
+    def _traceable(self) -> "Problem":
+        """Return what stands for this problem in compiled programs."""
+        return self
+
     def _sketch(self, key: Array, params: Params, stats: Stats) -> Any:
         """Compute anything that passes through all the user's code, to be traced and compared."""
         evaluation = self.score_batch(key, jax.tree.map(lambda x: x[None], params), stats)
@@ -97,6 +102,22 @@ class Problem(abc.ABC):
         sizes = [devices.size_in_bytes(x) for x in avals if _has_axis(x, members)]
         # An operation holds its input and its output, and often one value more.
         return 3 * max(sizes, default=0) // members
+
+    def _work_per_member(self, key: Array, params: Params, stats: Stats) -> float:
+        """Estimate how many numbers scoring one member computes; infinite if that is open."""
+        batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), params)
+        return sum(map(_work, equations(jax.make_jaxpr(self.score_batch)(key, batch, stats).jaxpr)))
+
+
+def _work(eqn: core.JaxprEqn) -> float:
+    name = eqn.primitive.name
+    if name in ("while", "scan", "conv_general_dilated") or "callback" in name:
+        return math.inf
+    size = sum(math.prod(getattr(var.aval, "shape", ())) for var in eqn.outvars)
+    if name == "dot_general":  # A matrix product does many terms in the time of one other number.
+        (axes, _), _ = eqn.params["dimension_numbers"]
+        return size * math.prod(eqn.invars[0].aval.shape[axis] for axis in axes) / 16  # type: ignore[attr-defined]
+    return size
 
 
 def _has_axis(aval: Any, length: int) -> bool:

@@ -75,6 +75,11 @@ def uniform(key: Array, shape: tuple[int, ...]) -> Array:
     return _uniform_pair(key, shape)[0]
 
 
+def index(key: Array, shape: tuple[int, ...], size: Any) -> Array:
+    """Draw int32 from 0 to `size - 1`; `size` may be an array."""
+    return (jnp.ceil(uniform(key, shape) * size) - 1).astype(jnp.int32)
+
+
 def _uniform_pair(key: Array, shape: tuple[int, ...]) -> list[Array]:
     grid = (math.prod(shape[:-1]), math.prod(shape[-1:]))
     row, column = (lax.broadcasted_iota(jnp.uint32, grid, axis) for axis in (0, 1))

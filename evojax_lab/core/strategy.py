@@ -69,6 +69,10 @@ class Strategy(Node, abc.ABC):
         """Return scalars for the history."""
         return {}
 
+    def converged(self, state: State) -> Array:
+        """Return whether the search can no longer move, so that `restarts` should begin anew."""
+        return jnp.array(False)
+
     def elites(self, state: State) -> tuple[Array, Scores] | None:
         """Return the genomes `[n, dim]` and scores of an archive, if one is kept. Not jitted."""
         return None
@@ -88,7 +92,7 @@ def _guard_init(method: Callable[..., State]) -> Callable[..., State]:
         devices.require_memory(
             f"{name} with {len(population)} members of {space.dim:,} parameters",
             devices.size_in_bytes((population, state)),
-            "Lower pop_size, or use fewer parameters. OpenES keeps the smallest state.",
+            "Lower pop_size, or use fewer parameters. An ES keeps a smaller state than a GA.",
         )
         return jax.tree.map(with_fixed_dtype, method(self, key, space))
 
@@ -131,7 +135,8 @@ def _as_array(x: Any) -> Any:
 
 def _cast_like(new: Any, old: Array) -> Array:
     """Keep float64 scores or hyperparameters from widening a float32 state."""
-    return jnp.asarray(new, old.dtype) if jnp.issubdtype(old.dtype, jnp.floating) else new
+    is_changed_float = new is not old and jnp.issubdtype(old.dtype, jnp.floating)
+    return jnp.asarray(new, old.dtype) if is_changed_float else new
 
 
 def _clean(scores: Scores, pop_size: int) -> Scores:

@@ -9,8 +9,8 @@ from jax import Array, lax
 from evojax_lab.core.node import Node
 from evojax_lab.core.problem import Stats
 from evojax_lab.core.random import Stream, as_key
-from evojax_lab.core.strategy import State, Strategy
-from evojax_lab.engine import placement, winner
+from evojax_lab.core.strategy import Scores, State, Strategy
+from evojax_lab.engine import placement, stall, winner
 from evojax_lab.engine.task import Task
 
 MAX_BLOCK = 1024  # generations; the size of a block's log
@@ -26,6 +26,7 @@ class Setup(Node):
     target: Any  # as a fitness
     validate_every: Any
     repeats: int
+    has_restarts: bool
 
     def key(self, stream: Any, generation: Any) -> Array:
         return jax.random.fold_in(as_key(self.keys[stream]), generation)
@@ -39,6 +40,13 @@ class Carry(NamedTuple):
     stats: Stats
     contest: winner.Contest
     failed_in_a_row: Array
+    watch: stall.Watch | None
+
+
+class Proposal(NamedTuple):
+    population: Array
+    state: State
+    genomes: Array
 
 
 Log = dict[str, Array]
@@ -49,7 +57,19 @@ def start(setup: Setup, members: Array | None, stats: Stats) -> Carry:
     space = task.space(as_key(setup.keys[Stream.PARAMS]), members)
     state = setup.strategy.init(as_key(setup.keys[Stream.STRATEGY]), space)
     stats = task.stats(stats)
-    return Carry(jnp.int32(0), state, stats, winner.begin(task, space.x0, stats), jnp.int32(0))
+    contest, watch = (
+        winner.begin(task, space.x0, stats),
+        stall.begin() if setup.has_restarts else None,
+    )
+    return Carry(jnp.int32(0), state, stats, contest, jnp.int32(0), watch)
+
+
+def restart(setup: Setup, members: Array | None, stage: Array, sigma: Any) -> tuple[State, Any]:
+    """Return the state and the watch of a later stage, which starts from a point drawn anew."""
+    key = as_key(setup.keys[Stream.PARAMS])
+    x0 = setup.task.space(key, members).sample(setup.key(Stream.PARAMS, stage), sigma)
+    space = setup.task.space(key, x0.astype(setup.task.layout.dtype)[None])
+    return setup.strategy.init(setup.key(Stream.STRATEGY, stage), space), stall.begin()
 
 
 def advance(
@@ -69,6 +89,8 @@ def advance(
         is_failing = carry.failed_in_a_row >= MAX_FAILED
         fitness, failures = carry.contest.incumbent.fitness, carry.contest.failures
         is_over = is_failing | is_at_target(fitness, failures, setup.target)
+        if carry.watch is not None:
+            is_over |= carry.watch.is_stalled
         return (carry.generation < stop) & (~is_over | (carry.generation == 0))
 
     def search(carry: Carry, log: Log) -> tuple[Carry, Log]:
@@ -93,12 +115,13 @@ def advance(
     return carry, log
 
 
-def is_at_target(fitness: Array, failures: Array, target: Any) -> Array:
+def is_at_target(fitness: Any, failures: Any, target: Any) -> Array:
     """Whether the incumbent is good enough, and never fails. It works on the host too."""
     return (fitness[0] >= target) & (failures == 0)
 
 
-def _generation(setup: Setup, carry: Carry) -> tuple[Carry, Log]:
+def propose(setup: Setup, carry: Carry) -> Proposal:
+    """The half of a generation that comes before scoring."""
     strategy, task = setup.strategy, setup.task
     population, state = strategy.ask(carry.state)
     population = placement.place_rows(population, task.mesh)
@@ -108,7 +131,15 @@ def _generation(setup: Setup, carry: Carry) -> tuple[Carry, Log]:
             f"{type(strategy).__name__}.ask must give a population of shape "
             f"(pop_size, {task.layout.dim}), got {genomes.shape}."
         )
-    scores, stats = task.score(setup.key(Stream.SEARCH, carry.generation), genomes, carry.stats)
+    return Proposal(population, state, genomes)
+
+
+def absorb(
+    setup: Setup, carry: Carry, proposal: Proposal, scores: Scores, stats: Stats
+) -> tuple[Carry, Log]:
+    """The half that comes after it."""
+    strategy, task = setup.strategy, setup.task
+    population, state, genomes = proposal
     if strategy._uses_behavior and scores.behavior is not None:
         is_finite = jnp.isfinite(scores.behavior).all(axis=1)
         scores = scores._replace(fitness=jnp.where(is_finite, scores.fitness, -jnp.inf))
@@ -126,10 +157,28 @@ def _generation(setup: Setup, carry: Carry) -> tuple[Carry, Log]:
         "failed": len(population) - successes,
     }
     failed_in_a_row = jnp.where(successes > 0, 0, carry.failed_in_a_row + 1)
-    return Carry(carry.generation + 1, state, stats, contest, failed_in_a_row), entry
+    watch = carry.watch
+    if watch is not None:
+        wait = task.layout.dim / len(population)
+        watch = stall.observe(watch, scores.fitness[rows[0]], mean, strategy.converged(state), wait)
+    return Carry(carry.generation + 1, state, stats, contest, failed_in_a_row, watch), entry
+
+
+def challengers(setup: Setup, carry: Carry, stream: Array) -> tuple[winner.Candidates, Array]:
+    """Return the candidates of a validation, and the keys to score them on."""
+    task = setup.task
+    genome = task.inside(setup.strategy.recommend(carry.state).astype(task.layout.dtype))
+    keys = jax.random.split(setup.key(stream, carry.generation), setup.repeats)
+    field = winner.challengers(carry.contest, genome, carry.stats)
+    return field, keys if task.stochastic else keys[:1]
+
+
+def _generation(setup: Setup, carry: Carry) -> tuple[Carry, Log]:
+    proposal, key = propose(setup, carry), setup.key(Stream.SEARCH, carry.generation)
+    return absorb(setup, carry, proposal, *setup.task.score(key, proposal.genomes, carry.stats))
 
 
 def _validate(setup: Setup, carry: Carry, stream: Array) -> winner.Contest:
-    keys = jax.random.split(setup.key(stream, carry.generation), setup.repeats)
-    genome = setup.strategy.recommend(carry.state).astype(setup.task.layout.dtype)
-    return winner.validate(setup.task, carry.contest, keys, setup.task.inside(genome), carry.stats)
+    field, keys = challengers(setup, carry, stream)
+    values = setup.task.repeat(keys, field.genome, field.stats)
+    return winner.judge(carry.contest, field, setup.task.flip(values))

@@ -5,6 +5,7 @@ import time
 
 from evojax_lab.core import checks
 from evojax_lab.engine.block import MAX_BLOCK
+from evojax_lab.engine.run import Run
 
 # Each block maps its working memory afresh, which for a large population takes as long as a
 # generation. Longer blocks hide that; shorter ones keep the bar and Ctrl-C responsive.
@@ -26,44 +27,51 @@ class Budget:
             self._evaluations = checks.count("max_evaluations", max_evaluations)
         if max_seconds is not None:
             self._seconds = checks.real("max_seconds", max_seconds, above=0)
-        self._last_block = 0
+        self._last_block = self._last_pop_size = 0
         self.seconds_per_generation = math.nan
 
-    def last_generation(self, pop_size: int) -> float:
-        """Return the most generations that the counted limits allow."""
-        if self._evaluations < pop_size:
-            raise ValueError(
-                f"max_evaluations={self._evaluations} is less than one generation of {pop_size} "
-                "members. Raise it, or lower pop_size."
-            )
-        affordable = math.inf if self._evaluations == math.inf else self._evaluations // pop_size
-        return min(self._generations, affordable)
+    def last_generation(self, run: Run) -> float:
+        """Return the most generations that the counted limits allow, at the present size."""
+        left = self._evaluations - run.evaluations
+        return min(
+            self._generations, run.generation + left // run.pop_size if left < math.inf else left
+        )
 
-    def spent(self, generation: int, pop_size: int) -> str | None:
+    def affords(self, run: Run, pop_size: int) -> bool:
+        """Whether there are evaluations left for a generation of that size."""
+        return run.evaluations + pop_size <= self._evaluations
+
+    def spent(self, run: Run) -> str | None:
         """Return which limit has been reached, if any. The first generation always runs."""
-        if generation >= min(self._generations, _MAX_GENERATIONS):
+        if run.generation >= min(self._generations, _MAX_GENERATIONS):
             return "generations"
-        if generation >= self.last_generation(pop_size):
-            return "evaluations"
-        return "time" if generation and self.elapsed() >= self._seconds else None
+        if self.affords(run, run.pop_size):
+            return "time" if run.generation and self.elapsed() >= self._seconds else None
+        if run.generation == 0:
+            raise ValueError(
+                f"max_evaluations={self._evaluations} is less than one generation of "
+                f"{run.pop_size} members. Raise it, or lower pop_size."
+            )
+        return "evaluations"
 
-    def next_stop(self, generation: int, pop_size: int) -> int:
+    def next_stop(self, run: Run) -> int:
         """Return the generation at which the next block ends."""
         length = 1.0
-        if self.seconds_per_generation > 0:
+        if self.seconds_per_generation > 0 and run.pop_size <= self._last_pop_size:
             seconds = min(_BLOCK_SECONDS, self._seconds - self.elapsed())
             # Growth is capped, as episodes lengthen while a policy improves.
             length = min(seconds / self.seconds_per_generation, 16 * self._last_block, MAX_BLOCK)
-        stop = generation + max(length, 1)
-        return int(min(stop, self.last_generation(pop_size), _MAX_GENERATIONS))
+        stop = run.generation + max(length, 1)
+        return int(min(stop, self.last_generation(run), _MAX_GENERATIONS))
 
-    def record(self, generations: int, seconds: float) -> None:
+    def record(self, generations: int, pop_size: int, seconds: float) -> None:
         """Note the speed of a block. The first includes any compilation, and so errs slow."""
         self.seconds_per_generation, self._last_block = seconds / generations, generations
+        self._last_pop_size = pop_size
 
-    def seconds_left(self, generation: int, pop_size: int) -> float:
+    def seconds_left(self, run: Run) -> float:
         """Estimate the time to the nearest limit; infinite with none. Call after `record`."""
-        counted = (self.last_generation(pop_size) - generation) * self.seconds_per_generation
+        counted = (self.last_generation(run) - run.generation) * self.seconds_per_generation
         return max(min(self._seconds - self.elapsed(), counted), 0)
 
     def elapsed(self) -> float:

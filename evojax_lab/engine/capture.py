@@ -71,7 +71,8 @@ def _digest(shell: Shell, arrays: list[Array]) -> bytes:
     except _NOT_JAX as error:
         error.add_note(
             "A problem is traced by JAX. Use jax.numpy and jnp.where on its params, in place of "
-            "NumPy, float() and if. Keep sizes and masks in attributes as ints or NumPy arrays."
+            "NumPy, float() and if. Keep sizes and masks in attributes as ints or NumPy arrays. "
+            "For a plain Python function, use HostProblem."
         )
         raise
     digest = hashlib.blake2b(str(traced).encode())

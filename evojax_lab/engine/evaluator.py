@@ -14,14 +14,16 @@ from evojax_lab.core.problem import Problem, Stats
 from evojax_lab.core.random import Stream, as_key, stream_key
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores
-from evojax_lab.engine import placement
+from evojax_lab.engine import hosted, placement
 from evojax_lab.engine.result import given_solution
 from evojax_lab.engine.solution import Solution
 from evojax_lab.engine.task import Task
+from evojax_lab.problems.host import HostProblem, seed_of
 
 
 class Evaluator:
-    """Scores populations as `evolve` does. It works inside `jit` and `scan` too.
+    """Scores populations as `evolve` does. It works inside `jit` and `scan` too, unless the
+    problem is a `HostProblem`.
 
     Args:
         problem: what to score on.
@@ -30,6 +32,7 @@ class Evaluator:
 
     def __init__(self, problem: Problem, *, devices: int | Sequence[Any] | None = None) -> None:
         self._task = Task.of(problem, devices)
+        self._host = problem if isinstance(problem, HostProblem) else None
 
     @functools.cached_property
     def space(self) -> Space:
@@ -45,7 +48,17 @@ class Evaluator:
         self, key: Array, population: Any, stats: Stats = None
     ) -> tuple[Scores, Stats]:
         """Also return the running statistics, which an observation normaliser needs passed on."""
-        return self._call(_score, key, self._genomes("population", population, ndim=2), stats)
+        genomes = self._genomes("population", population, ndim=2)
+        if self._host is None:
+            return self._call(_score, key, genomes, stats)
+        genomes = self._call(Task.inside, genomes)
+        if isinstance(genomes, jax.core.Tracer) or isinstance(key, jax.core.Tracer):
+            raise TypeError(
+                "A HostProblem runs plain Python, so it cannot be scored under jit, scan or vmap. "
+                "Call the evaluator from an ordinary loop."
+            )
+        seed = seed_of(np.asarray(jax.random.key_data(key)))
+        return hosted.score(self._host, self._task, seed, genomes), stats
 
     def solution(self, genome: Any, stats: Stats = None) -> Solution:
         """Return a genome `[dim]` as a solution that can act and be saved."""
@@ -83,7 +96,14 @@ def evaluate(
     root = stream_key(seed, Stream.EVALUATE)
     # Every repeat of a deterministic problem has the same value.
     indices = np.arange(repeats if evaluator._task.stochastic else 1, dtype=np.uint32)
-    values = np.asarray(evaluator._call(_repeat, root, indices, genomes, stats))
+    if evaluator._host is None:
+        values = np.asarray(evaluator._call(_repeat, root, indices, genomes, stats))
+    else:
+        key_data, inside = (
+            jax.random.key_data(_keys(root, indices)),
+            evaluator._task.inside(genomes),
+        )
+        values = hosted.repeat(evaluator._host, evaluator._task, key_data, inside)[:, 0]
     return np.repeat(values, repeats // len(values), axis=0)
 
 
@@ -96,6 +116,9 @@ def _score(task: Task, key: Array, population: Array, stats: Stats) -> tuple[Sco
 
 
 def _repeat(task: Task, root: Array, indices: Array, genomes: Array, stats: Stats) -> Array:
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(as_key(root), indices)
     stats = jax.tree.map(lambda x: jnp.expand_dims(x, 0), task.stats(stats))
-    return task.repeat(keys, genomes, stats)[:, 0]
+    return task.repeat(_keys(root, indices), genomes, stats)[:, 0]
+
+
+def _keys(root: Any, indices: Any) -> Array:
+    return jax.vmap(jax.random.fold_in, (None, 0))(as_key(root), indices)

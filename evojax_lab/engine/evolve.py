@@ -1,21 +1,25 @@
 """The one loop that runs any strategy on any problem."""
 
 import math
+import threading
 import time
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from evojax_lab.core import checks
+from evojax_lab.core.errors import EvolutionError
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.strategy import Strategy
 from evojax_lab.engine.block import MAX_FAILED
 from evojax_lab.engine.budget import Budget
+from evojax_lab.engine.hosted import HostRun
 from evojax_lab.engine.interrupt import deferred_interrupt
 from evojax_lab.engine.progress import Status, progress_bar
-from evojax_lab.engine.result import EvolutionError, Result
+from evojax_lab.engine.restarts import IPOP, check_restarts
+from evojax_lab.engine.result import Result
 from evojax_lab.engine.run import Run
-from evojax_lab.engine.task import Task
+from evojax_lab.problems.host import HostProblem
 
 _FAILURE_HINT = (
     "Look for a division by zero, the log or root of a negative number, or an overflow; "
@@ -33,6 +37,7 @@ def evolve(
     target: float | None = None,
     seed: int = 0,
     init: Any = None,
+    restarts: IPOP | None = None,
     validate_every: int = 10,
     repeats: int = 32,
     callback: Callable[[Result], bool | None] | None = None,
@@ -50,14 +55,17 @@ def evolve(
         seed: the same seed, hardware and versions give the same run, bit for bit.
         init: where to start: params, a `Solution`, a list of solutions, `Elites`, or params
             stacked along a leading axis.
+        restarts: `IPOP()` or `BIPOP()`, to begin again whenever the search has converged.
         validate_every: generations between validations, and between calls of `callback`.
         repeats: fresh keys behind each validation and behind `result.value`.
         callback: gets the `Result` so far, and the last one; returning True stops the run.
         show_progress: by default, there is a bar in terminals and notebooks only.
-        devices: a list of devices or their number; by default all.
+        devices: a list of devices or their number; by default all, but one core of a CPU
+            where a generation is too little work to share.
 
     Raises:
-        EvolutionError: if values are nothing but NaN or infinite for long.
+        EvolutionError: if values are nothing but NaN or infinite for long, or the function of a
+            `HostProblem` raises an error.
     """
     checks.instance("strategy", strategy, Strategy, "GA(pop_size=128)")
     if all(x is None for x in (generations, max_evaluations, max_seconds, target)):
@@ -66,80 +74,108 @@ def evolve(
         )
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be a function of the result so far, got {callback!r}.")
+    if restarts is not None:
+        check_restarts(restarts, strategy)
     budget = Budget(generations, max_evaluations, max_seconds)
 
     with progress_bar(show_progress) as draw, deferred_interrupt() as interrupt:
-        run = Run(
+        kind: Any = HostRun if isinstance(problem, HostProblem) else Run
+        run = kind(
             strategy,
-            Task.of(problem, devices),
+            problem,
+            devices=devices,
             seed=seed,
             init=init,
+            schedule=restarts,
             target=target,
             validate_every=validate_every,
             repeats=repeats,
         )
-        stop_reason, has_warned = budget.spent(0, run.pop_size), False
         try:
-            while stop_reason is None:
-                first = run.generation
-                _run_block(run, budget, pause_to_report=callback is not None)
-                draw(_status(run, budget))
-                if not has_warned and run.history["failed"][first:].any():
-                    has_warned = True
-                    warnings.warn(
-                        "Some values or behaviours were NaN or infinite. Those members rank last, "
-                        f"and are counted in history['failed']. {_FAILURE_HINT}",
-                        RuntimeWarning,
-                        stacklevel=2,
-                    )
-                stop_reason = "interrupted" if interrupt.is_set() else _stop_reason(run, budget)
-                if stop_reason is None and callback and run.is_validated and callback(run.result()):
-                    return _checked(run.finish("callback"))
+            result = run.finish(_search(run, budget, callback, draw, interrupt))
         except KeyboardInterrupt:
             if run.generation == 0:
                 raise
-            stop_reason = "interrupted"
-        result = _checked(run.finish(stop_reason))
-    if callback is not None and stop_reason != "interrupted":
+            result = run.finish("interrupted")
+        except EvolutionError as error:
+            if error.result is None:
+                error.result = run.result("failed")
+                error.add_note("The run so far is in this error's .result.")
+            raise
+    _require_winner(result)
+    if callback is not None and result.stop_reason not in ("callback", "interrupted"):
         callback(result)
     return result
 
 
+def _search(
+    run: Run,
+    budget: Budget,
+    callback: Callable[[Result], bool | None] | None,
+    draw: Callable[[Status], None],
+    interrupt: threading.Event,
+) -> str:
+    """Run blocks and restarts until there is a reason to stop, and return it."""
+    stop_reason, has_warned = budget.spent(run), False
+    while stop_reason is None:
+        if (stage := run.next_stage()) is not None:
+            if not budget.affords(run, stage.pop_size):
+                return "evaluations"
+            run.restart(stage)
+            if run.is_at_target:  # The search that has ended was validated once more.
+                return "target"
+        first = run.generation
+        _run_block(run, budget, pause_to_report=callback is not None)
+        draw(_status(run, budget))
+        if not has_warned and run.history["failed"][first:].any():
+            has_warned = True
+            warnings.warn(
+                "Some values or behaviours were NaN or infinite. Those members rank last, "
+                f"and are counted in history['failed']. {_FAILURE_HINT}",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        stop_reason = "interrupted" if interrupt.is_set() else _stop_reason(run, budget)
+        if stop_reason is None and callback and run.is_validated and callback(run.result()):
+            return "callback"
+    return stop_reason
+
+
 def _run_block(run: Run, budget: Budget, pause_to_report: bool) -> None:
     first, began = run.generation, time.perf_counter()
-    stop = budget.next_stop(first, run.pop_size)
+    stop = budget.next_stop(run)
     if pause_to_report:
         stop = min(stop, first - first % run.validate_every + run.validate_every)
     run.advance(stop)
-    budget.record(run.generation - first, time.perf_counter() - began)
+    budget.record(run.generation - first, run.pop_size, time.perf_counter() - began)
 
 
 def _stop_reason(run: Run, budget: Budget) -> str | None:
     if run.is_at_target:
         return "target"
-    return "failed" if run.is_failing else budget.spent(run.generation, run.pop_size)
+    return "failed" if run.is_failing else budget.spent(run)
 
 
 def _status(run: Run, budget: Budget) -> Status:
     history = run.history
     return Status(
         run.generation,
-        budget.last_generation(run.pop_size),
+        budget.last_generation(run),
         float(history["best"][-1]),
         float(history["mean"][-1]),
         run.pop_size / budget.seconds_per_generation,
         budget.elapsed(),
-        budget.seconds_left(run.generation, run.pop_size),
+        budget.seconds_left(run),
     )
 
 
-def _checked(result: Result) -> Result:
+def _require_winner(result: Result) -> None:
     if result.stop_reason == "failed":
         cause = f"Every value or behaviour was NaN or infinite for {MAX_FAILED} generations."
     elif math.isnan(result.value) and result.stop_reason != "interrupted":
         cause = "There is no winner: the values of all candidates were NaN or infinite."
     else:
-        return result
+        return
     raise EvolutionError(
         f"{cause} {_FAILURE_HINT} The run so far is in this error's .result.", result
     )

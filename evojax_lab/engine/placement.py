@@ -14,6 +14,7 @@ from evojax_lab.core import devices as hardware
 
 _AXIS = "members"
 _SMALL_BYTES = 2**18
+_LIGHT_WORK = 10**6  # numbers computed in a generation; some hundred microseconds on a core
 _CPU_CHUNK_BYTES = 2**25  # Near the size of the cache, which is faster than filling the memory.
 
 
@@ -28,6 +29,11 @@ def make_mesh(devices: int | Sequence[Any] | None) -> Mesh:
     if not devices or not all(isinstance(device, jax.Device) for device in devices):
         raise ValueError(f"devices must be a count or a list from jax.devices(), got {devices!r}.")
     return Mesh(devices, (_AXIS,))
+
+
+def is_light(work: float, mesh: Mesh) -> bool:
+    """Whether a generation is so little work that CPU devices would lose time by sharing it."""
+    return mesh.devices[0].platform == "cpu" and work < _LIGHT_WORK
 
 
 def replicate(tree: Any, mesh: Mesh) -> Any:

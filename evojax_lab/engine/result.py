@@ -56,7 +56,8 @@ class Result:
         failure_rate: the share of those keys on which the winner's value was NaN or infinite,
             and which `value` leaves out.
         history: `[generations]` arrays: each generation's `"best"` and `"mean"` value, how many
-            members `"failed"`, the `"evaluations"` so far, and the strategy's metrics.
+            members `"failed"`, the `"evaluations"` so far, and the strategy's metrics. With
+            restarts, also the `"restarts"` so far and the `"pop_size"`.
         elites: the strategy's archive, if it keeps one.
         generations, evaluations: what the search spent; validation is not counted.
         stop_reason: `"generations"`, `"evaluations"`, `"time"`, `"target"`, `"callback"` or
@@ -86,14 +87,6 @@ class Result:
             f"Result(value={self.value:.6g}, {failures}generations={self.generations}, "
             f"evaluations={self.evaluations}, stop_reason={self.stop_reason!r})"
         )
-
-
-class EvolutionError(RuntimeError):
-    """A run could not go on. `result` holds what it had reached."""
-
-    def __init__(self, message: str, result: Result | None = None) -> None:
-        super().__init__(message)
-        self.result = result
 
 
 def given_members(task: Task, given: Any, name: str) -> tuple[np.ndarray, Stats]:

@@ -1,48 +1,67 @@
 """A run in progress, seen from the host: it launches blocks and keeps their history."""
 
+import contextlib
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from evojax_lab.core import checks
+from evojax_lab.core.devices import device_memory
+from evojax_lab.core.problem import Problem
 from evojax_lab.core.random import Stream, stream_key
 from evojax_lab.core.strategy import Strategy
-from evojax_lab.engine import block, placement
+from evojax_lab.engine import block, placement, restarts
+from evojax_lab.engine.history import History
+from evojax_lab.engine.restarts import IPOP, Stage
 from evojax_lab.engine.result import Elites, Result, given_members
 from evojax_lab.engine.solution import Solution
 from evojax_lab.engine.task import Task
+
+_SMALL_POPULATION = 32  # stands in for a size that follows from the dimension
+_POPULATION_COPIES = 16  # that a restart leaves memory for
 
 
 class Run:
     def __init__(
         self,
         strategy: Strategy,
-        task: Task,
+        problem: Problem,
         *,
+        devices: int | Sequence[Any] | None,
         seed: int,
         init: Any,
+        schedule: IPOP | None,
         target: float | None,
         validate_every: int,
         repeats: int,
     ) -> None:
-        self.strategy, self.task = strategy, task
+        task = Task.of(problem, devices, getattr(strategy, "pop_size", None) or _SMALL_POPULATION)
+        self.strategy, self.task, self._mesh = strategy, task, placement.make_mesh(devices)
         self.validate_every = checks.count("validate_every", validate_every, maximum=2**30)
-        setup = block.Setup(
-            strategy=strategy,
-            task=task,
-            keys=np.stack([stream_key(seed, stream) for stream in Stream]),
-            target=_as_fitness(target, task.signs[0]),
-            validate_every=np.int32(self.validate_every),
-            repeats=checks.count("repeats", repeats, maximum=2**20),
-        )
         given = (None, None) if init is None else given_members(task, init, "init")
-        self._setup, given = placement.replicate((setup, given), task.mesh)
-        self._carry = placement.compiled(block.start, task.mesh)(self._setup, *given)
-        self.pop_size = len(jax.eval_shape(type(strategy).ask, strategy, self._carry.state)[0])
-        self.generation = 0
-        self._columns: dict[str, np.ndarray] = {}
+        with self._precision():
+            setup = block.Setup(
+                strategy=strategy,
+                task=task,
+                keys=np.stack([stream_key(seed, stream) for stream in Stream]),
+                target=_as_fitness(target, task.signs[0]),
+                validate_every=np.int32(self.validate_every),
+                repeats=checks.count("repeats", repeats, maximum=2**20),
+                has_restarts=schedule is not None,
+            )
+            self._setup, given = placement.replicate((setup, given), task.mesh)
+            self._carry = self._call(block.start, self._setup, *given)
+            pop_size = len(jax.eval_shape(type(strategy).ask, strategy, self._carry.state)[0])
+        self.generation, self.evaluations, self._history = 0, 0, History()
+        self._schedule, self._stages = schedule, [Stage(pop_size)]
+        self._seed, self._first_strategy, self._first_members = seed, strategy, given[0]
+
+    @property
+    def pop_size(self) -> int:
+        return self._stages[-1].pop_size
 
     @property
     def is_validated(self) -> bool:
@@ -51,8 +70,8 @@ class Run:
     @property
     def is_at_target(self) -> bool:
         contest = self._carry.contest
-        numbers = jax.device_get((contest.incumbent.fitness, contest.failures, self._setup.target))
-        return bool(block.is_at_target(*numbers))
+        numbers = contest.incumbent.fitness, contest.failures, self._setup.target
+        return bool(block.is_at_target(*map(np.asarray, numbers)))
 
     @property
     def is_failing(self) -> bool:
@@ -60,61 +79,100 @@ class Run:
 
     @property
     def history(self) -> dict[str, np.ndarray]:
-        return {name: column[: self.generation] for name, column in self._columns.items()}
+        return self._history.first(self.generation)
 
     def advance(self, stop: int) -> None:
-        """Run a block. If that is interrupted, the run stays as it was."""
+        """Run a block, to generation `stop` at most. If that fails, the run stays as it was."""
         if self.generation == 0:  # The start competes too, so that a run never makes it worse.
-            self._carry = self._validated(Stream.VALIDATION)
-        carry, log = self._launch(self._carry, stop, Stream.VALIDATION, must_validate=False)
-        first, last = self.generation, int(carry.generation)
-        rows = {name: np.asarray(log[name])[: last - first] for name in log}
-        rows["evaluations"] = np.arange(first + 1, last + 1, dtype=np.int64) * self.pop_size
-        for name in dict.fromkeys(["best", "mean", "failed", "evaluations", *rows]):
-            column = self._columns.get(name, rows[name][:0])
-            if len(column) < last:  # Doubling keeps the copying linear.
-                column = np.resize(column, (2 * last, *column.shape[1:]))
-            column[first:last] = rows[name]
-            self._columns[name] = column
-        self._carry, self.generation = carry, last
+            self._carry = self._validated(self._carry, Stream.VALIDATION)
+        stage = self._stages[-1]
+        allowed = (stage.max_evaluations - stage.evaluations) / stage.pop_size
+        carry, log = self._block(self._carry, math.ceil(min(stop, self.generation + allowed)))
+        count = int(carry.generation) - self.generation
+        rows = {name: np.asarray(log[name])[:count] for name in log}
+        spent = np.arange(1, count + 1, dtype=np.int64) * stage.pop_size
+        rows["evaluations"] = self.evaluations + spent
+        if self._schedule is not None:
+            rows["restarts"] = np.full(count, len(self._stages) - 1)
+            rows["pop_size"] = np.full(count, stage.pop_size)
+        self._history.write(self.generation, rows)
+        self._stages[-1] = stage._replace(evaluations=stage.evaluations + count * stage.pop_size)
+        self._carry, self.generation = carry, self.generation + count
+        self.evaluations += count * stage.pop_size
+
+    def next_stage(self) -> Stage | None:
+        """Return the stage to restart with, if the present one is over."""
+        stage = self._stages[-1]
+        if self._schedule is None:
+            return None
+        if stage.evaluations < stage.max_evaluations and not self._carry.watch.is_stalled:
+            return None
+        layout = self.task.layout
+        room = device_memory() // (_POPULATION_COPIES * layout.dim * layout.dtype.itemsize)
+        rng = np.random.default_rng([*stream_key(self._seed, Stream.STRATEGY), len(self._stages)])
+        return self._schedule._next(self._stages, room, rng)
+
+    def restart(self, stage: Stage) -> None:
+        """Begin a new search. The winner, the statistics and the history go on."""
+        self._validate()
+        strategy = restarts.for_stage(self._first_strategy, stage)
+        with self._precision():
+            setup = placement.replicate(self._setup.replace(strategy=strategy), self.task.mesh)
+        number, sigma = np.int32(len(self._stages)), restarts.first_sigma(self._first_strategy)
+        state, watch = self._call(block.restart, setup, self._first_members, number, sigma)
+        self._carry = self._carry._replace(state=state, watch=watch)
+        self.strategy, self._setup = strategy, setup
+        self._stages.append(stage)
 
     def finish(self, stop_reason: str) -> Result:
         """Pick the winner, and score it once more on keys that played no part in that."""
-        if not self.is_validated:
-            self._carry = self._validated(Stream.VALIDATION)
+        self._validate()
         if self.is_at_target and stop_reason in ("generations", "evaluations", "time"):
             stop_reason = "target"
-        retest = self._validated(Stream.FINAL).contest.retest if self.task.stochastic else None
-        return self.result(stop_reason, retest)
+        if not self.task.stochastic:
+            return self.result(stop_reason)
+        return self.result(stop_reason, self._validated(self._carry, Stream.FINAL).contest.retest)
 
     def result(self, stop_reason: str | None = None, retest: Any = None) -> Result:
         incumbent = jax.tree.map(lambda x: np.asarray(x)[0], self._carry.contest.incumbent)
         fitness, failures = map(float, retest or (incumbent.fitness, self._carry.contest.failures))
         has_winner = math.isfinite(fitness) and math.isfinite(incumbent.fitness)
+        with self._precision():
+            # Even if the run kept to one device, its state must fit what an Evaluator returns.
+            state, stats = placement.replicate((self._carry.state, self._carry.stats), self._mesh)
+            archive = self.strategy.elites(self._carry.state)
         return Result(
             solution=Solution._of(self.task, incumbent.genome, incumbent.stats),
             value=fitness * self.task.signs[0] if has_winner else math.nan,
             failure_rate=failures / self._setup.repeats,
             history=self.history,
-            elites=self._elites(),
+            elites=None if archive is None else Elites._of(self.task, *archive, self._carry.stats),
             generations=self.generation,
-            evaluations=self.generation * self.pop_size,
+            evaluations=self.evaluations,
             stop_reason=stop_reason,
             strategy=self.strategy,
-            state=self._carry.state,
-            stats=self._carry.stats,
+            state=state,
+            stats=stats,
         )
 
-    def _elites(self) -> Elites | None:
-        archive = self.strategy.elites(self._carry.state)
-        return None if archive is None else Elites._of(self.task, *archive, self._carry.stats)
+    def _validate(self) -> None:
+        if not self.is_validated:
+            self._carry = self._validated(self._carry, Stream.VALIDATION)
 
-    def _validated(self, stream: Stream) -> block.Carry:
-        return self._launch(self._carry, self.generation, stream, must_validate=True)[0]
+    def _block(self, carry: block.Carry, stop: int) -> tuple[block.Carry, block.Log]:
+        stream = np.int32(Stream.VALIDATION)
+        return self._call(block.advance, self._setup, carry, np.int32(stop), stream, np.False_)
 
-    def _launch(self, carry: block.Carry, stop: int, stream: Stream, must_validate: bool) -> Any:
-        advance = placement.compiled(block.advance, self.task.mesh)
-        return advance(self._setup, carry, np.int32(stop), np.int32(stream), np.bool(must_validate))
+    def _validated(self, carry: block.Carry, stream: Stream) -> block.Carry:
+        stop = np.int32(self.generation)
+        return self._call(block.advance, self._setup, carry, stop, np.int32(stream), np.True_)[0]
+
+    def _call(self, fn: Callable[..., Any], *args: Any) -> Any:
+        with self._precision():
+            return placement.compiled(fn, self.task.mesh)(*args)
+
+    def _precision(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
 
 
 def _as_fitness(target: float | None, sign: int) -> np.ndarray:

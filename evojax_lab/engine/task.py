@@ -1,6 +1,7 @@
 """A problem as the engine sees it: flat genomes in, fitness out, on all devices."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,11 +20,14 @@ from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores
 from evojax_lab.engine import capture, placement
 
+_WORK_PER_GENE = 10  # Drawing its noise is about as much work as this many other numbers.
+
 
 class _Facts(NamedTuple):
     layout: Layout
     init_is_random: bool
     bytes_per_member: int
+    work_per_member: float
 
 
 class Task(Node):
@@ -38,14 +42,23 @@ class Task(Node):
     mesh: Mesh = static()
 
     @classmethod
-    def of(cls, problem: Problem, devices: int | Sequence[Any] | None = None) -> "Task":
+    def of(
+        cls,
+        problem: Problem,
+        devices: int | Sequence[Any] | None = None,
+        pop_size: float = math.inf,
+    ) -> "Task":
         checks.instance("problem", problem, Problem, "FunctionProblem(fn, x0, direction=...)")
         for name, example in (("direction", "'minimize'"), ("stochastic", "False")):
             if not hasattr(problem, name):
                 raise TypeError(f"{type(problem).__name__} must set {name}, such as {example}.")
         factors, mesh = signs(problem.direction), placement.make_mesh(devices)
-        shell, arrays = capture.split(problem)
+        traceable = problem._traceable()
+        shell, arrays = capture.split(traceable)
         facts = _study(shell, _types(arrays))
+        work = pop_size * (facts.work_per_member + _WORK_PER_GENE * facts.layout.dim)
+        if traceable is not problem or (devices is None and placement.is_light(work, mesh)):
+            mesh = placement.make_mesh([mesh.devices[0]])
         box = None
         if problem.bounds is not None:
             box = bounds.flatten_bounds(problem.bounds, facts.layout)
@@ -68,7 +81,7 @@ class Task(Node):
     def layout(self) -> Layout:
         return self.facts.layout
 
-    def inside(self, genomes: Array) -> Array:
+    def inside(self, genomes: Any) -> Array:
         """Map genomes into the bounds."""
         return genomes if self.box is None else bounds.mirror(genomes, *self.box)
 
@@ -182,7 +195,8 @@ def _study(shell: capture.Shell, arrays: tuple[Any, ...]) -> _Facts:
         jaxpr, params = init(key)
         is_random = any(x is jaxpr.jaxpr.invars[0] for eqn in jaxpr.eqns for x in eqn.invars)
         size = problem._bytes_per_member(key, params, problem.init_stats())
-        facts.append(_Facts(Layout.of(params), is_random, size))
+        work = problem._work_per_member(key, params, problem.init_stats())
+        facts.append(_Facts(Layout.of(params), is_random, size, work))
 
     jax.eval_shape(trace, list(arrays))
     devices.require_memory(

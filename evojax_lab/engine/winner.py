@@ -69,30 +69,29 @@ def enter(contest: Contest, entrants: Candidates) -> Contest:
     return contest._replace(shortlist=entrants.join(contest.shortlist).best(_SHORTLIST))
 
 
-def validate(task: Task, contest: Contest, keys: Array, genome: Array, stats: Stats) -> Contest:
-    """Let the recommended `genome` and the shortlist challenge the incumbent, on the same keys."""
+def challengers(contest: Contest, genome: Array, stats: Stats) -> Candidates:
+    """Return who is scored in a validation, among them the recommended `genome`."""
     recommended = Candidates.of(genome[None], stats, jnp.zeros(1))
     if contest.shortlist is None:
-        fitness, _ = _fresh_fitness(task, recommended, keys[:1])
-        return enter(contest, recommended._replace(fitness=fitness))
+        return recommended
+    return contest.incumbent.join(recommended, contest.shortlist)
 
-    field = contest.incumbent.join(recommended, contest.shortlist)
-    fitness, successes = _fresh_fitness(task, field, keys)
+
+def judge(contest: Contest, field: Candidates, fresh: Array) -> Contest:
+    """Pick the incumbent, by the fitness `[keys, n]` that the field had on the same fresh keys."""
+    mean, successes = jax.vmap(finite_mean, in_axes=1)(fresh.astype(field.fitness.dtype))
+    fitness = jnp.where(successes > 0, mean, -jnp.inf)
+    if contest.shortlist is None:
+        return enter(contest, field._replace(fitness=fitness))
+
     # A candidate that fails on more keys loses, however well it does on the rest.
     successes = jnp.where(jnp.isfinite(field.fitness), successes, 0)
     is_eligible = (successes == successes.max()) & (successes > 0)
     incumbent = field._replace(fitness=jnp.where(is_eligible, fitness, -jnp.inf)).best(1)
     incumbent = keep_if(is_eligible.any(), incumbent, contest.incumbent)
     emptied = contest.shortlist._replace(fitness=jnp.full_like(contest.shortlist.fitness, -jnp.inf))
-    failures = len(keys) - successes
+    failures = len(fresh) - successes
     return Contest(incumbent, emptied, failures.min(), retest=(fitness[0], failures[0]))
-
-
-def _fresh_fitness(task: Task, field: Candidates, keys: Array) -> tuple[Array, Array]:
-    """Return each candidate's mean fitness over the keys where it succeeds, and their count."""
-    fitness = task.flip(task.repeat(keys, field.genome, field.stats)).astype(field.fitness.dtype)
-    mean, successes = jax.vmap(finite_mean, in_axes=1)(fitness)
-    return jnp.where(successes > 0, mean, -jnp.inf), successes
 
 
 def finite_mean(x: Array) -> tuple[Array, Array]:
@@ -103,4 +102,6 @@ def finite_mean(x: Array) -> tuple[Array, Array]:
     scale = 2.0 ** len(x).bit_length()
     origin = jnp.max(jnp.where(is_finite, x, -jnp.inf))
     gaps = jnp.where(is_finite, x / scale - origin / scale, 0)
-    return jnp.where(count > 0, origin + gaps.sum() / count * scale, jnp.nan), count
+    limit = jnp.finfo(x.dtype).max
+    mean = jnp.clip((origin / scale + gaps.sum() / count) * scale, -limit, limit)
+    return jnp.where(count > 0, mean, jnp.nan), count

@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from evojax_lab.core import checks
 from evojax_lab.core.bounds import check_inside, flatten_bounds
 from evojax_lab.core.genome import Layout, Params, as_params
 from evojax_lab.core.problem import Evaluation, Problem, Stats, signs
@@ -34,15 +35,11 @@ class FunctionProblem(Problem):
         behavior: Callable[[Params], Any] | None = None,
         stochastic: bool = False,
     ) -> None:
-        for name, function in (("fn", fn), ("behavior", fn if behavior is None else behavior)):
-            if not callable(function):
-                raise TypeError(f"{name} must be a function of the params, got {function!r}.")
-        signs(direction)
-        self.fn, self.x0, self.behavior = fn, as_params(x0, "x0"), behavior
+        checks.function("fn", fn)
+        if behavior is not None:
+            checks.function("behavior", behavior)
+        self.fn, self.x0, self.behavior = fn, checked_start(x0, direction, bounds), behavior
         self.direction, self.bounds, self.stochastic = direction, bounds, stochastic
-        if bounds is not None:
-            layout = Layout.of(self.x0)
-            check_inside("x0", layout.stack(self.x0, "x0"), *flatten_bounds(bounds, layout), layout)
 
     def init(self, key: Array) -> Params:
         return self.x0
@@ -53,3 +50,13 @@ class FunctionProblem(Problem):
             raise ValueError("fn returned None. It must return the candidate's value.")
         behavior = None if self.behavior is None else as_vector(self.behavior(params))
         return Evaluation(jnp.asarray(value), behavior)
+
+
+def checked_start(x0: Any, direction: Any, bounds: Any) -> Params:
+    """Return `x0` as params, once it and the other arguments of a function's problem are sound."""
+    signs(direction)
+    x0 = as_params(x0, "x0")
+    if bounds is not None:
+        layout = Layout.of(x0)
+        check_inside("x0", layout.stack(x0, "x0"), *flatten_bounds(bounds, layout), layout)
+    return x0

@@ -126,6 +126,9 @@ class GymnaxProblem(NetworkProblem):
         episode = self._step(self._policy.bind(params, stats), self._start(key, is_search=True))
         return episode, self._behavior(episode)
 
+    def _work_per_member(self, key: Array, params: Params, stats: Stats) -> float:
+        return float("inf")  # Episodes are loops, so there is no need to trace them to know.
+
     def _bytes_per_member(self, key: Array, params: Params, stats: Stats) -> int:
         episode = jax.eval_shape(lambda key: self._start(key, is_search=True), key)
         return 2 * devices.size_in_bytes(params) + 3 * self.episodes * devices.size_in_bytes(

@@ -109,8 +109,8 @@ class GA(Strategy):
         # The elites come first, then the other parents, then the children.
         is_kept = jnp.arange(self.pop_size) < jnp.maximum(num_parents, self.num_elites)
         kept = jnp.concatenate([elites[: self.num_elites], parents[self.num_elites :]])
-        draws = jnp.ceil(random.uniform(mating_key, (2, self.pop_size)) * num_parents) - 1
-        couples = jnp.where(is_kept, kept, parents[draws.astype(int)])
+        draws = random.index(mating_key, (2, self.pop_size), num_parents)
+        couples = jnp.where(is_kept, kept, parents[draws])
         # A plain `population[couples]` would be fused into the crossover, which then runs scalar.
         mothers, fathers = jax.lax.map(lambda rows: population[rows], couples)
         members = jnp.where(is_kept[:, None], mothers, cross(crossover_key, mothers, fathers))

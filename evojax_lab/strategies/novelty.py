@@ -120,6 +120,9 @@ class NoveltySearch(Strategy):
     def recommend(self, state: NoveltyState) -> Array:
         return state.best
 
+    def converged(self, state: NoveltyState) -> Array:
+        return self.inner.converged(state.inner)
+
     def genome(self, state: NoveltyState, row: Array) -> Array:
         return self.inner.genome(state.inner, row)
 

@@ -12,6 +12,7 @@ import os, warnings
 import jax
 before = dict(jax.config.values), dict(os.environ)
 import evojax_lab as el
+el.operators, el.functions  # before any other name has loaded them
 for name in el.__all__:
     getattr(el, name)
 assert before[0].items() <= jax.config.values.items()

@@ -11,6 +11,7 @@ import pytest
 
 import evojax_lab as el
 from evojax_lab.engine import budget
+from evojax_lab.engine.task import Task
 from tests.helpers import DIM, Landscape, assert_same, sphere
 
 GA, ES = el.GA(pop_size=21), el.OpenES(pop_size=21)
@@ -242,3 +243,17 @@ def test_a_short_run_with_no_finite_value_is_an_error():
 def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
         el.evolve(**{"strategy": GA, "problem": Landscape(), "generations": 1} | options)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only CPU cores are left idle.")
+def test_only_work_that_is_worth_it_is_shared_between_cores():
+    def looping(x):
+        return jax.lax.while_loop(lambda y: y < 9, lambda y: y + 1, x.sum())
+
+    def cores(fn, pop_size, devices=None):
+        problem = el.FunctionProblem(fn, np.zeros(100), direction="minimize")
+        return Task.of(problem, devices, pop_size).mesh.size
+
+    assert cores(sphere, 100) == 1
+    assert el.evolve(ES, Landscape(), generations=1).state.mean.devices() == set(jax.devices())
+    assert cores(sphere, 100, devices=2) == cores(sphere, 10_000) == cores(looping, 100) == 2

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import evojax_lab as el
+from evojax_lab.core.problem import equations
 from tests.helpers import DIM, KEY, Landscape, assert_same, gaussian, is_finite, sphere
 
 POP = 21  # Odd, and not divided by the two devices.
@@ -16,6 +17,14 @@ STRATEGIES = {
     "ga": el.GA(pop_size=POP),
     "open_es": el.OpenES(pop_size=POP),
     "open_es_raw": el.OpenES(pop_size=POP, shaping="raw", mirrored=False),
+    "simple_es": el.SimpleES(pop_size=POP),
+    "pgpe": el.PGPE(pop_size=POP),
+    "ars": el.ARS(pop_size=POP),
+    "snes": el.SNES(pop_size=POP),
+    "crfmnes": el.CRFMNES(pop_size=POP),
+    "cma_es": el.CMAES(pop_size=POP),
+    "sep_cma_es": el.SepCMAES(pop_size=POP),
+    "differential_evolution": el.DifferentialEvolution(pop_size=POP),
     "novelty_ga": el.NoveltySearch(el.GA(pop_size=POP), archive_capacity=16),
     "novelty_es": el.NoveltySearch(el.OpenES(pop_size=POP)),
 }
@@ -80,10 +89,10 @@ def test_new_seed_sigma_or_budget_compiles_nothing(strategy, compilations):
     before = el.evolve(strategy, Landscape(), generations=20)
     with compilations() as compiled:
         after = el.evolve(
-            with_fields(strategy, sigma=2), Landscape(), generations=33, seed=5, target=0
+            with_fields(strategy, sigma=4), Landscape(), generations=33, seed=5, target=0
         )
     assert compiled == []
-    assert after.history["sigma"][0] == 2 != before.history["sigma"][0]
+    assert after.history["sigma"][0] > 2 * before.history["sigma"][0]
 
 
 @every
@@ -134,12 +143,49 @@ def test_failing_for_long_is_an_error(strategy):
     [{"bowl": 0}, {"bowl": 1}, {"bowl": 0, "slope": 1}, {"bowl": 0, "slope": 1e30}, {"bowl": 1e30}],
     ids=["constant", "converged", "linear", "huge-linear", "huge-bowl"],
 )
+@pytest.mark.filterwarnings("ignore:Some values")  # A sigma that grows takes 1e30 x to infinity.
 def test_state_stays_finite_in_long_runs(strategy, landscape):
-    result = el.evolve(
-        with_fields(strategy, sigma_decay=0.97), Landscape(**landscape), generations=5000
-    )
-    assert is_finite((result.state, result.history))
-    assert 1e-9 < result.history["sigma"][-1] < 1e-6
+    is_scheduled = hasattr(searcher(strategy), "sigma_decay") and not isinstance(strategy, el.PGPE)
+    strategy = with_fields(strategy, sigma_decay=0.97) if is_scheduled else strategy
+    result = el.evolve(strategy, Landscape(**landscape), generations=5000)
+    sigmas = result.history["sigma"]
+    assert is_finite((result.state, sigmas)) and np.isfinite(result.value)
+    assert np.isfinite(result.history["mean"][result.history["failed"] < POP]).all()
+    if is_scheduled:
+        assert 1e-9 < sigmas[-1] < 1e-6
+    elif not isinstance(strategy, el.DifferentialEvolution):  # Its sigma is its members' spread.
+        assert sigmas.min() > 1e-15 and sigmas.max() < 1e7
+
+
+@each_class
+def test_ties_favour_no_member(strategy):
+    """Members that tie are told apart by their place alone, which must then change nothing."""
+    population, state = asked(strategy)
+    told = strategy.tell(state, population, scored(population, np.zeros(POP)))
+    assert is_finite(told)
+    if isinstance(strategy, el.CMAES | el.SepCMAES):
+        np.testing.assert_allclose(told.mean, np.mean(population, axis=0), atol=1e-6)
+    elif isinstance(strategy, el.OpenES | el.PGPE | el.ARS | el.SNES | el.CRFMNES):
+        np.testing.assert_allclose(told.mean, state.mean, atol=1e-6)
+
+
+@each_class
+def test_memory_is_linear_in_the_dimension_but_for_a_full_covariance(strategy):
+    def generation(x0):
+        population, state = strategy.ask(strategy.init(KEY, el.Space(x0, behavior_size=2)))
+        return strategy.tell(state, population, el.Scores(population[:, 0], population[:, :2]))
+
+    dim = 3000
+    jaxpr = jax.make_jaxpr(generation)(jax.ShapeDtypeStruct((dim,), np.float32)).jaxpr
+    largest = max(var.aval.size for eqn in equations(jaxpr) for var in eqn.outvars)
+    assert largest <= (dim**2 if isinstance(strategy, el.CMAES) else 3 * POP * dim)
+
+
+@each_class
+def test_each_parameter_can_have_its_own_sigma(strategy):
+    sigma = np.r_[1e-12, np.ones(DIM - 2), 1e3]
+    spread = np.std(asked(with_fields(strategy, sigma=sigma.tolist()))[0], axis=0) / sigma
+    assert spread.min() > 0.3 and spread.max() < 3
 
 
 @each_class
@@ -152,7 +198,7 @@ def test_own_loop_under_jit_scan_and_vmap(strategy):
 
         return jax.lax.scan(generation, strategy.init(KEY, SPACE), length=2)[1]
 
-    both = jax.tree.map(lambda *x: jnp.array(x), strategy, with_fields(strategy, sigma=1.0))
+    both = jax.tree.map(lambda *x: jnp.array(x), strategy, with_fields(strategy, sigma=4.0))
     narrow, wide = jax.jit(jax.vmap(run))(both)
     population, state = asked(strategy)
     np.testing.assert_allclose(narrow[0], population, atol=1e-6)
@@ -162,14 +208,14 @@ def test_own_loop_under_jit_scan_and_vmap(strategy):
 
 
 @each_class
-def test_scalar_x0_with_bounds(strategy):
+def test_scalar_x0_with_bounds_on_all_devices(strategy):
     def falling(x):
         return jnp.where((x >= -0.1) & (x <= 0.3), -x, jnp.nan)
 
     problem = el.FunctionProblem(
         falling, 0, direction="minimize", bounds=(-0.1, 0.3), behavior=lambda x: x
     )
-    result = el.evolve(strategy, problem, generations=100)
+    result = el.evolve(strategy, problem, generations=100, devices=len(jax.devices()))
     assert result.solution.params.shape == ()
     assert 0.29 < float(result.solution.params) <= 0.3
     assert result.history["failed"].sum() == 0
@@ -208,7 +254,7 @@ def test_fitness_shapes_and_types(strategy):
 @each_class
 def test_refuses_what_cannot_fit_or_has_several_objectives(strategy):
     with pytest.raises(ValueError, match=r"needs [\d,.]+ GiB.*pop_size"):
-        with_fields(strategy, pop_size=10**9).init(KEY, el.Space(np.zeros(10**5), behavior_size=2))
+        with_fields(strategy, pop_size=10**9).init(KEY, el.Space(np.zeros(1000), behavior_size=2))
     with pytest.raises(ValueError, match="one objective"):
         strategy.init(KEY, el.Space(np.zeros(DIM), num_objectives=2))
     with pytest.raises(ValueError, match=r"sigma has shape \(2,\)"):
@@ -229,6 +275,8 @@ def test_refuses_what_cannot_fit_or_has_several_objectives(strategy):
     ],
 )
 def test_bad_hyperparameters(strategy, name, value):
+    if not hasattr(searcher(strategy), name):
+        name, value = "sigma", np.inf
     with pytest.raises(ValueError, match=rf"{name} must be .*, got '?{value}"):
         with_fields(strategy, **{name: value})
 

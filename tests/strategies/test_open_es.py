@@ -63,7 +63,7 @@ def test_sigma_anneals_to_its_minimum():
     ("fields", "message"),
     [
         ({"optimizer": optax.adam(0.1), "learning_rate": 0.2}, "would be ignored"),
-        ({"optimizer": "adam"}, "optax.adam"),
+        ({"optimizer": "clip_up"}, "Did you mean 'clipup'"),
         ({"shaping": "centred_ranks"}, "Did you mean 'centered_ranks'"),
         ({"weight_decay": -1}, "weight_decay"),
     ],

@@ -3,11 +3,13 @@
 from evojax_lab.strategies.operators.crossover import no_crossover, one_point, uniform
 from evojax_lab.strategies.operators.mutation import gaussian
 from evojax_lab.strategies.operators.neighbors import novelty
+from evojax_lab.strategies.operators.optimizers import clipup
 from evojax_lab.strategies.operators.selection import tournament, truncation
 from evojax_lab.strategies.operators.shaping import centered_ranks, raw, standardized
 
 __all__ = [
     "centered_ranks",
+    "clipup",
     "gaussian",
     "no_crossover",
     "novelty",

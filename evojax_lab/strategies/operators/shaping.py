@@ -7,18 +7,14 @@ is `-inf`, get the lowest.
 import jax.numpy as jnp
 from jax import Array
 
+from evojax_lab.strategies.operators.ranks import count_rivals
+
 
 def centered_ranks(fitness: Array) -> Array:
     """Return ranks scaled to [-0.5, 0.5]; tied members share the mean of their ranks."""
-    n = len(fitness)
-    if n <= 512:  # Comparing all pairs beats a sort, to run and to compile.
-        below = jnp.sum(fitness[:, None] > fitness, axis=1)
-        above = jnp.sum(fitness[:, None] < fitness, axis=1)
-    else:
-        ordered = jnp.sort(fitness)
-        below = jnp.searchsorted(ordered, fitness, side="left")
-        above = n - jnp.searchsorted(ordered, fitness, side="right")
-    return (below - above).astype(jnp.promote_types(fitness.dtype, "f4")) / max(2 * (n - 1), 1)
+    below, above = count_rivals(fitness)
+    span = max(2 * (len(fitness) - 1), 1)
+    return (below - above).astype(jnp.promote_types(fitness.dtype, "f4")) / span
 
 
 def raw(fitness: Array) -> Array:

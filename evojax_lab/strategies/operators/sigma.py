@@ -1,6 +1,6 @@
-"""The step size: its checks, its start and its decay."""
+"""The step size: its checks, its start, its decay and its limits."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -33,3 +33,36 @@ def decayed(strategy: Any, sigma: Array) -> Array:
     """Return the next sigma. Without `sigma_min` it ends at the first sigma's rounding error."""
     floor = jnp.maximum(strategy.sigma_min, strategy.sigma * jnp.finfo(sigma.dtype).eps)
     return jnp.maximum(sigma * strategy.sigma_decay, jnp.minimum(floor, sigma))
+
+
+class Limits(NamedTuple):
+    """The range of a sigma that adapts: about what the dtype can express around the first one."""
+
+    floor: Array
+    cap: Array
+
+    @classmethod
+    def around(cls, sigma: Any, space: Space) -> tuple[Array, "Limits"]:
+        """Return the first sigma `[dim]`, and its limits."""
+        sigma, info = initial(sigma, space), jnp.finfo(space.x0.dtype)
+        widest = jnp.asarray(info.max**0.5)
+        if space.lower is not None and space.upper is not None:
+            # Wider noise, mirrored back into the box, would say nothing about the mean.
+            widest = jnp.minimum(widest, (space.upper - space.lower) / 3)
+        sigma = jnp.clip(sigma, info.tiny, jnp.maximum(widest, info.tiny))
+        limits = cls(
+            floor=jnp.maximum(sigma * info.eps**2, info.tiny),
+            cap=jnp.minimum(sigma / info.eps, widest),
+        )
+        return jnp.broadcast_to(sigma, space.x0.shape), limits
+
+    def apply(self, sigma: Array, mean: Array) -> Array:
+        """Return `sigma` within the limits, and not far below the rounding error of `mean`."""
+        # At a sixteenth, a parameter that has found its best float no longer disturbs the others.
+        rounding = jnp.abs(mean) * (jnp.finfo(mean.dtype).eps / 16)
+        return jnp.maximum(jnp.minimum(sigma, self.cap), jnp.maximum(self.floor, rounding))
+
+    def has_collapsed(self, sigma: Array, mean: Array) -> Array:
+        """Whether noise of scale `sigma` has become too small to move any parameter."""
+        eps = jnp.finfo(mean.dtype).eps
+        return jnp.all(sigma <= jnp.maximum(eps * jnp.abs(mean), self.floor / eps**0.5))

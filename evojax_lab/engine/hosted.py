@@ -1,0 +1,96 @@
+"""Running on a `HostProblem`: the compiled halves of a generation, with Python in between.
+
+The function runs in the caller's thread, outside any compiled program, so it may use JAX itself,
+and debuggers and Ctrl-C reach it.
+"""
+
+import contextlib
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from evojax_lab.core.problem import Evaluation
+from evojax_lab.core.random import Stream
+from evojax_lab.core.strategy import Scores, Strategy
+from evojax_lab.engine import block, winner
+from evojax_lab.engine.result import Result
+from evojax_lab.engine.run import Run
+from evojax_lab.engine.task import Task
+from evojax_lab.problems.host import HostProblem, seed_of
+
+
+class HostRun(Run):
+    """A run whose blocks are single generations."""
+
+    def __init__(self, strategy: Strategy, problem: HostProblem, **options: Any) -> None:
+        self._problem = problem
+        super().__init__(strategy, problem, **options)
+
+    def finish(self, stop_reason: str) -> Result:
+        # After Ctrl-C the user is waiting, and a pool's workers may have died of it.
+        is_cut_short = stop_reason == "interrupted"
+        return self.result(stop_reason) if is_cut_short else super().finish(stop_reason)
+
+    def _precision(self) -> contextlib.AbstractContextManager[Any]:
+        # Values stay float64, whatever the genomes are: float32 cannot rank 1000 + 1e-5.
+        return jax.enable_x64(True)
+
+    def _block(self, carry: block.Carry, stop: int) -> tuple[block.Carry, block.Log]:
+        proposal, genomes, key_data = self._call(_propose, self._setup, carry)
+        scores = score(self._problem, self.task, seed_of(np.asarray(key_data)), genomes)
+        carry, log = self._call(_absorb, self._setup, carry, proposal, scores)
+        if (self.generation + 1) % self.validate_every == 0:
+            carry = self._validated(carry, Stream.VALIDATION)
+        return carry, log
+
+    def _validated(self, carry: block.Carry, stream: Stream) -> block.Carry:
+        field, key_data = self._call(_field, self._setup, carry, np.int32(stream))
+        # Calls can be dear, so empty places and twins get none.
+        is_taken = np.isfinite(np.asarray(field.fitness))
+        genomes, twin = np.unique(np.asarray(field.genome)[is_taken], axis=0, return_inverse=True)
+        values = np.full((len(key_data), len(is_taken)), np.nan)
+        values[:, is_taken] = repeat(self._problem, self.task, key_data, genomes)[:, twin]
+        return carry._replace(contest=self._call(_judge, self.task, carry.contest, field, values))
+
+
+def score(problem: HostProblem, task: Task, seed: int, genomes: Any) -> Scores:
+    """Return the float64 scores of `genomes` `[pop, dim]`, which lie inside the bounds."""
+    values, behavior, _ = _evaluate(problem, task, [seed], genomes)
+    fitness = task.flip(values)
+    return Scores(np.where(np.isfinite(fitness), fitness, -np.inf), behavior)  # type: ignore[arg-type]
+
+
+def repeat(problem: HostProblem, task: Task, key_data: Any, genomes: Any) -> np.ndarray:
+    """Return the values `[keys, n]` of `n` genomes that lie inside the bounds."""
+    seeds = [seed_of(data) for data in np.asarray(key_data)]
+    values = np.asarray(_evaluate(problem, task, seeds, genomes).value)
+    return values.reshape(len(seeds), len(genomes), *values.shape[1:])
+
+
+def _evaluate(problem: HostProblem, task: Task, seeds: list[int], genomes: Any) -> Evaluation:
+    members = problem._members(task.layout.unflatten(np.asarray(genomes)))
+    return problem._score_jobs([(member, seed) for seed in seeds for member in members])
+
+
+def _propose(setup: block.Setup, carry: block.Carry) -> tuple[block.Proposal, Array, Array]:
+    proposal, key = block.propose(setup, carry), setup.key(Stream.SEARCH, carry.generation)
+    genomes = setup.task.inside(proposal.genomes.astype(setup.task.layout.dtype))
+    return proposal, genomes, jax.random.key_data(key)
+
+
+def _absorb(
+    setup: block.Setup, carry: block.Carry, proposal: block.Proposal, scores: Scores
+) -> tuple[block.Carry, block.Log]:
+    carry, entry = block.absorb(setup, carry, proposal, scores, carry.stats)
+    return carry, jax.tree.map(lambda x: x[None], entry)
+
+
+def _field(setup: block.Setup, carry: block.Carry, stream: Array) -> tuple[Any, Array]:
+    field, keys = block.challengers(setup, carry, stream)
+    return field, jax.random.key_data(keys)
+
+
+def _judge(task: Task, contest: winner.Contest, field: Any, values: Array) -> winner.Contest:
+    return winner.judge(contest, field, task.flip(values))

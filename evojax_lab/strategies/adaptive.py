@@ -1,0 +1,88 @@
+"""Evolution strategies that learn the scale of their noise, and perhaps its shape."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+
+from evojax_lab.core import checks, random
+from evojax_lab.core.space import Space
+from evojax_lab.strategies.es import ES
+from evojax_lab.strategies.operators.sigma import Limits
+
+
+class AdaptiveState(NamedTuple):
+    key: Array
+    noise_key: Array  # of the last `ask`
+    mean: Array  # [dim]
+    sigma: Array  # [dim]
+    limits: Limits
+    model: Any  # what else the strategy learns
+
+
+class AdaptiveES(ES):
+    """Draws `mean + sigma * y`, where `y` is standard normal noise `z` in the model's shape."""
+
+    pop_size: int | None = None
+    sigma: float | Array = 0.5
+
+    def __post_init__(self) -> None:
+        if self.pop_size is not None:
+            self._set(pop_size=checks.count("pop_size", self.pop_size, minimum=2))
+        self._set(sigma=checks.real("sigma", self.sigma, above=0, vector=True))
+
+    def init(self, key: Array, space: Space) -> AdaptiveState:
+        key, model_key = jax.random.split(key)
+        sigma, limits = Limits.around(self.sigma, space)
+        return AdaptiveState(key, key, space.x0, sigma, limits, self._model(model_key, space.x0))
+
+    def ask(self, state: AdaptiveState) -> tuple[Array, AdaptiveState]:
+        key, noise_key = jax.random.split(state.key)
+        state = state._replace(key=key, noise_key=noise_key)
+        return state.mean + state.sigma * self._shaped(state.model, self._noise(state)), state
+
+    def converged(self, state: AdaptiveState) -> Array:
+        return state.limits.has_collapsed(state.sigma, state.mean)
+
+    def _members(self, dim: int) -> int:
+        return self.pop_size or 4 + int(3 * math.log(dim))
+
+    def _model(self, key: Array, x0: Array) -> Any:
+        return None
+
+    def _noise(self, state: AdaptiveState) -> Array:
+        """Return the `z` `[pop, dim]` of the last `ask`.
+
+        Near the optimum, rounding has lost it from the population. Where `ask` and `tell` are
+        compiled together, it is drawn only once.
+        """
+        dim = len(state.mean)
+        return random.normal(state.noise_key, (self._members(dim), dim), state.mean.dtype)
+
+    def _shaped(self, model: Any, z: Array) -> Array:
+        return z
+
+
+def moved(state: AdaptiveState, mean: Array, sigma: Array, model: Any = None) -> AdaptiveState:
+    """Return the state with a new distribution, its sigma held within the limits."""
+    return state._replace(mean=mean, sigma=state.limits.apply(sigma, mean), model=model)
+
+
+def expected_norm(dim: int) -> float:
+    """Return the mean length of a standard normal vector."""
+    return math.sqrt(dim) * (1 - 1 / (4 * dim) + 1 / (21 * dim**2))
+
+
+def path_rates(dim: int, mu_eff: float) -> tuple[float, float, float]:
+    """Return `c_sigma`, `c_c` and `c_1` (Hansen 2016, equations 55 to 57)."""
+    return (
+        (mu_eff + 2) / (dim + mu_eff + 5),
+        (4 + mu_eff / dim) / (dim + 4 + 2 * mu_eff / dim),
+        2 / ((dim + 1.3) ** 2 + mu_eff),
+    )
+
+
+def accumulate(path: Array, rate: float, step: Array) -> Array:
+    """Fade an evolution path and add a step. If steps are standard normal, so is the path."""
+    return (1 - rate) * path + math.sqrt(rate * (2 - rate)) * step

@@ -1,0 +1,55 @@
+"""Augmented random search (Mania et al. 2018, arXiv 1803.07055)."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from evojax_lab.core import checks, random
+from evojax_lab.core.algebra import dot
+from evojax_lab.core.node import static
+from evojax_lab.core.strategy import Scores
+from evojax_lab.strategies import operators
+from evojax_lab.strategies.gradient import GradientES, GradientState, pair_noise
+from evojax_lab.strategies.operators.ranks import by_rank
+
+
+class ARS(GradientES):
+    """Steps along the best directions, by their rewards' differences over their spread.
+
+    This is the paper's V1-t. On a `GymnaxProblem` with `normalize_obs=True` it is V2-t.
+
+    Attributes:
+        pop_size: members in a generation, two for each direction. The last of an odd population
+            is the mean.
+        parent_fraction: the share of directions that count, at least one.
+        sigma: the scale of the noise; a number, or one for each parameter, which then scales that
+            parameter's share of a step too.
+        sigma_decay, sigma_min, optimizer, learning_rate, weight_decay: as in `OpenES`.
+    """
+
+    parent_fraction: float = 0.5
+    sigma: float | Array = 0.1
+    optimizer: Any = static(default=optax.sgd)
+    learning_rate: float = 0.05
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(
+            parent_fraction=checks.real("parent_fraction", self.parent_fraction, above=0, maximum=1)
+        )
+
+    def tell(self, state: GradientState, population: Array, scores: Scores) -> GradientState:
+        """Algorithm 2, steps 6 and 7."""
+        delta = pair_noise(population, state.sigma)
+        rewards = jnp.stack(random.pairs(scores.fitness))
+        b = jnp.maximum(jnp.round(self.parent_fraction * len(delta)), 1)
+        share = by_rank(rewards.max(axis=0), (jnp.arange(len(delta)) < b) / b, delta.dtype)
+
+        # Rewards that do not count must not set the scale, in which the others could round away.
+        rewards = jnp.where(share > 0, rewards, rewards.max())
+        rewards = operators.standardized(rewards.ravel()).reshape(2, -1).astype(delta.dtype)
+        variance = jnp.sum(share * (rewards - jnp.sum(share * rewards) / 2) ** 2) / 2
+        weights = share * (rewards[0] - rewards[1]) / jnp.where(variance > 0, variance, 1) ** 0.5
+        return self._ascend(state, dot(weights, delta) * (state.sigma / state.sigma.mean()))

@@ -1,0 +1,105 @@
+"""Covariance matrix adaptation, whatever the matrix's form.
+
+Equations are those of Hansen's tutorial (2016, arXiv 1604.00772). With C = A A^T, all of them are
+written in the coordinates of the noise `z`, where a step `y = A z` is `z` and C is the identity.
+So nothing is inverted, and no sum mixes the scales of an ill-conditioned C.
+"""
+
+import abc
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from evojax_lab.core.algebra import dot
+from evojax_lab.core.strategy import Scores
+from evojax_lab.strategies import adaptive
+from evojax_lab.strategies.adaptive import AdaptiveES, AdaptiveState, accumulate
+from evojax_lab.strategies.operators.ranks import by_rank
+
+
+class Rates(NamedTuple):
+    """The constants of table 1."""
+
+    weights: np.ndarray  # [2, pop]: the positive ones and the negative ones, by rank
+    c_sigma: float
+    d_sigma: float
+    c_c: float
+    c_1: float
+    c_mu: float
+
+    @classmethod
+    def of(cls, dim: int, members: int, *, active: bool, speedup: float = 1.0) -> "Rates":
+        raw = math.log((members + 1) / 2) - np.log(np.arange(1, members + 1))  # (49)
+        good, bad = np.maximum(raw, 0), np.maximum(-raw, 0)
+        good, bad = good / good.sum(), bad / bad.sum()
+        mu_eff, mu_eff_bad = float(1 / (good @ good)), float(1 / (bad @ bad))
+        c_sigma, c_c, c_1 = adaptive.path_rates(dim, mu_eff)
+        d_sigma = 1 + 2 * max(0, math.sqrt((mu_eff - 1) / (dim + 1)) - 1) + c_sigma  # (55)
+        c_mu = 2 * (1 / 4 + mu_eff + 1 / mu_eff - 2) / ((dim + 2) ** 2 + mu_eff)  # (58)
+        c_1, c_mu = speedup * c_1, min(1 - speedup * c_1, speedup * c_mu)
+        alpha = min(  # (50) to (52)
+            1 + c_1 / c_mu, 1 + 2 * mu_eff_bad / (mu_eff + 2), (1 - c_1 - c_mu) / (dim * c_mu)
+        )
+        return cls(np.stack([good, -alpha * active * bad]), c_sigma, d_sigma, c_c, c_1, c_mu)
+
+
+class Model(NamedTuple):
+    generation: Array
+    p_sigma: Array  # [dim]
+    p_c: Array  # [dim]
+    covariance: Any
+
+
+class Update(NamedTuple):
+    """`C <- decay C + sum_i weights_i rows_i rows_i^T`."""
+
+    decay: Array
+    weights: Array  # [pop + 1]
+    rows: Array  # [pop + 1, dim]
+
+
+class CMA(AdaptiveES):
+    """A subclass holds the covariance, and applies each generation's `Update` to it."""
+
+    active: bool = True
+
+    def tell(self, state: AdaptiveState, population: Array, scores: Scores) -> AdaptiveState:
+        z = self._noise(state)
+        members, dim = z.shape
+        rates, model = self._rates(dim, members), state.model
+        _, c_sigma, d_sigma, c_c, c_1, c_mu = rates
+        good, bad = by_rank(scores.fitness, rates.weights, z.dtype)
+        mean = state.mean + dot(good, population - state.mean)  # (42)
+
+        # This is sqrt(mu_eff) <z>, for the weights as ties have left them.
+        step = dot(good, z) / jnp.linalg.norm(good)
+        p_sigma = accumulate(model.p_sigma, c_sigma, step)  # (43)
+        length = jnp.linalg.norm(p_sigma) / adaptive.expected_norm(dim)
+        sigma = state.sigma * jnp.exp(jnp.minimum(c_sigma / d_sigma * (length - 1), 1))  # (44)
+
+        generation = model.generation + 1
+        warm_up = 1 - (1 - c_sigma) ** (2 * generation.astype(z.dtype))
+        h_sigma = length < (1.4 + 2 / (dim + 1)) * jnp.sqrt(warm_up)
+        p_c = accumulate(model.p_c, c_c, h_sigma * step)  # (45)
+        weights = good + bad * dim / jnp.maximum(jnp.sum(z**2, axis=1), 1e-12)  # (46)
+        decay = 1 - c_1 - c_mu * float(rates.weights.sum())
+        update = Update(  # (47)
+            jnp.where(h_sigma, decay, decay + c_1 * c_c * (2 - c_c)).astype(z.dtype),
+            jnp.append(c_mu * weights, c_1),
+            jnp.concatenate([z, p_c[None]]),
+        )
+        stretch, model = self._adapt(Model(generation, p_sigma, p_c, model.covariance), update)
+        return adaptive.moved(state, mean, sigma * stretch, model)
+
+    def _model(self, key: Array, x0: Array) -> Model:
+        return Model(jnp.int32(0), jnp.zeros_like(x0), jnp.zeros_like(x0), None)
+
+    @abc.abstractmethod
+    def _rates(self, dim: int, members: int) -> Rates: ...
+
+    @abc.abstractmethod
+    def _adapt(self, model: Model, update: Update) -> tuple[Array | float, Model]:
+        """Return each sigma's factor `[dim]`, and the model in the new coordinates."""

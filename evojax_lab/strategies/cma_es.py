@@ -1,0 +1,93 @@
+"""CMA-ES with a full covariance matrix, kept as a Cholesky factor (Krause et al. 2016)."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
+
+from evojax_lab.core import devices
+from evojax_lab.core.algebra import dot
+from evojax_lab.core.space import Space
+from evojax_lab.strategies import adaptive
+from evojax_lab.strategies.adaptive import AdaptiveState
+from evojax_lab.strategies.cma import CMA, Model, Rates, Update
+
+_MAX_DIM = 2**15
+_MATRICES = 8  # The state's two, before a block and after it, and those of a refresh.
+
+
+class Covariance(NamedTuple):
+    """`C = S factor pending factor^T S`, where `S` is the diagonal matrix of the sigmas."""
+
+    factor: Array  # [dim, dim], lower triangular, with rows of length 1; it shapes the noise
+    # Near the identity: what was learnt since the last refresh. It is flat, or XLA would transpose
+    # it in every generation, to suit LAPACK.
+    pending: Array  # [dim * dim]
+    age: Array  # generations since then
+
+
+class CMAES(CMA):
+    """Learns the step size and the full covariance of its noise.
+
+    Attributes:
+        pop_size: members in a generation; by default `4 + floor(3 ln dim)`.
+        sigma: the first scale of the noise, about a quarter of the range that may hold the
+            optimum; a number, or one for each parameter.
+        active: whether the worst members shrink the variance along their steps.
+    """
+
+    def init(self, key: Array, space: Space) -> AdaptiveState:
+        what = f"CMAES with {space.dim:,} parameters"
+        size = _MATRICES * space.dim**2 * space.x0.itemsize
+        fix = "Use SepCMAES or CRFMNES, whose memory is linear in the dimension."
+        if space.dim > _MAX_DIM:
+            raise ValueError(
+                f"{what} needs {size / 2**30:,.1f} GiB, and takes at most {_MAX_DIM:,}. {fix}"
+            )
+        devices.require_memory(what, size, fix)
+        return super().init(key, space)
+
+    def ask(self, state: AdaptiveState) -> tuple[Array, AdaptiveState]:
+        dim = len(state.mean)
+        # A refresh takes cubic time, so it waits until C has changed by some percent. That takes
+        # 2 / (dim (c_1 + c_mu)) generations, which is about the second term.
+        gap = max(min(dim // 10, 4 * dim // self._members(dim)), 1)
+        # Unlike a `cond`, a loop leaves the matrices in place, and stays lazy under `vmap`.
+        state = lax.while_loop(lambda x: x.model.covariance.age >= gap, _refresh, state)
+        return super().ask(state)
+
+    def _model(self, key: Array, x0: Array) -> Model:
+        identity = jnp.eye(len(x0), dtype=x0.dtype)
+        covariance = Covariance(identity, identity.ravel(), age=jnp.int32(0))
+        return super()._model(key, x0)._replace(covariance=covariance)
+
+    def _rates(self, dim: int, members: int) -> Rates:
+        return Rates.of(dim, members, active=self.active)
+
+    def _shaped(self, model: Model, z: Array) -> Array:
+        return dot(z, model.covariance.factor.T)
+
+    def _adapt(self, model: Model, update: Update) -> tuple[Array | float, Model]:
+        decay, weights, rows = update
+        factor, pending, age = model.covariance
+        pending = decay * pending + dot(rows.T, weights[:, None] * rows).ravel()
+        return 1.0, model._replace(covariance=Covariance(factor, pending, age + 1))
+
+
+def _refresh(state: AdaptiveState) -> AdaptiveState:
+    """Move the pending change into the factor and the sigmas. C stays what it is."""
+    factor, pending, _ = state.model.covariance
+    identity = jnp.eye(len(factor), dtype=factor.dtype)
+    root = lax.linalg.cholesky(pending.reshape(factor.shape).T, symmetrize_input=False)
+    # Negative weights keep C positive definite for sure over one generation, but not over several.
+    root = jnp.where(jnp.isfinite(root[-1, -1]), root, identity)
+    factor = dot(factor, root)
+    stretch = jnp.linalg.norm(factor, axis=1)
+    factor /= stretch[:, None]
+    factor = jnp.where(identity > 0, jnp.maximum(factor, jnp.finfo(factor.dtype).eps), factor)
+    model = state.model._replace(
+        p_c=solve_triangular(root, state.model.p_c, lower=True),
+        covariance=Covariance(factor, identity.ravel(), age=jnp.int32(0)),
+    )
+    return adaptive.moved(state, state.mean, state.sigma * stretch, model)

@@ -1,0 +1,27 @@
+"""Optimisers that optax lacks."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+
+def clipup(
+    learning_rate: Any, *, momentum: float = 0.9, max_speed: float | None = None
+) -> optax.GradientTransformation:
+    """Return ClipUp (Toklu et al. 2020): momentum on unit gradients, under a speed limit.
+
+    `learning_rate` is the length that a gradient adds to the velocity, and `max_speed`, by default
+    twice that, is the longest step.
+    """
+    limit = 2 * learning_rate if max_speed is None else max_speed
+
+    def update(gradient: Any, velocity: Any, params: Any = None) -> tuple[Any, Any]:
+        length = optax.tree.norm(gradient)
+        push = learning_rate / jnp.where(length > 0, length, 1)
+        velocity = jax.tree.map(lambda v, g: momentum * v - push * g, velocity, gradient)
+        velocity = optax.tree.scale(jnp.minimum(1, limit / optax.tree.norm(velocity)), velocity)
+        return velocity, velocity
+
+    return optax.GradientTransformation(optax.tree.zeros_like, update)

@@ -1,0 +1,34 @@
+"""Ranks, in which tied members share what their places are worth."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+def count_rivals(fitness: Array) -> tuple[Array, Array]:
+    """Return how many members are worse than each, and how many better; both `[pop]`."""
+    n = len(fitness)
+    if n <= 512:  # Comparing all pairs beats a sort, to run and to compile.
+        return (
+            jnp.sum(fitness[:, None] > fitness, axis=1, dtype=jnp.int32),
+            jnp.sum(fitness[:, None] < fitness, axis=1, dtype=jnp.int32),
+        )
+    ordered = jnp.sort(fitness)
+    below = jnp.searchsorted(ordered, fitness, side="left")
+    return below, n - jnp.searchsorted(ordered, fitness, side="right")
+
+
+def by_rank(fitness: Array, weights: np.ndarray | Array, dtype: np.dtype) -> Array:
+    """Hand out `weights` `[..., pop]`, the first to the fittest member. Their sum is kept."""
+    below, above = count_rivals(fitness)
+    end = len(fitness) - below
+    xp = jnp if isinstance(weights, Array) else np
+    totals = xp.cumulative_sum(weights, axis=-1, include_initial=True)
+    totals = jnp.asarray(totals, dtype)
+    return (totals[..., end] - totals[..., above]) / (end - above).astype(dtype)
+
+
+def log_weights(pop_size: int) -> np.ndarray:
+    """Return the weights of natural evolution strategies (Wierstra et al. 2014): they sum to 1."""
+    weights = np.maximum(np.log(pop_size / 2 + 1) - np.log(np.arange(1, pop_size + 1)), 0)
+    return weights / weights.sum()

@@ -1,0 +1,25 @@
+"""Separable CMA-ES (Ros and Hansen 2008)."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from evojax_lab.core.algebra import dot
+from evojax_lab.strategies.cma import CMA, Model, Rates, Update
+
+
+class SepCMAES(CMA):
+    """CMA-ES with a diagonal covariance, which is learnt `(dim + 2) / 3` times as fast.
+
+    Attributes:
+        pop_size: members in a generation; by default `4 + floor(3 ln dim)`.
+        sigma: the first scale of the noise; a number, or one for each parameter.
+        active: whether the worst members shrink the variance along their steps.
+    """
+
+    def _rates(self, dim: int, members: int) -> Rates:
+        return Rates.of(dim, members, active=self.active, speedup=(dim + 2) / 3)
+
+    def _adapt(self, model: Model, update: Update) -> tuple[Array, Model]:
+        variance = update.decay + dot(update.weights, update.rows**2)
+        stretch = jnp.sqrt(jnp.maximum(variance, jnp.finfo(variance.dtype).eps))
+        return stretch, model._replace(p_c=model.p_c / stretch)
