@@ -1,4 +1,4 @@
-"""Time one workload for one library in this process, and print the figures as JSON."""
+"""Time workloads for one library in this process, and print the figures as JSON."""
 
 import json
 import resource
@@ -7,6 +7,7 @@ import sys
 import time
 
 import jax
+import strategies
 import workloads
 
 import evojax_lab as el
@@ -15,8 +16,6 @@ SECONDS = 3  # of repeated calls, after the first
 
 
 def measure(name, library, seed):
-    if library != "evosax":  # Plain evosax keeps JAX's default: one device, with a thread pool.
-        el.use_all_cores()
     compiling = []
     jax.monitoring.register_event_duration_secs_listener(
         lambda event, seconds, **_: (
@@ -27,7 +26,7 @@ def measure(name, library, seed):
     if name == "solve":
         check = float(workloads.solve(library, seed=seed)())
     else:
-        workload, units = workloads.WORKLOADS[name]
+        workload, units = (workloads.WORKLOADS | strategies.WORKLOADS)[name]
         work = workload(library)
         check = float(work())
         while sum(times) * units < SECONDS:
@@ -44,4 +43,7 @@ def measure(name, library, seed):
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure(sys.argv[1], sys.argv[2], int(sys.argv[3]))))
+    library, seed, *names = sys.argv[1:]
+    if library != "evosax":  # Plain evosax keeps JAX's default: one device, with a thread pool.
+        el.use_all_cores()
+    print(json.dumps([measure(name, library, int(seed)) for name in names]))

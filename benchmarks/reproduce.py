@@ -8,25 +8,18 @@ import tempfile
 from functools import partial
 from typing import Annotated
 
+import bbob
+import choosing
+import functions
 import gymnasium
 import jax
 import numpy as np
 import typer
+from seeds import runs, spread
 
 import evojax_lab as el
 
 SOLVED = 475
-
-
-def runs(recipe, seeds, strategy=None, **changes):
-    options = recipe.options | changes | {"show_progress": False}
-    return [
-        el.evolve(strategy or recipe.strategy, recipe.problem, seed=s, **options) for s in seeds
-    ]
-
-
-def spread(values):
-    return f"median {np.median(values):.4g} ({np.min(values):.4g} to {np.max(values):.4g})"
 
 
 def regression(first):
@@ -106,6 +99,11 @@ CHECKS = {
     "cartpole": partial(cartpole, "cartpole"),
     "cartpole-openes": partial(cartpole, "cartpole-openes"),
     "cartpole-novelty": cartpole_novelty,
+    "rastrigin": functions.rastrigin,
+    "rastrigin-global": functions.rastrigin_global,
+    "pycma": functions.beside_pycma,
+    "bbob": bbob.compare,
+    "choosing": choosing.table,
 }
 
 

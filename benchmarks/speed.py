@@ -1,4 +1,4 @@
-"""Speed beside evosax, on the same work: `python benchmarks/speed.py [NAME...]`.
+"""Speed beside evosax and pycma, on the same work: `python benchmarks/speed.py [NAME...]`.
 
 Every figure is the median over rounds of fresh processes, in which the libraries take turns.
 """
@@ -11,34 +11,47 @@ import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 from importlib.metadata import version
 from typing import Annotated
 
+import strategies
 import typer
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-LIBRARIES = {"ours": "evojax_lab", "evosax": "evosax", "sharded": "evosax, sharded by hand"}
+LABELS = {
+    "ours": "evojax_lab",
+    "evosax": "evosax",
+    "sharded": "evosax, sharded by hand",
+    "pycma": "pycma",
+    "pycma-serial": "pycma, one BLAS thread",
+}
+EVOSAX, PYCMA = ["ours", "evosax", "sharded"], ["ours", "evosax", "pycma", "pycma-serial"]
 COMPARED = {
-    "random": "Score 1,024 CartPole members, N(0,1) weights",
-    "full": "The same, every episode 500 steps",
-    "openes": "OpenES generation, 256 x 100,000",
-    "solve": "New process to CartPole validated at 475",
+    "random": ("Score 1,024 CartPole members, N(0,1) weights", EVOSAX),
+    "full": ("The same, every episode 500 steps", EVOSAX),
+    "openes": ("OpenES generation, 256 x 100,000", EVOSAX),
+    "solve": ("New process to CartPole validated at 475", EVOSAX),
+    "cmaes-100": ("CMAES generation, 100 members in 100-D", PYCMA),
+    "cmaes-1000": ("CMAES generation, 24 members in 1,000-D", PYCMA),
 }
 SCALING = {"": "1,024", "-10k": "10,240", "-100k": "102,400"}
+COLUMNS = "time", "ratio", "compile", "peak memory", "check"
 
 
-def in_new_process(name, library, seed):
+def in_new_process(names, library, seed):
     script = pathlib.Path(__file__).with_name("measure.py")
     began = time.perf_counter()
-    output = subprocess.check_output([sys.executable, script, name, library, str(seed)], text=True)
-    figures = json.loads(output.splitlines()[-1])
-    return figures | {"seconds": figures["seconds"] or time.perf_counter() - began}
+    command = [sys.executable, script, library, str(seed), *names]
+    rows = json.loads(subprocess.check_output(command, text=True).splitlines()[-1])
+    return [row | {"seconds": row["seconds"] or time.perf_counter() - began} for row in rows]
 
 
 def medians(jobs, rounds):
-    runs = [[in_new_process(*job, seed) for job in jobs] for seed in range(rounds)]
+    """Return the figures of each workload of each job, which is `(workloads, library)`."""
+    runs = [[row for job in jobs for row in in_new_process(*job, seed)] for seed in range(rounds)]
     return [
         {key: statistics.median(run[key] for run in same) for key in same[0]}
         for same in zip(*runs, strict=True)
@@ -48,7 +61,7 @@ def medians(jobs, rounds):
 def cells(figures, reference):
     seconds = figures["seconds"]
     return (
-        f"{seconds:.1f} s" if seconds >= 2 else f"{1000 * seconds:.1f} ms",
+        f"{seconds:.3g} s" if seconds >= 0.999 else f"{1000 * seconds:.3g} ms",
         f"{seconds / reference['seconds']:.1f}x",
         f"{figures['compile']:.1f} s",
         f"{figures['peak'] / 2**30:.2f} GiB",
@@ -56,29 +69,54 @@ def cells(figures, reference):
     )
 
 
+def compared(name, rounds):
+    title, libraries = COMPARED[name]
+    table = Table(title, *COLUMNS, box=box.MARKDOWN)
+    rows = medians([([name], library) for library in libraries], rounds)
+    for library, figures in zip(libraries, rows, strict=True):
+        table.add_row(LABELS[library], *cells(figures, rows[0]))
+    return table
+
+
+def scaling(rounds):
+    table = Table("Members, against the row above", *COLUMNS, box=box.MARKDOWN)
+    for kind in ("random", "full"):
+        rows = medians([([kind + size], "ours") for size in SCALING], rounds)
+        for label, row, above in zip(SCALING.values(), rows, rows[:1] + rows, strict=False):
+            table.add_row(f"{label}, {kind}", *cells(row, above))
+    return table
+
+
+def counterparts(rounds):
+    columns = "evojax_lab", "evosax", "ratio", "our compile", "its compile"
+    table = Table("A generation, members x dimensions", *columns, box=box.MARKDOWN)
+    names = list(strategies.COUNTERPART_WORKLOADS)
+    rows = medians([(names, "ours"), (names, "evosax")], rounds)
+    for name, ours, theirs in zip(names, rows, rows[len(names) :], strict=False):
+        (own_time, _, own_compile, *_), (time, ratio, compiling, *_) = (
+            cells(ours, ours),
+            cells(theirs, ours),
+        )
+        table.add_row(name, own_time, time, ratio, own_compile, compiling)
+    return table
+
+
+TABLES = {name: partial(compared, name) for name in COMPARED} | {
+    "scaling": scaling,
+    "strategies": counterparts,
+}
+
+
 def main(names: Annotated[list[str] | None, typer.Argument()] = None, rounds: int = 3):
-    """Run some of: random, full, openes, solve, scaling."""
-    known = [*COMPARED, "scaling"]
-    if unknown := set(names or []) - set(known):
-        raise typer.BadParameter(f"{sorted(unknown)}; choose from {known}")
+    """Run some of: random, full, openes, solve, cmaes-100, cmaes-1000, scaling, strategies."""
+    if unknown := set(names or []) - set(TABLES):
+        raise typer.BadParameter(f"{sorted(unknown)}; choose from {list(TABLES)}")
     console = Console(width=150)
-    packages = ", ".join(f"{name} {version(name)}" for name in ("jax", "gymnax", "evosax"))
+    packages = ", ".join(f"{name} {version(name)}" for name in ("jax", "gymnax", "evosax", "cma"))
     machine = f"{os.cpu_count()} cores, {platform.machine()}"
     console.print(f"{machine}, Python {platform.python_version()}, {packages}")
-    for name in names or known:
-        columns = "time", "ratio", "compile", "peak memory", "check"
-        if name in COMPARED:
-            table = Table(COMPARED[name], *columns, box=box.MARKDOWN)
-            rows = medians([(name, library) for library in LIBRARIES], rounds)
-            for label, figures in zip(LIBRARIES.values(), rows, strict=True):
-                table.add_row(label, *cells(figures, rows[0]))
-        else:
-            table = Table("Members, against the row above", *columns, box=box.MARKDOWN)
-            for kind in ("random", "full"):
-                rows = medians([(kind + size, "ours") for size in SCALING], rounds)
-                for label, row, above in zip(SCALING.values(), rows, rows[:1] + rows, strict=False):
-                    table.add_row(f"{label}, {kind}", *cells(row, above))
-        console.print(table)
+    for name in names or TABLES:
+        console.print(TABLES[name](rounds))
 
 
 if __name__ == "__main__":

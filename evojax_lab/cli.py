@@ -28,7 +28,7 @@ app = typer.Typer(
 def list_recipes() -> None:
     """List the recipes."""
     for name, summary in el.experiments.summaries().items():
-        typer.echo(f"{name:18}{summary}")
+        typer.echo(f"{name:21}{summary}")
 
 
 @app.command()

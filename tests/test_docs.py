@@ -8,13 +8,15 @@ import pytest
 ROOT = pathlib.Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["running.md", "strategies.md", "problems.md"])
+@pytest.mark.parametrize(
+    "page", ["running.md", "strategies.md", "problems.md", "host.md", "choosing.md"]
+)
 def test_the_manuals_code_runs_and_its_assertions_hold(page):
     blocks = re.findall(
         r"```python\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL
     )
     assert blocks
-    exec("\n".join(blocks), {"__name__": __name__})
+    exec("\n".join(blocks), {"__name__": "__main__"})
 
 
 def test_the_notebook_runs_with_a_progress_bar_and_pictures():

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from evojax_lab.core import checks
-from evojax_lab.experiments import cartpole, supervised
+from evojax_lab.experiments import cartpole, rastrigin, supervised
 from evojax_lab.experiments.recipe import Recipe
 
 __all__ = ["Recipe", "get", "summaries"]
@@ -15,6 +15,12 @@ _RECIPES: dict[str, Callable[..., Recipe]] = {
     "cartpole": cartpole.ga,
     "cartpole-openes": cartpole.open_es,
     "cartpole-novelty": cartpole.novelty,
+    "rastrigin-cmaes": rastrigin.cma_es,
+    "rastrigin-pgpe": rastrigin.pgpe,
+    "rastrigin-openes": rastrigin.open_es,
+    "rastrigin-ga": rastrigin.ga,
+    "rastrigin-simple-es": rastrigin.simple_es,
+    "rastrigin-global": rastrigin.annealed,
 }
 
 

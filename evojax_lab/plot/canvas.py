@@ -2,7 +2,7 @@
 
 import pathlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -47,8 +47,26 @@ def moving(draw: Callable[[Axes, T], None], frames: Sequence[T], path: Path | No
     return figure
 
 
+def frames(shown: Any) -> Sequence[Any]:
+    """Return what is shown as a list that is not empty."""
+    if isinstance(shown, Sequence) and not shown:
+        raise ValueError("There are no frames. Collect them with evolve(callback=frames.append).")
+    return shown if isinstance(shown, Sequence) else [shown]
+
+
+def padded(values: np.ndarray) -> tuple[float, float]:
+    """Return an axis's limits, with a margin around the values."""
+    low, high = float(values.min()), float(values.max())
+    margin = 0.15 * (high - low) or 1
+    return low - margin, high + margin
+
+
+def is_gif(path: Path | None) -> bool:
+    return path is not None and pathlib.Path(path).suffix.lower() == ".gif"
+
+
 def gif_path(path: Path | None) -> Path:
-    if path is None or pathlib.Path(path).suffix.lower() != ".gif":
+    if path is None or not is_gif(path):
         raise ValueError(f"An animation needs a path that ends in .gif, got {path!r}.")
     return path
 

@@ -48,7 +48,7 @@ def fit(
         axes.plot(
             grid, _predict(problem, solution, grid), "C1", linewidth=2, label="winner", zorder=4
         )
-        axes.set(xlabel="x", ylabel="y", ylim=_padded(y))
+        axes.set(xlabel="x", ylabel="y", ylim=canvas.padded(y))
         axes.legend(loc="upper left")
 
     return _show(draw, shown, path)
@@ -63,7 +63,9 @@ def boundary(
     """
     x, y = _data(problem, "boundary", features=2)
     labels = y if y.ndim == 1 else y.argmax(axis=1)
-    us, vs = np.meshgrid(*(np.linspace(*_padded(column), 200, dtype=np.float32) for column in x.T))
+    us, vs = np.meshgrid(
+        *(np.linspace(*canvas.padded(column), 200, dtype=np.float32) for column in x.T)
+    )
     grid = np.stack([us.ravel(), vs.ravel()], axis=1)
     colors: dict[str, Any] = {"vmin": min(labels.min(), 0), "vmax": max(labels.max(), 1)}
     colors["cmap"] = "coolwarm" if labels.max() <= 1 else "turbo"
@@ -89,9 +91,7 @@ def _show(
 
     if not isinstance(shown, Sequence):
         return canvas.still(lambda axes: titled(axes, shown), path)
-    if not shown:
-        raise ValueError("There are no frames. Collect them with evolve(callback=frames.append).")
-    return canvas.moving(titled, shown, path)
+    return canvas.moving(titled, canvas.frames(shown), path)
 
 
 def _data(problem: SupervisedProblem, name: str, features: int) -> tuple[np.ndarray, np.ndarray]:
@@ -114,9 +114,3 @@ def _predict(problem: SupervisedProblem, solution: Solution, grid: np.ndarray) -
     if outputs.ndim > 1:
         return outputs.argmax(axis=1)
     return jax.nn.sigmoid(outputs) if problem.loss == "binary_cross_entropy" else outputs
-
-
-def _padded(values: np.ndarray) -> tuple[float, float]:
-    low, high = float(values.min()), float(values.max())
-    margin = 0.15 * (high - low) or 1
-    return low - margin, high + margin

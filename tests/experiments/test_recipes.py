@@ -4,6 +4,7 @@ import json
 import sys
 
 import gymnasium
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,6 +13,13 @@ from typer.testing import CliRunner
 
 import evojax_lab as el
 from evojax_lab.cli import app
+
+
+@pytest.fixture(autouse=True)
+def optimised():
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 def runs(recipe, seeds, **changes):
@@ -48,6 +56,20 @@ def test_open_es_solves_cartpole_and_compiles_once(compilations):
         results = runs(el.experiments.get("cartpole-openes"), 3)
     assert compiled == []
     assert min(run.value for run in results) >= 475
+
+
+def test_rastrigin_global_finds_the_optimum():
+    (result,) = runs(el.experiments.get("rastrigin-global"), 1)
+    assert result.value < 0.01 and result.evaluations == 404_000
+    np.testing.assert_allclose(result.solution.params, 10, atol=0.01)
+
+
+@pytest.mark.parametrize("name", ["cmaes", "pgpe", "openes", "ga", "simple-es"])
+def test_the_classic_rastrigin_recipes_share_their_setting(name):
+    recipe = el.experiments.get(f"rastrigin-{name}")
+    assert (recipe.strategy.pop_size, recipe.strategy.sigma) == (101, 0.5)
+    assert recipe.options == {"generations": 4000}
+    assert recipe.problem.fn(np.stack([recipe.problem.x0, np.full(100, 10)])).tolist() == [1e4, 0]
 
 
 def test_the_demo_writes_an_agent_that_plays_in_gymnasium(tmp_path):

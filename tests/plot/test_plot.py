@@ -97,3 +97,26 @@ def test_no_empty_picture_is_written(tmp_path):
     with pytest.raises(ValueError, match="cannot be drawn"):
         episode("Reacher-misc", tmp_path / "e.gif")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_landscape_shows_the_search_still_and_moving(tmp_path):
+    problem = el.HostProblem(np.sum, [1, 1], direction="minimize", bounds=([0, -1], [2, None]))
+    frames = []
+    result = el.evolve(el.SimpleES(pop_size=8), problem, generations=30, callback=frames.append)
+    axes = el.plot.landscape(problem, frames, tmp_path / "still.png").axes[0]
+    _, population, winner = axes.collections
+    assert axes.get_xlim() == (0, 2) and axes.get_ylim()[0] == -1
+    assert len(population.get_offsets()) == 8 and (population.get_offsets() >= [0, -1]).all()
+    np.testing.assert_allclose(winner.get_offsets()[0], result.solution.params)
+    assert axes.lines[0].get_xydata()[0].tolist() == [1, 1]
+    with Image.open(tmp_path / "still.png") as picture:
+        grey = np.asarray(picture.convert("L"))
+    assert grey[380, 200] > grey[60, 700] + 100  # The low corner is the light one.
+
+    el.plot.landscape(problem, frames, tmp_path / "moving.gif")
+    with Image.open(tmp_path / "moving.gif") as gif:
+        assert gif.n_frames == 3
+    with pytest.raises(ValueError, match="limits must be"):
+        el.plot.landscape(problem, result, limits=(0, 1))
+    with pytest.raises(ValueError, match="needs 2 parameters"):
+        el.plot.landscape(el.HostProblem(np.sum, [0, 0, 0], direction="minimize"), result)

@@ -1,0 +1,24 @@
+"""Running a recipe over seeds, and summing up what came out."""
+
+import numpy as np
+
+import evojax_lab as el
+
+
+def runs(recipe, seeds, strategy=None, **changes):
+    options = recipe.options | changes | {"show_progress": False}
+    return [
+        el.evolve(strategy or recipe.strategy, recipe.problem, seed=s, **options) for s in seeds
+    ]
+
+
+def spread(values):
+    return f"median {np.median(values):.4g} ({np.min(values):.4g} to {np.max(values):.4g})"
+
+
+def placed(fn, x0, seed, *, reach, rotated=True, **options):
+    """Return a problem whose optimum is drawn from `[-reach, reach]` on each axis."""
+    shift = np.random.default_rng([seed, 1]).uniform(-reach, reach, len(x0))
+    rotation = el.functions.random_rotation(len(x0), seed) if rotated else None
+    moved = el.functions.transform(fn, shift=shift, rotation=rotation)
+    return el.FunctionProblem(moved, x0, direction="minimize", **options)

@@ -1,0 +1,113 @@
+"""A search over the landscape of a problem with two parameters."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from evojax_lab.core import checks
+from evojax_lab.core.problem import Problem
+from evojax_lab.core.random import Stream, as_key, stream_key
+from evojax_lab.engine.evaluator import Evaluator
+from evojax_lab.engine.result import Result, next_genomes
+from evojax_lab.engine.storage import Path
+from evojax_lab.plot import canvas
+from evojax_lab.problems.host import HostProblem
+
+_LEVELS = 24
+_MAX_POINTS = 2000
+
+
+def landscape(
+    problem: Problem,
+    shown: Result | Sequence[Result],
+    path: Path | None = None,
+    *,
+    limits: Any = None,
+    resolution: int | None = None,
+) -> Figure:
+    """Plot a result's population and winner over the problem's values; lighter is better.
+
+    A list of results, as `callback=frames.append` collects, shows the path of the search too. It
+    makes a GIF if `path` ends in `.gif`.
+
+    Args:
+        limits: `((x_low, x_high), (y_low, y_high))`. By default the bounds, or else what holds the
+            start and the search.
+        resolution: grid points along each axis: 200, or 30 for a `HostProblem`.
+    """
+    results = canvas.frames(shown)
+    for result in results:
+        checks.instance("What is shown", result, Result, "what evolve returns")
+    evaluator = Evaluator(problem)
+    task = evaluator._task
+    if task.layout.dim != 2 or len(task.signs) != 1:
+        raise ValueError(
+            f"plot.landscape needs 2 parameters and 1 objective, got {task.layout.dim} and "
+            f"{len(task.signs)}. Wrap the function so that it holds the others fixed."
+        )
+    default = 30 if isinstance(problem, HostProblem) else 200
+    size = (
+        default
+        if resolution is None
+        else checks.count("resolution", resolution, minimum=2, maximum=2000)
+    )
+
+    results = [results[i] for i in canvas.spaced(len(results))]
+    winners = [task.genomes(x.solution.params, "The result")[0] for x in results]
+    populations = [np.asarray(task.inside(next_genomes(x)[:_MAX_POINTS])) for x in results]
+    centers = [np.asarray(task.inside(np.asarray(x.strategy.recommend(x.state)))) for x in results]
+    trail = np.array([evaluator.space.x0, *centers])
+    view = _view(limits, task.box, np.concatenate([trail, winners, *populations]))
+
+    xs, ys = np.meshgrid(*(np.linspace(low, high, size) for low, high in view))
+    grid = np.stack([xs.ravel(), ys.ravel()], axis=1)
+    key = as_key(stream_key(0, Stream.EVALUATE))
+    fitness = np.asarray(evaluator(key, grid, results[-1].stats).fitness, float)
+    is_shown = np.isfinite(fitness)
+    if task.box is not None:
+        lower, upper = np.asarray(task.box)
+        is_shown &= ((grid >= lower) & (grid <= upper)).all(axis=1)
+    # Colours follow ranks, which show a narrow valley as well as a bowl.
+    ranks = np.searchsorted(np.sort(fitness[is_shown]), fitness) / max(is_shown.sum(), 1)
+    shades = np.ma.array(ranks, mask=~is_shown).reshape(xs.shape)
+
+    def draw(axes: Axes, i: int) -> None:
+        axes.contourf(xs, ys, shades, levels=np.linspace(0, 1, _LEVELS), cmap="Blues_r")
+        if len(results) > 1:
+            axes.plot(*trail[: i + 2].T, color="C1", linewidth=1.2, label="path")
+        dots: dict[str, Any] = {"edgecolors": "white", "linewidths": 0.5, "zorder": 3}
+        axes.scatter(
+            populations[i][:, 0],
+            populations[i][:, 1],
+            s=16,
+            color="0.1",
+            label="population",
+            **dots,
+        )
+        axes.scatter(
+            winners[i][0], winners[i][1], s=160, marker="*", color="C3", label="winner", **dots
+        )
+        axes.set(xlim=view[0], ylim=view[1], xlabel="x[0]", ylabel="x[1]")
+        axes.set_title(f"generation {results[i].generations}, value {results[i].value:.4g}")
+        axes.legend(loc="upper left")
+
+    if canvas.is_gif(path):
+        return canvas.moving(draw, range(len(results)), path)
+    return canvas.still(lambda axes: draw(axes, len(results) - 1), path)
+
+
+def _view(limits: Any, box: Any, points: np.ndarray) -> np.ndarray:
+    """Return the limits of the two axes, `[2, 2]`."""
+    if limits is not None:
+        view = np.asarray(limits, float)
+        if view.shape != (2, 2) or not np.isfinite(view).all() or (view[:, 0] >= view[:, 1]).any():
+            raise ValueError(f"limits must be ((x_low, x_high), (y_low, y_high)), got {limits!r}.")
+        return view
+    view = np.array([canvas.padded(column) for column in points.T])
+    if box is None:
+        return view
+    walls = np.asarray(box, float).T
+    return np.where(np.isfinite(walls) & (walls[:, :1] < walls[:, 1:]), walls, view)
