@@ -9,7 +9,7 @@ import numpy as np
 
 import evojax_lab as el
 
-DIM, SIGMA, BUDGET, INSTANCES = 10, 2.0, 100_000, 5
+DIM, SIGMA, BUDGET, INSTANCES = 10, 2.0, 100_000, 4
 TARGETS = np.logspace(2, -5, 36)
 GROUPS = {
     "separable": range(5),
