@@ -1,5 +1,6 @@
 """The compiled part of a run: its start, and blocks of whole generations."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -64,12 +65,16 @@ def start(setup: Setup, members: Array | None, stats: Stats) -> Carry:
     return Carry(jnp.int32(0), state, stats, contest, jnp.int32(0), watch)
 
 
-def restart(setup: Setup, members: Array | None, stage: Array, sigma: Any) -> tuple[State, Any]:
-    """Return the state and the watch of a later stage, which starts from a point drawn anew."""
+def restart(
+    setup: Setup, stage: Array, members: Array | None, sigma: Any, is_drawn: Array
+) -> dict[str, Any]:
+    """Return the fields of the carry that a later stage begins anew."""
     key = as_key(setup.keys[Stream.PARAMS])
-    x0 = setup.task.space(key, members).sample(setup.key(Stream.PARAMS, stage), sigma)
-    space = setup.task.space(key, x0.astype(setup.task.layout.dtype)[None])
-    return setup.strategy.init(setup.key(Stream.STRATEGY, stage), space), stall.begin()
+    first = setup.task.space(key, members)
+    x0 = jnp.where(is_drawn, first.sample(setup.key(Stream.PARAMS, stage), sigma), first.x0)
+    space = setup.task.space(key, x0.astype(first.x0.dtype)[None])
+    state = setup.strategy.init(setup.key(Stream.STRATEGY, stage), space)
+    return {"state": state, "watch": stall.begin(), "failed_in_a_row": jnp.int32(0)}
 
 
 def advance(
@@ -159,7 +164,8 @@ def absorb(
     failed_in_a_row = jnp.where(successes > 0, 0, carry.failed_in_a_row + 1)
     watch = carry.watch
     if watch is not None:
-        wait = task.layout.dim / len(population)
+        # A search for novelty is not meant to improve the fitness, so it never waits in vain.
+        wait = math.inf if strategy._uses_behavior else task.layout.dim / len(population)
         watch = stall.observe(watch, scores.fitness[rows[0]], mean, strategy.converged(state), wait)
     return Carry(carry.generation + 1, state, stats, contest, failed_in_a_row, watch), entry
 

@@ -103,7 +103,7 @@ def evaluate(
             jax.random.key_data(_keys(root, indices)),
             evaluator._task.inside(genomes),
         )
-        values = hosted.repeat(evaluator._host, evaluator._task, key_data, inside)[:, 0]
+        values = hosted.repeat(evaluator._host, key_data, inside)[:, 0]
     return np.repeat(values, repeats // len(values), axis=0)
 
 

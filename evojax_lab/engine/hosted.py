@@ -13,7 +13,7 @@ from jax import Array
 
 from evojax_lab.core.problem import Evaluation
 from evojax_lab.core.random import Stream
-from evojax_lab.core.strategy import Scores, Strategy
+from evojax_lab.core.strategy import Scores, State, Strategy
 from evojax_lab.engine import block, winner
 from evojax_lab.engine.result import Result
 from evojax_lab.engine.run import Run
@@ -37,6 +37,9 @@ class HostRun(Run):
         # Values stay float64, whatever the genomes are: float32 cannot rank 1000 + 1e-5.
         return jax.enable_x64(True)
 
+    def _state(self) -> State:
+        return jax.tree.map(_narrowed, self._carry.state)
+
     def _block(self, carry: block.Carry, stop: int) -> tuple[block.Carry, block.Log]:
         proposal, genomes, key_data = self._call(_propose, self._setup, carry)
         scores = score(self._problem, self.task, seed_of(np.asarray(key_data)), genomes)
@@ -51,26 +54,35 @@ class HostRun(Run):
         is_taken = np.isfinite(np.asarray(field.fitness))
         genomes, twin = np.unique(np.asarray(field.genome)[is_taken], axis=0, return_inverse=True)
         values = np.full((len(key_data), len(is_taken)), np.nan)
-        values[:, is_taken] = repeat(self._problem, self.task, key_data, genomes)[:, twin]
+        values[:, is_taken] = repeat(self._problem, key_data, genomes)[:, twin]
         return carry._replace(contest=self._call(_judge, self.task, carry.contest, field, values))
 
 
 def score(problem: HostProblem, task: Task, seed: int, genomes: Any) -> Scores:
     """Return the float64 scores of `genomes` `[pop, dim]`, which lie inside the bounds."""
-    values, behavior, _ = _evaluate(problem, task, [seed], genomes)
+    values, behavior, _ = _evaluate(problem, [seed], genomes)
     fitness = task.flip(values)
     return Scores(np.where(np.isfinite(fitness), fitness, -np.inf), behavior)  # type: ignore[arg-type]
 
 
-def repeat(problem: HostProblem, task: Task, key_data: Any, genomes: Any) -> np.ndarray:
+def repeat(problem: HostProblem, key_data: Any, genomes: Any) -> np.ndarray:
     """Return the values `[keys, n]` of `n` genomes that lie inside the bounds."""
     seeds = [seed_of(data) for data in np.asarray(key_data)]
-    values = np.asarray(_evaluate(problem, task, seeds, genomes).value)
+    values = np.asarray(_evaluate(problem, seeds, genomes).value)
     return values.reshape(len(seeds), len(genomes), *values.shape[1:])
 
 
-def _evaluate(problem: HostProblem, task: Task, seeds: list[int], genomes: Any) -> Evaluation:
-    members = problem._members(task.layout.unflatten(np.asarray(genomes)))
+def _narrowed(leaf: Array) -> Any:
+    """Return a leaf of the state, such as a stored fitness, in a dtype of the caller's JAX."""
+    if leaf.dtype not in (np.float64, np.int64):
+        return leaf
+    dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
+    info = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+    return leaf if dtype == leaf.dtype else np.asarray(leaf).clip(info.min, info.max).astype(dtype)
+
+
+def _evaluate(problem: HostProblem, seeds: list[int], genomes: Any) -> Evaluation:
+    members = problem._members(genomes)
     return problem._score_jobs([(member, seed) for seed in seeds for member in members])
 
 

@@ -20,6 +20,7 @@ class Stage(NamedTuple):
     sigma_factor: float = 1.0
     is_large: bool = False
     max_evaluations: float = math.inf
+    is_drawn: bool = True  # whether its start is drawn anew, or is the run's own
     evaluations: int = 0  # what it spent, once it is over
 
 

@@ -12,7 +12,7 @@ from evojax_lab.core import checks
 from evojax_lab.core.devices import device_memory
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.random import Stream, stream_key
-from evojax_lab.core.strategy import Strategy
+from evojax_lab.core.strategy import State, Strategy
 from evojax_lab.engine import block, placement, restarts
 from evojax_lab.engine.history import History
 from evojax_lab.engine.restarts import IPOP, Stage
@@ -56,7 +56,7 @@ class Run:
             self._carry = self._call(block.start, self._setup, *given)
             pop_size = len(jax.eval_shape(type(strategy).ask, strategy, self._carry.state)[0])
         self.generation, self.evaluations, self._history = 0, 0, History()
-        self._schedule, self._stages = schedule, [Stage(pop_size)]
+        self._schedule, self._stages = schedule, [Stage(pop_size, is_drawn=False)]
         self._seed, self._first_strategy, self._first_members = seed, strategy, given[0]
 
     @property
@@ -75,6 +75,11 @@ class Run:
 
     @property
     def is_failing(self) -> bool:
+        """Whether nothing can be scored. A start that a restart drew may just be unlucky."""
+        return self._scores_nothing and not self._stages[-1].is_drawn
+
+    @property
+    def _scores_nothing(self) -> bool:
         return int(self._carry.failed_in_a_row) >= block.MAX_FAILED
 
     @property
@@ -105,6 +110,8 @@ class Run:
         stage = self._stages[-1]
         if self._schedule is None:
             return None
+        if self._scores_nothing:
+            return stage._replace(is_drawn=False, evaluations=0)
         if stage.evaluations < stage.max_evaluations and not self._carry.watch.is_stalled:
             return None
         layout = self.task.layout
@@ -119,8 +126,8 @@ class Run:
         with self._precision():
             setup = placement.replicate(self._setup.replace(strategy=strategy), self.task.mesh)
         number, sigma = np.int32(len(self._stages)), restarts.first_sigma(self._first_strategy)
-        state, watch = self._call(block.restart, setup, self._first_members, number, sigma)
-        self._carry = self._carry._replace(state=state, watch=watch)
+        start = self._first_members, sigma, np.bool(stage.is_drawn)
+        self._carry = self._carry._replace(**self._call(block.restart, setup, number, *start))
         self.strategy, self._setup = strategy, setup
         self._stages.append(stage)
 
@@ -137,9 +144,9 @@ class Run:
         incumbent = jax.tree.map(lambda x: np.asarray(x)[0], self._carry.contest.incumbent)
         fitness, failures = map(float, retest or (incumbent.fitness, self._carry.contest.failures))
         has_winner = math.isfinite(fitness) and math.isfinite(incumbent.fitness)
+        # Even if the run kept to one device, its state must fit what an Evaluator returns.
+        state, stats = placement.replicate((self._state(), self._carry.stats), self._mesh)
         with self._precision():
-            # Even if the run kept to one device, its state must fit what an Evaluator returns.
-            state, stats = placement.replicate((self._carry.state, self._carry.stats), self._mesh)
             archive = self.strategy.elites(self._carry.state)
         return Result(
             solution=Solution._of(self.task, incumbent.genome, incumbent.stats),
@@ -154,6 +161,9 @@ class Run:
             state=state,
             stats=stats,
         )
+
+    def _state(self) -> State:
+        return self._carry.state
 
     def _validate(self) -> None:
         if not self.is_validated:

@@ -34,8 +34,8 @@ def landscape(
     makes a GIF if `path` ends in `.gif`.
 
     Args:
-        limits: `((x_low, x_high), (y_low, y_high))`. By default the bounds, or else what holds the
-            start and the search.
+        limits: `((x_low, x_high), (y_low, y_high))`. By default the bounds, or else what holds
+            `x0` and the search.
         resolution: grid points along each axis: 200, or 30 for a `HostProblem`.
     """
     results = canvas.frames(shown)
@@ -59,8 +59,8 @@ def landscape(
     winners = [task.genomes(x.solution.params, "The result")[0] for x in results]
     populations = [np.asarray(task.inside(next_genomes(x)[:_MAX_POINTS])) for x in results]
     centers = [np.asarray(task.inside(np.asarray(x.strategy.recommend(x.state)))) for x in results]
-    trail = np.array([evaluator.space.x0, *centers])
-    view = _view(limits, task.box, np.concatenate([trail, winners, *populations]))
+    trail = np.array(centers)
+    view = _view(limits, task.box, np.vstack([evaluator.space.x0, trail, winners, *populations]))
 
     xs, ys = np.meshgrid(*(np.linspace(low, high, size) for low, high in view))
     grid = np.stack([xs.ravel(), ys.ravel()], axis=1)
@@ -77,7 +77,7 @@ def landscape(
     def draw(axes: Axes, i: int) -> None:
         axes.contourf(xs, ys, shades, levels=np.linspace(0, 1, _LEVELS), cmap="Blues_r")
         if len(results) > 1:
-            axes.plot(*trail[: i + 2].T, color="C1", linewidth=1.2, label="path")
+            axes.plot(*trail[: i + 1].T, color="C1", linewidth=1.2, label="path")
         dots: dict[str, Any] = {"edgecolors": "white", "linewidths": 0.5, "zorder": 3}
         axes.scatter(
             populations[i][:, 0],

@@ -1,6 +1,7 @@
 """A plain Python objective, which JAX never traces."""
 
 import concurrent.futures
+import dataclasses
 import functools
 import pickle
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from evojax_lab.core import checks
+from evojax_lab.core.bounds import flatten_bounds
 from evojax_lab.core.errors import EvolutionError
 from evojax_lab.core.genome import Layout, Params
 from evojax_lab.core.problem import Evaluation, Problem, Stats, signs
@@ -61,20 +63,25 @@ class HostProblem(Problem):
         self.fn, self.x0, self.executor = fn, checked_start(x0, direction, bounds), executor
         self.direction, self.bounds, self.stochastic = direction, bounds, stochastic
         self.behavior_size = behavior_size
-        given = Layout.of(self.x0).treedef.flatten_up_to(x0)
-        self._dtypes = [_host_dtype(leaf) for leaf in given]
+        layout = Layout.of(self.x0)
+        dtypes = tuple(map(_host_dtype, layout.treedef.flatten_up_to(x0)))
+        self._layout = dataclasses.replace(layout, dtypes=dtypes)
+        self._box = None if bounds is None else flatten_bounds(bounds, self._layout)
 
     def init(self, key: Array) -> Params:
         return self.x0
 
     def score_batch(self, key: Array, params: Params, stats: Stats) -> Evaluation:
         seed = seed_of(np.asarray(jax.random.key_data(key)))
-        return self._score_jobs([(member, seed) for member in self._members(params)])
+        genomes = self._layout.stack(params, "params")
+        return self._score_jobs([(member, seed) for member in self._members(genomes)])
 
-    def _members(self, params: Params) -> list[Params]:
-        """Split stacked params into members, each with NumPy arrays of its own."""
-        leaves, treedef = jax.tree.flatten(params)
-        leaves = [np.array(x, dtype) for x, dtype in zip(leaves, self._dtypes, strict=True)]
+    def _members(self, genomes: Any) -> list[Params]:
+        """Return each row of `genomes` `[n, dim]` as params in NumPy."""
+        genomes = np.asarray(genomes).astype(self._layout.dtype)
+        if self._box is not None:  # A box of no width may hold a float64, and no float32.
+            genomes = genomes.clip(*self._box)
+        leaves, treedef = jax.tree.flatten(self._layout.unflatten(genomes))
         return [jax.tree.unflatten(treedef, member) for member in zip(*leaves, strict=True)]
 
     def _score_jobs(self, jobs: Sequence[Job]) -> Evaluation:
@@ -163,12 +170,14 @@ def _host_dtype(leaf: Any) -> Any:
     is_float_array = isinstance(leaf, np.ndarray | Array) and jnp.issubdtype(
         leaf.dtype, jnp.floating
     )
-    return leaf.dtype if is_float_array else float
+    return leaf.dtype if is_float_array else np.dtype(float)
 
 
 def _numbers(name: str, x: Any, shape: tuple[int, ...], params: Params) -> Any:
     if isinstance(x, float) and not shape:
         return x
+    if np.ma.isMaskedArray(x):
+        x = np.ma.filled(x.astype(float), np.nan)
     # A ragged sequence has no shape, and NumPy would read None as NaN and text as a number.
     array = np.array(x, object) if isinstance(x, tuple | list) else np.asarray(x)
     if array.shape != shape or not all(_is_real(item) for item in array.flat):

@@ -5,7 +5,7 @@ import pytest
 import evojax_lab as el
 from evojax_lab.engine import budget, restarts, stall
 from evojax_lab.engine.restarts import Stage
-from tests.helpers import assert_same
+from tests.helpers import Landscape, assert_same
 
 RASTRIGIN = el.FunctionProblem(
     el.functions.transform(el.functions.rastrigin, shift=1),
@@ -58,6 +58,27 @@ def test_bipop_repeats_whatever_the_block_length_and_compiles_no_other_size(
     assert compiled == [] and stages(other) != stages(long)
     assert_same((long.history, long.state), (short.history, short.state))
     assert stages(long)[0][:3] == [8, 64, 8]
+
+
+def test_a_start_that_cannot_be_scored_falls_back_on_the_runs_own():
+    def fenced(x):
+        return el.functions.sphere(x) / (abs(x).max() < 1)
+
+    problem = el.FunctionProblem(fenced, np.zeros(4), direction="minimize", bounds=(-99, 99))
+    es, options = el.SimpleES(pop_size=8), {"restarts": el.IPOP(factor=1), "generations": 900}
+    with pytest.warns(RuntimeWarning):
+        result = el.evolve(es, problem, **options)
+    history = result.history
+    assert stages(result)[1][1] == 50 and (history["failed"][history["restarts"] == 1] == 8).all()
+    assert history["best"][history["restarts"] == 2].max() < 1
+    with pytest.warns(RuntimeWarning), pytest.raises(el.EvolutionError, match="for 50 generations"):
+        el.evolve(es, problem, init=np.full(4, 50), **options)
+
+
+def test_flat_values_do_not_restart_a_search_for_novelty():
+    search = el.NoveltySearch(el.SimpleES(pop_size=8))
+    result = el.evolve(search, Landscape(bowl=0), restarts=IPOP, generations=500)
+    assert stages(result) == ([8], [500])
 
 
 def schedule(restarts, count, room=10**9):

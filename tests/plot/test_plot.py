@@ -108,7 +108,7 @@ def test_landscape_shows_the_search_still_and_moving(tmp_path):
     assert axes.get_xlim() == (0, 2) and axes.get_ylim()[0] == -1
     assert len(population.get_offsets()) == 8 and (population.get_offsets() >= [0, -1]).all()
     np.testing.assert_allclose(winner.get_offsets()[0], result.solution.params)
-    assert axes.lines[0].get_xydata()[0].tolist() == [1, 1]
+    assert len(axes.lines[0].get_xydata()) == 3
     with Image.open(tmp_path / "still.png") as picture:
         grey = np.asarray(picture.convert("L"))
     assert grey[380, 200] > grey[60, 700] + 100  # The low corner is the light one.

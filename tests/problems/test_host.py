@@ -118,7 +118,7 @@ def test_ctrl_c_in_the_function_ends_the_run_with_no_further_call():
     assert (result.stop_reason, result.generations, len(calls)) == ("interrupted", 4, 100)
 
 
-@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf, np.ma.masked])
 def test_failed_values_rank_last(bad):
     with pytest.warns(RuntimeWarning, match="NaN or infinite"):
         result = el.evolve(ES, host(lambda x: bad if x[0] > 0.1 else bowl(x)), generations=20)
@@ -155,6 +155,7 @@ def test_a_noisy_pytree_inside_bounds_with_behaviors_and_restarts():
     # The start is scored once on each seed, and then a generation shares one.
     assert len(set(seeds[:3])) == 3 and len(set(seeds[3:9])) == 1 and seeds[9] != seeds[8]
     assert result.solution.params["c"] > 0.2 and result.history["restarts"][-1] > 0
+    assert result.state.fitness.dtype == np.float32 and de.recommend(result.state).shape == (3,)
     assert seeds.count(seeds[-1]) <= 2  # The keys behind the value chose nothing.
     assert el.evaluate(problem, result, repeats=400).mean() == pytest.approx(0.27, abs=0.2)
 
@@ -164,6 +165,11 @@ def test_a_noisy_pytree_inside_bounds_with_behaviors_and_restarts():
         jax.jit(el.Evaluator(problem))(KEY, np.zeros((1, 3)))
     with pytest.raises(ValueError, match=r"must return \(value, behavior\)"):
         host(bowl, behavior_size=2).score(KEY, np.zeros(DIM), None)
+
+
+def test_a_parameter_that_its_bounds_fix_arrives_exactly():
+    problem = el.HostProblem(lambda x: x, 0.1, direction="minimize", bounds=(0.1, 0.1))
+    assert el.evaluate(problem, 0.1, repeats=1).tolist() == [0.1]
 
 
 def test_bad_arguments():

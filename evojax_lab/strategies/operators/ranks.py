@@ -23,7 +23,7 @@ def by_rank(fitness: Array, weights: np.ndarray | Array, dtype: np.dtype) -> Arr
     below, above = count_rivals(fitness)
     end = len(fitness) - below
     xp = jnp if isinstance(weights, Array) else np
-    totals = xp.cumulative_sum(weights, axis=-1, include_initial=True)
+    totals = xp.insert(weights, 0, 0, axis=-1).cumsum(axis=-1)
     totals = jnp.asarray(totals, dtype)
     return (totals[..., end] - totals[..., above]) / (end - above).astype(dtype)
 
