@@ -36,7 +36,9 @@ def sphere(x: Any) -> Array:
 def ellipsoid(x: Any, *, condition: float = 1e6) -> Array:
     """A bowl whose last axis is `condition` times as steep as its first. Optimum at 0."""
     x = _points(x)
-    return jnp.sum(condition ** jnp.linspace(0, 1, x.shape[-1], dtype=x.dtype) * x**2, axis=-1)
+    with jax.ensure_compile_time_eval():  # Or XLA may take the powers again for every member.
+        scales = condition ** jnp.linspace(0, 1, x.shape[-1], dtype=x.dtype)
+    return jnp.sum(scales * x**2, axis=-1)
 
 
 def rosenbrock(x: Any) -> Array:
