@@ -8,6 +8,7 @@ from .core.problem import Problem as Problem
 from .core.space import Space as Space
 from .core.strategy import Scores as Scores
 from .core.strategy import Strategy as Strategy
+from .engine.accuracy import accuracy as accuracy
 from .engine.evaluator import Evaluator as Evaluator
 from .engine.evaluator import evaluate as evaluate
 from .engine.evolve import evolve as evolve
@@ -18,8 +19,14 @@ from .engine.result import Result as Result
 from .engine.solution import Solution as Solution
 from .engine.solution import load as load
 from .engine.solution import load_history as load_history
+from .networks.cnn import CNN as CNN
 from .networks.mlp import MLP as MLP
+from .networks.nnx import from_nnx as from_nnx
 from .networks.polynomial import Polynomial as Polynomial
+from .networks.recurrent import GRU as GRU
+from .networks.recurrent import LSTM as LSTM
+from .networks.recurrent import RNN as RNN
+from .networks.transformer import Transformer as Transformer
 from .problems import functions as functions
 from .problems.behavior import OverSteps as OverSteps
 from .problems.function import FunctionProblem as FunctionProblem
@@ -32,6 +39,7 @@ from .strategies.cma_es import CMAES as CMAES
 from .strategies.crfmnes import CRFMNES as CRFMNES
 from .strategies.differential_evolution import DifferentialEvolution as DifferentialEvolution
 from .strategies.ga import GA as GA
+from .strategies.low_rank_es import LowRankES as LowRankES
 from .strategies.novelty import NoveltySearch as NoveltySearch
 from .strategies.open_es import OpenES as OpenES
 from .strategies.pgpe import PGPE as PGPE

@@ -68,5 +68,15 @@ def assert_same(a, b):
         np.testing.assert_array_equal(x, y, strict=True)
 
 
+def random_params(init, *args):
+    """Return params of the shapes that `init` gives, with no leaf zero and no two alike."""
+    leaves, treedef = jax.tree.flatten(jax.eval_shape(init, KEY, *args))
+    return treedef.unflatten([0.5 * gaussian(*x.shape, seed=i + 1) for i, x in enumerate(leaves)])
+
+
+def dense(layer, x):
+    return x @ layer["kernel"] + layer.get("bias", 0)
+
+
 def gaussian(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)

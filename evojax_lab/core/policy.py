@@ -6,8 +6,9 @@ Problems score through a policy, and solutions act through the same one, so the 
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
+import flax.errors
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -63,9 +64,13 @@ class Policy:
     head: Head
     observe: Callable[[Any], Array] | None = None
 
+    def __post_init__(self) -> None:
+        example = "MLP(hidden_sizes=(16,)), or from_nnx(model) for an NNX model"
+        checks.instance("network", self.network, nn.Module, example)
+
     def __eq__(self, other: object) -> bool:
         try:
-            return isinstance(other, Policy) and vars(self) == vars(other)
+            return type(other) is type(self) and vars(self) == vars(other)
         except (TypeError, ValueError):  # The modules hold different arrays.
             return False
 
@@ -73,10 +78,9 @@ class Policy:
         # The module is left to `==`: one with a list among its fields has no hash.
         return hash((type(self.network), self.input_shape, self.head))
 
-    def sized(self, purpose: str | None) -> "Policy":
+    def sized(self, purpose: str | None) -> Self:
         """Fill in an open `out_features`, and check that the outputs suit `purpose`, if any."""
-        checks.instance("network", self.network, nn.Module, "MLP(hidden_sizes=(16,))")
-        policy, size = self, math.prod(self.head.shape)
+        policy, size = self, self._out_features
         if getattr(self.network, "out_features", 0) is None:
             policy = dataclasses.replace(self, network=self.network.clone(out_features=size))
         outputs, variables = jax.eval_shape(lambda: policy._init(jax.random.key(0)))
@@ -84,10 +88,11 @@ class Policy:
             raise ValueError("The network has no params, so there is nothing to evolve.")
         outputs = outputs[1] if policy.is_recurrent else outputs
         if hasattr(outputs, "shape"):
-            if _squeezed(outputs.shape) in (_squeezed(self.head.shape), _squeezed((size,))):
+            flat = (math.prod(self.head.shape),)
+            if squeezed(outputs.shape) in (squeezed(self.head.shape), squeezed(flat)):
                 return policy
             if purpose is None:
-                return dataclasses.replace(policy, head=Head("raw", _squeezed(outputs.shape)))
+                return dataclasses.replace(policy, head=Head("raw", squeezed(outputs.shape)))
         raise ValueError(
             f"The network's output has shape {jax.tree.map(jnp.shape, outputs)}, but "
             f"{purpose or 'the loss'} needs {self.head.shape or (1,)}. Give its last layer {size} "
@@ -97,6 +102,10 @@ class Policy:
     @property
     def is_recurrent(self) -> bool:
         return hasattr(self.network, "initialize_carry")
+
+    @property
+    def _out_features(self) -> int:
+        return math.prod(self.head.shape)
 
     def init(self, key: Array) -> Params:
         return {"params": self._init(key)[1]["params"]}
@@ -115,7 +124,7 @@ class Policy:
     def see(self, observation: Any) -> Array:
         """Return the network's input, before normalisation."""
         x = jnp.asarray(observation if self.observe is None else self.observe(observation))
-        if _squeezed(x.shape) != _squeezed(self.input_shape):
+        if squeezed(x.shape) != squeezed(self.input_shape):
             raise ValueError(
                 f"Expected one input of shape {self.input_shape}, got {x.shape}. "
                 "For a batch, use jax.vmap(solution)(inputs)."
@@ -133,18 +142,45 @@ class Policy:
         variables, affine = weights
         if affine is not None:
             x = (x - affine[0]) * affine[1]
-        outputs: Any
         if self.is_recurrent:
-            carry, outputs = self.network.apply(variables, carry, x)
+            carry, outputs = self._apply(variables, carry, x)
         else:
-            outputs = self.network.apply(variables, x)
+            outputs = self._apply(variables, x)
         return carry, self.head(outputs)
+
+    def check(self, example: np.ndarray) -> None:
+        """Refuse an example whose values, which a compiled program cannot test, are wrong."""
+
+    def predict(self, weights: Any, example: Any) -> Array:
+        """Return what a solution answers to one whole example."""
+        if self.is_recurrent:
+            raise TypeError(
+                "This policy has memory, which a plain call would lose. Start each episode with "
+                "carry = solution.initial_carry(), then call carry, y = solution.step(carry, x)."
+            )
+        return self.act(weights, None, self.see(example))[1]
+
+    def outputs(self, weights: Any, example: Array, target: Array) -> Array:
+        """Return what a loss compares with the example's `target`."""
+        return self.predict(weights, example)
+
+    def _apply(self, variables: Any, *inputs: Any, **options: Any) -> Any:
+        try:
+            return self.network.apply(variables, *inputs, **options)
+        except (flax.errors.InvalidRngError, flax.errors.ModifyScopeVariableError) as error:
+            raise ValueError(
+                "A network must be a pure function of its weights, but this one draws random "
+                "numbers or updates its own variables. Give Dropout deterministic=True, and "
+                "BatchNorm use_running_average=True."
+            ) from error
 
     def _init(self, key: Array) -> tuple[Any, Any]:
         x = jnp.zeros(self.input_shape, jax.dtypes.canonicalize_dtype(self.input_dtype))
-        inputs = (self.initial_carry(), x) if self.is_recurrent else (x,)
-        return self.network.init_with_output(key, *inputs)
+        return self.network.init_with_output(key, *self._arguments(x))
+
+    def _arguments(self, x: Array) -> tuple[Any, ...]:
+        return (self.initial_carry(), x) if self.is_recurrent else (x,)
 
 
-def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(size for size in shape if size != 1)

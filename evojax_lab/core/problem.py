@@ -2,7 +2,8 @@
 
 import abc
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -11,6 +12,8 @@ from jax.extend import core
 
 from evojax_lab.core import checks, devices
 from evojax_lab.core.genome import Params
+from evojax_lab.core.low_rank import Around
+from evojax_lab.core.replay import equations
 
 if TYPE_CHECKING:
     from evojax_lab.core.policy import Policy
@@ -93,11 +96,15 @@ class Problem(abc.ABC):
 
         return jax.lax.map(on_key, keys)
 
-    def _bytes_per_member(self, key: Array, params: Params, stats: Stats) -> int:
-        """Estimate the working memory that one more member takes; `params` is one member."""
+    def _score_offsets(self, key: Array, centre: Around, offsets: Any, stats: Stats) -> Evaluation:
+        """As `score_batch`, for members given by their offsets, most of them `Factors`."""
+        return jax.vmap(partial(centre, lambda params: self.score(key, params, stats)))(offsets)
+
+    def _bytes_per_member(self, score: Callable[[Any], Any], member: Any) -> int:
+        """Estimate the working memory that one more `member` takes in `score(members)`."""
         members = 1009  # A prime tells the member axis from the axes of shared data.
-        batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((members, *x.shape), x.dtype), params)
-        jaxpr = jax.make_jaxpr(self.score_batch)(key, batch, stats).jaxpr
+        batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((members, *x.shape), x.dtype), member)
+        jaxpr = jax.make_jaxpr(score)(batch).jaxpr
         avals = [var.aval for eqn in equations(jaxpr) for var in eqn.outvars]
         sizes = [devices.size_in_bytes(x) for x in avals if _has_axis(x, members)]
         # An operation holds its input and its output, and often one value more.
@@ -122,13 +129,6 @@ def _work(eqn: core.JaxprEqn) -> float:
 
 def _has_axis(aval: Any, length: int) -> bool:
     return any(size % length == 0 for size in getattr(aval, "shape", ()))
-
-
-def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
-    """Yield every equation of a jaxpr, those inside its calls and loops too."""
-    yield from jaxpr.eqns
-    for inner in core.subjaxprs(jaxpr):
-        yield from equations(inner)
 
 
 def signs(direction: Any) -> tuple[int, ...]:

@@ -58,9 +58,12 @@ def mirrored_normal(key: Array, shape: tuple[int, int], dtype: Any = jnp.float32
     An odd last row is zero.
     """
     rows, dim = shape
-    z = normal(key, (rows // 2, dim), dtype)
-    both = (z[:, None] * jnp.array([[1], [-1]], dtype)).reshape(-1, dim)
-    return jnp.pad(both, ((0, rows % 2), (0, 0)))
+    return paired(normal(key, (rows // 2, dim), dtype), jnp.array([[1], [-1]], dtype), rows)
+
+
+def paired(z: Array, scales: Array, rows: int) -> Array:
+    """Return each row of `z` times each of the two rows of `scales`, then zeros up to `rows`."""
+    return jnp.pad((z[:, None] * scales).reshape(-1, z.shape[1]), ((0, rows % 2), (0, 0)))
 
 
 def pairs(rows: Array) -> tuple[Array, Array]:

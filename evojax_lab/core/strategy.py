@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from evojax_lab.core import devices
+from evojax_lab.core.factors import Centre
 from evojax_lab.core.node import Node, keep_if, with_fixed_dtype
 from evojax_lab.core.space import Space
 
@@ -75,6 +76,10 @@ class Strategy(Node, abc.ABC):
 
     def elites(self, state: State) -> tuple[Array, Scores] | None:
         """Return the genomes `[n, dim]` and scores of an archive, if one is kept. Not jitted."""
+        return None
+
+    def _centre(self, state: State) -> Centre | None:
+        """Return what the rows are low-rank offsets from, so that they are scored as they are."""
         return None
 
 

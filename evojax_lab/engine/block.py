@@ -12,6 +12,7 @@ from evojax_lab.core.problem import Stats
 from evojax_lab.core.random import Stream, as_key
 from evojax_lab.core.strategy import Scores, State, Strategy
 from evojax_lab.engine import placement, stall, winner
+from evojax_lab.engine.proposal import Proposal
 from evojax_lab.engine.task import Task
 
 MAX_BLOCK = 1024  # generations; the size of a block's log
@@ -44,12 +45,6 @@ class Carry(NamedTuple):
     watch: stall.Watch | None
 
 
-class Proposal(NamedTuple):
-    population: Array
-    state: State
-    genomes: Array
-
-
 Log = dict[str, Array]
 
 
@@ -58,10 +53,8 @@ def start(setup: Setup, members: Array | None, stats: Stats) -> Carry:
     space = task.space(as_key(setup.keys[Stream.PARAMS]), members)
     state = setup.strategy.init(as_key(setup.keys[Stream.STRATEGY]), space)
     stats = task.stats(stats)
-    contest, watch = (
-        winner.begin(task, space.x0, stats),
-        stall.begin() if setup.has_restarts else None,
-    )
+    contest = winner.begin(task, space.x0, stats, setup.strategy._centre(state) is not None)
+    watch = stall.begin() if setup.has_restarts else None
     return Carry(jnp.int32(0), state, stats, contest, jnp.int32(0), watch)
 
 
@@ -127,16 +120,15 @@ def is_at_target(fitness: Any, failures: Any, target: Any) -> Array:
 
 def propose(setup: Setup, carry: Carry) -> Proposal:
     """The half of a generation that comes before scoring."""
-    strategy, task = setup.strategy, setup.task
-    population, state = strategy.ask(carry.state)
-    population = placement.place_rows(population, task.mesh)
-    genomes = jax.vmap(strategy.genome, (None, 0))(state, population)
-    if genomes.shape[1:] != (task.layout.dim,):
+    population, state = setup.strategy.ask(carry.state)
+    proposal = Proposal(placement.place_rows(population, setup.task.mesh), state)
+    shape = jax.eval_shape(Proposal.genomes, proposal, setup.strategy).shape
+    if shape[1:] != (setup.task.layout.dim,):
         raise ValueError(
-            f"{type(strategy).__name__}.ask must give a population of shape "
-            f"(pop_size, {task.layout.dim}), got {genomes.shape}."
+            f"{type(setup.strategy).__name__}.ask must give a population of shape "
+            f"(pop_size, {setup.task.layout.dim}), got {shape}."
         )
-    return Proposal(population, state, genomes)
+    return proposal
 
 
 def absorb(
@@ -144,13 +136,14 @@ def absorb(
 ) -> tuple[Carry, Log]:
     """The half that comes after it."""
     strategy, task = setup.strategy, setup.task
-    population, state, genomes = proposal
+    population, state = proposal
     if strategy._uses_behavior and scores.behavior is not None:
         is_finite = jnp.isfinite(scores.behavior).all(axis=1)
         scores = scores._replace(fitness=jnp.where(is_finite, scores.fitness, -jnp.inf))
 
-    rows = winner.top(scores.fitness, min(winner.num_entrants(task), len(population)))
-    best = placement.take_rows(genomes, rows, task.mesh).astype(task.layout.dtype)
+    rows = winner.top(scores.fitness, min(winner.num_entrants(carry.contest), len(population)))
+    fittest = Proposal(placement.take_rows(population, rows, task.mesh), state)
+    best = fittest.genomes(strategy).astype(task.layout.dtype)
     entrants = winner.Candidates.of(task.inside(best), carry.stats, scores.fitness[rows])
     contest = winner.enter(carry.contest, entrants)
 
@@ -166,7 +159,8 @@ def absorb(
     if watch is not None:
         # A search for novelty is not meant to improve the fitness, so it never waits in vain.
         wait = math.inf if strategy._uses_behavior else task.layout.dim / len(population)
-        watch = stall.observe(watch, scores.fitness[rows[0]], mean, strategy.converged(state), wait)
+        signs = strategy.converged(state), stall.is_at_rounding(population.astype(best.dtype))
+        watch = stall.observe(watch, scores.fitness[rows[0]], mean, *signs, wait)
     return Carry(carry.generation + 1, state, stats, contest, failed_in_a_row, watch), entry
 
 
@@ -181,7 +175,8 @@ def challengers(setup: Setup, carry: Carry, stream: Array) -> tuple[winner.Candi
 
 def _generation(setup: Setup, carry: Carry) -> tuple[Carry, Log]:
     proposal, key = propose(setup, carry), setup.key(Stream.SEARCH, carry.generation)
-    return absorb(setup, carry, proposal, *setup.task.score(key, proposal.genomes, carry.stats))
+    rows, centre = proposal.to_score(setup.strategy)
+    return absorb(setup, carry, proposal, *setup.task.score(key, rows, carry.stats, centre))
 
 
 def _validate(setup: Setup, carry: Carry, stream: Array) -> winner.Contest:

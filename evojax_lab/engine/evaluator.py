@@ -10,15 +10,19 @@ import numpy as np
 from jax import Array
 
 from evojax_lab.core import checks
+from evojax_lab.core.factors import Centre
 from evojax_lab.core.problem import Problem, Stats
 from evojax_lab.core.random import Stream, as_key, stream_key
 from evojax_lab.core.space import Space
-from evojax_lab.core.strategy import Scores
+from evojax_lab.core.strategy import Scores, State, Strategy
 from evojax_lab.engine import hosted, placement
+from evojax_lab.engine.proposal import Proposal
 from evojax_lab.engine.result import given_solution
 from evojax_lab.engine.solution import Solution
 from evojax_lab.engine.task import Task
 from evojax_lab.problems.host import HostProblem, seed_of
+
+Asked = tuple[Strategy, State]
 
 
 class Evaluator:
@@ -40,17 +44,29 @@ class Evaluator:
         with jax.core.eval_context():  # A value that is kept must not belong to the caller's trace.
             return self._call(_space, stream_key(0, Stream.PARAMS))
 
-    def __call__(self, key: Array, population: Any, stats: Stats = None) -> Scores:
-        """Score `population` `[pop, dim]`. Higher fitness is better, and a failure is `-inf`."""
-        return self.score_and_update(key, population, stats)[0]
+    def __call__(
+        self, key: Array, population: Any, stats: Stats = None, *, asked: Asked | None = None
+    ) -> Scores:
+        """Score `population` `[pop, dim]`. Higher fitness is better, and a failure is `-inf`.
+
+        Where rows are not genomes, as with `LowRankES`, pass `asked=(strategy, state)`.
+        """
+        return self.score_and_update(key, population, stats, asked=asked)[0]
 
     def score_and_update(
-        self, key: Array, population: Any, stats: Stats = None
+        self, key: Array, population: Any, stats: Stats = None, *, asked: Asked | None = None
     ) -> tuple[Scores, Stats]:
         """Also return the running statistics, which an observation normaliser needs passed on."""
+        if asked is not None:
+            strategy, proposal = asked[0], Proposal(jnp.asarray(population), asked[1])
+            population, centre = proposal.to_score(strategy)
+            if centre is not None and self._host is None:
+                centre.require_fit(population, self._task.layout.shapes)
+                return self._call(_score, key, population, stats, centre)
+            population = population if centre is None else proposal.genomes(strategy)
         genomes = self._genomes("population", population, ndim=2)
         if self._host is None:
-            return self._call(_score, key, genomes, stats)
+            return self._call(_score, key, genomes, stats, None)
         genomes = self._call(Task.inside, genomes)
         if isinstance(genomes, jax.core.Tracer) or isinstance(key, jax.core.Tracer):
             raise TypeError(
@@ -70,7 +86,10 @@ class Evaluator:
         x = x if isinstance(x, jax.Array) else np.asarray(x)
         if x.ndim != ndim or x.shape[-1] != layout.dim or not x.size:
             shape = f"(pop, {layout.dim})" if ndim == 2 else (layout.dim,)
-            raise ValueError(f"{name} must have shape {shape}, got {x.shape}.")
+            fix = "pass asked=(strategy, state)" if ndim == 2 else "use strategy.genome(state, row)"
+            raise ValueError(
+                f"{name} must have shape {shape}, got {x.shape}. For rows of LowRankES, {fix}."
+            )
         return x if x.dtype == layout.dtype else x.astype(layout.dtype)
 
     def _call(self, fn: Any, *args: Any) -> Any:
@@ -111,8 +130,10 @@ def _space(task: Task, root: Array) -> Space:
     return task.space(as_key(root))
 
 
-def _score(task: Task, key: Array, population: Array, stats: Stats) -> tuple[Scores, Stats]:
-    return task.score(key, population, task.stats(stats))
+def _score(
+    task: Task, key: Array, population: Array, stats: Stats, centre: Centre | None
+) -> tuple[Scores, Stats]:
+    return task.score(key, population, task.stats(stats), centre)
 
 
 def _repeat(task: Task, root: Array, indices: Array, genomes: Array, stats: Stats) -> Array:

@@ -11,14 +11,18 @@ import jax
 import numpy as np
 from jax import Array
 
+from evojax_lab.core import devices
 from evojax_lab.core.problem import Evaluation
 from evojax_lab.core.random import Stream
 from evojax_lab.core.strategy import Scores, State, Strategy
 from evojax_lab.engine import block, winner
+from evojax_lab.engine.proposal import Proposal
 from evojax_lab.engine.result import Result
 from evojax_lab.engine.run import Run
 from evojax_lab.engine.task import Task
 from evojax_lab.problems.host import HostProblem, seed_of
+
+_HOST_COPIES = 3  # on the device, on the host, and in the calls
 
 
 class HostRun(Run):
@@ -52,9 +56,11 @@ class HostRun(Run):
         field, key_data = self._call(_field, self._setup, carry, np.int32(stream))
         # Calls can be dear, so empty places and twins get none.
         is_taken = np.isfinite(np.asarray(field.fitness))
-        genomes, twin = np.unique(np.asarray(field.genome)[is_taken], axis=0, return_inverse=True)
+        taken = np.asarray(field.genome)[is_taken]
+        as_bytes = taken.view(f"V{taken[0].nbytes}").ravel()  # Row by row, `unique` takes minutes.
+        _, first, twin = np.unique(as_bytes, return_index=True, return_inverse=True)
         values = np.full((len(key_data), len(is_taken)), np.nan)
-        values[:, is_taken] = repeat(self._problem, key_data, genomes)[:, twin]
+        values[:, is_taken] = repeat(self._problem, key_data, taken[first])[:, twin]
         return carry._replace(contest=self._call(_judge, self.task, carry.contest, field, values))
 
 
@@ -86,14 +92,19 @@ def _evaluate(problem: HostProblem, seeds: list[int], genomes: Any) -> Evaluatio
     return problem._score_jobs([(member, seed) for seed in seeds for member in members])
 
 
-def _propose(setup: block.Setup, carry: block.Carry) -> tuple[block.Proposal, Array, Array]:
+def _propose(setup: block.Setup, carry: block.Carry) -> tuple[Proposal, Array, Array]:
     proposal, key = block.propose(setup, carry), setup.key(Stream.SEARCH, carry.generation)
-    genomes = setup.task.inside(proposal.genomes.astype(setup.task.layout.dtype))
-    return proposal, genomes, jax.random.key_data(key)
+    genomes = proposal.genomes(setup.strategy).astype(setup.task.layout.dtype)
+    devices.require_memory(
+        f"Handing {len(genomes)} whole members to a HostProblem",
+        _HOST_COPIES * devices.size_in_bytes(genomes),
+        "Lower pop_size, or write the objective in JAX.",
+    )
+    return proposal, setup.task.inside(genomes), jax.random.key_data(key)
 
 
 def _absorb(
-    setup: block.Setup, carry: block.Carry, proposal: block.Proposal, scores: Scores
+    setup: block.Setup, carry: block.Carry, proposal: Proposal, scores: Scores
 ) -> tuple[block.Carry, block.Log]:
     carry, entry = block.absorb(setup, carry, proposal, scores, carry.stats)
     return carry, jax.tree.map(lambda x: x[None], entry)

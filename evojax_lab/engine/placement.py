@@ -11,11 +11,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from evojax_lab.core import checks
 from evojax_lab.core import devices as hardware
+from evojax_lab.engine.hoist import hoisted
 
 _AXIS = "members"
 _SMALL_BYTES = 2**18
 _LIGHT_WORK = 10**6  # numbers computed in a generation; some hundred microseconds on a core
-_CPU_CHUNK_BYTES = 2**25  # Near the size of the cache, which is faster than filling the memory.
+_CPU_CHUNK_BYTES = 2**23  # Near the size of the cache, which is faster than filling the memory.
 
 
 def make_mesh(devices: int | Sequence[Any] | None) -> Mesh:
@@ -107,7 +108,13 @@ def _in_chunks(fn: Callable[[Array, Any], Any], limit: int, rows: Array, shared:
     size = -(-total // num_chunks)
     # The last chunk overlaps the one before, which needs neither padding nor a second program.
     starts = jnp.minimum(jnp.arange(num_chunks) * size, total - size)
-    chunks = lax.map(lambda start: fn(lax.dynamic_slice_in_dim(rows, start, size), shared), starts)
+    on_chunk = hoisted(lambda chunk: fn(chunk, shared), rows[:size])
+
+    def one_chunk(start: Array) -> Any:
+        # XLA would fuse a dynamic slice into the loops that read it, which then do not vectorise.
+        return on_chunk(rows.at[start + jnp.arange(size)].get(mode="promise_in_bounds"))
+
+    chunks = lax.map(one_chunk, starts)
     overlap = num_chunks * size - total
     return jax.tree.map(
         lambda x: jnp.concatenate([x[:-1].reshape(-1, *x.shape[2:]), x[-1, overlap:]]), chunks

@@ -11,6 +11,7 @@ from jax import Array
 from evojax_lab.core.genome import Params
 from evojax_lab.core.problem import Stats
 from evojax_lab.core.strategy import Scores, State, Strategy
+from evojax_lab.engine.proposal import Proposal
 from evojax_lab.engine.solution import Solution
 from evojax_lab.engine.storage import Path
 from evojax_lab.engine.task import Task
@@ -103,10 +104,10 @@ def given_members(task: Task, given: Any, name: str) -> tuple[np.ndarray, Stats]
     return task.genomes(given, name), None
 
 
-def next_genomes(result: Result) -> np.ndarray:
-    """Return the genomes `[pop, dim]` that the search would score next."""
+def next_genomes(result: Result, limit: int) -> np.ndarray:
+    """Return the first of the genomes `[pop, dim]` that the search would score next."""
     population, state = result.strategy.ask(result.state)
-    return np.asarray(jax.vmap(result.strategy.genome, (None, 0))(state, population))
+    return np.asarray(Proposal(population[:limit], state).genomes(result.strategy))
 
 
 def given_solution(task: Task, given: Any) -> tuple[np.ndarray, Stats]:

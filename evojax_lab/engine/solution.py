@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from evojax_lab.core import sequences
 from evojax_lab.core.genome import Layout, Params
 from evojax_lab.core.policy import Head, Policy
 from evojax_lab.core.problem import Stats
@@ -43,13 +44,8 @@ class Solution:
         return None if self._policy is None else self._policy.network
 
     def __call__(self, x: Any) -> Any:
-        """Return the action, prediction or logits for one observation or example, in NumPy."""
-        if self._acting().is_recurrent:
-            raise TypeError(
-                "This policy has memory, which a plain call would lose. Start each episode with "
-                "carry = solution.initial_carry(), then call carry, y = solution.step(carry, x)."
-            )
-        return self.step(None, x)[1]
+        """Return the action, prediction, logits or tokens for one input, in NumPy."""
+        return _on_host(_predict(self._acting(), self.params, self.stats, self._input(x)))
 
     def initial_carry(self) -> Any:
         """Return the memory at the start of an episode; None for a policy that has none."""
@@ -57,13 +53,8 @@ class Solution:
 
     def step(self, carry: Any, x: Any) -> tuple[Any, Any]:
         """Return `(carry, y)` for one observation, for any policy."""
-        policy = self._acting()
-        is_table = isinstance(x, list) or (isinstance(x, tuple) and policy.observe is None)
-        if (is_table or hasattr(x, "__array__")) and not isinstance(x, jax.Array):
-            x = np.asarray(x)
-        carry, y = _step(policy, self.params, self.stats, carry, x)
-        # Gymnasium refuses a JAX array as a discrete action.
-        return carry, y if isinstance(y, jax.core.Tracer) else np.array(y)[()]
+        carry, y = _step(self._acting(), self.params, self.stats, carry, self._input(x))
+        return carry, _on_host(y)
 
     def save(self, path: Path) -> None:
         """Write one file at `path`. If that fails, a file that was there stays whole."""
@@ -85,6 +76,14 @@ class Solution:
                 f"The solution's network is {own}, but the problem's is {other}. Build the problem "
                 "with solution.network."
             )
+
+    def _input(self, x: Any) -> Any:
+        policy = self._acting()
+        is_table = isinstance(x, list) or (isinstance(x, tuple) and policy.observe is None)
+        if (is_table or hasattr(x, "__array__")) and not isinstance(x, jax.core.Tracer):
+            x = np.asarray(x)
+            policy.check(x)
+        return x
 
     def _acting(self) -> Policy:
         if self._policy is None:
@@ -148,6 +147,16 @@ def _on_device(tree: Any) -> Any:
     return jax.tree.map(convert, tree)
 
 
+def _on_host(y: Array) -> Any:
+    """Gymnasium refuses a JAX array as a discrete action."""
+    return y if isinstance(y, jax.core.Tracer) else np.array(y)[()]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _predict(policy: Policy, params: Params, stats: Stats, example: Any) -> Array:
+    return policy.predict(policy.bind(params, stats), example)
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def _step(policy: Policy, params: Params, stats: Stats, carry: Any, x: Any) -> tuple[Any, Array]:
     return policy.act(policy.bind(params, stats), carry, policy.see(x))
@@ -172,6 +181,7 @@ def _describe(policy: Policy) -> dict[str, Any]:
     name = type(network).__name__
     can_rebuild = BUILT_IN.get(name) is type(network) and not any(map(callable, fields.values()))
     return {
+        "kind": next(name for name, kind in sequences.KINDS.items() if kind is type(policy)),
         "network": name,
         "fields": fields if can_rebuild else None,
         "input_shape": policy.input_shape,
@@ -195,5 +205,6 @@ def _rebuild(saved: dict[str, Any], network: nn.Module | None, observe: Any) -> 
             "Pass it: load(path, observe=...)."
         )
     head = Head(saved["head"]["kind"], *(tuple(saved["head"][x]) for x in ("shape", "low", "high")))
-    policy = Policy(network, tuple(saved["input_shape"]), saved["input_dtype"], head, observe)
+    kind = sequences.KINDS[saved.get("kind", "one_input")]
+    policy = kind(network, tuple(saved["input_shape"]), saved["input_dtype"], head, observe)
     return policy.sized("the saved solution")

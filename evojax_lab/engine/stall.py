@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 _ROUNDINGS = 16
+_PATIENCE = 400  # generations; on a rugged function, a search wanders for long before it settles
 
 
 class Watch(NamedTuple):
@@ -26,21 +27,33 @@ def begin() -> Watch:
     return Watch(zero, lowest, zero, lowest[0], zero, jnp.array(False))
 
 
-def observe(watch: Watch, best: Array, mean: Array, converged: Array, wait: float) -> Watch:
+def is_at_rounding(population: Array) -> Array:
+    """Whether the members differ by only a few rounding errors in some parameter."""
+    low, high = population.min(axis=0), population.max(axis=0)
+    return jnp.any((low < high) & (high - low <= _tolerance(high)))
+
+
+def _tolerance(x: Array) -> Array:
+    return _ROUNDINGS * jnp.finfo(x.dtype).eps * jnp.abs(x)
+
+
+def observe(
+    watch: Watch, best: Array, mean: Array, converged: Array, is_rounded: Array, wait: float
+) -> Watch:
     """Take in a generation's fitness. `wait` is the time, `dim / pop`, that progress can take."""
     now = jnp.stack([best, mean])
-    tolerance = _ROUNDINGS * jnp.finfo(now.dtype).eps * jnp.abs(now)
+    tolerance = _tolerance(now)
     is_record = now - tolerance > watch.record
     is_flat = jnp.all(jnp.abs(now - watch.level) <= tolerance) & jnp.isfinite(best)
     since_record = jnp.where(is_record.any(), 0, watch.since_record + 1)
     since_change = jnp.where(is_flat, watch.since_change + 1, 0)
+    # Rounded genomes make noise, which keeps the scores from ever being flat.
+    is_settled = jnp.where(is_rounded, since_record, since_change) >= 10 + 30 * wait
     return Watch(
         age=watch.age + 1,
         record=jnp.where(is_record, now, watch.record),
         since_record=since_record,
         level=jnp.where(is_flat, watch.level, best),
         since_change=since_change,
-        is_stalled=converged
-        | (since_change >= 10 + 30 * wait)
-        | (since_record >= 120 + 30 * wait + watch.age / 5),
+        is_stalled=converged | is_settled | (since_record >= _PATIENCE + 30 * wait + watch.age / 5),
     )

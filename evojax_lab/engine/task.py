@@ -13,9 +13,12 @@ from jax.sharding import Mesh
 from jax.tree_util import Partial
 
 from evojax_lab.core import bounds, checks, devices
+from evojax_lab.core.factors import Centre
 from evojax_lab.core.genome import Layout, Params, as_params
+from evojax_lab.core.low_rank import Around
 from evojax_lab.core.node import Node, static, with_fixed_dtype
 from evojax_lab.core.problem import Evaluation, Problem, Stats, signs
+from evojax_lab.core.replay import needed
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores
 from evojax_lab.engine import capture, placement
@@ -115,20 +118,44 @@ class Task(Node):
             num_objectives=len(self.signs),
         )
 
-    def score(self, key: Array, genomes: Array, stats: Stats) -> tuple[Scores, Stats]:
-        """Score `genomes` `[pop, dim]` on one key, and update the stats with what they observed."""
+    def score(
+        self, key: Array, rows: Array, stats: Stats, centre: Centre | None = None
+    ) -> tuple[Scores, Stats]:
+        """Score `rows` on one key, and update the stats with what they observed.
 
-        def score_rows(genomes: Array, shared: Any) -> Evaluation:
-            task, key, stats = shared
-            params = task.layout.unflatten(task.inside(genomes))
-            return task._checked(task.problem.score_batch(key, params, stats), len(genomes))
+        They are genomes `[pop, dim]`, or else offsets from `centre`.
+        """
 
+        def score_rows(rows: Array, shared: Any) -> Evaluation:
+            task, key, stats, centre = shared
+            return task._score_rows(key, stats, centre, rows)
+
+        size = self.facts.bytes_per_member
+        if centre is not None and self.box is not None:
+            size += 3 * devices.size_in_bytes(centre)
+        elif centre is not None:
+            row = jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype)
+            score = functools.partial(self._score_rows, key, stats, centre)
+            size = self.problem._bytes_per_member(score, row)
         value, behavior, observed = placement.map_rows(
-            score_rows, genomes, (self, key, stats), self.mesh, self.facts.bytes_per_member
+            score_rows, rows, (self, key, stats, centre), self.mesh, size
         )
         fitness = self.flip(value)
         scores = Scores(jnp.where(jnp.isfinite(fitness), fitness, -jnp.inf), behavior)
         return scores, self.problem.update_stats(stats, observed)
+
+    def _score_rows(
+        self, key: Array, stats: Stats, centre: Centre | None, rows: Array
+    ) -> Evaluation:
+        if centre is not None and self.box is None:
+            around, offsets = Around(centre.mean, self.layout), centre.factoring.offsets(rows)
+            return self._checked(
+                self.problem._score_offsets(key, around, offsets, stats), len(rows)
+            )
+        # A member that is mirrored at the bounds is no longer of low rank.
+        genomes = rows if centre is None else jax.vmap(centre.genome)(rows)
+        params = self.layout.unflatten(self.inside(genomes))
+        return self._checked(self.problem.score_batch(key, params, stats), len(rows))
 
     def repeat(self, keys: Array, genomes: Array, stats: Stats) -> Array:
         """Return the values `[keys, n]` of `n` genomes, each with its own row of `stats`."""
@@ -193,9 +220,10 @@ def _study(shell: capture.Shell, arrays: tuple[Any, ...]) -> _Facts:
         problem, key = shell.fill(arrays), jax.random.key(0)
         init = jax.make_jaxpr(lambda key: as_params(problem.init(key)), return_shape=True)
         jaxpr, params = init(key)
-        is_random = any(x is jaxpr.jaxpr.invars[0] for eqn in jaxpr.eqns for x in eqn.invars)
-        size = problem._bytes_per_member(key, params, problem.init_stats())
-        work = problem._work_per_member(key, params, problem.init_stats())
+        drawn, stats = jaxpr.jaxpr, problem.init_stats()
+        is_random = any(x is drawn.invars[0] for eqn in needed(drawn) for x in eqn.invars)
+        size = problem._bytes_per_member(lambda x: problem.score_batch(key, x, stats), params)
+        work = problem._work_per_member(key, params, stats)
         facts.append(_Facts(Layout.of(params), is_random, size, work))
 
     jax.eval_shape(trace, list(arrays))

@@ -48,16 +48,18 @@ def top(fitness: Array, n: int) -> Array:
     return jnp.argmax(fitness)[None] if n == 1 else jax.lax.top_k(fitness, n)[1]
 
 
-def num_entrants(task: Task) -> int:
+def num_entrants(contest: Contest) -> int:
     """Return how many members of a generation `enter` can use."""
-    return _SHORTLIST if task.stochastic else 1
+    return 1 if contest.shortlist is None else len(contest.shortlist.fitness)
 
 
-def begin(task: Task, genome: Array, stats: Stats) -> Contest:
+def begin(task: Task, genome: Array, stats: Stats, is_low_rank: bool) -> Contest:
     def empty(n: int) -> Candidates:
         return Candidates.of(jnp.tile(genome, (n, 1)), stats, jnp.full(n, -jnp.inf))
 
-    shortlist, none = empty(_SHORTLIST) if task.stochastic else None, jnp.int32(0)
+    # A candidate is built and scored in full, which costs as much as hundreds of low-rank members.
+    size = 1 if is_low_rank else _SHORTLIST
+    shortlist, none = empty(size) if task.stochastic else None, jnp.int32(0)
     return Contest(empty(1), shortlist, failures=none, retest=(empty(1).fitness[0], none))
 
 
@@ -66,7 +68,7 @@ def enter(contest: Contest, entrants: Candidates) -> Contest:
     if contest.shortlist is None:
         return contest._replace(incumbent=contest.incumbent.join(entrants).best(1))
     # Among equal scores the newer members have been selected for longer.
-    return contest._replace(shortlist=entrants.join(contest.shortlist).best(_SHORTLIST))
+    return contest._replace(shortlist=entrants.join(contest.shortlist).best(num_entrants(contest)))
 
 
 def challengers(contest: Contest, genome: Array, stats: Stats) -> Candidates:

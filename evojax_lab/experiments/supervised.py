@@ -3,6 +3,7 @@
 import numpy as np
 
 import evojax_lab as el
+from evojax_lab.experiments import datasets
 from evojax_lab.experiments.recipe import Recipe
 
 
@@ -23,14 +24,7 @@ def regression(degree: int = 1) -> Recipe:
 
 def circles() -> Recipe:
     """Separate two circles with a 2-16-1 network, by mutation alone."""
-    try:
-        from sklearn.datasets import make_circles
-    except ImportError as error:
-        raise ImportError(
-            'The circles recipe needs scikit-learn. In the checkout: pip install ".[datasets]"'
-        ) from error
-
-    x, y = make_circles(100, random_state=0)
+    x, y = datasets.optional("sklearn.datasets").make_circles(100, random_state=0)
     return Recipe(
         el.GA(
             pop_size=100,

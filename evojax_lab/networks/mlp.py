@@ -1,19 +1,12 @@
 """The multilayer perceptron."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import flax.linen as nn
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from evojax_lab.core import checks
-
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "relu": nn.relu,
-    "sigmoid": nn.sigmoid,
-    "tanh": nn.tanh,
-}
+from evojax_lab.networks import fields
 
 
 class MLP(nn.Module):
@@ -26,25 +19,24 @@ class MLP(nn.Module):
     """
 
     hidden_sizes: Sequence[int] = (16,)
-    activation: str | Callable[[Array], Array] = "tanh"
+    activation: fields.Activation = "tanh"
     out_features: int | None = None
 
     def __post_init__(self) -> None:
-        sizes = np.ravel(self.hidden_sizes).tolist()
-        self.hidden_sizes = tuple(checks.count("each of hidden_sizes", size) for size in sizes)
-        # A function that has a name is stored by it, so that a saved network rebuilds itself.
-        function = checks.lookup("activation", self.activation, ACTIVATIONS)
-        self.activation = next((k for k, v in ACTIVATIONS.items() if v is function), function)
-        if self.out_features is not None:
-            self.out_features = checks.count("out_features", self.out_features)
+        self.hidden_sizes = fields.sizes("hidden_sizes", self.hidden_sizes)
+        self.activation = fields.named(self.activation)
+        self.out_features = fields.optional_count("out_features", self.out_features)
         super().__post_init__()
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        if self.out_features is None:
-            raise ValueError("Outside a problem, an MLP needs its size: MLP(out_features=...).")
-        activation = checks.lookup("activation", self.activation, ACTIVATIONS)
-        x = jnp.ravel(x)
-        for size in self.hidden_sizes:
-            x = activation(nn.Dense(size)(x))
-        return nn.Dense(self.out_features)(x)
+        return dense_layers(jnp.ravel(x), self.hidden_sizes, self.activation, fields.filled(self))
+
+
+def dense_layers(
+    x: Array, hidden_sizes: Sequence[int], activation: fields.Activation, out_features: int
+) -> Array:
+    """Apply new layers, which belong to the calling module, to the last axis of `x`."""
+    for size in hidden_sizes:
+        x = fields.activation(activation)(nn.Dense(size)(x))
+    return nn.Dense(out_features)(x)

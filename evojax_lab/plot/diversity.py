@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from evojax_lab.core import checks
 from evojax_lab.core.problem import Problem, signs
 from evojax_lab.engine.evaluator import Evaluator
-from evojax_lab.engine.result import Result, next_genomes
+from evojax_lab.engine.result import Result
 from evojax_lab.engine.storage import Path
 from evojax_lab.plot import canvas
 from evojax_lab.strategies.novelty import NoveltySearch
@@ -21,7 +21,8 @@ def novelty(problem: Problem, result: Result, path: Path | None = None, *, seed:
     if not isinstance(strategy, NoveltySearch):
         raise ValueError(f"This plot needs a run of NoveltySearch, got {type(strategy).__name__}.")
     key = jax.random.key(checks.count("seed", seed, minimum=0))
-    scores = Evaluator(problem)(key, next_genomes(result), result.stats)
+    population, state = strategy.ask(result.state)
+    scores = Evaluator(problem)(key, population, result.stats, asked=(strategy, state))
     novelties = jax.jit(NoveltySearch.novelty)(strategy, result.state, jax.device_get(scores))
 
     def draw(axes: Axes) -> None:

@@ -57,7 +57,7 @@ def landscape(
 
     results = [results[i] for i in canvas.spaced(len(results))]
     winners = [task.genomes(x.solution.params, "The result")[0] for x in results]
-    populations = [np.asarray(task.inside(next_genomes(x)[:_MAX_POINTS])) for x in results]
+    populations = [np.asarray(task.inside(next_genomes(x, _MAX_POINTS))) for x in results]
     centers = [np.asarray(task.inside(np.asarray(x.strategy.recommend(x.state)))) for x in results]
     trail = np.array(centers)
     view = _view(limits, task.box, np.vstack([evaluator.space.x0, trail, winners, *populations]))

@@ -38,7 +38,7 @@ def fit(
     def draw(axes: Axes, one: Shown) -> None:
         solution = _solution(one)
         if isinstance(one, Result):
-            members = Layout.of(solution.params).unflatten(next_genomes(one)[:_MAX_CURVES])
+            members = Layout.of(solution.params).unflatten(next_genomes(one, _MAX_CURVES))
             curves = jax.vmap(
                 lambda params: _predict(problem, dataclasses.replace(solution, params=params), grid)
             )(members)

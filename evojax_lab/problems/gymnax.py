@@ -10,6 +10,7 @@ from jax import Array
 
 from evojax_lab.core import checks, devices, normalizer
 from evojax_lab.core.genome import Params
+from evojax_lab.core.low_rank import Around
 from evojax_lab.core.node import keep_if
 from evojax_lab.core.policy import Policy
 from evojax_lab.core.problem import Evaluation, Stats
@@ -17,7 +18,7 @@ from evojax_lab.core.random import as_key
 from evojax_lab.problems import environment
 from evojax_lab.problems.behavior import OverSteps, as_vector
 from evojax_lab.problems.network import NetworkProblem
-from evojax_lab.problems.rollout import Episode, play
+from evojax_lab.problems.rollout import Episode, Step, play
 
 
 class _Data(NamedTuple):
@@ -63,6 +64,11 @@ class GymnaxProblem(NetworkProblem):
         behavior: str | Callable[[Any], Any] | OverSteps | None = "final_observation",
         normalize_obs: bool = False,
     ) -> None:
+        if hasattr(network, "generate") and not hasattr(network, "initialize_carry"):
+            raise ValueError(
+                f"{type(network).__name__} writes sequences of tokens, which is for a "
+                "SupervisedProblem. For a policy with memory, use GRU, LSTM or RNN."
+            )
         self.env, self.env_params = environment.make(env, env_params)
         self.episodes = checks.count("episodes", episodes)
         limit = int(self.env_params.max_steps_in_episode)
@@ -106,7 +112,19 @@ class GymnaxProblem(NetworkProblem):
 
     def score_batch(self, key: Array, params: Params, stats: Stats) -> Evaluation:
         weights = jax.vmap(self._policy.bind, (0, None))(params, stats)
-        ended = self._play(weights, jax.random.split(key, self.episodes), is_search=True)
+        return self._score_members(key, self._step, weights)
+
+    def _score_offsets(self, key: Array, centre: Around, offsets: Any, stats: Stats) -> Evaluation:
+        if type(self).score_batch is not GymnaxProblem.score_batch:
+            return super()._score_offsets(key, centre, offsets, stats)
+
+        def step(offsets: Any, episode: Episode) -> Episode:
+            return centre(lambda x: self._step(self._policy.bind(x, stats), episode), offsets)
+
+        return self._score_members(key, step, offsets)
+
+    def _score_members(self, key: Array, step: Step, members: Any) -> Evaluation:
+        ended = self._play(step, members, jax.random.split(key, self.episodes), is_search=True)
         behavior = jax.vmap(jax.vmap(self._behavior))(ended)
         return Evaluation(
             value=ended.data.total_reward.mean(axis=1),
@@ -118,8 +136,8 @@ class GymnaxProblem(NetworkProblem):
         """One rollout for all keys, which fills the tiles that a few members alone would not."""
         episode_keys = jax.vmap(lambda key: jax.random.split(key, self.episodes))(keys)
         weights = jax.vmap(self._policy.bind)(params, stats)
-        returns = self._play(weights, episode_keys.ravel(), is_search=False).data.total_reward
-        return returns.reshape(-1, len(keys), self.episodes).mean(axis=2).T
+        ended = self._play(self._step, weights, episode_keys.ravel(), is_search=False)
+        return ended.data.total_reward.reshape(-1, len(keys), self.episodes).mean(axis=2).T
 
     def _sketch(self, key: Array, params: Params, stats: Stats) -> Any:
         """One step shows all that a whole rollout would, and is far quicker to trace."""
@@ -129,11 +147,10 @@ class GymnaxProblem(NetworkProblem):
     def _work_per_member(self, key: Array, params: Params, stats: Stats) -> float:
         return float("inf")  # Episodes are loops, so there is no need to trace them to know.
 
-    def _bytes_per_member(self, key: Array, params: Params, stats: Stats) -> int:
-        episode = jax.eval_shape(lambda key: self._start(key, is_search=True), key)
-        return 2 * devices.size_in_bytes(params) + 3 * self.episodes * devices.size_in_bytes(
-            episode
-        )
+    def _bytes_per_member(self, score: Callable[[Any], Any], member: Any) -> int:
+        episode = jax.eval_shape(lambda: self._start(jax.random.key(0), is_search=True))
+        own, played = devices.size_in_bytes(member), devices.size_in_bytes(episode)
+        return 2 * own + 3 * self.episodes * played
 
     def _watch(self, key: Array, params: Params, stats: Stats) -> Iterator[tuple[Any, Any]]:
         """Yield the state and the return so far at each step of the first episode of `key`."""
@@ -145,9 +162,9 @@ class GymnaxProblem(NetworkProblem):
                 return
             episode = step(weights, episode)
 
-    def _play(self, weights: Any, keys: Array, is_search: bool) -> Episode:
+    def _play(self, step: Step, members: Any, keys: Array, is_search: bool) -> Episode:
         starts = jax.vmap(lambda key: self._start(key, is_search))(keys)
-        return play(self._step, weights, starts)
+        return play(step, members, starts)
 
     def _start(self, key: Array, is_search: bool) -> Episode:
         """Step `t` of an episode uses `fold_in(key, t)`, and the reset is step 0."""

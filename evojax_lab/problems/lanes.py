@@ -7,7 +7,7 @@ function's jaxpr. A primitive without a rule here goes through `jax.vmap`, so an
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -18,13 +18,11 @@ from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 
-from evojax_lab.core.problem import equations
+from evojax_lab.core.replay import CALLS, bind, equations, replay
 from evojax_lab.problems.trig import sine
 
 # Longer sums cost more to compile unrolled than they save.
 _MAX_UNROLL = 64
-
-_CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 
 _ELEMENTWISE = frozenset(
     """abs add and atan2 ceil clamp convert_element_type copy cos div eq erf erf_inv exp expm1 floor
@@ -40,9 +38,8 @@ _FUSIBLE = frozenset(
 )
 
 
-class _Value(NamedTuple):
-    array: Any
-    has_lanes: bool
+class _Lanes(NamedTuple):
+    array: Array
 
 
 def map_lanes(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -53,7 +50,7 @@ def map_lanes(fn: Callable[..., Any]) -> Callable[..., Any]:
         width = leaves[0].shape[-1]
         one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[:-1], x.dtype), args)
         closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*one)
-        values = _replay(closed, [_Value(leaf, True) for leaf in leaves], width)
+        values = replay(closed, [_Lanes(x) for x in leaves], _Lanes, partial(_apply, width=width))
         return jax.tree.unflatten(jax.tree.structure(shapes), [_spread(v, width) for v in values])
 
     return mapped
@@ -64,7 +61,7 @@ def suits_lanes(jaxpr: core.Jaxpr) -> bool:
 
     def suits(eqn: core.JaxprEqn) -> bool:
         name = eqn.primitive.name
-        known = name in _ELEMENTWISE or name in _FUSIBLE or name in _CALLS or name in _RULES
+        known = name in _ELEMENTWISE or name in _FUSIBLE or name in CALLS or name in _RULES
         return known and _can_unroll(eqn) and not eqn.effects
 
     return all(map(suits, equations(jaxpr)))
@@ -90,56 +87,21 @@ def _can_unroll(eqn: core.JaxprEqn) -> bool:
     return True
 
 
-def _replay(closed: core.ClosedJaxpr, args: Sequence[_Value], width: int) -> list[_Value]:
-    jaxpr = closed.jaxpr
-    known = dict(zip(jaxpr.invars, args, strict=True))
-    known |= {var: _Value(x, False) for var, x in zip(jaxpr.constvars, closed.consts, strict=True)}
-
-    def read(atom: Any) -> _Value:
-        return _Value(atom.val, False) if isinstance(atom, core.Literal) else known[atom]
-
-    for eqn in _needed(jaxpr):
-        inputs = [read(atom) for atom in eqn.invars]
-        known.update(zip(eqn.outvars, _apply(eqn, inputs, width), strict=True))
-    return [read(atom) for atom in jaxpr.outvars]
-
-
-def _needed(jaxpr: core.Jaxpr) -> list[core.JaxprEqn]:
-    """Drop dead equations, such as the step key of an environment that draws nothing."""
-    live = {id(atom) for atom in jaxpr.outvars}
-    kept = []
-    for eqn in reversed(jaxpr.eqns):
-        if eqn.effects or any(id(var) in live for var in eqn.outvars):
-            live.update(id(atom) for atom in eqn.invars)
-            kept.append(eqn)
-    return kept[::-1]
-
-
-def _apply(eqn: core.JaxprEqn, inputs: list[_Value], width: int) -> list[_Value]:
+def _apply(eqn: core.JaxprEqn, inputs: list[Any], width: int) -> list[_Lanes]:
     name = eqn.primitive.name
-    if not any(value.has_lanes for value in inputs):
-        return [_Value(x, False) for x in _bind(eqn, *(value.array for value in inputs))]
-    if name in _CALLS:
-        return _replay(eqn.params[_CALLS[name]], inputs, width)
     rule = _elementwise if name in _ELEMENTWISE else _RULES.get(name)
     if rule is not None and _can_unroll(eqn):
-        return [_Value(rule(eqn, *(_spread(value, width) for value in inputs)), True)]
-    axes = [-1 if value.has_lanes else None for value in inputs]
-    outputs = jax.vmap(partial(_bind, eqn), axes, -1)(*(value.array for value in inputs))
-    return [_Value(x, True) for x in outputs]
+        return [_Lanes(rule(eqn, *(_spread(value, width) for value in inputs)))]
+    axes = [-1 if isinstance(value, _Lanes) else None for value in inputs]
+    arrays = [value.array if isinstance(value, _Lanes) else value for value in inputs]
+    return [_Lanes(x) for x in jax.vmap(partial(bind, eqn), axes, -1)(*arrays)]
 
 
-def _bind(eqn: core.JaxprEqn, *arrays: Any) -> list[Array]:
-    with eqn.ctx.manager:
-        output = eqn.primitive.bind(*arrays, **eqn.primitive.get_bind_params(eqn.params))
-    return list(output) if eqn.primitive.multiple_results else [output]
-
-
-def _spread(value: _Value, width: int) -> Array:
-    if value.has_lanes:
+def _spread(value: Any, width: int) -> Array:
+    if isinstance(value, _Lanes):
         return value.array
-    shape = np.shape(value.array)
-    return lax.broadcast_in_dim(value.array, (*shape, width), tuple(range(len(shape))))
+    shape = np.shape(value)
+    return lax.broadcast_in_dim(value, (*shape, width), tuple(range(len(shape))))
 
 
 def _output(eqn: core.JaxprEqn) -> Any:
@@ -151,7 +113,7 @@ def _elementwise(eqn: core.JaxprEqn, *arrays: Array) -> Array:
     arrays = tuple(x if x.shape == shape else jnp.broadcast_to(x, shape) for x in arrays)
     if eqn.primitive.name in ("sin", "cos") and arrays[0].dtype == jnp.float32:
         return sine(arrays[0], cosine=eqn.primitive.name == "cos")
-    return _bind(eqn, *arrays)[0]
+    return bind(eqn, *arrays)[0]
 
 
 def _rows(x: Array, axis: int = 0) -> list[Array]:

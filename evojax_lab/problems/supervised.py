@@ -10,10 +10,12 @@ import numpy as np
 import optax
 from jax import Array
 
-from evojax_lab.core import checks, devices
+from evojax_lab.core import checks
 from evojax_lab.core.genome import Params
 from evojax_lab.core.policy import Head, Policy
 from evojax_lab.core.problem import Evaluation, Stats
+from evojax_lab.core.sequences import EachStep, LastStep, SourceToTarget
+from evojax_lab.problems import data
 from evojax_lab.problems.network import NetworkProblem
 
 
@@ -35,12 +37,16 @@ class SupervisedProblem(NetworkProblem):
 
     Args:
         network: a Flax module from one example to raw outputs; a classifier returns logits.
-        x: `[n, ...]` inputs, as an array, lists or a DataFrame.
+            A recurrent one reads each example as a sequence. One that has `generate`, as a
+            `Transformer` does, learns to write the tokens `y` from the tokens `x`.
+        x: `[n, ...]` inputs, as an array, lists or a DataFrame; `[n, steps, ...]` for sequences.
         y: `[n, ...]` targets; `[n, 1]` is the same as `[n]`. For `"cross_entropy"`, classes
             0, 1, ... or one-hot rows.
         loss: `"mse"`, `"binary_cross_entropy"`, `"cross_entropy"`, or a function of a batch's
             `(outputs, targets)`, whose result is averaged. Single outputs arrive as `[n]`.
         batch_size: examples drawn, with replacement, for each generation; None for all of them.
+        per_step: whether a recurrent network has a target at each step, or one after the last.
+            By default, at each step if `y` is `[n, steps, ...]`.
     """
 
     direction = "minimize"
@@ -53,26 +59,27 @@ class SupervisedProblem(NetworkProblem):
         *,
         loss: str | Callable[[Array, Array], Array],
         batch_size: int | None = None,
+        per_step: bool | None = None,
     ) -> None:
         checks.lookup("loss", loss, _LOSSES)
-        x, y = _numbers("x", x), _numbers("y", y)
-        if len(x) != len(y):
-            raise ValueError(
-                f"x has {len(x)} examples and y has {len(y)}. Give one target for each example, "
-                "with examples along the first axis."
-            )
-        x = x[:, None] if x.ndim == 1 else x
-        y = y[:, 0] if y.shape[1:] == (1,) else y
-        y, output_shape = _targets(y, loss, getattr(network, "out_features", None))
-        if hasattr(network, "initialize_carry"):
-            raise ValueError(
-                "SupervisedProblem passes one whole example to the network. Wrap the recurrent "
-                "cell in a module that scans it over the sequence, as flax.linen.RNN does."
-            )
-        policy = Policy(network, x.shape[1:], x.dtype.name, Head("raw", output_shape))
+        self.loss = loss
+        self.pad_token = getattr(network, "pad_token", None) if _generates(network) else None
+        x, y = data.examples(x, y, self.pad_token)
+        kind = self._kind(network, x, y, per_step)
+        x, y = self._prepared(kind, x, y)
+
+        output_shape = y.shape[2 if kind is EachStep else 1 :]
+        if kind is SourceToTarget or (loss == "cross_entropy" and y.dtype.kind == "i"):
+            known = getattr(network, "out_features", None) or 0
+            output_shape += (max(int(y.max()) + 1, (self.pad_token or 0) + 1, known, 2),)
+        input_shape = x.shape[2:] or (1,) if issubclass(kind, LastStep) else x.shape[1:]
+        policy = kind(network, input_shape, x.dtype.name, Head("raw", output_shape))
+        if isinstance(policy, SourceToTarget):
+            policy = policy.with_vocabulary(max(int(x.max()), self.pad_token or 0) + 1)
+        policy.check(x)
         # A user's loss may want other outputs than targets, such as a mean and a variance.
         self._policy = policy.sized(None if callable(loss) else f"{loss} with y of shape {y.shape}")
-        self.loss = loss
+
         self.batch_size = None if batch_size is None else checks.count("batch_size", batch_size)
         self.stochastic = self.batch_size is not None and self.batch_size < len(x)
         self.x, self.y = jax.device_put((x, y))
@@ -86,55 +93,61 @@ class SupervisedProblem(NetworkProblem):
             rows = jax.random.randint(key, (self.batch_size,), 0, len(x))
             x, y = x[rows], y[rows]
         weights = self._policy.bind(params, stats)
-        outputs = jax.vmap(lambda x: self._policy.act(weights, None, x)[1])(x)
-        return Evaluation(jnp.mean(checks.lookup("loss", self.loss, _LOSSES)(outputs, y)))
+        outputs = jax.vmap(self._policy.outputs, (None, 0, 0))(weights, x, y)
+        losses = checks.lookup("loss", self.loss, _LOSSES)(outputs, y)
+        if self.pad_token is None or jnp.shape(losses) != y.shape:
+            return Evaluation(jnp.mean(losses))
+        is_real = y != self.pad_token
+        return Evaluation(jnp.sum(losses, where=is_real) / jnp.maximum(is_real.sum(), 1))
 
-
-def _numbers(name: str, data: Any) -> np.ndarray:
-    """Return `data` as a finite array `[n, ...]` in the dtype that the device will hold."""
-    try:
-        array = np.asarray(data)
-        if array.dtype.kind not in "iuf":
-            array = array.astype(float, casting="same_kind" if array.dtype != object else "unsafe")
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"{name} must be numbers, in rows of equal length ({error}). "
-            "Encode text as numbers, and fill or drop missing values."
-        ) from error
-    if array.ndim == 0 or array.size == 0:
-        raise ValueError(f"{name} must hold at least one example, got shape {array.shape}.")
-    if array.dtype.kind in "iu" and max(int(array.max()), -int(array.min())) >= 2**31:
-        array = array.astype(float)  # These would wrap around as int32.
-    with np.errstate(over="ignore"):
-        array = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
-    if not (is_finite := np.isfinite(array).reshape(len(array), -1).all(axis=1)).all():
-        raise ValueError(
-            f"{name} has NaN or infinity in {np.sum(~is_finite)} row(s), the first being row "
-            f"{np.argmin(is_finite)}. Fill or drop them."
-        )
-    return array
-
-
-def _targets(y: np.ndarray, loss: Any, out_features: int | None) -> tuple[np.ndarray, Any]:
-    """Return the targets as `loss` takes them, and the shape of one example's outputs."""
-    if loss == "cross_entropy" and y.ndim == 1:
-        if (wrong := y[(y < 0) | (y % 1 > 0)]).size:
+    def _kind(
+        self, network: nn.Module, x: np.ndarray, y: np.ndarray, per_step: bool | None
+    ) -> type[Policy]:
+        """Return how the network reads an example."""
+        if not hasattr(network, "initialize_carry"):
+            if per_step is not None:
+                raise ValueError("per_step is for recurrent networks, such as GRU(). Leave it out.")
+            if _generates(network) and self.loss in ("mse", "binary_cross_entropy"):
+                raise ValueError(f"Tokens need loss='cross_entropy', got {self.loss!r}.")
+            return SourceToTarget if _generates(network) else Policy
+        has_steps = y.shape[1:2] == x.shape[1:2]
+        if per_step and not has_steps:
             raise ValueError(
-                f"cross_entropy needs classes 0, 1, 2, ..., but y has {wrong[0]}. "
-                "Renumber them with numpy.unique(y, return_inverse=True), or use loss='mse'."
+                f"per_step needs y of shape ({len(x)}, {x.shape[1]}, ...), a target for each step "
+                f"of x; got {y.shape}."
             )
-        classes = max(int(y.max()) + 1, out_features or 0, 2)
-        devices.require_memory(
-            f"One member's logits for classes up to {classes - 1}",
-            4 * classes * len(y),
-            "Renumber the classes with numpy.unique(y, return_inverse=True).",
-        )
-        return y.astype(np.int32), (classes,)
-    if callable(loss):
-        return y, y.shape[1:]
-    if loss != "mse" and (y.min() < 0 or y.max() > 1):
-        raise ValueError(
-            f"{loss} needs targets between 0 and 1, but y spans [{y.min()}, {y.max()}]. Map two "
-            "classes to 0 and 1; for more, use loss='cross_entropy' with classes 0, 1, 2, ...."
-        )
-    return y.astype(jax.dtypes.canonicalize_dtype(float)), y.shape[1:]
+        if per_step is None and has_steps and self.loss == "cross_entropy" and _is_one_hot(y):
+            raise ValueError(
+                f"y of shape {y.shape} could be one-hot rows, or a class for each step of x. "
+                "Pass per_step=False or per_step=True."
+            )
+        is_each = has_steps and x.shape[1] > 1 if per_step is None else per_step
+        return EachStep if is_each else LastStep
+
+    def _prepared(
+        self, kind: type[Policy], x: np.ndarray, y: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return examples and targets as the loss takes them. Only classes are integers."""
+        if kind is SourceToTarget:
+            return data.tokens("x", x), data.tokens("y", y)
+        leading = 2 if kind is EachStep else 1
+        y = y[..., 0] if y.shape[leading:] == (1,) else y
+        if callable(self.loss):
+            return x, y
+        if self.loss == "cross_entropy" and (y.ndim == leading or y.max() > 1):
+            return x, data.labels("y", y, "cross_entropy")
+        if self.loss != "mse" and (y.min() < 0 or y.max() > 1):
+            raise ValueError(
+                f"{self.loss} needs targets between 0 and 1, but y spans [{y.min()}, {y.max()}]. "
+                "Map two classes to 0 and 1; for more, use loss='cross_entropy' with classes 0, 1, "
+                "2, ...."
+            )
+        return x, y.astype(jax.dtypes.canonicalize_dtype(float))
+
+
+def _generates(network: nn.Module) -> bool:
+    return hasattr(network, "generate") and not hasattr(network, "initialize_carry")
+
+
+def _is_one_hot(y: np.ndarray) -> bool:
+    return y.ndim == 2 and y.shape[1] > 1 and bool(np.allclose(y.sum(axis=1), 1))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from evojax_lab.core import checks, random
+from evojax_lab.core.factors import Centre
 from evojax_lab.core.node import keep_if
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, State, Strategy
@@ -125,6 +126,9 @@ class NoveltySearch(Strategy):
 
     def genome(self, state: NoveltyState, row: Array) -> Array:
         return self.inner.genome(state.inner, row)
+
+    def _centre(self, state: NoveltyState) -> Centre | None:
+        return self.inner._centre(state.inner)
 
     def metrics(self, state: NoveltyState) -> dict[str, Array]:
         metrics = self.inner.metrics(state.inner) | {"novelty": state.mean_novelty}

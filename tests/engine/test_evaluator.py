@@ -65,7 +65,7 @@ def test_working_memory_does_not_grow_with_the_population():
     x = gaussian(5000, 2)
     task = Task.of(el.SupervisedProblem(el.MLP((64,)), x, x[:, 0], loss="mse"))
     population = jax.ShapeDtypeStruct((20_000, task.layout.dim), np.float32)
-    program = jax.jit(evaluator._score).lower(task, KEY, population, None).compile()
+    program = jax.jit(evaluator._score).lower(task, KEY, population, None, None).compile()
     # All hidden activations at once would take 25 GB.
     assert program.memory_analysis().temp_size_in_bytes < 4 * placement._chunk_bytes(task.mesh)
 

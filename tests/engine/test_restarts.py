@@ -65,7 +65,7 @@ def test_a_start_that_cannot_be_scored_falls_back_on_the_runs_own():
         return el.functions.sphere(x) / (abs(x).max() < 1)
 
     problem = el.FunctionProblem(fenced, np.zeros(4), direction="minimize", bounds=(-99, 99))
-    es, options = el.SimpleES(pop_size=8), {"restarts": el.IPOP(factor=1), "generations": 900}
+    es, options = el.SimpleES(pop_size=8), {"restarts": el.IPOP(factor=1), "generations": 1500}
     with pytest.warns(RuntimeWarning):
         result = el.evolve(es, problem, **options)
     history = result.history
@@ -116,25 +116,33 @@ def test_a_stage_changes_the_strategy_inside_a_wrapper():
 
 @pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
 @pytest.mark.parametrize(
-    ("fitness", "generations"),
+    ("fitness", "is_rounded", "generations"),
     [
-        (lambda t: -(0.99**t), None),
-        (lambda t: np.ones_like(t), 41),
-        (lambda t: 1 + 2e-7 * (t % 3), 41),
-        (lambda t: -1.0 - t % 3, 189),
+        (lambda t: -(0.99**t), False, None),
+        (lambda t: -(0.99**t), True, None),
+        (lambda t: np.ones_like(t), False, 41),
+        (lambda t: 1 + 2e-7 * (t % 3), False, 41),
+        (lambda t: -1.0 - t % 3, False, 539),
+        (lambda t: -1.0 - t % 3, True, 41),
     ],
-    ids=["improving", "flat", "rounding", "wandering"],
+    ids=["improving", "improving though rounded", "flat", "rounding", "wandering", "rounded"],
 )
-def test_stalls_are_found_at_any_scale(fitness, generations, scale):
-    values = np.float32(scale * fitness(np.arange(400.0)))
-    is_stalled = np.asarray(watched(values))
+def test_stalls_are_found_at_any_scale(fitness, is_rounded, generations, scale):
+    values = np.float32(scale * fitness(np.arange(600.0)))
+    is_stalled = np.asarray(watched(values, is_rounded))
     assert (is_stalled.argmax() + 1 if is_stalled.any() else None) == generations
 
 
+@pytest.mark.parametrize(("spread", "is_rounded"), [(0, False), (1e-6, True), (1e-5, False)])
+def test_one_parameter_at_its_rounding_error_is_noticed(spread, is_rounded):
+    population = np.float32([[0, -300], [1, -300 * (1 + spread)]])
+    assert stall.is_at_rounding(population) == is_rounded
+
+
 @jax.jit
-def watched(values):
+def watched(values, is_rounded):
     def step(watch, x):
-        watch = stall.observe(watch, x, x, np.False_, wait=1)
+        watch = stall.observe(watch, x, x, np.False_, is_rounded, wait=1)
         return watch, watch.is_stalled
 
     return jax.lax.scan(step, stall.begin(), values)[1]

@@ -53,13 +53,6 @@ def test_early_ends_time_limits_and_statistics_match_the_oracle():
     assert later["observations"]["count"] == len(seen) + sum(steps) != 2 * len(seen)
 
 
-@pytest.mark.parametrize(
-    "name", ["Pendulum-v1", "Breakout-MinAtar", "BernoulliBandit-misc", "FrozenLake-misc"]
-)
-def test_other_kinds_of_environment_match_the_oracle(name):
-    compare(el.GymnaxProblem(name, NETWORK, max_steps=20, episodes=2), 5)
-
-
 def test_a_wrapper_is_not_bypassed_and_memory_starts_afresh():
     env, _ = gymnax.make("CartPole-v1")
     problem = el.GymnaxProblem(

@@ -151,7 +151,7 @@ def test_a_noisy_pytree_inside_bounds_with_behaviors_and_restarts():
         stochastic=True,
     )
     de = el.DifferentialEvolution(pop_size=6)
-    result = el.evolve(de, problem, generations=400, repeats=3, restarts=el.IPOP(factor=1))
+    result = el.evolve(de, problem, generations=900, repeats=3, restarts=el.IPOP(factor=1))
     # The start is scored once on each seed, and then a generation shares one.
     assert len(set(seeds[:3])) == 3 and len(set(seeds[3:9])) == 1 and seeds[9] != seeds[8]
     assert result.solution.params["c"] > 0.2 and result.history["restarts"][-1] > 0

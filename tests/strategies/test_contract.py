@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import evojax_lab as el
-from evojax_lab.core.problem import equations
+from evojax_lab.core.replay import equations
 from tests.helpers import DIM, KEY, Landscape, assert_same, gaussian, is_finite, sphere
 
 POP = 21  # Odd, and not divided by the two devices.
@@ -17,6 +17,7 @@ STRATEGIES = {
     "ga": el.GA(pop_size=POP),
     "open_es": el.OpenES(pop_size=POP),
     "open_es_raw": el.OpenES(pop_size=POP, shaping="raw", mirrored=False),
+    "low_rank_es": el.LowRankES(pop_size=POP, sigma=0.1),
     "simple_es": el.SimpleES(pop_size=POP),
     "pgpe": el.PGPE(pop_size=POP),
     "ars": el.ARS(pop_size=POP),
@@ -165,7 +166,7 @@ def test_ties_favour_no_member(strategy):
     assert is_finite(told)
     if isinstance(strategy, el.CMAES | el.SepCMAES):
         np.testing.assert_allclose(told.mean, np.mean(population, axis=0), atol=1e-6)
-    elif isinstance(strategy, el.OpenES | el.PGPE | el.ARS | el.SNES | el.CRFMNES):
+    elif isinstance(strategy, el.OpenES | el.LowRankES | el.PGPE | el.ARS | el.SNES | el.CRFMNES):
         np.testing.assert_allclose(told.mean, state.mean, atol=1e-6)
 
 
@@ -183,6 +184,8 @@ def test_memory_is_linear_in_the_dimension_but_for_a_full_covariance(strategy):
 
 @each_class
 def test_each_parameter_can_have_its_own_sigma(strategy):
+    if isinstance(strategy, el.LowRankES):
+        pytest.skip("Its noise would not be of low rank, so it refuses.")
     sigma = np.r_[1e-12, np.ones(DIM - 2), 1e3]
     spread = np.std(asked(with_fields(strategy, sigma=sigma.tolist()))[0], axis=0) / sigma
     assert spread.min() > 0.3 and spread.max() < 3
@@ -257,7 +260,7 @@ def test_refuses_what_cannot_fit_or_has_several_objectives(strategy):
         with_fields(strategy, pop_size=10**9).init(KEY, el.Space(np.zeros(1000), behavior_size=2))
     with pytest.raises(ValueError, match="one objective"):
         strategy.init(KEY, el.Space(np.zeros(DIM), num_objectives=2))
-    with pytest.raises(ValueError, match=r"sigma has shape \(2,\)"):
+    with pytest.raises(ValueError, match=r"sigma has shape \(2,\)|sigma must be a number, got"):
         with_fields(strategy, sigma=[1, 2]).init(KEY, SPACE)
 
 

@@ -1,0 +1,110 @@
+"""Members as thin factors around one centre, so that a population never has to be built."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from evojax_lab.core.algebra import dot
+
+
+class Factors(NamedTuple):
+    """The array `sum over k of left[..., k] (outer) right[..., k]`."""
+
+    left: Array  # [*its first axes, rank]
+    right: Array  # [*its other axes, rank]
+
+    def product(self) -> Array:
+        rank = self.left.shape[-1]
+        matrix = outer_sum(self.left.reshape(-1, rank), self.right.reshape(-1, rank))
+        return matrix.reshape(self.left.shape[:-1] + self.right.shape[:-1])
+
+
+def outer_sum(a: Array, b: Array) -> Array:
+    """Contract the last axes of `a` and `b`. A short sum is written out, so that it fuses."""
+    if a.shape[-1] > 4:
+        return jnp.tensordot(a, b, (-1, -1), precision="highest")
+    a = jnp.expand_dims(a, range(a.ndim - 1, a.ndim + b.ndim - 2))
+    first, *others = (a[..., k] * b[..., k] for k in range(b.shape[-1]))
+    return sum(others, first)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Factoring:
+    """Where each leaf's offset from the centre lies in a row: as `Factors`, or in full."""
+
+    shapes: tuple[tuple[int, ...], ...]
+    rank: int
+
+    def sides(self, shape: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
+        """Return the shapes of a leaf's two factors, or its own shape if it is kept in full."""
+        if len(shape) in (2, 3):  # Attention's kernels are matrices with one side split in heads.
+            options = [(shape[:i], shape[i:]) for i in range(1, len(shape))]
+            sides = min(options, key=lambda sides: sum(map(math.prod, sides)))
+            if self.rank * sum(map(math.prod, sides)) < math.prod(shape):
+                return tuple((*side, self.rank) for side in sides)
+        return (shape,)
+
+    @property
+    def width(self) -> int:
+        return sum(math.prod(side) for shape in self.shapes for side in self.sides(shape))
+
+    def offsets(self, rows: Array) -> list[Array | Factors]:
+        """Return the offset of each leaf in `rows` `[..., width]`, with the leading axes kept."""
+        offsets, start = [], 0
+        for shape in self.shapes:
+            parts = []
+            for side in self.sides(shape):
+                stop = start + math.prod(side)
+                parts.append(rows[..., start:stop].reshape(rows.shape[:-1] + side))
+                start = stop
+            offsets.append(Factors(*parts) if len(parts) == 2 else parts[0])
+        return offsets
+
+    def row(self, left: Any, right: Any, full: Any) -> Array:
+        """Return the row that has one number in each kind of place."""
+        numbers = {1: [full], 2: [left, right]}
+        parts = [
+            jnp.full(math.prod(side), number)
+            for sides in map(self.sides, self.shapes)
+            for side, number in zip(sides, numbers[len(sides)], strict=True)
+        ]
+        return jnp.concatenate(parts)
+
+    def combine(self, weights: Array, rows: Array) -> Array:
+        """Return the weighted sum `[dim]` of the offsets that `rows` `[n, width]` stand for."""
+
+        def total(offset: Array | Factors) -> Array:
+            if not isinstance(offset, Factors):
+                return dot(weights, offset.reshape(len(rows), -1))
+            left, right = (x.reshape(len(rows), -1, self.rank) for x in offset)
+            left = left * weights[:, None, None]
+            return jnp.tensordot(left, right, ((0, 2), (0, 2)), precision="highest").ravel()
+
+        return jnp.concatenate([total(offset) for offset in self.offsets(rows)])
+
+
+class Centre(NamedTuple):
+    """What turns a row into a member."""
+
+    mean: Array  # [dim]
+    factoring: Factoring
+
+    def require_fit(self, rows: Array, shapes: tuple[tuple[int, ...], ...]) -> None:
+        """Refuse rows and leaves other than those that this centre was made for."""
+        width = self.factoring.width
+        if self.factoring.shapes != shapes or rows.shape[1:] != (width,) or not rows.size:
+            raise ValueError(
+                f"The state has leaves {self.factoring.shapes} and rows of {width}, but got leaves "
+                f"{shapes} and rows {rows.shape}. Give evaluator.space to the strategy's init, and "
+                "pass on what ask returns."
+            )
+
+    def genome(self, row: Array) -> Array:
+        offsets = self.factoring.offsets(row)
+        leaves = [x.product() if isinstance(x, Factors) else x for x in offsets]
+        return self.mean + jnp.concatenate([leaf.ravel() for leaf in leaves])

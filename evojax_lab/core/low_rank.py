@@ -1,0 +1,132 @@
+"""Calls any JAX function on params whose matrices are `W + U V^T`, without adding that up.
+
+A product `x (W + U V^T)` becomes `x W + (x U) V^T`, so that under `vmap` all members share the
+large product (Sarkar et al. 2025). This works on the function's trace, and so on any module of any
+library. An operation that has no rule here gets the matrix built.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend import core
+
+from evojax_lab.core.factors import Factors, outer_sum
+from evojax_lab.core.genome import Layout, Params
+from evojax_lab.core.replay import bind, replay
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sum:
+    centre: Array
+    offset: Factors
+
+
+class Around:
+    """Calls functions on the params of the genome `mean`, plus an offset for each leaf."""
+
+    def __init__(self, mean: Array, layout: Layout) -> None:
+        # Leaves get their own dtypes only once the offset is in, as those of a whole genome do.
+        wide = dataclasses.replace(layout, dtypes=(layout.dtype,) * len(layout.dtypes))
+        self._leaves, self._layout = jax.tree.leaves(wide.unflatten(mean)), layout
+
+    def __call__(self, fn: Callable[[Params], Any], offsets: Sequence[Array | Factors]) -> Any:
+        def on_leaves(*leaves: Array) -> Any:
+            cast = map(jnp.astype, leaves, self._layout.dtypes)
+            return fn(jax.tree.unflatten(self._layout.treedef, cast))
+
+        sums = [
+            _Sum(leaf, offset) if isinstance(offset, Factors) else leaf + offset
+            for leaf, offset in zip(self._leaves, offsets, strict=True)
+        ]
+        closed, shapes = jax.make_jaxpr(on_leaves, return_shape=True)(*self._leaves)
+        return jax.tree.unflatten(jax.tree.structure(shapes), _run(closed, sums))
+
+
+def _run(closed: core.ClosedJaxpr, args: Sequence[Any]) -> list[Array]:
+    return [_built(x) for x in replay(closed, args, _Sum, _apply)]
+
+
+def _built(x: Any) -> Array:
+    return x.centre + x.offset.product() if isinstance(x, _Sum) else x
+
+
+def _apply(eqn: core.JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
+    rule = _RULES.get(eqn.primitive.name)
+    return (rule and rule(eqn, *inputs)) or bind(eqn, *map(_built, inputs))
+
+
+def _dot(eqn: core.JaxprEqn, lhs: Any, rhs: Any) -> list[Array] | None:
+    (lhs_axes, rhs_axes), (batch_axes, _) = eqn.params["dimension_numbers"]
+    is_right = isinstance(rhs, _Sum)
+    x, matrix = (_built(lhs), rhs) if is_right else (rhs, lhs)
+    x_axes, axes = (lhs_axes, rhs_axes) if is_right else (rhs_axes, lhs_axes)
+    near, far = matrix.offset
+    if min(axes, default=0) > 0:
+        near, far, axes = far, near, [axis - (near.ndim - 1) for axis in axes]
+    if batch_axes or sorted(axes) != list(range(near.ndim - 1)):
+        return None
+    (shared,) = bind(eqn, *((x, matrix.centre) if is_right else (matrix.centre, x)))
+    # In this order, the members' axis comes out first, and nothing has to be transposed.
+    thin = jnp.tensordot(near, x, (axes, x_axes), precision=eqn.params["precision"])
+    thin = jnp.moveaxis(thin, 0, -1)
+    own = outer_sum(thin, far) if is_right else outer_sum(far, thin)
+    return [shared + own.astype(shared.dtype)]
+
+
+def _take_rows(eqn: core.JaxprEqn, table: _Sum, indices: Array) -> list[Array] | None:
+    """Look rows up in an embedding."""
+    numbers, (left, right) = eqn.params["dimension_numbers"], table.offset
+    if eqn.params["slice_sizes"] != (1, len(right)) or numbers != lax.GatherDimensionNumbers(
+        offset_dims=(indices.ndim - 1,), collapsed_slice_dims=(0,), start_index_map=(0,)
+    ):
+        return None
+    (shared,) = bind(eqn, table.centre, indices)
+    (thin,) = bind(eqn, left, indices, slice_sizes=(1, left.shape[1]), fill_value=0)
+    return [shared + outer_sum(thin, right)]
+
+
+def _transpose(eqn: core.JaxprEqn, x: _Sum) -> list[_Sum] | None:
+    is_swap = tuple(eqn.params["permutation"]) == (1, 0)
+    return [_Sum(x.centre.T, Factors(*x.offset[::-1]))] if is_swap else None
+
+
+def _convert(eqn: core.JaxprEqn, x: _Sum) -> list[_Sum] | None:
+    """A narrower float would round the parts otherwise than their sum."""
+    dtype = eqn.params["new_dtype"]
+    if dtype not in (x.centre.dtype, jnp.float64):
+        return None
+    return [_Sum(x.centre.astype(dtype), Factors(*(side.astype(dtype) for side in x.offset)))]
+
+
+def _scan(eqn: core.JaxprEqn, *inputs: Any) -> list[Array]:
+    """Pass the loop's constants, among them a recurrent network's weights, to its body."""
+    body = eqn.params["jaxpr"]
+
+    def count_unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        # The primitive's own counts have other names in each version of JAX.
+        return sum(x.aval.ndim == y.aval.ndim for x, y in zip(outer, inner, strict=True))
+
+    num_carry = count_unstacked(eqn.outvars, body.jaxpr.outvars)
+    num_consts = count_unstacked(eqn.invars, body.jaxpr.invars) - num_carry
+    others = [_built(x) for x in inputs[num_consts:]]
+
+    def step(carry: list[Array], xs: list[Array]) -> tuple[list[Array], list[Array]]:
+        outputs = _run(body, [*inputs[:num_consts], *carry, *xs])
+        return outputs[:num_carry], outputs[num_carry:]
+
+    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+    carry, ys = lax.scan(step, others[:num_carry], others[num_carry:], **options)
+    return carry + ys
+
+
+_RULES: dict[str, Callable[..., Any]] = {
+    "dot_general": _dot,
+    "gather": _take_rows,
+    "transpose": _transpose,
+    "convert_element_type": _convert,
+    "scan": _scan,
+}

@@ -1,0 +1,64 @@
+"""Running a traced function again, with rules of our own for some of its values."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from jax.extend import core
+
+# The primitives that only call a function, and the parameter that holds it.
+CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+
+Rule = Callable[[core.JaxprEqn, list[Any]], Sequence[Any]]
+
+
+class Values(dict[Any, Any]):
+    """What each variable of a jaxpr holds so far."""
+
+    def __init__(self, closed: core.ClosedJaxpr, args: Sequence[Any]) -> None:
+        variables = [*closed.jaxpr.constvars, *closed.jaxpr.invars]
+        super().__init__(zip(variables, [*closed.consts, *args], strict=True))
+
+    def read(self, atoms: Sequence[Any]) -> list[Any]:
+        return [atom.val if isinstance(atom, core.Literal) else self[atom] for atom in atoms]
+
+    def write(self, eqn: core.JaxprEqn, outputs: Sequence[Any]) -> None:
+        self.update(zip(eqn.outvars, outputs, strict=True))
+
+
+def replay(closed: core.ClosedJaxpr, args: Sequence[Any], special: type, rule: Rule) -> list[Any]:
+    """Evaluate a jaxpr. An equation with a `special` input gets its outputs from `rule`."""
+    values = Values(closed, args)
+    for eqn in needed(closed.jaxpr):
+        inputs, name = values.read(eqn.invars), eqn.primitive.name
+        if not any(isinstance(x, special) for x in inputs):
+            values.write(eqn, bind(eqn, *inputs))
+        elif name in CALLS:
+            values.write(eqn, replay(eqn.params[CALLS[name]], inputs, special, rule))
+        else:
+            values.write(eqn, rule(eqn, inputs))
+    return values.read(closed.jaxpr.outvars)
+
+
+def bind(eqn: core.JaxprEqn, *arrays: Any, **changes: Any) -> list[Any]:
+    """Apply an equation's primitive to other arrays, with `changes` to its parameters."""
+    with eqn.ctx.manager:
+        output = eqn.primitive.bind(*arrays, **eqn.primitive.get_bind_params(eqn.params | changes))
+    return list(output) if eqn.primitive.multiple_results else [output]
+
+
+def needed(jaxpr: core.Jaxpr) -> list[core.JaxprEqn]:
+    """Drop dead equations, such as the step key of an environment that draws nothing."""
+    live = {id(atom) for atom in jaxpr.outvars}
+    kept = []
+    for eqn in reversed(jaxpr.eqns):
+        if eqn.effects or any(id(var) in live for var in eqn.outvars):
+            live.update(id(atom) for atom in eqn.invars)
+            kept.append(eqn)
+    return kept[::-1]
+
+
+def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    """Yield every equation of a jaxpr, those inside its calls and loops too."""
+    yield from jaxpr.eqns
+    for inner in core.subjaxprs(jaxpr):
+        yield from equations(inner)

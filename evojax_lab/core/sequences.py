@@ -1,0 +1,98 @@
+"""Policies whose examples are sequences, of any length."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from evojax_lab.core.policy import Policy, squeezed
+
+
+class LastStep(Policy):
+    """A recurrent network that reads a sequence, and then answers. `input_shape` is one step's."""
+
+    def predict(self, weights: Any, example: Any) -> Array:
+        return self._run(weights, example)[-1]
+
+    def _run(self, weights: Any, example: Any) -> Array:
+        xs = jnp.asarray(example)
+        if not xs.size or not xs.ndim or squeezed(xs.shape[1:]) != squeezed(self.input_shape):
+            raise ValueError(
+                f"Expected one sequence, with steps of shape {self.input_shape}; got {xs.shape}. "
+                "For one step, use solution.step; for a batch, jax.vmap(solution)(sequences)."
+            )
+
+        def step(carry: Any, x: Array) -> tuple[Any, Array]:
+            return self.act(weights, carry, self.see(x))
+
+        # Wider inputs widen the carry, and a loop's types must not change.
+        carry = self.initial_carry()
+        stepped = jax.eval_shape(step, carry, xs[0])[0]
+        carry = jax.tree.map(lambda x, like: jnp.asarray(x, like.dtype), carry, stepped)
+        return lax.scan(step, carry, xs)[1]
+
+
+class EachStep(LastStep):
+    """A recurrent network that answers at each step of a sequence. `head` is one step's too."""
+
+    def predict(self, weights: Any, example: Any) -> Array:
+        return self._run(weights, example)
+
+
+class SourceToTarget(Policy):
+    """A network with `__call__(source, target) -> logits` and `generate(source, length)`.
+
+    Its head has the shape `(length, tokens)`.
+    """
+
+    def with_vocabulary(self, size: int) -> "SourceToTarget":
+        """Fill in an open `vocab_size`."""
+        if getattr(self.network, "vocab_size", 0) is not None:
+            return self
+        return dataclasses.replace(self, network=self.network.clone(vocab_size=size))
+
+    @property
+    def pad_token(self) -> int | None:
+        return getattr(self.network, "pad_token", None)
+
+    @property
+    def _out_features(self) -> int:
+        return self.head.shape[-1]
+
+    def check(self, example: np.ndarray) -> None:
+        size = getattr(self.network, "vocab_size", np.inf)
+        if (wrong := example[~((example >= 0) & (example < size) & (example % 1 == 0))]).size:
+            raise ValueError(
+                f"Source tokens must be whole numbers from 0 to {size - 1}, got {wrong[0]}. "
+                "For more of them, give the network a larger vocab_size before evolving it."
+            )
+
+    def see(self, observation: Any) -> Array:
+        source = jnp.asarray(observation)
+        if not source.size or len(squeezed(source.shape)) > 1:
+            raise ValueError(
+                f"Expected one sequence of tokens, got shape {source.shape}. "
+                "For a batch, use jax.vmap(solution)(sources)."
+            )
+        return source.ravel().astype(jnp.int32)
+
+    def act(self, weights: Any, carry: Any, x: Array) -> tuple[Any, Array]:
+        return carry, self._apply(weights[0], x, self.head.shape[0], method="generate")
+
+    def outputs(self, weights: Any, example: Array, target: Array) -> Array:
+        return self.head(self._apply(weights[0], example, target))
+
+    def _arguments(self, x: Array) -> tuple[Any, ...]:
+        return x, jnp.zeros(self.head.shape[0], jnp.int32)
+
+
+# Under the names that files hold.
+KINDS: dict[str, type[Policy]] = {
+    "one_input": Policy,
+    "last_step": LastStep,
+    "each_step": EachStep,
+    "source_to_target": SourceToTarget,
+}

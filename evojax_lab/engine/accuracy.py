@@ -1,0 +1,66 @@
+"""How often a classifier is right, on data that it was not evolved on."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from evojax_lab.core import checks
+from evojax_lab.core.policy import Head, Policy
+from evojax_lab.core.sequences import SourceToTarget
+from evojax_lab.engine.result import given_solution
+from evojax_lab.engine.task import Task
+from evojax_lab.problems import data
+from evojax_lab.problems.supervised import SupervisedProblem
+
+_BATCH = 256
+
+
+def accuracy(problem: SupervisedProblem, solution: Any, x: Any, y: Any) -> float:
+    """Return the share of the labels `y` that a `Solution` or params predict from `x`.
+
+    A single logit predicts class 1 if it is positive. A network that generates is right only if
+    its whole sequence is, padding aside. NaN outputs are wrong.
+
+    Args:
+        problem: the problem that it was evolved on.
+        x, y: examples, in any form that the problem takes.
+    """
+    checks.instance("problem", problem, SupervisedProblem, "the one that was evolved on")
+    task, policy = Task.of(problem, devices=1), problem._policy
+    genomes, stats = given_solution(task, solution)
+    x, y = problem._prepared(type(policy), *data.examples(x, y, problem.pad_token))
+    policy.check(x)
+    if isinstance(policy, SourceToTarget):
+        head = Head("raw", (y.shape[1], policy.head.shape[1]))
+        policy = dataclasses.replace(policy, head=head)
+    outputs = np.asarray(_predict(policy, task.layout.unflatten(genomes[0]), task.stats(stats), x))
+
+    if isinstance(policy, SourceToTarget):
+        return float(np.all((outputs == y) | (y == problem.pad_token), axis=1).mean())
+    if problem.loss == "mse":
+        raise ValueError(
+            "Accuracy is for classifiers, and this problem's loss is 'mse'. For the loss on other "
+            "data, evaluate the solution on a SupervisedProblem of that data."
+        )
+    if outputs.shape[:-1] == y.shape:
+        is_right = (outputs.argmax(axis=-1) == y) & ~np.isnan(outputs).any(axis=-1)
+    elif outputs.shape != y.shape:
+        raise ValueError(
+            f"y has shape {y.shape}, but the outputs have {outputs.shape}. Give targets in the "
+            "form that the problem has them."
+        )
+    elif problem.loss == "binary_cross_entropy" or y.ndim == 1:
+        is_right = np.where(y > 0.5, outputs > 0, outputs <= 0)
+    else:
+        is_right = (outputs.argmax(axis=-1) == y.argmax(axis=-1)) & ~np.isnan(outputs).any(axis=-1)
+    return float(is_right.mean())
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _predict(policy: Policy, params: Any, stats: Any, x: Array) -> Array:
+    predict = functools.partial(policy.predict, policy.bind(params, stats))
+    return jax.lax.map(predict, x, batch_size=_BATCH)

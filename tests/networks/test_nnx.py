@@ -1,0 +1,66 @@
+import flax.linen as nn
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import evojax_lab as el
+from tests.helpers import KEY, assert_same, gaussian
+
+X = gaussian(30, 2)
+
+
+class Model(nnx.Module):
+    def __init__(self, rngs):
+        self.layers = nnx.List([nnx.Linear(2, 4, rngs=rngs), nnx.Linear(4, 1, rngs=rngs)])
+        self.norm, self.dropout = nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+
+    def __call__(self, x):
+        return self.layers[1](self.dropout(self.norm(self.layers[0](x))))
+
+
+def test_a_model_is_evolved_from_its_weights_and_comes_back(tmp_path):
+    model = Model(nnx.Rngs(1))
+    model.norm.mean[...] += 3
+    before, network = jax.device_get(nnx.state(model, nnx.Param)), el.from_nnx(model)
+    problem = el.SupervisedProblem(network, X, X.sum(axis=1), loss="mse")
+    assert_same(nnx.state(network.to_nnx(problem.init(KEY)), nnx.Param), before)
+    assert el.Evaluator(problem).space._sample is None  # So a GA adds noise to its copies.
+
+    result = el.evolve(el.OpenES(sigma=0.05), problem, generations=200)
+    assert result.value < 0.05
+    np.testing.assert_allclose(
+        network.to_nnx(result.solution.params)(X[0]), result.solution(X[0]), atol=1e-5
+    )
+    assert_same(jax.device_get(nnx.state(model, nnx.Param)), before)
+    assert not model.dropout.deterministic
+
+    result.save(tmp_path / "model")
+    loaded = el.load(tmp_path / "model", network=el.from_nnx(Model(nnx.Rngs(2))))
+    assert loaded(X[0]) == pytest.approx(result.solution(X[0]))
+
+
+def test_a_builder_gives_each_key_its_own_weights_and_a_cell_keeps_its_memory():
+    network = el.from_nnx(lambda rngs: nnx.SimpleCell(2, 1, rngs=rngs))
+    problem = el.SupervisedProblem(network, X.reshape(10, 3, 2), np.zeros(10), loss="mse")
+    evaluator = el.Evaluator(problem)
+    first, second = jax.jit(jax.vmap(evaluator.space.sample))(jax.random.split(KEY))
+    assert not np.allclose(first, second)
+    solution, h = evaluator.solution(first), np.zeros(1)
+    for x in X[:3]:
+        h, _ = network.to_nnx(solution.params)(h, x)
+    np.testing.assert_allclose(solution(X[:3]), h, atol=1e-6)
+
+
+def test_mistakes_name_the_adapter():
+    with pytest.raises(TypeError, match="from_nnx"):
+        el.SupervisedProblem(Model(nnx.Rngs(0)), X, X, loss="mse")
+    for wrong in Model, nn.Dense(1):
+        with pytest.raises(TypeError, match="lambda rngs"):
+            el.from_nnx(wrong)
+
+
+def test_a_linen_module_in_training_mode_is_refused():
+    network = nn.Sequential([nn.Dense(2), nn.Dropout(0.5, deterministic=False)])
+    with pytest.raises(ValueError, match="deterministic=True"):
+        el.Evaluator(el.SupervisedProblem(network, X, X, loss="mse"))

@@ -1,0 +1,151 @@
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import evojax_lab as el
+from evojax_lab.core.replay import equations
+from evojax_lab.engine import block, placement
+from evojax_lab.engine.run import Run
+from tests.helpers import KEY, gaussian, sphere
+
+X, CLASSES, TOKENS = gaussian(6, 3, 20), np.arange(6) % 3, np.arange(18).reshape(6, 3)
+
+
+class Mixed(nn.Module):
+    """A user's module: layers that share their products, and one that cannot."""
+
+    @nn.compact
+    def __call__(self, x):
+        x = nn.DenseGeneral((2, 6))(nn.Conv(12, (1, 2))(x[None])[0])
+        x = nn.DenseGeneral(12, axis=(1, 2))(jnp.tanh(x))
+        w = self.param("w", nn.initializers.normal(), (7, 12))
+        return nn.Dense(3)((w @ x[0] + x[1] @ w.T) * jnp.abs(w).sum(axis=1))
+
+
+def classifier(network, x=X, y=CLASSES):
+    return lambda: el.SupervisedProblem(network, x, y, loss="cross_entropy", batch_size=5)
+
+
+def bowl(x0, **options):
+    return lambda: el.FunctionProblem(sphere, x0, direction="minimize", **options)
+
+
+PROBLEMS = {
+    "linen": classifier(Mixed()),
+    "nnx": classifier(el.from_nnx(nnx.Linear(20, 3, rngs=nnx.Rngs(0))), X[:, 0]),
+    "recurrent": classifier(el.RNN(8)),
+    "transformer": classifier(el.Transformer(8, hidden_sizes=()), TOKENS, TOKENS),
+    "environment": lambda: el.GymnaxProblem(
+        "Pendulum-v1", el.RNN(6), max_steps=9, episodes=2, normalize_obs=True
+    ),
+    "bounds": bowl(np.zeros((5, 6)), bounds=(0, 0.1)),
+    "bfloat16": bowl({"a": np.ones((5, 6), jnp.bfloat16), "b": 0.0}),
+    "host": lambda: el.HostProblem(np.sum, np.zeros((5, 6)), direction="minimize"),
+}
+
+
+@pytest.mark.parametrize(("name", "rank"), [*((name, 1) for name in PROBLEMS), ("linen", 5)])
+def test_scores_equal_those_of_the_members_built_in_full(name, rank):
+    evaluator = el.Evaluator(PROBLEMS[name]())
+    strategy = el.LowRankES(pop_size=5, rank=rank, sigma=0.2)
+    space = jax.eval_shape(lambda: evaluator._task.space(KEY))
+    x0 = np.abs(gaussian(space.dim)) / 40 if name == "bounds" else gaussian(space.dim) / 3
+    rows, state = strategy.ask(strategy.init(KEY, el.Space(x0, shapes=space.shapes)))
+    genomes = jax.jit(jax.vmap(strategy.genome, (None, 0)))(state, rows)
+    thin = evaluator.score_and_update(KEY, rows, asked=(strategy, state))
+    for a, b in zip(
+        *map(jax.tree.leaves, (thin, evaluator.score_and_update(KEY, genomes))), strict=True
+    ):
+        np.testing.assert_allclose(a, b, rtol=2e-4, atol=1e-5)
+    assert rows.shape[1] < space.dim and len(set(thin[0].fitness.tolist())) == 5
+
+
+@pytest.mark.parametrize("rank", [1, 3])
+def test_noise_has_its_rank_and_sigma_and_comes_in_pairs(rank):
+    strategy = el.LowRankES(pop_size=2001, rank=rank, sigma=0.5)
+    space = el.Space(np.zeros(9 * 8 + 8 + 16), shapes=[(9, 8), (8,), (2, 2, 2, 2)])
+    rows, state = strategy.ask(strategy.init(KEY, space))
+    noise = np.asarray(jax.vmap(strategy.genome, (None, 0))(state, rows))
+    assert rows.shape == (2001, rank * 17 + 8 + 16)
+    assert np.linalg.matrix_rank(noise[0, :72].reshape(9, 8), tol=1e-5) == rank
+    np.testing.assert_allclose(noise[:-1:2], -noise[1::2], atol=1e-6)
+    np.testing.assert_allclose(np.cov(noise.T), 0.25 * np.eye(96), atol=0.09)
+    assert not noise[-1].any()
+
+
+@pytest.mark.parametrize("rank", [1, 2])
+def test_the_update_is_the_true_gradient(rank):
+    problem = el.SupervisedProblem(el.MLP(6), X[:, 0, :8], X[:, 1, :5], loss="mse")
+    evaluator = el.Evaluator(problem)
+    strategy = el.LowRankES(
+        pop_size=40_000, rank=rank, sigma=0.01, shaping="raw", optimizer=optax.sgd(1.0)
+    )
+    rows, state = strategy.ask(strategy.init(KEY, evaluator.space))
+    told = strategy.tell(state, rows, evaluator(KEY, rows, asked=(strategy, state)))
+    loss = jax.grad(lambda x: problem.score(KEY, evaluator._task.layout.unflatten(x), {}).value)
+    gradient = jax.jit(loss)(state.mean)
+    assert np.linalg.norm(told.mean - state.mean + gradient) < 0.1 * np.linalg.norm(gradient)
+
+
+class Wide(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        table = nn.Embed(1000, 700)
+        return table.attend(nn.RNN(nn.SimpleCell(700))(table(x))[-1])[:3]
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        classifier(el.MLP((1024, 256)), np.zeros((6, 784))),
+        classifier(Wide(), TOKENS),
+        classifier(el.Transformer(512, hidden_sizes=512), TOKENS, TOKENS),
+        lambda: el.GymnaxProblem("CartPole-v1", el.GRU(600)),
+    ],
+    ids=["mlp", "tied-embedding-and-scan", "transformer", "environment"],
+)
+def test_no_member_is_built_but_the_best(build, monkeypatch):
+    """Trace a generation of 4,096 members of a million weights, with no chunks to hide behind."""
+    monkeypatch.setattr(placement, "_CPU_CHUNK_BYTES", 2**60)
+    monkeypatch.setattr(Run, "_call", lambda self, fn, *args: jax.eval_shape(fn, *args))
+    strategy = el.NoveltySearch(el.LowRankES(pop_size=4096))
+    strategy = strategy if isinstance(problem := build(), el.GymnaxProblem) else strategy.inner
+    options = dict.fromkeys(["devices", "init", "schedule", "target"])
+    run = Run(strategy, problem, seed=0, validate_every=1, repeats=1, **options)
+    jaxpr = jax.make_jaxpr(block._generation)(run._setup, run._carry).jaxpr
+    shapes = [var.aval.shape for eqn in equations(jaxpr) for var in eqn.outvars]
+    assert run.task.layout.dim > 10**6
+    assert max(map(np.prod, shapes)) < 4096 * run.task.layout.dim / 40
+    assert not [x for x in shapes if len(x) > 2 and x[0] > 10 and np.prod(x[1:]) >= 512 * 512]
+
+
+def test_chunks_share_one_product_and_the_run_learns(monkeypatch):
+    monkeypatch.setattr(placement, "_CPU_CHUNK_BYTES", 2**16)
+    x = gaussian(64, 21)
+    problem = el.SupervisedProblem(el.MLP(13), x, x[:, 0] > 0, loss="cross_entropy", batch_size=32)
+    strategy, evaluator = el.LowRankES(pop_size=63), el.Evaluator(problem, devices=1)
+    result = el.evolve(strategy, problem, generations=100)
+    assert el.accuracy(problem, result, x, x[:, 0] > 0) > 0.95
+
+    rows, state = strategy.ask(result.state)
+    traced = jax.make_jaxpr(evaluator._task.score)(KEY, rows, {}, strategy._centre(state)).jaxpr
+    names = [(eqn.primitive.name, eqn.outvars[0].aval.shape) for eqn in traced.eqns]
+    assert ("dot_general", (32, 13)) in names and "scan" in dict(names)
+    with pytest.raises(ValueError, match=r"asked=\(strategy, state\)"):
+        evaluator(KEY, rows)
+    with pytest.raises(ValueError, match="pass on what ask returns"):
+        evaluator(KEY, rows[:, 1:], asked=(strategy, state))
+
+
+def test_refusals():
+    with pytest.raises(ValueError, match="rank must be"):
+        el.LowRankES(rank=0)
+    with pytest.raises(ValueError, match="sigma must be a number, got"):
+        el.LowRankES(sigma=[1, 2])
+    problem = el.HostProblem(np.sum, np.zeros((2000, 2000)), direction="minimize")
+    with pytest.raises(ValueError, match=r"whole members.*GiB"):
+        el.evolve(el.LowRankES(pop_size=20_000), problem, generations=1)
