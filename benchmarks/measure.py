@@ -7,6 +7,7 @@ import sys
 import time
 
 import jax
+import networks
 import strategies
 import workloads
 
@@ -25,8 +26,10 @@ def measure(name, library, seed):
     times = []
     if name == "solve":
         check = float(workloads.solve(library, seed=seed)())
+    elif name == "accuracy":
+        *times, check = networks.to_accuracy(library, seed)
     else:
-        workload, units = (workloads.WORKLOADS | strategies.WORKLOADS)[name]
+        workload, units = (workloads.WORKLOADS | strategies.WORKLOADS | networks.WORKLOADS)[name]
         work = workload(library)
         check = float(work())
         while sum(times) * units < SECONDS:

@@ -13,6 +13,7 @@ import choosing
 import functions
 import gymnasium
 import jax
+import neuroevolution
 import numpy as np
 import typer
 from seeds import runs, spread
@@ -99,6 +100,7 @@ CHECKS = {
     "cartpole": partial(cartpole, "cartpole"),
     "cartpole-openes": partial(cartpole, "cartpole-openes"),
     "cartpole-novelty": cartpole_novelty,
+    **neuroevolution.CHECKS,
     "rastrigin": functions.rastrigin,
     "rastrigin-global": functions.rastrigin_global,
     "pycma": functions.beside_pycma,

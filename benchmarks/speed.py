@@ -36,6 +36,12 @@ COMPARED = {
     "solve": ("New process to CartPole validated at 475", EVOSAX),
     "cmaes-100": ("CMAES generation, 100 members in 100-D", PYCMA),
     "cmaes-1000": ("CMAES generation, 24 members in 1,000-D", PYCMA),
+    "low-rank": ("LowRankES or OpenES generation, 784-256-10", EVOSAX),
+    "accuracy": ("The same, to 88% on held-out MNIST", EVOSAX[:2]),
+    "million": ("LowRankES generation, 4,096 x a million weights", ["ours"]),
+    "acrobot": ("Score 256 Acrobot members", EVOSAX),
+    "pendulum": ("Score 256 Pendulum members", EVOSAX),
+    "breakout": ("Score 256 Breakout-MinAtar members", EVOSAX),
 }
 SCALING = {"": "1,024", "-10k": "10,240", "-100k": "102,400"}
 COLUMNS = "time", "ratio", "compile", "peak memory", "check"
@@ -108,7 +114,7 @@ TABLES = {name: partial(compared, name) for name in COMPARED} | {
 
 
 def main(names: Annotated[list[str] | None, typer.Argument()] = None, rounds: int = 3):
-    """Run some of: random, full, openes, solve, cmaes-100, cmaes-1000, scaling, strategies."""
+    """Print the named tables, or all of them."""
     if unknown := set(names or []) - set(TABLES):
         raise typer.BadParameter(f"{sorted(unknown)}; choose from {list(TABLES)}")
     console = Console(width=150)

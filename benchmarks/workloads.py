@@ -59,28 +59,39 @@ def over_devices(fitness):
     )
 
 
-def evosax_cartpole(episodes=1):
-    from evosax.problems import MLP, GymnaxProblem
+def evosax_fitness(env, policy, episodes=1):
+    from evosax.problems import GymnaxProblem
 
-    policy = MLP(layer_sizes=(16, 2), output_fn=lambda x, key: jnp.argmax(x))
-    problem = GymnaxProblem("CartPole-v1", policy, num_rollouts=episodes, use_normalize_obs=False)
+    problem = GymnaxProblem(env, policy, num_rollouts=episodes, use_normalize_obs=False)
     state = problem.init(jax.random.key(0))
     # Returning the fitness alone lets XLA drop the trajectories that `eval` also returns.
     return problem, lambda key, population: problem.eval(key, population, state)[0]
 
 
+def evosax_cartpole(episodes=1):
+    from evosax.problems import MLP
+
+    policy = MLP(layer_sizes=(16, 2), output_fn=lambda x, key: jnp.argmax(x))
+    return evosax_fitness("CartPole-v1", policy, episodes)
+
+
 def score(library, *, members, balanced):
     """Score a population on one CartPole episode each; the check is the mean return."""
+    problem = el.GymnaxProblem("CartPole-v1", el.MLP(hidden_sizes=(16,)))
     weights = cartpole_weights(members, balanced=balanced)
+    return scoring(library, problem, lambda: evosax_cartpole()[1], weights)
+
+
+def scoring(library, problem, peer, weights):
+    """Score `weights` on our `problem`, or on the fitness function that `peer()` builds."""
     if library == "ours":
-        evaluator = el.Evaluator(el.GymnaxProblem("CartPole-v1", el.MLP(hidden_sizes=(16,))))
-        population = np.concatenate([x.reshape(members, -1) for x in jax.tree.leaves(weights)], 1)
+        evaluator = el.Evaluator(problem)
+        population = np.concatenate([x.reshape(len(x), -1) for x in jax.tree.leaves(weights)], 1)
 
         def fitness(key, population):
             return evaluator(key, population).fitness
     else:
-        _, fitness = evosax_cartpole()
-        fitness = jax.jit(over_devices(fitness) if library == "sharded" else fitness)
+        fitness = jax.jit(over_devices(peer()) if library == "sharded" else peer())
         population = weights
     # Inputs already lie where each library wants them, as they do in a running loop.
     population = jax.device_put(population, sharding("members" if library == "sharded" else None))

@@ -6,6 +6,7 @@ import pathlib
 import platform
 import statistics
 import tempfile
+from collections.abc import Iterator
 from importlib.metadata import version
 from typing import Annotated, Any
 
@@ -27,8 +28,9 @@ app = typer.Typer(
 @app.command("list")
 def list_recipes() -> None:
     """List the recipes."""
-    for name, summary in el.experiments.summaries().items():
-        typer.echo(f"{name:21}{summary}")
+    summaries = el.experiments.summaries()
+    for name, summary in summaries.items():
+        typer.echo(f"{name:{max(map(len, summaries))}}  {summary}")
 
 
 @app.command()
@@ -80,8 +82,8 @@ def run(
         typer.echo(json.dumps(rows, indent=2))
     else:
         Console().print(_table(rows))
-        if any(recipe.problem.stochastic for recipe in recipes.values()):
-            typer.echo("value: the winner's mean on fresh episodes that had no part in choosing it")
+        for note in _notes(rows, any(recipe.problem.stochastic for recipe in recipes.values())):
+            typer.echo(note)
         drawn = [file for row in rows if row["seed"] == seed for file in row["files"]]
         others = [f"and the other seeds' solutions and histories in {out}"] * (
             len(rows) > len(results)
@@ -96,18 +98,38 @@ def _refusal(message: str) -> typer.Exit:
     return typer.Exit(2)
 
 
+def _notes(rows: list[dict[str, Any]], is_stochastic: bool) -> Iterator[str]:
+    if is_stochastic:
+        yield "value: the winner's mean on fresh episodes or batches, which did not choose it"
+    if any("accuracy" in row["findings"] for row in rows):
+        yield "right: its accuracy on held-out data"
+    for row in rows:
+        if others := [f"{name} {x}" for name, x in row["findings"].items() if name != "accuracy"]:
+            yield f"{row['recipe']}, seed {row['seed']}: {', '.join(others)}"
+
+
 def _table(rows: list[dict[str, Any]]) -> Table:
-    headers = "recipe", "seed", "value", "reference", "gens", "stopped on", "time"
-    table = Table(*headers, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    has_accuracy = any("accuracy" in row["findings"] for row in rows)
+    headers = "recipe", "seed", "value", *["right"] * has_accuracy, "reference"
+    table = Table(*headers, "gens", "stopped on", "time", box=box.SIMPLE_HEAD)
+    table.pad_edge, table.collapse_padding = False, True
+
+    def medians(group: list[dict[str, Any]]) -> list[str]:
+        shares = [row["findings"]["accuracy"] for row in group if "accuracy" in row["findings"]]
+        right = f"{statistics.median(shares):.1%}" if shares else ""
+        reference = group[0]["reference"]
+        style = ".1%" if shares else ".4g"
+        return [
+            f"{statistics.median(row['value'] for row in group):.4g}",
+            *[right] * has_accuracy,
+            f"{reference['name']} {reference['value']:{style}}" if reference else "",
+        ]
+
     for name, same in itertools.groupby(rows, lambda row: row["recipe"]):
         group = list(same)
-        reference = (
-            "{name} {value:.4g}".format(**group[0]["reference"]) if group[0]["reference"] else ""
-        )
         for row in group:
             spent = str(row["generations"]), row["stop_reason"], f"{row['seconds']:.1f} s"
-            table.add_row(name, str(row["seed"]), f"{row['value']:.4g}", reference, *spent)
+            table.add_row(name, str(row["seed"]), *medians([row]), *spent)
         if len(group) > 1:
-            median = statistics.median(row["value"] for row in group)
-            table.add_row(name, "median", f"{median:.4g}", reference, style="bold")
+            table.add_row(name, "median", *medians(group), style="bold")
     return table

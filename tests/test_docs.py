@@ -9,7 +9,7 @@ ROOT = pathlib.Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize(
-    "page", ["running.md", "strategies.md", "problems.md", "host.md", "choosing.md"]
+    "page", ["running.md", "strategies.md", "problems.md", "networks.md", "host.md", "choosing.md"]
 )
 def test_the_manuals_code_runs_and_its_assertions_hold(page):
     blocks = re.findall(

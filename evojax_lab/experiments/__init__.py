@@ -4,7 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 from evojax_lab.core import checks
-from evojax_lab.experiments import cartpole, rastrigin, supervised
+from evojax_lab.experiments import (
+    cartpole,
+    classification,
+    control,
+    hyperparameters,
+    rastrigin,
+    supervised,
+)
 from evojax_lab.experiments.recipe import Recipe
 
 __all__ = ["Recipe", "get", "summaries"]
@@ -15,6 +22,17 @@ _RECIPES: dict[str, Callable[..., Recipe]] = {
     "cartpole": cartpole.ga,
     "cartpole-openes": cartpole.open_es,
     "cartpole-novelty": cartpole.novelty,
+    "cartpole-memory": cartpole.memory,
+    "acrobot": control.acrobot,
+    "pendulum": control.pendulum,
+    "mountain-car": control.mountain_car,
+    "mountain-car-continuous": control.mountain_car_continuous,
+    "breakout": control.breakout,
+    "digits": classification.digits,
+    "mnist": classification.mnist,
+    "mnist-low-rank": classification.mnist_low_rank,
+    "reverse": classification.reverse,
+    "hyperparameters": hyperparameters.search,
     "rastrigin-cmaes": rastrigin.cma_es,
     "rastrigin-pgpe": rastrigin.pgpe,
     "rastrigin-openes": rastrigin.open_es,
@@ -25,7 +43,7 @@ _RECIPES: dict[str, Callable[..., Recipe]] = {
 
 
 def get(name: str, **settings: Any) -> Recipe:
-    """Build a recipe. `regression` takes the polynomial's `degree`."""
+    """Build a recipe. `regression` takes a `degree`, and `cartpole-memory` a `network`."""
     return _RECIPES[checks.one_of("recipe", name, _RECIPES)](**settings)
 
 

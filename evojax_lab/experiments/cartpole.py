@@ -1,4 +1,9 @@
-"""Balancing CartPole-v1 with a 4-16-2 network."""
+"""Balancing CartPole-v1."""
+
+from typing import Any
+
+import flax.linen as nn
+from jax import Array
 
 import evojax_lab as el
 from evojax_lab.experiments.recipe import Recipe
@@ -8,12 +13,12 @@ _SOLVED = ("solved at", 475.0)
 
 def ga() -> Recipe:
     """Balance CartPole with a GA."""
-    return _until_it_never_falls(el.GA(pop_size=64, initializer="normal"))
+    return _until_it_never_falls(el.GA(pop_size=64, initializer="normal"), el.MLP((16,)))
 
 
 def open_es() -> Recipe:
     """Balance CartPole with OpenES."""
-    return _until_it_never_falls(el.OpenES(pop_size=128, sigma=0.3))
+    return _until_it_never_falls(el.OpenES(pop_size=128, sigma=0.3), el.MLP((16,)))
 
 
 def novelty() -> Recipe:
@@ -35,11 +40,22 @@ def novelty() -> Recipe:
     )
 
 
-def _until_it_never_falls(strategy: el.Strategy) -> Recipe:
+def memory(network: nn.Module | None = None) -> Recipe:
+    """Balance CartPole with a GRU that sees neither velocity."""
+    network = el.GRU(hidden_sizes=(8,)) if network is None else network
+    strategy = el.OpenES(sigma=0.1, learning_rate=0.03)
+    return _until_it_never_falls(strategy, network, observe=_positions, normalize_obs=True)
+
+
+def _positions(observation: Array) -> Array:
+    return observation[::2]
+
+
+def _until_it_never_falls(strategy: el.Strategy, network: nn.Module, **options: Any) -> Recipe:
     # A target of 475 would stop at policies that are as likely to fall short of it as not.
     return Recipe(
         strategy,
-        el.GymnaxProblem("CartPole-v1", el.MLP(hidden_sizes=(16,)), episodes=4),
+        el.GymnaxProblem("CartPole-v1", network, episodes=4, **options),
         {"generations": 300, "target": 500, "repeats": 100},
         reference=_SOLVED,
         figures=("episode.gif",),

@@ -5,6 +5,10 @@ from typing import Any
 
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.strategy import Strategy
+from evojax_lab.engine.accuracy import accuracy
+from evojax_lab.engine.solution import Solution
+from evojax_lab.experiments.datasets import Examples
+from evojax_lab.problems.supervised import SupervisedProblem
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,6 +18,7 @@ class Recipe:
     Attributes:
         reference: a name and a value to set the result beside.
         figures: the files that the command line draws, each named after a function of `plot`.
+        held_out: `(x, y)` that the search never sees. The reference is then an accuracy on them.
     """
 
     strategy: Strategy
@@ -21,3 +26,10 @@ class Recipe:
     options: dict[str, Any]
     reference: tuple[str, float] | None = None
     figures: tuple[str, ...] = ()
+    held_out: Examples | None = None
+
+    def findings(self, solution: Solution) -> dict[str, Any]:
+        """Return what there is to say of a winner besides its value, such as `"accuracy"`."""
+        if self.held_out is None or not isinstance(self.problem, SupervisedProblem):
+            return {}
+        return {"accuracy": accuracy(self.problem, solution, *self.held_out)}

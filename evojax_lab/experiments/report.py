@@ -41,6 +41,7 @@ def run_and_write(
     return result, {
         "seed": seed,
         "value": result.value,
+        "findings": recipe.findings(result.solution),
         "reference": recipe.reference
         and dict(zip(("name", "value"), recipe.reference, strict=True)),
         "generations": result.generations,

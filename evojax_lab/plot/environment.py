@@ -23,7 +23,7 @@ def episode(problem: GymnaxProblem, solution: Any, path: Path, *, seed: int = 0)
     """Write a GIF of one fresh episode, in at most 100 frames, and return its path.
 
     It draws what gymnax can draw, and any environment whose `render(state, params)` returns a
-    matplotlib `(figure, axes)`. For others it raises a ValueError.
+    matplotlib `(figure, axes)`, or one artist. For others it raises a ValueError.
     """
     checks.instance("problem", problem, GymnaxProblem, "the one that was evolved on")
     canvas.gif_path(path)
@@ -52,26 +52,34 @@ def _pictures(env: Any, params: Any, states: list[Any]) -> Iterator[Image.Image]
         states = [state.env_state for state in states]
     if hasattr(env, "render"):
         for state in states:
-            figure, _ = env.render(state, params)
-            yield canvas.snapshot(figure)
-            pyplot.close(figure)
+            drawn = env.render(state, params)
+            figure = getattr(drawn[0] if isinstance(drawn, tuple) else drawn, "figure", None)
+            try:
+                yield _picture(env, figure)
+            finally:
+                if figure is not None:
+                    pyplot.close(figure)
     elif env.name in vis_gym.SUPPORTED_GYM_ENVS:
         yield from _from_gymnasium(env.name, params, states)
     else:
         visualizer = Visualizer(env, params, states)
         try:
             visualizer.init()
-            if not visualizer.ax.has_data():
-                raise ValueError(
-                    f"{env.name} cannot be drawn: gymnax has no picture of it. Give it a "
-                    "method render(state, params) that returns a matplotlib (figure, axes)."
-                )
             for i in range(len(states)):
                 visualizer.update(i)
                 visualizer.ax.set_title("")
-                yield canvas.snapshot(visualizer.fig)
+                yield _picture(env, visualizer.fig)
         finally:
             pyplot.close(visualizer.fig)
+
+
+def _picture(env: Any, figure: Any) -> Image.Image:
+    if figure is None or not any(axes.has_data() or axes.texts for axes in figure.axes):
+        raise ValueError(
+            f"{env.name} cannot be drawn: its picture is empty. Give it a method "
+            "render(state, params) that draws the state, and returns a matplotlib (figure, axes)."
+        )
+    return canvas.snapshot(figure)
 
 
 def _from_gymnasium(name: str, params: Any, states: list[Any]) -> list[Image.Image]:

@@ -156,3 +156,9 @@ def test_version_1_opens_whole():
     assert solution.stats["observations"]["count"] > 0
     assert [solution([0, 0, angle, 0]) for angle in (-0.2, 0.2)] == [0, 1]
     assert el.load_history(FIXTURE)["best"][-1] == 500
+
+
+def test_version_1_of_a_network_that_generates_opens_whole():
+    solution = el.load(FIXTURE.with_name("transformer-v1.npz"))
+    assert solution.network == el.Transformer(4, hidden_sizes=(), vocab_size=2, out_features=2)
+    assert [solution(x).tolist() for x in ([0, 1], [1, 1], [1, 0])] == [[1, 0], [1, 1], [0, 1]]

@@ -58,6 +58,60 @@ def test_open_es_solves_cartpole_and_compiles_once(compilations):
     assert min(run.value for run in results) >= 475
 
 
+def test_memory_balances_cartpole_without_velocities():
+    (result,) = runs(el.experiments.get("cartpole-memory", network=el.RNN(8)), 1)
+    assert result.value >= 475 and result.solution._policy.input_shape == (2,)
+
+
+def test_digits_are_learnt_and_tested_on_other_images(tmp_path, monkeypatch):
+    recipe = el.experiments.get("digits")
+    assert (len(recipe.problem.x), len(recipe.held_out[0])) == (1438, 359)
+    assert not {x.tobytes() for x in np.asarray(recipe.problem.x)} & {
+        x.tobytes() for x in recipe.held_out[0]
+    }
+    recipe.options.update(generations=60, repeats=2)
+    monkeypatch.setattr(el.experiments, "get", lambda name: recipe)
+    shown = command("run", "digits", "--out", tmp_path).stdout
+    solution = el.load(tmp_path / "digits/seed-0/solution.npz")
+    right = recipe.findings(solution)["accuracy"]
+    assert right > 0.8 and f"{right:.1%}" in shown and "goal 97.0%" in shown
+
+
+def test_hyperparameters_beat_their_start():
+    recipe = el.experiments.get("hyperparameters")
+    # Only the rate varies, as each width and activation would compile.
+    start, (lower, upper) = recipe.problem.x0, recipe.problem.bounds
+    problem = el.HostProblem(
+        recipe.problem.fn,
+        start,
+        direction="minimize",
+        bounds=[start | {"log10_rate": side["log10_rate"]} for side in (lower, upper)],
+        stochastic=True,
+    )
+    result = el.evolve(recipe.strategy, problem, generations=3, repeats=1)
+    before, after = recipe.findings(el.Solution(start)), recipe.findings(result.solution)
+    assert (before["width"], before["activation"], before["learning_rate"]) == (8, "sigmoid", 1e-3)
+    assert before["accuracy"] < 0.8 < 0.9 < after["accuracy"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("acrobot", "pendulum", "mountain-car", "mountain-car-continuous", "breakout"),
+        *("mnist", "mnist-low-rank", "reverse"),
+    ],
+)
+def test_the_long_recipes_fit_their_strategies(name):
+    recipe = el.experiments.get(name)
+    evaluator, strategy = el.Evaluator(recipe.problem), recipe.strategy
+
+    def generation(key):
+        rows, state = strategy.ask(strategy.init(key, evaluator._task.space(key)))
+        return evaluator(key, rows, asked=(strategy, state)).fitness
+
+    assert jax.eval_shape(generation, jax.random.key(0)).shape == (strategy.pop_size,)
+
+
 def test_rastrigin_global_finds_the_optimum():
     (result,) = runs(el.experiments.get("rastrigin-global"), 1)
     assert result.value < 0.01 and result.evaluations == 404_000

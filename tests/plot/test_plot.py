@@ -1,5 +1,6 @@
 import dataclasses
 
+import gymnax
 import jax
 import numpy as np
 import pytest
@@ -80,23 +81,26 @@ def test_novelty_against_value(result, tmp_path):
         el.plot.novelty(Landscape(), result)
 
 
-def episode(name, path):
-    problem = el.GymnaxProblem(name, el.MLP(()), max_steps=3)
+def episode(env, path):
+    problem = el.GymnaxProblem(env, el.MLP(()), max_steps=3)
     params = jax.tree.map(lambda x: gaussian(*x.shape), jax.eval_shape(problem.init, KEY))
     return el.plot.episode(problem, params, path)
 
 
-@pytest.mark.parametrize("name", ["Pendulum-v1", "Catch-bsuite", "Breakout-MinAtar"])
+@pytest.mark.parametrize("name", ["Pendulum-v1", "Pong-misc"])
 def test_episode_has_a_frame_for_each_step(name, tmp_path, capfd):
     assert frames_of(episode(name, tmp_path / "e.gif")) == 4
     assert capfd.readouterr().err == ""
     assert pyplot.get_fignums() == []
 
 
-def test_no_empty_picture_is_written(tmp_path):
+@pytest.mark.parametrize("render", [lambda *_: pyplot.subplots(), lambda *_: None])
+def test_no_empty_picture_is_written(render, tmp_path):
+    env = gymnax.make("Catch-bsuite")[0]
+    env.render = render
     with pytest.raises(ValueError, match="cannot be drawn"):
-        episode("Reacher-misc", tmp_path / "e.gif")
-    assert list(tmp_path.iterdir()) == []
+        episode(env, tmp_path / "e.gif")
+    assert list(tmp_path.iterdir()) == [] and pyplot.get_fignums() == []
 
 
 def test_landscape_shows_the_search_still_and_moving(tmp_path):

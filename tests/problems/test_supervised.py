@@ -8,6 +8,8 @@ from scipy.special import expit, softmax
 from sklearn.metrics import log_loss, mean_absolute_error, mean_squared_error
 
 import evojax_lab as el
+from evojax_lab.engine import placement
+from evojax_lab.engine.task import Task
 from tests.helpers import KEY, assert_same, gaussian
 
 X, LINEAR = gaussian(30, 2), el.MLP(hidden_sizes=())
@@ -70,6 +72,18 @@ def test_new_data_of_the_same_shape_compiles_nothing(compilations):
     with compilations() as compiled:
         assert el.evaluate(second, params)[0] != before[0]
     assert compiled == []
+
+
+def test_the_data_goes_to_the_device_once_and_stays_out_of_the_program():
+    x = gaussian(20_000, 8)
+    evaluator = el.Evaluator(el.SupervisedProblem(LINEAR, x, x[:, 0], loss="mse", batch_size=4))
+    task = evaluator._task
+    key, rows = placement.replicate((KEY, gaussian(2, task.layout.dim)), task.mesh)
+    assert len(jax.jit(Task.score).lower(task, key, rows, {}).as_text()) < x.nbytes / 8
+    first = evaluator(key, rows).fitness
+    with jax.transfer_guard("disallow_explicit"):
+        again = placement.compiled(Task.score, task.mesh)(task, key, rows, {})[0].fitness
+    np.testing.assert_array_equal(first, again)
 
 
 def test_modules_that_hold_arrays():

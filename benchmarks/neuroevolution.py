@@ -1,0 +1,101 @@
+"""The recipes that evolve networks, each on fresh episodes or held-out data."""
+
+import time
+from functools import partial
+
+import jax
+import numpy as np
+from seeds import runs, spread
+
+import evojax_lab as el
+
+EPISODES = 1000
+
+
+def timed(recipe, first, count, judge):
+    """Return `judge(result)` for each seed, and print them with the longest run's time."""
+    scores, seconds = [], []
+    for seed in range(first, first + count):
+        began = time.perf_counter()
+        (result,) = runs(recipe, [seed])
+        seconds.append(time.perf_counter() - began)
+        scores.append(judge(result, seed))
+    print(f"  {count} seeds: {spread(scores)}; the longest run took {max(seconds):.0f} s")
+    return np.median(scores) if max(seconds) < 600 else np.nan
+
+
+def mean_return(problem, solution, seed):
+    return el.evaluate(
+        problem, solution, repeats=-(-EPISODES // problem.episodes), seed=seed
+    ).mean()
+
+
+def returns(recipe, first, count=5):
+    return timed(recipe, first, count, partial(mean_return, recipe.problem))
+
+
+def control(name, first):
+    recipe = el.experiments.get(name)
+    return returns(recipe, first) >= recipe.reference[1]
+
+
+def memory(first):
+    is_met = True
+    for network in el.RNN(8), el.LSTM(8), el.GRU(8), el.MLP(16):
+        print(f"  {type(network).__name__}", end="")
+        median = returns(el.experiments.get("cartpole-memory", network=network), first)
+        is_met &= median < 475 if isinstance(network, el.MLP) else median >= 475
+    return is_met
+
+
+def at_random(problem, key):
+    """Return the return of an episode of uniformly random actions, on gymnax's own step."""
+    env, params = problem.env, problem.env_params
+
+    def step(loop):
+        key, state, total, _ = loop
+        key, action_key, step_key = jax.random.split(key, 3)
+        action = env.action_space(params).sample(action_key)
+        _, state, reward, terminated, truncated, _ = env.step(step_key, state, action, params)
+        return key, state, total + reward, terminated | truncated
+
+    key, reset_key = jax.random.split(key)
+    start = key, env.reset(reset_key, params)[1], 0.0, False
+    return jax.lax.while_loop(lambda loop: ~loop[3], step, start)[2]
+
+
+def breakout(first):
+    recipe, keys = el.experiments.get("breakout"), jax.random.split(jax.random.key(first), EPISODES)
+    chance = jax.vmap(partial(at_random, recipe.problem))(keys).mean()
+    print(f"  random actions: {chance:.2f}; PPO, published: {recipe.reference[1]}")
+    return returns(recipe, first, count=3) > chance
+
+
+def held_out(name, count, first):
+    recipe = el.experiments.get(name)
+    median = timed(recipe, first, count, lambda run, _: recipe.findings(run.solution)["accuracy"])
+    return median >= recipe.reference[1]
+
+
+def hyperparameters(first):
+    recipe = el.experiments.get("hyperparameters")
+
+    def accuracy(result, seed):
+        print(f"  seed {seed}: {(findings := recipe.findings(result.solution))}")
+        return findings["accuracy"]
+
+    print(f"  the start: {(start := recipe.findings(el.Solution(recipe.problem.x0)))}")
+    return timed(recipe, first, 5, accuracy) > start["accuracy"]
+
+
+CHECKS = {
+    "cartpole-memory": memory,
+    **{
+        name: partial(control, name)
+        for name in ("acrobot", "pendulum", "mountain-car", "mountain-car-continuous")
+    },
+    "breakout": breakout,
+    "digits": partial(held_out, "digits", 5),
+    **{name: partial(held_out, name, 3) for name in ("mnist", "mnist-low-rank", "reverse")},
+    "hyperparameters": hyperparameters,
+}
