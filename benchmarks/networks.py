@@ -15,8 +15,8 @@ from evojax_lab.experiments import datasets
 
 MEMBERS, BATCH, GOAL = 256, 128, 0.88
 NETWORK = el.MLP(hidden_sizes=(256,), activation="relu", out_features=10)
-# Sigma and Adam's rate, each library's fastest to the goal in one grid, on seeds from 1,000.
-SETTINGS = {"ours": (0.01, 0.005), "evosax": (0.01, 0.005)}
+# On seeds from 1,000, low-rank and full noise both reach the goal in about 200 generations here.
+SIGMA, RATE = 0.01, 0.005
 CHECK_EVERY = 10
 
 
@@ -25,20 +25,19 @@ def classification(x, y):
 
 
 def low_rank_es(members=MEMBERS):
-    sigma, rate = SETTINGS["ours"]
-    return el.LowRankES(pop_size=members, sigma=sigma, learning_rate=rate)
+    return el.LowRankES(pop_size=members, sigma=SIGMA, learning_rate=RATE)
 
 
 def evosax_open_es(library, x, y):
     """Return `start(key) -> state`, `advance(state, key) -> (state, mean loss)` and the weights."""
     from evosax.algorithms import Open_ES
 
-    (sigma, rate), (x, y) = SETTINGS["evosax"], jax.device_put((x, y), sharding(None))
+    x, y = jax.device_put((x, y), sharding(None))
     es = Open_ES(
         MEMBERS,
         NETWORK.init(jax.random.key(0), x[0]),
-        optimizer=optax.adam(rate),
-        std_schedule=optax.constant_schedule(sigma),
+        optimizer=optax.adam(RATE),
+        std_schedule=optax.constant_schedule(SIGMA),
     )
 
     def loss(params, x, y):

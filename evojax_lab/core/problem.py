@@ -57,8 +57,7 @@ class Problem(abc.ABC):
         """Score one member."""
         if type(self).score_batch is Problem.score_batch:
             raise TypeError(f"{type(self).__name__} must define score or score_batch.")
-        batch = self.score_batch(key, jax.tree.map(lambda x: x[None], params), stats)
-        return jax.tree.map(lambda x: x[0], batch)
+        return self._score_alone(key, params, stats)
 
     def score_batch(self, key: Array, params: Params, stats: Stats) -> Evaluation:
         """Score any slice of the population on one key; every leaf has a leading member axis."""
@@ -71,6 +70,13 @@ class Problem(abc.ABC):
     def update_stats(self, stats: Stats, observed: Any) -> Stats:
         """Fold in a generation's `observed`, whose leaves have a leading member axis."""
         return stats
+
+    def _score_alone(self, key: Array, params: Params, stats: Stats) -> Evaluation:
+        """Score one member as `score_batch` would, which a subclass may have changed."""
+        if type(self).score_batch is Problem.score_batch:
+            return self.score(key, params, stats)
+        batch = self.score_batch(key, jax.tree.map(lambda x: x[None], params), stats)
+        return jax.tree.map(lambda x: x[0], batch)
 
     def _traceable(self) -> "Problem":
         """Return what stands for this problem in compiled programs."""
@@ -91,14 +97,16 @@ class Problem(abc.ABC):
 
         def on_key(key: Array) -> Array:
             if jax.tree.leaves(stats):
-                return jax.vmap(lambda p, s: self.score(key, p, s).value)(params, stats)
+                return jax.vmap(lambda p, s: self._score_alone(key, p, s).value)(params, stats)
             return self.score_batch(key, params, stats).value
 
         return jax.lax.map(on_key, keys)
 
     def _score_offsets(self, key: Array, centre: Around, offsets: Any, stats: Stats) -> Evaluation:
         """As `score_batch`, for members given by their offsets, most of them `Factors`."""
-        return jax.vmap(partial(centre, lambda params: self.score(key, params, stats)))(offsets)
+        return jax.vmap(partial(centre, lambda params: self._score_alone(key, params, stats)))(
+            offsets
+        )
 
     def _bytes_per_member(self, score: Callable[[Any], Any], member: Any) -> int:
         """Estimate the working memory that one more `member` takes in `score(members)`."""

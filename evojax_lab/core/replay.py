@@ -6,7 +6,12 @@ from typing import Any
 from jax.extend import core
 
 # The primitives that only call a function, and the parameter that holds it.
-CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
 
 Rule = Callable[[core.JaxprEqn, list[Any]], Sequence[Any]]
 
@@ -33,7 +38,9 @@ def replay(closed: core.ClosedJaxpr, args: Sequence[Any], special: type, rule: R
         if not any(isinstance(x, special) for x in inputs):
             values.write(eqn, bind(eqn, *inputs))
         elif name in CALLS:
-            values.write(eqn, replay(eqn.params[CALLS[name]], inputs, special, rule))
+            called = eqn.params[CALLS[name]]
+            called = called if hasattr(called, "consts") else core.ClosedJaxpr(called, ())
+            values.write(eqn, replay(called, inputs, special, rule))
         else:
             values.write(eqn, rule(eqn, inputs))
     return values.read(closed.jaxpr.outvars)

@@ -1,6 +1,7 @@
 """Policies whose examples are sequences, of any length."""
 
 import dataclasses
+import inspect
 from typing import Any
 
 import jax
@@ -87,6 +88,14 @@ class SourceToTarget(Policy):
 
     def _arguments(self, x: Array) -> tuple[Any, ...]:
         return x, jnp.zeros(self.head.shape[0], jnp.int32)
+
+
+def generates(network: Any) -> bool:
+    """Whether a network maps tokens to tokens. An autoencoder may have a `generate` too."""
+    if not hasattr(network, "generate") or hasattr(network, "initialize_carry"):
+        return False
+    inputs = inspect.signature(network.__call__).parameters.values()
+    return sum(x.default is x.empty and x.kind <= x.POSITIONAL_OR_KEYWORD for x in inputs) == 2
 
 
 # Under the names that files hold.

@@ -31,9 +31,9 @@ def breakout() -> Recipe:
     """Play Breakout-MinAtar with a CNN."""
     network = el.CNN(channels=(4,), pool_size=1)  # Pooling would blur where the ball is.
     return Recipe(
-        el.GA(sigma=0.05),
-        el.GymnaxProblem("Breakout-MinAtar", network, episodes=2, normalize_obs=True),
-        {"generations": 600, "validate_every": 20},
+        el.CRFMNES(pop_size=64, sigma=0.2),
+        el.GymnaxProblem("Breakout-MinAtar", network, episodes=4, normalize_obs=True),
+        {"generations": 600, "validate_every": 20, "repeats": 8},
         reference=("PPO", 28.0),
         figures=("episode.gif",),
     )

@@ -9,6 +9,7 @@ from flax import nnx
 from jax import Array
 
 from evojax_lab.core.genome import Params
+from evojax_lab.core.sequences import generates
 
 
 def from_nnx(model: nnx.Module | Callable[[nnx.Rngs], nnx.Module]) -> "Adapter":
@@ -29,7 +30,7 @@ def from_nnx(model: nnx.Module | Callable[[nnx.Rngs], nnx.Module]) -> "Adapter":
     parts = _Parts(*nnx.split(example, nnx.Param, nnx.RngState, ...), None if is_built else model)  # type: ignore[call-arg]
     if hasattr(example, "initialize_carry"):
         return _Recurrent(parts)
-    if hasattr(example, "generate"):
+    if generates(example):
         return _Generative(parts, getattr(example, "pad_token", None))
     return Adapter(parts)
 
@@ -83,6 +84,9 @@ class _Recurrent(Adapter):
 
 class _Generative(Adapter):
     pad_token: int | None = None
+
+    def __call__(self, source: Array, target: Array) -> Array:
+        return super().__call__(source, target)
 
     def generate(self, source: Array, length: int) -> Array:
         return self.parts.merge(self.weights, self.others.value).generate(source, length)

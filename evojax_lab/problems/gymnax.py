@@ -15,6 +15,7 @@ from evojax_lab.core.node import keep_if
 from evojax_lab.core.policy import Policy
 from evojax_lab.core.problem import Evaluation, Stats
 from evojax_lab.core.random import as_key
+from evojax_lab.core.sequences import generates
 from evojax_lab.problems import environment
 from evojax_lab.problems.behavior import OverSteps, as_vector
 from evojax_lab.problems.network import NetworkProblem
@@ -64,7 +65,7 @@ class GymnaxProblem(NetworkProblem):
         behavior: str | Callable[[Any], Any] | OverSteps | None = "final_observation",
         normalize_obs: bool = False,
     ) -> None:
-        if hasattr(network, "generate") and not hasattr(network, "initialize_carry"):
+        if generates(network):
             raise ValueError(
                 f"{type(network).__name__} writes sequences of tokens, which is for a "
                 "SupervisedProblem. For a policy with memory, use GRU, LSTM or RNN."
@@ -134,6 +135,8 @@ class GymnaxProblem(NetworkProblem):
 
     def _score_repeats(self, keys: Array, params: Params, stats: Stats) -> Array:
         """One rollout for all keys, which fills the tiles that a few members alone would not."""
+        if type(self).score_batch is not GymnaxProblem.score_batch:
+            return super()._score_repeats(keys, params, stats)
         episode_keys = jax.vmap(lambda key: jax.random.split(key, self.episodes))(keys)
         weights = jax.vmap(self._policy.bind)(params, stats)
         ended = self._play(self._step, weights, episode_keys.ravel(), is_search=False)

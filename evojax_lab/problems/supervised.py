@@ -1,5 +1,6 @@
 """The loss of a network on a data set."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,7 @@ from evojax_lab.core import checks
 from evojax_lab.core.genome import Params
 from evojax_lab.core.policy import Head, Policy
 from evojax_lab.core.problem import Evaluation, Stats
-from evojax_lab.core.sequences import EachStep, LastStep, SourceToTarget
+from evojax_lab.core.sequences import EachStep, LastStep, SourceToTarget, generates
 from evojax_lab.problems import data
 from evojax_lab.problems.network import NetworkProblem
 
@@ -37,7 +38,7 @@ class SupervisedProblem(NetworkProblem):
 
     Args:
         network: a Flax module from one example to raw outputs; a classifier returns logits.
-            A recurrent one reads each example as a sequence. One that has `generate`, as a
+            A recurrent one reads each example as a sequence. One that generates, as a
             `Transformer` does, learns to write the tokens `y` from the tokens `x`.
         x: `[n, ...]` inputs, as an array, lists or a DataFrame; `[n, steps, ...]` for sequences.
         y: `[n, ...]` targets; `[n, 1]` is the same as `[n]`. For `"cross_entropy"`, classes
@@ -63,20 +64,24 @@ class SupervisedProblem(NetworkProblem):
     ) -> None:
         checks.lookup("loss", loss, _LOSSES)
         self.loss = loss
-        self.pad_token = getattr(network, "pad_token", None) if _generates(network) else None
+        self.pad_token = getattr(network, "pad_token", None) if generates(network) else None
         x, y = data.examples(x, y, self.pad_token)
         kind = self._kind(network, x, y, per_step)
         x, y = self._prepared(kind, x, y)
 
         output_shape = y.shape[2 if kind is EachStep else 1 :]
-        if kind is SourceToTarget or (loss == "cross_entropy" and y.dtype.kind == "i"):
-            known = getattr(network, "out_features", None) or 0
-            output_shape += (max(int(y.max()) + 1, (self.pad_token or 0) + 1, known, 2),)
+        has_classes = kind is SourceToTarget or (loss == "cross_entropy" and y.dtype.kind == "i")
+        if has_classes:
+            output_shape += (max(int(y.max()) + 1, (self.pad_token or 0) + 1, 2),)
         input_shape = x.shape[2:] or (1,) if issubclass(kind, LastStep) else x.shape[1:]
         policy = kind(network, input_shape, x.dtype.name, Head("raw", output_shape))
         if isinstance(policy, SourceToTarget):
             policy = policy.with_vocabulary(max(int(x.max()), self.pad_token or 0) + 1)
         policy.check(x)
+        if has_classes and getattr(network, "out_features", 0) is not None:
+            # The network may know classes that this data happens to lack.
+            classes = max((*policy.sized(None).head.shape[-1:], output_shape[-1]))
+            policy = dataclasses.replace(policy, head=Head("raw", (*output_shape[:-1], classes)))
         # A user's loss may want other outputs than targets, such as a mean and a variance.
         self._policy = policy.sized(None if callable(loss) else f"{loss} with y of shape {y.shape}")
 
@@ -95,8 +100,13 @@ class SupervisedProblem(NetworkProblem):
         weights = self._policy.bind(params, stats)
         outputs = jax.vmap(self._policy.outputs, (None, 0, 0))(weights, x, y)
         losses = checks.lookup("loss", self.loss, _LOSSES)(outputs, y)
-        if self.pad_token is None or jnp.shape(losses) != y.shape:
+        if self.pad_token is None:
             return Evaluation(jnp.mean(losses))
+        if jnp.shape(losses) != y.shape:
+            raise ValueError(
+                f"With a pad_token, loss must give a number for each token, {y.shape}, so that the "
+                f"padding can be left out; got {jnp.shape(losses)}. Do not average inside it."
+            )
         is_real = y != self.pad_token
         return Evaluation(jnp.sum(losses, where=is_real) / jnp.maximum(is_real.sum(), 1))
 
@@ -107,9 +117,9 @@ class SupervisedProblem(NetworkProblem):
         if not hasattr(network, "initialize_carry"):
             if per_step is not None:
                 raise ValueError("per_step is for recurrent networks, such as GRU(). Leave it out.")
-            if _generates(network) and self.loss in ("mse", "binary_cross_entropy"):
+            if generates(network) and self.loss in ("mse", "binary_cross_entropy"):
                 raise ValueError(f"Tokens need loss='cross_entropy', got {self.loss!r}.")
-            return SourceToTarget if _generates(network) else Policy
+            return SourceToTarget if generates(network) else Policy
         has_steps = y.shape[1:2] == x.shape[1:2]
         if per_step and not has_steps:
             raise ValueError(
@@ -134,7 +144,7 @@ class SupervisedProblem(NetworkProblem):
         y = y[..., 0] if y.shape[leading:] == (1,) else y
         if callable(self.loss):
             return x, y
-        if self.loss == "cross_entropy" and (y.ndim == leading or y.max() > 1):
+        if self.loss == "cross_entropy" and y.ndim == leading:
             return x, data.labels("y", y, "cross_entropy")
         if self.loss != "mse" and (y.min() < 0 or y.max() > 1):
             raise ValueError(
@@ -143,10 +153,6 @@ class SupervisedProblem(NetworkProblem):
                 "2, ...."
             )
         return x, y.astype(jax.dtypes.canonicalize_dtype(float))
-
-
-def _generates(network: nn.Module) -> bool:
-    return hasattr(network, "generate") and not hasattr(network, "initialize_carry")
 
 
 def _is_one_hot(y: np.ndarray) -> bool:

@@ -64,3 +64,19 @@ def test_a_linen_module_in_training_mode_is_refused():
     network = nn.Sequential([nn.Dense(2), nn.Dropout(0.5, deterministic=False)])
     with pytest.raises(ValueError, match="deterministic=True"):
         el.Evaluator(el.SupervisedProblem(network, X, X, loss="mse"))
+
+
+def test_a_model_that_generates_writes_tokens():
+    class Copier(nnx.Module):
+        def __init__(self):
+            self.table = nnx.Param(jax.numpy.eye(4))
+
+        def __call__(self, source, target):
+            return self.table[...][source]
+
+        def generate(self, source, length):
+            return self(source, None).argmax(axis=1)[:length]
+
+    tokens = [[0, 1], [2, 1]]
+    problem = el.SupervisedProblem(el.from_nnx(Copier()), tokens, tokens, loss="cross_entropy")
+    assert el.accuracy(problem, problem.init(KEY), [[3, 0], [1, 2]], [[3, 0], [1, 1]]) == 0.5

@@ -1,7 +1,9 @@
 """`SupervisedProblem` on sequences and source-target pairs, and accuracy on other data."""
 
+import flax.linen as nn
 import jax
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 from scipy.special import log_softmax
@@ -103,6 +105,7 @@ def test_saved_networks_rebuild_themselves(network, x, y, tmp_path):
         ("cross_entropy", lambda y: y[:, None], lambda z: z.argmax(axis=1)),
         ("cross_entropy", lambda y: np.eye(2)[y], lambda z: z.argmax(axis=1)),
         ("binary_cross_entropy", lambda y: y == 1, lambda z: z > 0),
+        (optax.softmax_cross_entropy, lambda y: np.eye(2)[y], lambda z: z.argmax(axis=1)),
     ],
 )
 def test_accuracy_equals_scikit_learns(loss, encode, decode):
@@ -113,12 +116,41 @@ def test_accuracy_equals_scikit_learns(loss, encode, decode):
     assert el.accuracy(problem, solution, pd.DataFrame(x), encode(y).tolist()) == expected
 
 
+def test_several_labels_at_once_count_one_by_one():
+    x = gaussian(20, 3)
+    problem = el.SupervisedProblem(nn.Dense(3), x, x > 0, loss=optax.sigmoid_binary_cross_entropy)
+    params = {"params": {"kernel": np.diag([1.0, 1, -1]), "bias": np.zeros(3)}}
+    assert el.accuracy(problem, params, x, x > 0) == pytest.approx(2 / 3)
+
+
+def test_a_network_may_know_more_classes_than_the_data():
+    problem = el.SupervisedProblem(nn.Dense(5), XS[:, 0], STEPS[:, 0], loss="cross_entropy")
+    assert drawn(problem)(XS[0, 0]).shape == (5,)
+
+
+def test_a_method_named_generate_does_not_make_a_network_one_of_tokens():
+    class Autoencoder(el.MLP):
+        def generate(self, code): ...
+
+    problem = el.SupervisedProblem(Autoencoder(), XS[:, 0], XS[:, 0], loss="mse")
+    assert drawn(problem)(XS[0, 0]).shape == (2,)
+    assert el.GymnaxProblem("CartPole-v1", Autoencoder()).network.out_features == 2
+
+
+def test_a_loss_that_would_count_the_padding_is_refused():
+    problem = el.SupervisedProblem(PADDED, SOURCES, TARGETS, loss=lambda z, y: z.mean())
+    with pytest.raises(ValueError, match=r"each token, \(3, 3\)"):
+        el.Evaluator(problem)
+
+
 def test_accuracy_refuses_regression_and_other_shapes():
     x, y = XS[:, 0], STEPS[:, 0]
     for loss, held_out, message in (
         ("mse", (x, y), "for classifiers"),
         ("cross_entropy", (x[:, :1], y), r"shape \(2,\)"),
-        ("cross_entropy", (x, STEPS), r"y has shape \(12, 4\)"),
+        ("cross_entropy", (x, np.eye(4)[y]), r"y has shape \(12, 4\)"),
+        ("cross_entropy", (x, y + 1), "labels 0 to 2, but y has 3"),
+        (optax.huber_loss, (x, y / 4), "for classifiers"),
     ):
         problem = el.SupervisedProblem(el.MLP(()), x, y, loss=loss)
         with pytest.raises(ValueError, match=message):
@@ -130,6 +162,7 @@ def test_accuracy_refuses_regression_and_other_shapes():
     [
         (el.GRU(), XS, np.eye(4)[STEPS[:, 0]], {}, "per_step=False or per_step=True"),
         (el.GRU(), XS, STEPS[:, :2], {"per_step": True}, r"\(12, 4, ...\)"),
+        (el.MLP(), XS, 255 * np.eye(3)[STEPS[:, 0]], {}, "between 0 and 1"),
         (el.MLP(), XS, STEPS, {"per_step": True}, "for recurrent networks"),
         (el.Transformer(), SOURCES, TARGETS, {}, "pad_token"),
         (el.Transformer(), XS[..., 0], STEPS, {}, "classes 0, 1"),

@@ -30,6 +30,15 @@ def classifier(network, x=X, y=CLASSES):
     return lambda: el.SupervisedProblem(network, x, y, loss="cross_entropy", batch_size=5)
 
 
+def penalised(kind, *args, **options):
+    class Penalised(kind):
+        def score_batch(self, key, params, stats):
+            evaluation = super().score_batch(key, params, stats)
+            return evaluation._replace(value=evaluation.value + 100)
+
+    return Penalised(*args, **options)
+
+
 def bowl(x0, **options):
     return lambda: el.FunctionProblem(sphere, x0, direction="minimize", **options)
 
@@ -42,6 +51,7 @@ PROBLEMS = {
     "environment": lambda: el.GymnaxProblem(
         "Pendulum-v1", el.RNN(6), max_steps=9, episodes=2, normalize_obs=True
     ),
+    "subclass": lambda: penalised(el.SupervisedProblem, el.MLP(()), X, X[:, 0], loss="mse"),
     "bounds": bowl(np.zeros((5, 6)), bounds=(0, 0.1)),
     "bfloat16": bowl({"a": np.ones((5, 6), jnp.bfloat16), "b": 0.0}),
     "host": lambda: el.HostProblem(np.sum, np.zeros((5, 6)), direction="minimize"),
@@ -95,7 +105,8 @@ class Wide(nn.Module):
     @nn.compact
     def __call__(self, x):
         table = nn.Embed(1000, 700)
-        return table.attend(nn.RNN(nn.SimpleCell(700))(table(x))[-1])[:3]
+        x = nn.remat(nn.Dense)(700)(table(x))
+        return table.attend(nn.RNN(nn.SimpleCell(700))(x)[-1])[:3]
 
 
 @pytest.mark.parametrize(
@@ -106,7 +117,7 @@ class Wide(nn.Module):
         classifier(el.Transformer(512, hidden_sizes=512), TOKENS, TOKENS),
         lambda: el.GymnaxProblem("CartPole-v1", el.GRU(600)),
     ],
-    ids=["mlp", "tied-embedding-and-scan", "transformer", "environment"],
+    ids=["mlp", "tied-embedding-remat-and-scan", "transformer", "environment"],
 )
 def test_no_member_is_built_but_the_best(build, monkeypatch):
     """Trace a generation of 4,096 members of a million weights, with no chunks to hide behind."""
@@ -139,6 +150,11 @@ def test_chunks_share_one_product_and_the_run_learns(monkeypatch):
         evaluator(KEY, rows)
     with pytest.raises(ValueError, match="pass on what ask returns"):
         evaluator(KEY, rows[:, 1:], asked=(strategy, state))
+
+
+def test_validation_follows_a_subclasss_score_too():
+    problem = penalised(el.GymnaxProblem, "CartPole-v1", el.MLP(()), max_steps=1)
+    assert el.evaluate(problem, problem.init(KEY), repeats=2, devices=1).tolist() == [101, 101]
 
 
 def test_refusals():
