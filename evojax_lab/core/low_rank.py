@@ -6,6 +6,7 @@ library. An operation that has no rule here gets the matrix built.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -69,12 +70,23 @@ def _dot(eqn: core.JaxprEqn, lhs: Any, rhs: Any) -> list[Array] | None:
         near, far, axes = far, near, [axis - (near.ndim - 1) for axis in axes]
     if batch_axes or sorted(axes) != list(range(near.ndim - 1)):
         return None
+    if _is_narrow(x, near, far):
+        return None
     (shared,) = bind(eqn, *((x, matrix.centre) if is_right else (matrix.centre, x)))
     # In this order, the members' axis comes out first, and nothing has to be transposed.
     thin = jnp.tensordot(near, x, (axes, x_axes), precision=eqn.params["precision"])
     thin = jnp.moveaxis(thin, 0, -1)
     own = outer_sum(thin, far) if is_right else outer_sum(far, thin)
     return [shared + own.astype(shared.dtype)]
+
+
+def _is_narrow(x: Array, near: Array, far: Array) -> bool:
+    """Whether the matrix is so small beside a member's own `x` that it pays to build it.
+
+    An output layer on a batch often is. Building it saves the second pass over `x`.
+    """
+    is_own = getattr(x, "batch_dim", None) is not None  # under the members' vmap
+    return is_own and 8 * math.prod(near.shape[:-1] + far.shape[:-1]) <= x.size
 
 
 def _take_rows(eqn: core.JaxprEqn, table: _Sum, indices: Array) -> list[Array] | None:

@@ -181,5 +181,24 @@ def _generation(setup: Setup, carry: Carry) -> tuple[Carry, Log]:
 
 def _validate(setup: Setup, carry: Carry, stream: Array) -> winner.Contest:
     field, keys = challengers(setup, carry, stream)
-    values = setup.task.repeat(keys, field.genome, field.stats)
+    if setup.strategy._centre(carry.state) is None:
+        values = setup.task.repeat(keys, field.genome, field.stats)
+    else:
+        # The last evaluation is of the winner alone, who comes first.
+        is_wanted = (stream != Stream.FINAL) | (jnp.arange(len(field.fitness)) == 0)
+        values = _in_turn(setup.task, keys, field, is_wanted & jnp.isfinite(field.fitness))
     return winner.judge(carry.contest, field, setup.task.flip(values))
+
+
+def _in_turn(task: Task, keys: Array, field: winner.Candidates, is_wanted: Array) -> Array:
+    """Return the values `[keys, n]` of large candidates, each dear enough to skip if it can be."""
+
+    def scored(candidate: winner.Candidates) -> Array:
+        return task.repeat(keys, candidate.genome, candidate.stats)[:, 0]
+
+    def one(row: Array) -> Array:
+        candidate = field.take(row[None])
+        blank = jnp.full_like(jax.eval_shape(scored, candidate), jnp.nan)
+        return lax.cond(is_wanted[row], scored, lambda _: blank, candidate)
+
+    return lax.map(one, jnp.arange(len(is_wanted))).T

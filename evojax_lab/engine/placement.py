@@ -60,8 +60,13 @@ def map_rows(
     outputs = jax.shard_map(
         local, mesh=mesh, in_specs=(split, whole), out_specs=split, check_vma=False
     )(_padded(rows, mesh), shared)
-    outputs = lax.with_sharding_constraint(outputs, NamedSharding(mesh, whole))
-    return jax.tree.map(lambda x: x[: len(rows)], outputs)
+    return jax.tree.map(lambda x: x[: len(rows)], keep_whole(outputs, mesh))
+
+
+def keep_whole(tree: Any, mesh: Mesh) -> Any:
+    """In a compiled program, have all of `tree` on every device."""
+    whole = NamedSharding(mesh, PartitionSpec())
+    return tree if mesh.size == 1 else lax.with_sharding_constraint(tree, whole)
 
 
 def _chunk_bytes(mesh: Mesh) -> int:
@@ -70,9 +75,7 @@ def _chunk_bytes(mesh: Mesh) -> int:
 
 def place_rows(rows: Array, mesh: Mesh) -> Array:
     """Keep a small population whole on every device: making it there beats exchanging it."""
-    if mesh.size == 1 or _is_split(rows, mesh):
-        return rows
-    return lax.with_sharding_constraint(rows, NamedSharding(mesh, PartitionSpec()))
+    return rows if _is_split(rows, mesh) else keep_whole(rows, mesh)
 
 
 def _is_split(rows: Array, mesh: Mesh) -> bool:

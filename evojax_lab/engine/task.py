@@ -140,8 +140,9 @@ class Task(Node):
         value, behavior, observed = placement.map_rows(
             score_rows, rows, (self, key, stats, centre), self.mesh, size
         )
-        fitness = self.flip(value)
-        scores = Scores(jnp.where(jnp.isfinite(fitness), fitness, -jnp.inf), behavior)
+        fitness = jnp.where(jnp.isfinite(value), self.flip(value), -jnp.inf)
+        # Left free, XLA splits it like the population, and gathers it again for each reduction.
+        scores = Scores(placement.keep_whole(fitness, self.mesh), behavior)
         return scores, self.problem.update_stats(stats, observed)
 
     def _score_rows(

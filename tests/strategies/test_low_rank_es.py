@@ -1,3 +1,6 @@
+from functools import partial
+
+import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -46,6 +49,7 @@ def bowl(x0, **options):
 PROBLEMS = {
     "linen": classifier(Mixed()),
     "nnx": classifier(el.from_nnx(nnx.Linear(20, 3, rngs=nnx.Rngs(0))), X[:, 0]),
+    "narrow": lambda: el.SupervisedProblem(el.MLP(9), gaussian(32, 8), gaussian(32, 3), loss="mse"),
     "recurrent": classifier(el.RNN(8)),
     "transformer": classifier(el.Transformer(8, hidden_sizes=()), TOKENS, TOKENS),
     "environment": lambda: el.GymnaxProblem(
@@ -150,6 +154,28 @@ def test_chunks_share_one_product_and_the_run_learns(monkeypatch):
         evaluator(KEY, rows)
     with pytest.raises(ValueError, match="pass on what ask returns"):
         evaluator(KEY, rows[:, 1:], asked=(strategy, state))
+
+
+def test_a_narrow_layer_is_built_unless_the_members_share_its_input():
+    problem = el.SupervisedProblem(el.MLP(9), gaussian(128, 8), gaussian(128, 3), loss="mse")
+    strategy, evaluator = el.LowRankES(pop_size=7), el.Evaluator(problem, devices=1)
+    rows, state = strategy.ask(strategy.init(KEY, evaluator.space))
+    traced = jax.make_jaxpr(evaluator._task.score)(KEY, rows, {}, strategy._centre(state)).jaxpr
+    shapes = {var.aval.shape for eqn in equations(traced) for var in eqn.outvars}
+    assert (7, 9, 3) in shapes and (7, 8, 9) not in shapes
+
+
+def test_skipping_candidates_changes_neither_the_winner_nor_its_value(monkeypatch):
+    def run():
+        result = el.evolve(el.LowRankES(pop_size=8), classifier(el.MLP(()))(), generations=15)
+        return result.value, result.failure_rate, result.solution.params
+
+    skipping = run()
+    monkeypatch.setattr(
+        block, "_in_turn", lambda task, keys, field, _: task.repeat(keys, *field[:2])
+    )
+    monkeypatch.setattr(block, "advance", partial(block.advance))  # so that it is traced anew
+    chex.assert_trees_all_close(skipping, run(), rtol=1e-5)
 
 
 def test_validation_follows_a_subclasss_score_too():
