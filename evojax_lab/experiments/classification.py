@@ -19,8 +19,8 @@ def digits() -> Recipe:
 def mnist() -> Recipe:
     """Classify MNIST with a CNN, from 4,000 images."""
     generations, network = 1500, el.CNN(channels=(8,), kernel_size=5, pool_size=4)
-    strategy = el.OpenES(sigma=0.02, optimizer=_cooling(0.015, generations))
-    return _recipe(strategy, network, datasets.mnist(), 96, generations, 0.90)
+    strategy = el.OpenES(sigma=0.02, optimizer=_cooling(0.012, generations))
+    return _recipe(strategy, network, datasets.mnist(), 64, generations, 0.90)
 
 
 def mnist_low_rank() -> Recipe:
