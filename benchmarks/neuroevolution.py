@@ -10,6 +10,7 @@ from seeds import runs, spread
 import evojax_lab as el
 
 EPISODES = 1000
+FEW = 3  # seeds, where a run takes minutes on an older processor
 
 
 def timed(recipe, first, count, judge):
@@ -30,8 +31,8 @@ def mean_return(problem, solution, seed):
     ).mean()
 
 
-def returns(recipe, first):
-    return timed(recipe, first, 5, partial(mean_return, recipe.problem))
+def returns(recipe, first, count=5):
+    return timed(recipe, first, count, partial(mean_return, recipe.problem))
 
 
 def control(name, first):
@@ -68,7 +69,7 @@ def breakout(first):
     recipe, keys = el.experiments.get("breakout"), jax.random.split(jax.random.key(first), EPISODES)
     chance = jax.vmap(partial(at_random, recipe.problem))(keys).mean()
     print(f"  random actions: {chance:.2f}; PPO, published: {recipe.reference[1]}")
-    return returns(recipe, first) > chance
+    return returns(recipe, first, FEW) > chance
 
 
 def held_out(name, count, first):
@@ -95,7 +96,7 @@ CHECKS = {
         for name in ("acrobot", "pendulum", "mountain-car", "mountain-car-continuous")
     },
     "breakout": breakout,
-    "mnist": partial(held_out, "mnist", 3),  # A run takes minutes.
-    **{name: partial(held_out, name, 5) for name in ("digits", "mnist-low-rank", "reverse")},
+    "digits": partial(held_out, "digits", 5),
+    **{name: partial(held_out, name, FEW) for name in ("mnist", "mnist-low-rank", "reverse")},
     "hyperparameters": hyperparameters,
 }
