@@ -1,4 +1,6 @@
 import contextlib
+import os
+from unittest import mock
 
 import hypothesis
 import jax
@@ -7,11 +9,32 @@ import pytest
 
 # Two devices on any machine, so that every test takes the sharded path.
 jax.config.update("jax_num_cpu_devices", 2)
-# Compiling is most of the tests' time. The recipes and the notebook run fully optimised.
+# Compiling is most of the tests' time. The recipes and the notebook run optimised.
 jax.config.update("jax_disable_most_optimizations", True)
 matplotlib.use("Agg")
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25)
 hypothesis.settings.load_profile("quick")
+
+
+def pytest_collection():
+    """Start XLA with flags that halve its compile time. Child processes keep a user's defaults."""
+    flags = [
+        "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",
+        "--xla_cpu_parallel_codegen_split_count=1",
+        os.environ.get("XLA_FLAGS", ""),
+    ]
+    with mock.patch.dict(os.environ, XLA_FLAGS=" ".join(flags)):
+        jax.devices()
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would order the files by their number of tests.
+
+
+def pytest_collection_modifyitems(items):
+    """Start with the longest files, so that no worker is left alone with one at the end."""
+    longest = {"contract", "docs", "environments", "low_rank_es", "recipes"}
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in longest)
 
 
 @pytest.fixture

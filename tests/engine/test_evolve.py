@@ -98,9 +98,9 @@ def test_the_winner_is_not_the_luckiest():
 
 
 def test_the_reported_value_is_unbiased():
-    errors = []
+    errors, problem = [], Gamble()  # Each new problem would be traced.
     for seed in range(300):
-        result = el.evolve(ES, Gamble(), generations=3, seed=seed, validate_every=1)
+        result = el.evolve(ES, problem, generations=3, seed=seed, validate_every=1)
         scale = abs(float(result.solution.params[0]))
         errors.append((result.value + 2 * scale) / (3 * scale / np.sqrt(32)))
     assert np.mean(errors) == pytest.approx(0, abs=0.15)

@@ -26,6 +26,8 @@ def _episode(problem, solution, key):
         carry, action = solution.step(carry, observation)
         observations.append(np.asarray(observation))
         actions.append(np.asarray(action))
+        # In NumPy no value is weakly typed, which would compile `step` a second time.
+        state = jax.device_get(state)
         observation, state, reward, terminated, truncated, info = env.step(
             jax.random.fold_in(key, t), state, action, params
         )
