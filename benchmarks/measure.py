@@ -6,6 +6,7 @@ import statistics
 import sys
 import time
 
+import diversity_speed
 import jax
 import networks
 import strategies
@@ -14,6 +15,9 @@ import workloads
 import evojax_lab as el
 
 SECONDS = 3  # of repeated calls, after the first
+WORKLOADS = (
+    workloads.WORKLOADS | strategies.WORKLOADS | networks.WORKLOADS | diversity_speed.WORKLOADS
+)
 
 
 def measure(name, library, seed):
@@ -29,9 +33,10 @@ def measure(name, library, seed):
     elif name == "accuracy":
         *times, check = networks.to_accuracy(library, seed)
     else:
-        workload, units = (workloads.WORKLOADS | strategies.WORKLOADS | networks.WORKLOADS)[name]
+        workload, units = WORKLOADS[name]
         work = workload(library)
         check = float(work())
+        units = units or check  # Some work can only count its units as it goes.
         while sum(times) * units < SECONDS:
             began = time.perf_counter()
             float(work())
@@ -47,6 +52,9 @@ def measure(name, library, seed):
 
 if __name__ == "__main__":
     library, seed, *names = sys.argv[1:]
-    if library != "evosax":  # Plain evosax keeps JAX's default: one device, with a thread pool.
+    if library not in (
+        "evosax",
+        "qdax",
+    ):  # These keep JAX's default: one device, with a thread pool.
         el.use_all_cores()
     print(json.dumps([measure(name, library, int(seed)) for name in names]))

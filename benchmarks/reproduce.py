@@ -10,13 +10,14 @@ from typing import Annotated
 
 import bbob
 import choosing
+import diversity
 import functions
 import gymnasium
 import jax
 import neuroevolution
 import numpy as np
 import typer
-from seeds import runs, spread
+from seeds import at_random, runs, spread
 
 import evojax_lab as el
 
@@ -70,10 +71,6 @@ def cartpole(name, first):
     return np.min(list(returns.values())) >= SOLVED
 
 
-def at_random(key, fitness):
-    return jax.random.permutation(key, len(fitness))
-
-
 def cartpole_novelty(first):
     recipe = el.experiments.get("cartpole-novelty")
     ga = recipe.strategy.inner
@@ -100,7 +97,9 @@ CHECKS = {
     "cartpole": partial(cartpole, "cartpole"),
     "cartpole-openes": partial(cartpole, "cartpole-openes"),
     "cartpole-novelty": cartpole_novelty,
+    "cartpole-neat": partial(cartpole, "cartpole-neat"),
     **neuroevolution.CHECKS,
+    **diversity.CHECKS,
     "rastrigin": functions.rastrigin,
     "rastrigin-global": functions.rastrigin_global,
     "pycma": functions.beside_pycma,

@@ -1,5 +1,6 @@
 """Running a recipe over seeds, and summing up what came out."""
 
+import jax
 import numpy as np
 
 import evojax_lab as el
@@ -12,8 +13,14 @@ def runs(recipe, seeds, strategy=None, **changes):
     ]
 
 
-def spread(values):
-    return f"median {np.median(values):.4g} ({np.min(values):.4g} to {np.max(values):.4g})"
+def spread(values, style=".4g"):
+    middle, low, high = (format(fn(values), style) for fn in (np.median, np.min, np.max))
+    return f"median {middle} ({low} to {high})"
+
+
+def at_random(key, fitness):
+    """A selection that looks at nothing."""
+    return jax.random.permutation(key, len(fitness))
 
 
 def placed(fn, x0, seed, *, reach, rotated=True, **options):

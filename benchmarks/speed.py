@@ -1,4 +1,4 @@
-"""Speed beside evosax and pycma, on the same work: `python benchmarks/speed.py [NAME...]`.
+"""Speed beside other libraries, on the same work: `python benchmarks/speed.py [NAME...]`.
 
 Every figure is the median over rounds of fresh processes, in which the libraries take turns.
 """
@@ -27,6 +27,11 @@ LABELS = {
     "sharded": "evosax, sharded by hand",
     "pycma": "pycma",
     "pycma-serial": "pycma, one BLAS thread",
+    "pyribs": "pyribs",
+    "qdax": "QDax",
+    "pymoo": "pymoo",
+    "neat": "neat-python",
+    "neat-pool": "neat-python, a worker for each core",
 }
 EVOSAX, PYCMA = ["ours", "evosax", "sharded"], ["ours", "evosax", "pycma", "pycma-serial"]
 COMPARED = {
@@ -42,7 +47,14 @@ COMPARED = {
     "acrobot": ("Score 256 Acrobot members", EVOSAX),
     "pendulum": ("Score 256 Pendulum members", EVOSAX),
     "breakout": ("Score 256 Breakout-MinAtar members", EVOSAX),
+    "map-elites": ("MAP-Elites generation, 540 x 100", ["ours", "pyribs", "qdax"]),
+    "cma-mae": ("CMA-MAE generation, 15 x 36 x 100", ["ours", "pyribs"]),
+    "nsga2": ("NSGA-II generation on ZDT1, 100 members", ["ours", "pymoo"]),
+    "nsga2-1000": ("The same, 1,000 members", ["ours", "pymoo"]),
+    "neat": ("NEAT on CartPole, for each step", ["ours", "neat", "neat-pool"]),
+    "neighbors": ("Novelty of 4,096 against 65,536", ["ours"]),
 }
+PACKAGES = "jax", "gymnax", "evosax", "cma", "ribs", "qdax", "pymoo", "neat-python"
 SCALING = {"": "1,024", "-10k": "10,240", "-100k": "102,400"}
 COLUMNS = "time", "ratio", "compile", "peak memory", "check"
 
@@ -66,8 +78,9 @@ def medians(jobs, rounds):
 
 def cells(figures, reference):
     seconds = figures["seconds"]
+    scale, unit = (1, "s") if seconds >= 0.999 else (1e3, "ms") if seconds > 1e-4 else (1e6, "µs")
     return (
-        f"{seconds:.3g} s" if seconds >= 0.999 else f"{1000 * seconds:.3g} ms",
+        f"{scale * seconds:.3g} {unit}",
         f"{seconds / reference['seconds']:.1f}x",
         f"{figures['compile']:.1f} s",
         f"{figures['peak'] / 2**30:.2f} GiB",
@@ -118,7 +131,7 @@ def main(names: Annotated[list[str] | None, typer.Argument()] = None, rounds: in
     if unknown := set(names or []) - set(TABLES):
         raise typer.BadParameter(f"{sorted(unknown)}; choose from {list(TABLES)}")
     console = Console(width=150)
-    packages = ", ".join(f"{name} {version(name)}" for name in ("jax", "gymnax", "evosax", "cma"))
+    packages = ", ".join(f"{name} {version(name)}" for name in PACKAGES)
     machine = f"{os.cpu_count()} cores, {platform.machine()}"
     console.print(f"{machine}, Python {platform.python_version()}, {packages}")
     for name in names or TABLES:

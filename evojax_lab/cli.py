@@ -76,7 +76,9 @@ def run(
         if result.stop_reason == "interrupted":
             break
     curve = (out if len(recipes) > 1 else out / names[0]) / "history.png"
-    el.plot.history(results, curve)
+    runs = [run for group in results.values() for run in group]
+    metric = "qd_score" if all("qd_score" in run.history for run in runs) else None
+    el.plot.history(results, curve, metric=metric)
 
     if as_json:
         typer.echo(json.dumps(rows, indent=2))
@@ -103,6 +105,9 @@ def _notes(rows: list[dict[str, Any]], is_stochastic: bool) -> Iterator[str]:
         yield "value: the winner's mean on fresh episodes or batches, which did not choose it"
     if any("accuracy" in row["findings"] for row in rows):
         yield "right: its accuracy on held-out data"
+    for name, measure in {row["recipe"]: row["measure"] for row in rows}.items():
+        if measure:
+            yield f"value of {name}: its {measure['name']}"
     for row in rows:
         if others := [f"{name} {x}" for name, x in row["findings"].items() if name != "accuracy"]:
             yield f"{row['recipe']}, seed {row['seed']}: {', '.join(others)}"
@@ -118,9 +123,10 @@ def _table(rows: list[dict[str, Any]]) -> Table:
         shares = [row["findings"]["accuracy"] for row in group if "accuracy" in row["findings"]]
         right = f"{statistics.median(shares):.1%}" if shares else ""
         reference = group[0]["reference"]
-        style = ".1%" if shares else ".4g"
+        style = ".1%" if shares else ",.0f" if reference and reference["value"] > 1e4 else ".4g"
+        value = statistics.median((row["measure"] or row)["value"] for row in group)
         return [
-            f"{statistics.median(row['value'] for row in group):.4g}",
+            f"{value:{'.4g' if shares else style}}",
             *[right] * has_accuracy,
             f"{reference['name']} {reference['value']:{style}}" if reference else "",
         ]

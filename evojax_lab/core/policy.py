@@ -112,9 +112,13 @@ class Policy:
 
     def init_stats(self, normalize: bool = False) -> dict[str, Any]:
         stats = {"observations": normalizer.empty(self.input_shape)} if normalize else {}
-        variables = self._init(jax.random.key(0))[1]
-        constants = {name: tree for name, tree in variables.items() if name != "params"}
-        return stats | {"constants": constants} if constants else stats
+
+        def constants() -> dict[str, Any]:
+            variables = self._init(jax.random.key(0))[1]
+            return {name: tree for name, tree in variables.items() if name != "params"}
+
+        # Few networks have any, and outside `jit` an initialiser compiles for each operation.
+        return stats | {"constants": constants()} if jax.eval_shape(constants) else stats
 
     def initial_carry(self) -> Any:
         if not self.is_recurrent:
@@ -135,7 +139,8 @@ class Policy:
         """Return the weights that `act` needs, so that a rollout prepares them only once."""
         stats = stats or {}
         affine = normalizer.affine(stats["observations"]) if "observations" in stats else None
-        return {**params, **stats.get("constants", {})}, affine
+        variables = {**params, **stats.get("constants", {})}
+        return getattr(self.network, "_prepared", dict)(variables), affine
 
     def act(self, weights: Any, carry: Any, x: Array) -> tuple[Any, Array]:
         """Return `(carry, y)` for an `x` from `see`."""

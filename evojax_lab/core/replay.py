@@ -64,6 +64,12 @@ def needed(jaxpr: core.Jaxpr) -> list[core.JaxprEqn]:
     return kept[::-1]
 
 
+def reads(jaxpr: core.Jaxpr, argument: int) -> bool:
+    """Whether the outputs may depend on an input."""
+    atoms = [*jaxpr.outvars, *(atom for eqn in needed(jaxpr) for atom in eqn.invars)]
+    return any(atom is jaxpr.invars[argument] for atom in atoms)
+
+
 def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
     """Yield every equation of a jaxpr, those inside its calls and loops too."""
     yield from jaxpr.eqns

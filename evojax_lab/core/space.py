@@ -85,6 +85,17 @@ class Space:
         genome = jnp.where(jnp.isfinite(width), inside, self.x0 + sigma * noise)
         return bounds.mirror(genome, self.lower, self.upper)
 
+    def _finite_box(self) -> tuple[Array, Array]:
+        """Return the bounds `[dim]`, with a distant wall on each open side.
+
+        On flat ground, a search that steps by its members' differences spreads without end.
+        """
+        far = jnp.full_like(self.x0, jnp.finfo(self.x0.dtype).max ** 0.5 / 1024)
+        far = jnp.maximum(far, 4 * jnp.abs(self.x0))
+        if self.lower is None or self.upper is None:
+            return -far, far
+        return jnp.maximum(self.lower, -far), jnp.minimum(self.upper, far)
+
     def _vector(self, x: Any) -> Array:
         return jnp.broadcast_to(jnp.asarray(x, self.x0.dtype), self.x0.shape)
 

@@ -19,7 +19,10 @@ State = Any
 
 
 class Scores(NamedTuple):
-    """How a population did: `fitness` `[pop]`, higher is better, and `behavior` `[pop, b]`."""
+    """How a population did: `fitness` `[pop]`, higher is better, and `behavior` `[pop, b]`.
+
+    With several objectives, fitness is `[pop, m]`.
+    """
 
     fitness: Array
     behavior: Array | None = None
@@ -39,6 +42,11 @@ class Strategy(Node, abc.ABC):
 
     # If so, the engine counts a member whose behaviour is not finite as failed.
     _uses_behavior = False
+    # If so, `tell` itself ignores a generation that failed whole. Choosing between the old state
+    # and the new would copy an archive that is otherwise updated in place.
+    _ignores_failures = False
+    # Why `restarts` would do harm, if so.
+    _no_restarts = ""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -82,18 +90,53 @@ class Strategy(Node, abc.ABC):
         """Return what the rows are low-rank offsets from, so that they are scored as they are."""
         return None
 
+    def _fitness_shape(self, state: State) -> tuple[int, ...]:
+        """Return the shape of one member's fitness."""
+        return ()
+
+    def _warnings(self) -> dict[str, str]:
+        """Return what a run should say, once, when the metric of that name is not zero."""
+        return {}
+
+
+def no_score() -> Array:
+    """Return the fitness that marks an empty place in a state, which holds only finite numbers."""
+    dtype = jnp.result_type(float)
+    return jnp.array(jnp.finfo(dtype).min, dtype)
+
+
+def needs_behavior(strategy: Strategy) -> ValueError:
+    """Return the error of a strategy that selects on behaviours, and got none."""
+    return ValueError(
+        f"{type(strategy).__name__} needs behaviours, and got none. Give the problem a behavior=. "
+        "In your own loop, pass Scores(fitness, behavior) to tell, and "
+        "Space(x0, behavior_size=...) to init."
+    )
+
+
+def checked_behavior(strategy: Strategy, scores: Scores, size: int | None) -> Array:
+    """Return the behaviours `[pop, size]`, for a strategy that cannot do without them."""
+    if scores.behavior is None:
+        raise needs_behavior(strategy)
+    if size not in (None, scores.behavior.shape[1]):
+        raise ValueError(
+            f"behavior must have shape ({len(scores.behavior)}, {size}), got "
+            f"{scores.behavior.shape}. Give init a Space with the right behavior_size."
+        )
+    return scores.behavior
+
 
 def _guard_init(method: Callable[..., State]) -> Callable[..., State]:
     @functools.wraps(method)
     def init(self: Strategy, key: Array, space: Any) -> State:
         name = type(self).__name__
         space = space if isinstance(space, Space) else Space(space)
-        if space.num_objectives > 1:
+        population, state = jax.eval_shape(lambda: self.ask(method(self, key, space)))
+        if space.num_objectives > 1 and not self._fitness_shape(state):
             raise ValueError(
                 f"{name} optimises one objective, but the problem has {space.num_objectives}. "
-                "Combine them into one value, and give one direction."
+                "Use NSGA2, or combine them into one value and give one direction."
             )
-        population, state = jax.eval_shape(lambda: self.ask(method(self, key, space)))
         devices.require_memory(
             f"{name} with {len(population)} members of {space.dim:,} parameters",
             devices.size_in_bytes((population, state)),
@@ -113,7 +156,7 @@ def _guard_tell(method: Callable[..., State]) -> Callable[..., State]:
                 f"{name}.tell needs the whole population of ask, {asked.shape}; got "
                 f"{population.shape}. To leave a member out, give it a fitness of NaN."
             )
-        scores = _clean(scores, len(population))
+        scores = _clean(scores, (len(population), *self._fitness_shape(state)))
         told = method(self, state, population, scores)
         before: Any = jax.tree.structure(state)
         if before != jax.tree.structure(told):
@@ -122,6 +165,8 @@ def _guard_tell(method: Callable[..., State]) -> Callable[..., State]:
                 f"got {jax.tree.structure(told)}. Give every entry an array in init."
             )
         told = jax.tree.map(_cast_like, told, state)
+        if self._ignores_failures:
+            return told
         return keep_if(jnp.isfinite(scores.fitness).any(), told, state)
 
     @functools.wraps(method)
@@ -144,16 +189,23 @@ def _cast_like(new: Any, old: Array) -> Array:
     return jnp.asarray(new, old.dtype) if is_changed_float else new
 
 
-def _clean(scores: Scores, pop_size: int) -> Scores:
-    fitness, behavior = scores
-    if fitness.shape != (pop_size,):
+def with_failures(fitness: Array) -> Array:
+    """Return `fitness` `[pop]` or `[pop, m]`, all `-inf` for a member with any non-finite."""
+    is_finite = jnp.isfinite(fitness).all(axis=tuple(range(1, fitness.ndim)), keepdims=True)
+    return jnp.where(is_finite, fitness, -jnp.inf)
+
+
+def _clean(scores: Scores, shape: tuple[int, ...]) -> Scores:
+    (fitness, behavior), pop_size = scores, shape[0]
+    if fitness.shape != shape:
         raise ValueError(
-            f"fitness must have shape ({pop_size},), got {fitness.shape}. Give one number for "
-            "each member: average over episodes first, or drop the extra axis."
+            f"fitness must have shape {shape}, got {fitness.shape}. Give one number for each "
+            "member and objective: average over episodes first, or drop the extra axis. Several "
+            "objectives need NSGA2, started on Space(x0, num_objectives=...)."
         )
     fitness = fitness.astype(jnp.result_type(float) if fitness.itemsize > 4 else jnp.float32)
     if behavior is not None:
         if behavior.shape[:1] != (pop_size,):
             raise ValueError(f"behavior must have shape ({pop_size}, b), got {behavior.shape}.")
         behavior = behavior.reshape(pop_size, -1).astype(jnp.promote_types(behavior.dtype, "f4"))
-    return Scores(jnp.where(jnp.isfinite(fitness), fitness, -jnp.inf), behavior)
+    return Scores(with_failures(fitness), behavior)

@@ -115,7 +115,7 @@ def advance(
 
 def is_at_target(fitness: Any, failures: Any, target: Any) -> Array:
     """Whether the incumbent is good enough, and never fails. It works on the host too."""
-    return (fitness[0] >= target) & (failures == 0)
+    return (fitness[0] >= target).all() & (failures == 0)
 
 
 def propose(setup: Setup, carry: Carry) -> Proposal:
@@ -141,16 +141,17 @@ def absorb(
         is_finite = jnp.isfinite(scores.behavior).all(axis=1)
         scores = scores._replace(fitness=jnp.where(is_finite, scores.fitness, -jnp.inf))
 
-    rows = winner.top(scores.fitness, min(winner.num_entrants(carry.contest), len(population)))
-    fittest = Proposal(placement.take_rows(population, rows, task.mesh), state)
-    best = fittest.genomes(strategy).astype(task.layout.dtype)
-    entrants = winner.Candidates.of(task.inside(best), carry.stats, scores.fitness[rows])
-    contest = winner.enter(carry.contest, entrants)
+    if task.value_shape:
+        contest, best = carry.contest, scores.fitness.max(axis=0)
+        mean, successes = jax.vmap(winner.finite_mean, 1)(scores.fitness)
+        successes = successes[0]
+    else:
+        contest, best = _enter(setup, carry, proposal, scores.fitness)
+        mean, successes = winner.finite_mean(scores.fitness)
 
     state = strategy.tell(state, population, scores)
-    mean, successes = winner.finite_mean(scores.fitness)
     entry = strategy.metrics(state) | {
-        "best": task.flip(jnp.where(successes > 0, scores.fitness[rows[0]], jnp.nan)),
+        "best": task.flip(jnp.where(successes > 0, best, jnp.nan)),
         "mean": task.flip(mean),
         "failed": len(population) - successes,
     }
@@ -159,9 +160,21 @@ def absorb(
     if watch is not None:
         # A search for novelty is not meant to improve the fitness, so it never waits in vain.
         wait = math.inf if strategy._uses_behavior else task.layout.dim / len(population)
-        signs = strategy.converged(state), stall.is_at_rounding(population.astype(best.dtype))
-        watch = stall.observe(watch, scores.fitness[rows[0]], mean, *signs, wait)
+        is_rounded = stall.is_at_rounding(population.astype(task.layout.dtype))
+        watch = stall.observe(watch, best, mean, strategy.converged(state), is_rounded, wait)
     return Carry(carry.generation + 1, state, stats, contest, failed_in_a_row, watch), entry
+
+
+def _enter(
+    setup: Setup, carry: Carry, proposal: Proposal, fitness: Array
+) -> tuple[winner.Contest, Array]:
+    """Return the contest with a generation's best members in it, and the highest fitness."""
+    task = setup.task
+    rows = winner.top(fitness, min(winner.num_entrants(carry.contest), len(fitness)))
+    fittest = Proposal(placement.take_rows(proposal.population, rows, task.mesh), proposal.state)
+    genomes = task.inside(fittest.genomes(setup.strategy).astype(task.layout.dtype))
+    entrants = winner.Candidates.of(genomes, carry.stats, fitness[rows])
+    return winner.enter(carry.contest, entrants), fitness[rows[0]]
 
 
 def challengers(setup: Setup, carry: Carry, stream: Array) -> tuple[winner.Candidates, Array]:

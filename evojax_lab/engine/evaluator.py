@@ -1,5 +1,6 @@
 """The tuned path outside `evolve`: for your own loop, and for scoring a solution."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from evojax_lab.core.random import Stream, as_key, stream_key
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, State, Strategy
 from evojax_lab.engine import hosted, placement
+from evojax_lab.engine.elites import Elites
 from evojax_lab.engine.proposal import Proposal
 from evojax_lab.engine.result import given_solution
 from evojax_lab.engine.solution import Solution
@@ -109,12 +111,9 @@ def evaluate(
     devices: int | Sequence[Any] | None = None,
 ) -> np.ndarray:
     """Return the values `[repeats]` of a `Solution` or params, on keys that no search has used."""
-    repeats = checks.count("repeats", repeats, maximum=2**24)
     evaluator = Evaluator(problem, devices=devices)
     genomes, stats = given_solution(evaluator._task, solution)
-    root = stream_key(seed, Stream.EVALUATE)
-    # Every repeat of a deterministic problem has the same value.
-    indices = np.arange(repeats if evaluator._task.stochastic else 1, dtype=np.uint32)
+    root, indices = _fresh(evaluator._task, repeats, seed)
     if evaluator._host is None:
         values = np.asarray(evaluator._call(_repeat, root, indices, genomes, stats))
     else:
@@ -123,7 +122,46 @@ def evaluate(
             evaluator._task.inside(genomes),
         )
         values = hosted.repeat(evaluator._host, key_data, inside)[:, 0]
-    return np.repeat(values, repeats // len(values), axis=0)
+    return np.repeat(values, int(repeats) // len(values), axis=0)
+
+
+def reevaluate(
+    problem: Problem,
+    elites: Elites,
+    *,
+    repeats: int = 32,
+    seed: int = 0,
+    devices: int | Sequence[Any] | None = None,
+) -> Elites:
+    """Return `elites` with their mean values and behaviours on keys that no search has used.
+
+    On a stochastic problem, an archive keeps the luckiest score that each cell has seen. An elite
+    that fails on some keys gets its mean over the others, and NaN if it fails on all.
+    """
+    checks.instance("elites", elites, Elites, "result.elites")
+    evaluator = Evaluator(problem, devices=devices)
+    task, stacked = evaluator._task, elites._stacked
+    stacked._require_fit(task.problem._policy)
+    genomes = jax.device_put(task.genomes(elites.params, "elites"))
+    totals: list[Any] = [0.0, 0.0]
+    counts: list[Any] = [0, 0]
+    for key in _keys(*_fresh(task, repeats, seed)):
+        for i, x in enumerate(jax.device_get(evaluator(key, genomes, stacked.stats))):
+            if x is not None:
+                totals[i] += np.where(np.isfinite(x), x.astype(float), 0)
+                counts[i] += np.isfinite(x)
+    with np.errstate(invalid="ignore"):
+        fitness, behavior = map(np.divide, totals, counts)
+    return dataclasses.replace(
+        elites, value=task.flip(fitness), behavior=behavior if behavior.ndim else None
+    )
+
+
+def _fresh(task: Task, repeats: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the root and the indices of keys. A deterministic problem needs only one."""
+    repeats = checks.count("repeats", repeats, maximum=2**24)
+    indices = np.arange(repeats if task.stochastic else 1, dtype=np.uint32)
+    return stream_key(seed, Stream.EVALUATE), indices
 
 
 def _space(task: Task, root: Array) -> Space:

@@ -1,11 +1,12 @@
 """The one loop that runs any strategy on any problem."""
 
-import math
 import threading
 import time
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from evojax_lab.core import checks
 from evojax_lab.core.errors import EvolutionError
@@ -24,6 +25,10 @@ from evojax_lab.problems.host import HostProblem
 _FAILURE_HINT = (
     "Look for a division by zero, the log or root of a negative number, or an overflow; "
     "bounds or a smaller sigma can keep the search away from them."
+)
+_FAILURE_WARNING = (
+    "Some values or behaviours were NaN or infinite. Those members rank last, and are counted in "
+    f"history['failed']. {_FAILURE_HINT}"
 )
 
 
@@ -116,7 +121,7 @@ def _search(
     interrupt: threading.Event,
 ) -> str:
     """Run blocks and restarts until there is a reason to stop, and return it."""
-    stop_reason, has_warned = budget.spent(run), False
+    stop_reason, unsaid = budget.spent(run), run.strategy._warnings() | {"failed": _FAILURE_WARNING}
     while stop_reason is None:
         if (stage := run.next_stage()) is not None:
             if not budget.affords(run, stage.pop_size):
@@ -127,14 +132,9 @@ def _search(
         first = run.generation
         _run_block(run, budget, pause_to_report=callback is not None)
         draw(_status(run, budget))
-        if not has_warned and run.history["failed"][first:].any():
-            has_warned = True
-            warnings.warn(
-                "Some values or behaviours were NaN or infinite. Those members rank last, "
-                f"and are counted in history['failed']. {_FAILURE_HINT}",
-                RuntimeWarning,
-                stacklevel=3,
-            )
+        for name, column in run.history.items():
+            if name in unsaid and column[first:].any():
+                warnings.warn(unsaid.pop(name), RuntimeWarning, stacklevel=3)
         stop_reason = "interrupted" if interrupt.is_set() else _stop_reason(run, budget)
         if stop_reason is None and callback and run.is_validated and callback(run.result()):
             return "callback"
@@ -161,8 +161,8 @@ def _status(run: Run, budget: Budget) -> Status:
     return Status(
         run.generation,
         budget.last_generation(run),
-        float(history["best"][-1]),
-        float(history["mean"][-1]),
+        history["best"][-1],
+        history["mean"][-1],
         run.pop_size / budget.seconds_per_generation,
         budget.elapsed(),
         budget.seconds_left(run),
@@ -172,7 +172,7 @@ def _status(run: Run, budget: Budget) -> Status:
 def _require_winner(result: Result) -> None:
     if result.stop_reason == "failed":
         cause = f"Every value or behaviour was NaN or infinite for {MAX_FAILED} generations."
-    elif math.isnan(result.value) and result.stop_reason != "interrupted":
+    elif np.isnan(result.value).any() and result.stop_reason != "interrupted":
         cause = "There is no winner: the values of all candidates were NaN or infinite."
     else:
         return

@@ -59,7 +59,7 @@ class HostRun(Run):
         taken = np.asarray(field.genome)[is_taken]
         as_bytes = taken.view(f"V{taken[0].nbytes}").ravel()  # Row by row, `unique` takes minutes.
         _, first, twin = np.unique(as_bytes, return_index=True, return_inverse=True)
-        values = np.full((len(key_data), len(is_taken)), np.nan)
+        values = np.full((len(key_data), len(is_taken), *self.task.value_shape), np.nan)
         values[:, is_taken] = repeat(self._problem, key_data, taken[first])[:, twin]
         return carry._replace(contest=self._call(_judge, self.task, carry.contest, field, values))
 
@@ -68,7 +68,8 @@ def score(problem: HostProblem, task: Task, seed: int, genomes: Any) -> Scores:
     """Return the float64 scores of `genomes` `[pop, dim]`, which lie inside the bounds."""
     values, behavior, _ = _evaluate(problem, [seed], genomes)
     fitness = task.flip(values)
-    return Scores(np.where(np.isfinite(fitness), fitness, -np.inf), behavior)  # type: ignore[arg-type]
+    fitness[~np.isfinite(fitness).reshape(len(fitness), -1).all(axis=1)] = -np.inf
+    return Scores(fitness, behavior)
 
 
 def repeat(problem: HostProblem, key_data: Any, genomes: Any) -> np.ndarray:

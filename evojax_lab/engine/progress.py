@@ -5,19 +5,21 @@ import datetime
 import math
 import sys
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rich.console import Console
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
+from evojax_lab.engine.result import as_text
+
 
 class Status(NamedTuple):
     generation: int
     last_generation: float
-    best: float
-    mean: float
+    best: Any  # a number, or one for each objective
+    mean: Any
     evaluations_per_second: float
     seconds: float
     seconds_left: float
@@ -50,8 +52,8 @@ def _row(status: Status | None) -> Table:
     row.add_row(
         f"gen {generation}" + (f"/{last}" if last < math.inf else ""),
         ProgressBar(total=1, completed=done, width=12),
-        f"best [bold]{best:.4g}[/]",
-        f"mean {mean:.4g}",
+        f"best [bold]{as_text(best)}[/]",
+        f"mean {as_text(mean)}",
         f"{rate:,.0f} evals/s",
         f"{datetime.timedelta(seconds=round(left)) if left < 1e9 else '-:--:--'} left",
     )

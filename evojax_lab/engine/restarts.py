@@ -70,6 +70,8 @@ class BIPOP(IPOP):
 def check_restarts(restarts: Any, strategy: Strategy) -> None:
     """Refuse what could not restart, before the run has cost anything."""
     checks.instance("restarts", restarts, IPOP, "IPOP() or BIPOP()")
+    if reason := _searcher(strategy)._no_restarts:
+        raise ValueError(f"{type(_searcher(strategy)).__name__} {reason}. Leave restarts out.")
     if "pop_size" not in vars(_searcher(strategy)):
         raise TypeError(
             f"Restarts change the population's size, but {type(_searcher(strategy)).__name__} has "

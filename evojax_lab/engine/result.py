@@ -4,46 +4,15 @@ import dataclasses
 import warnings
 from typing import Any
 
-import jax
 import numpy as np
-from jax import Array
 
-from evojax_lab.core.genome import Params
 from evojax_lab.core.problem import Stats
-from evojax_lab.core.strategy import Scores, State, Strategy
+from evojax_lab.core.strategy import State, Strategy
+from evojax_lab.engine.elites import Elites
 from evojax_lab.engine.proposal import Proposal
 from evojax_lab.engine.solution import Solution
 from evojax_lab.engine.storage import Path
 from evojax_lab.engine.task import Task
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Elites:
-    """The members of an archive or a front; `elites[i]` is a `Solution`.
-
-    Attributes:
-        params: their params, stacked along a leading axis.
-        value: `[n]`, in the problem's own sign.
-        behavior: `[n, b]` or None.
-    """
-
-    params: Params
-    value: np.ndarray
-    behavior: np.ndarray | None
-    _stacked: Solution = dataclasses.field(repr=False)
-
-    @classmethod
-    def _of(cls, task: Task, genomes: Array, scores: Scores, stats: Stats) -> "Elites":
-        stacked = Solution._of(task, task.inside(genomes), stats)
-        fitness, behavior = jax.device_get(scores)
-        return cls(stacked.params, task.flip(fitness), behavior, stacked)
-
-    def __len__(self) -> int:
-        return len(self.value)
-
-    def __getitem__(self, i: int) -> Solution:
-        i = range(len(self))[i]  # JAX would clamp an index that is out of range.
-        return dataclasses.replace(self._stacked, params=jax.tree.map(lambda x: x[i], self.params))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -51,15 +20,16 @@ class Result:
     """A run's winner and its record.
 
     Attributes:
-        solution: the winner.
+        solution: the winner. With several objectives, the most balanced member of the front.
         value: its value. On a stochastic problem, a mean over keys that played no part in choosing
-            it; while the run goes on, its latest validation mean.
+            it; while the run goes on, its latest validation mean. `[m]` for several objectives.
         failure_rate: the share of those keys on which the winner's value was NaN or infinite,
             and which `value` leaves out.
         history: `[generations]` arrays: each generation's `"best"` and `"mean"` value, how many
             members `"failed"`, the `"evaluations"` so far, and the strategy's metrics. With
-            restarts, also the `"restarts"` so far and the `"pop_size"`.
-        elites: the strategy's archive, if it keeps one.
+            restarts, also the `"restarts"` so far and the `"pop_size"`. With several objectives,
+            the first two are `[generations, m]`.
+        elites: the strategy's archive or Pareto front, if it keeps one.
         generations, evaluations: what the search spent; validation is not counted.
         stop_reason: `"generations"`, `"evaluations"`, `"time"`, `"target"`, `"callback"` or
             `"interrupted"`; None while the run goes on, and `"failed"` in an `EvolutionError`.
@@ -67,7 +37,7 @@ class Result:
     """
 
     solution: Solution
-    value: float
+    value: Any
     failure_rate: float
     history: dict[str, np.ndarray]
     elites: Elites | None
@@ -79,15 +49,23 @@ class Result:
     stats: Stats
 
     def save(self, path: Path) -> None:
-        """Write the solution and the history to one file, for `load` and `load_history`."""
-        self.solution._save(path, self.history)
+        """Write one file, for `load`, `load_history` and `load_elites`."""
+        self.solution._save(
+            path, self.history, None if self.elites is None else self.elites._tree()
+        )
 
     def __repr__(self) -> str:
         failures = f"failure_rate={self.failure_rate:.3g}, " if self.failure_rate else ""
         return (
-            f"Result(value={self.value:.6g}, {failures}generations={self.generations}, "
+            f"Result(value={as_text(self.value, 6)}, {failures}generations={self.generations}, "
             f"evaluations={self.evaluations}, stop_reason={self.stop_reason!r})"
         )
+
+
+def as_text(value: Any, digits: int = 4) -> str:
+    """Return a value, or those of several objectives, for a person to read."""
+    text = ", ".join(f"{x:.{digits}g}" for x in np.ravel(value))
+    return f"({text})" if np.ndim(value) else text
 
 
 def given_members(task: Task, given: Any, name: str) -> tuple[np.ndarray, Stats]:
@@ -95,7 +73,8 @@ def given_members(task: Task, given: Any, name: str) -> tuple[np.ndarray, Stats]
     if isinstance(given, Result):
         given = given.solution
     if isinstance(given, Elites):
-        fittest_first = np.argsort(-task.flip(given.value), kind="stable")
+        first_objective = given.value.reshape(len(given), -1)[:, 0]
+        fittest_first = np.argsort(-task.signs[0] * first_objective, kind="stable")
         return task.genomes(given.params, name)[fittest_first], given._stacked.stats
     if isinstance(given, Solution):
         given = [given]

@@ -14,11 +14,13 @@ from evojax_lab.core.problem import Problem
 from evojax_lab.core.random import Stream, stream_key
 from evojax_lab.core.strategy import State, Strategy
 from evojax_lab.engine import block, placement, restarts
+from evojax_lab.engine.elites import Elites
 from evojax_lab.engine.history import History
 from evojax_lab.engine.restarts import IPOP, Stage
-from evojax_lab.engine.result import Elites, Result, given_members
+from evojax_lab.engine.result import Result, given_members
 from evojax_lab.engine.solution import Solution
 from evojax_lab.engine.task import Task
+from evojax_lab.strategies import neat
 
 _SMALL_POPULATION = 32  # stands in for a size that follows from the dimension
 _POPULATION_COPIES = 16  # that a restart leaves memory for
@@ -39,6 +41,7 @@ class Run:
         repeats: int,
     ) -> None:
         task = Task.of(problem, devices, getattr(strategy, "pop_size", None) or _SMALL_POPULATION)
+        neat.check_pairing(strategy, task.layout)
         self.strategy, self.task, self._mesh = strategy, task, placement.make_mesh(devices)
         self.validate_every = checks.count("validate_every", validate_every, maximum=2**30)
         given = (None, None) if init is None else given_members(task, init, "init")
@@ -47,7 +50,7 @@ class Run:
                 strategy=strategy,
                 task=task,
                 keys=np.stack([stream_key(seed, stream) for stream in Stream]),
-                target=_as_fitness(target, task.signs[0]),
+                target=_as_fitness(target, task.signs),
                 validate_every=np.int32(self.validate_every),
                 repeats=checks.count("repeats", repeats, maximum=2**20),
                 has_restarts=schedule is not None,
@@ -142,16 +145,18 @@ class Run:
 
     def result(self, stop_reason: str | None = None, retest: Any = None) -> Result:
         incumbent = jax.tree.map(lambda x: np.asarray(x)[0], self._carry.contest.incumbent)
-        fitness, failures = map(float, retest or (incumbent.fitness, self._carry.contest.failures))
-        has_winner = math.isfinite(fitness) and math.isfinite(incumbent.fitness)
+        fitness, failures = retest or (incumbent.fitness, self._carry.contest.failures)
+        fitness = np.asarray(fitness, float)
+        has_winner = np.isfinite(fitness) & np.isfinite(incumbent.fitness)
+        value = np.where(has_winner, self.task.flip(fitness), np.nan)
         # Even if the run kept to one device, its state must fit what an Evaluator returns.
         state, stats = placement.replicate((self._state(), self._carry.stats), self._mesh)
         with self._precision():
             archive = self.strategy.elites(self._carry.state)
         return Result(
             solution=Solution._of(self.task, incumbent.genome, incumbent.stats),
-            value=fitness * self.task.signs[0] if has_winner else math.nan,
-            failure_rate=failures / self._setup.repeats,
+            value=value if value.ndim else float(value),
+            failure_rate=int(failures) / (self._setup.repeats if self.task.stochastic else 1),
             history=self.history,
             elites=None if archive is None else Elites._of(self.task, *archive, self._carry.stats),
             generations=self.generation,
@@ -185,10 +190,15 @@ class Run:
         return contextlib.nullcontext()
 
 
-def _as_fitness(target: float | None, sign: int) -> np.ndarray:
+def _as_fitness(target: float | None, signs: tuple[int, ...]) -> np.ndarray:
     """Round a target up to the device's precision, so that reaching it there means reaching it."""
+    if target is not None and len(signs) > 1:
+        raise ValueError(
+            f"A target is for one objective, but the problem has {len(signs)}. Give generations, "
+            "max_evaluations or max_seconds, or stop from a callback."
+        )
     dtype = jax.dtypes.canonicalize_dtype(float)
-    exact = math.inf if target is None else sign * checks.real("target", target)
+    exact = math.inf if target is None else signs[0] * checks.real("target", target)
     with np.errstate(over="ignore"):
         near = np.array(exact, dtype)
     return np.asarray(np.nextafter(near, dtype.type(np.inf))) if float(near) < exact else near

@@ -37,7 +37,7 @@ class Solution:
     @classmethod
     def _of(cls, task: Task, genome: Any, stats: Stats) -> "Solution":
         params = task.layout.unflatten(np.asarray(genome))
-        return cls(_on_device(params), _on_device(stats), task.problem._policy)
+        return cls(on_device(params), on_device(stats), task.problem._policy)
 
     @property
     def network(self) -> nn.Module | None:
@@ -90,8 +90,9 @@ class Solution:
             raise TypeError("This solution has no network to call. Its numbers are in .params.")
         return self._policy
 
-    def _save(self, path: Path, history: dict[str, np.ndarray]) -> None:
+    def _save(self, path: Path, history: dict[str, np.ndarray], elites: Any = None) -> None:
         trees = {"params": self.params, "stats": self.stats, "history": history}
+        trees |= {} if elites is None else {"elites": elites}
         storage.write(path, trees, {"policy": self._policy and _describe(self._policy)})
 
 
@@ -109,7 +110,13 @@ def load(
         like: params of the same structure, if they hold containers other than dict, list and tuple.
         observe: the problem's `observe` function, if it had one.
     """
-    trees, info = storage.read(path)
+    return from_file(path, *storage.read(path), network, like, observe)
+
+
+def from_file(
+    path: Path, trees: dict[str, Any], info: Any, network: Any, like: Params, observe: Any
+) -> Solution:
+    """Return the solution in what `storage.read` gave."""
     params = trees["params"]
     policy = info["policy"] and _rebuild(info["policy"], network, observe)
     if policy is None and (network is not None or observe is not None):
@@ -125,7 +132,7 @@ def load(
             f"The params in {path} were held in {classes[0]}. Pass like=, params of the same "
             "structure, such as the problem's x0."
         )
-    return Solution(_on_device(params), _on_device(trees["stats"]), policy)
+    return Solution(on_device(params), on_device(trees["stats"]), policy)
 
 
 def load_history(path: Path) -> dict[str, np.ndarray]:
@@ -136,7 +143,7 @@ def load_history(path: Path) -> dict[str, np.ndarray]:
     return history
 
 
-def _on_device(tree: Any) -> Any:
+def on_device(tree: Any) -> Any:
     """Return arrays that any device may take. Float64 stays in NumPy if JAX would round it."""
 
     def convert(leaf: Any) -> Any:

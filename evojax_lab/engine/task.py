@@ -18,9 +18,9 @@ from evojax_lab.core.genome import Layout, Params, as_params
 from evojax_lab.core.low_rank import Around
 from evojax_lab.core.node import Node, static, with_fixed_dtype
 from evojax_lab.core.problem import Evaluation, Problem, Stats, signs
-from evojax_lab.core.replay import needed
+from evojax_lab.core.replay import reads
 from evojax_lab.core.space import Space
-from evojax_lab.core.strategy import Scores
+from evojax_lab.core.strategy import Scores, with_failures
 from evojax_lab.engine import capture, placement
 
 _WORK_PER_GENE = 10  # Drawing its noise is about as much work as this many other numbers.
@@ -140,7 +140,7 @@ class Task(Node):
         value, behavior, observed = placement.map_rows(
             score_rows, rows, (self, key, stats, centre), self.mesh, size
         )
-        fitness = jnp.where(jnp.isfinite(value), self.flip(value), -jnp.inf)
+        fitness = with_failures(self.flip(value))
         # Left free, XLA splits it like the population, and gathers it again for each reduction.
         scores = Scores(placement.keep_whole(fitness, self.mesh), behavior)
         return scores, self.problem.update_stats(stats, observed)
@@ -173,18 +173,18 @@ class Task(Node):
 
     def flip(self, x: Any) -> Any:
         """Turn values into fitness, or back."""
-        return x * np.reshape(self.signs, self._value_shape).astype(x.dtype)
+        return x * np.reshape(self.signs, self.value_shape).astype(x.dtype)
 
     @property
-    def _value_shape(self) -> tuple[int, ...]:
+    def value_shape(self) -> tuple[int, ...]:
         return (len(self.signs),) if len(self.signs) > 1 else ()
 
     def _checked(self, evaluation: Evaluation, n: int) -> Evaluation:
         name = self.shell.kind.__name__
         value, behavior, observed = evaluation
-        if jnp.shape(value) != (n, *self._value_shape):
+        if jnp.shape(value) != (n, *self.value_shape):
             raise ValueError(
-                f"{name} must give values of shape {(n, *self._value_shape)} for {n} member(s), "
+                f"{name} must give values of shape {(n, *self.value_shape)} for {n} member(s), "
                 f"got {jnp.shape(value)}. Return one number for each member and direction: sum or "
                 "average the rest, or squeeze it."
             )
@@ -221,8 +221,7 @@ def _study(shell: capture.Shell, arrays: tuple[Any, ...]) -> _Facts:
         problem, key = shell.fill(arrays), jax.random.key(0)
         init = jax.make_jaxpr(lambda key: as_params(problem.init(key)), return_shape=True)
         jaxpr, params = init(key)
-        drawn, stats = jaxpr.jaxpr, problem.init_stats()
-        is_random = any(x is drawn.invars[0] for eqn in needed(drawn) for x in eqn.invars)
+        is_random, stats = reads(jaxpr.jaxpr, 0), problem.init_stats()
         size = problem._bytes_per_member(lambda x: problem.score_batch(key, x, stats), params)
         work = problem._work_per_member(key, params, stats)
         facts.append(_Facts(Layout.of(params), is_random, size, work))

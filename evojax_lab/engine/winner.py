@@ -1,4 +1,7 @@
-"""Finding the winner. On a stochastic problem the luckiest score is not the best policy."""
+"""Finding the winner. On a stochastic problem the luckiest score is not the best policy.
+
+Several objectives have no best, so there the winner is whatever the strategy recommends.
+"""
 
 from typing import Any, NamedTuple
 
@@ -8,6 +11,7 @@ from jax import Array
 
 from evojax_lab.core.node import keep_if
 from evojax_lab.core.problem import Stats
+from evojax_lab.core.strategy import with_failures
 from evojax_lab.engine.task import Task
 
 _SHORTLIST = 6
@@ -18,7 +22,7 @@ class Candidates(NamedTuple):
 
     genome: Array  # [n, dim]
     stats: Stats  # [n, ...]
-    fitness: Array  # [n]
+    fitness: Array  # [n]; for the incumbent of several objectives, [1, m]
 
     @classmethod
     def of(cls, genomes: Array, stats: Stats, fitness: Array) -> "Candidates":
@@ -55,11 +59,13 @@ def num_entrants(contest: Contest) -> int:
 
 def begin(task: Task, genome: Array, stats: Stats, is_low_rank: bool) -> Contest:
     def empty(n: int) -> Candidates:
-        return Candidates.of(jnp.tile(genome, (n, 1)), stats, jnp.full(n, -jnp.inf))
+        fitness = jnp.full((n, *task.value_shape), -jnp.inf)
+        return Candidates.of(jnp.tile(genome, (n, 1)), stats, fitness)
 
     # A candidate is built and scored in full, which costs as much as hundreds of low-rank members.
     size = 1 if is_low_rank else _SHORTLIST
-    shortlist, none = empty(size) if task.stochastic else None, jnp.int32(0)
+    shortlist = empty(size) if task.stochastic and not task.value_shape else None
+    none = jnp.int32(0)
     return Contest(empty(1), shortlist, failures=none, retest=(empty(1).fitness[0], none))
 
 
@@ -81,7 +87,10 @@ def challengers(contest: Contest, genome: Array, stats: Stats) -> Candidates:
 
 def judge(contest: Contest, field: Candidates, fresh: Array) -> Contest:
     """Pick the incumbent, by the fitness `[keys, n]` that the field had on the same fresh keys."""
-    mean, successes = jax.vmap(finite_mean, in_axes=1)(fresh.astype(field.fitness.dtype))
+    fresh = fresh.astype(field.fitness.dtype)
+    if fresh.ndim == 3:
+        return _appoint(field, with_failures(fresh[:, 0]))
+    mean, successes = jax.vmap(finite_mean, in_axes=1)(fresh)
     fitness = jnp.where(successes > 0, mean, -jnp.inf)
     if contest.shortlist is None:
         return enter(contest, field._replace(fitness=fitness))
@@ -94,6 +103,13 @@ def judge(contest: Contest, field: Candidates, fresh: Array) -> Contest:
     emptied = contest.shortlist._replace(fitness=jnp.full_like(contest.shortlist.fitness, -jnp.inf))
     failures = len(fresh) - successes
     return Contest(incumbent, emptied, failures.min(), retest=(fitness[0], failures[0]))
+
+
+def _appoint(recommended: Candidates, fresh: Array) -> Contest:
+    """Make the recommendation the incumbent, with its mean over `fresh` `[keys, m]`."""
+    mean, successes = jax.vmap(finite_mean, in_axes=1)(fresh)
+    fitness, failures = jnp.where(successes > 0, mean, -jnp.inf), len(fresh) - successes[0]
+    return Contest(recommended._replace(fitness=fitness[None]), None, failures, (fitness, failures))
 
 
 def finite_mean(x: Array) -> tuple[Array, Array]:

@@ -8,9 +8,11 @@ from evojax_lab.experiments import (
     cartpole,
     classification,
     control,
+    diversity,
     hyperparameters,
     rastrigin,
     supervised,
+    topology,
 )
 from evojax_lab.experiments.recipe import Recipe
 
@@ -39,11 +41,22 @@ _RECIPES: dict[str, Callable[..., Recipe]] = {
     "rastrigin-ga": rastrigin.ga,
     "rastrigin-simple-es": rastrigin.simple_es,
     "rastrigin-global": rastrigin.annealed,
+    "maze-novelty": diversity.maze_novelty,
+    "maze-fitness": diversity.maze_fitness,
+    "sphere-map-elites": diversity.sphere_map_elites,
+    "sphere-cma-mae": diversity.sphere_cma_mae,
+    "zdt": diversity.zdt,
+    "xor-neat": topology.xor,
+    "cartpole-neat": cartpole.neat,
 }
 
 
 def get(name: str, **settings: Any) -> Recipe:
-    """Build a recipe. `regression` takes a `degree`, and `cartpole-memory` a `network`."""
+    """Build a recipe.
+
+    `regression` takes a `degree`, `cartpole-memory` a `network`, the mazes a `maze` (`"hard"` or
+    `"medium"`), and `zdt` a `number` from 1 to 3.
+    """
     return _RECIPES[checks.one_of("recipe", name, _RECIPES)](**settings)
 
 

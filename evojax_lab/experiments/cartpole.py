@@ -1,5 +1,6 @@
 """Balancing CartPole-v1."""
 
+import dataclasses
 from typing import Any
 
 import flax.linen as nn
@@ -45,6 +46,12 @@ def memory(network: nn.Module | None = None) -> Recipe:
     network = el.GRU(hidden_sizes=(8,)) if network is None else network
     strategy = el.OpenES(sigma=0.1, learning_rate=0.03)
     return _until_it_never_falls(strategy, network, observe=_positions, normalize_obs=True)
+
+
+def neat() -> Recipe:
+    """Balance CartPole with a network that NEAT grows."""
+    recipe = _until_it_never_falls(el.NEAT(), el.NEATNetwork())
+    return dataclasses.replace(recipe, figures=("network.png", *recipe.figures))
 
 
 def _positions(observation: Array) -> Array:

@@ -1,6 +1,7 @@
 """What a recipe is."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from evojax_lab.core.problem import Problem
@@ -19,6 +20,8 @@ class Recipe:
         reference: a name and a value to set the result beside.
         figures: the files that the command line draws, each named after a function of `plot`.
         held_out: `(x, y)` that the search never sees. The reference is then an accuracy on them.
+        measure: the name and the function of a figure that says more of a `Result` than its value
+            does. The reference is then for that.
     """
 
     strategy: Strategy
@@ -27,6 +30,7 @@ class Recipe:
     reference: tuple[str, float] | None = None
     figures: tuple[str, ...] = ()
     held_out: Examples | None = None
+    measure: tuple[str, Callable[[Any], float]] | None = None
 
     def findings(self, solution: Solution) -> dict[str, Any]:
         """Return what there is to say of a winner besides its value, such as `"accuracy"`."""

@@ -1,10 +1,13 @@
 """Running a recipe, and writing what it made."""
 
 import csv
+import inspect
 import io
 import pathlib
 import time
 from typing import Any
+
+import numpy as np
 
 from evojax_lab import plot
 from evojax_lab.engine.evolve import evolve
@@ -19,7 +22,7 @@ def run_and_write(
     """Run one seed, and write its files, figures only if `draw`. Return it and its summary."""
     figures = recipe.figures if draw else ()
     frames: list[Result] = []
-    needs_frames = any(name.endswith(".gif") and name != "episode.gif" for name in figures)
+    needs_frames = any(map(_shows_frames, figures))
     began = time.perf_counter()
     result = evolve(
         recipe.strategy,
@@ -35,12 +38,17 @@ def run_and_write(
     if result.stop_reason == "interrupted":
         figures = ()
     for name in figures:
-        kind, suffix = name.split(".")
-        shown = frames if suffix == "gif" and kind != "episode" else result
-        getattr(plot, kind)(recipe.problem, shown, folder / name)
+        figure = getattr(plot, name.partition(".")[0])
+        problem = [recipe.problem] * ("problem" in inspect.signature(figure).parameters)
+        figure(*problem, frames if _shows_frames(name) else result, folder / name)
+    measure = recipe.measure and {
+        "name": recipe.measure[0],
+        "value": float(recipe.measure[1](result)),
+    }
     return result, {
         "seed": seed,
-        "value": result.value,
+        "value": np.asarray(result.value).tolist(),
+        "measure": measure,
         "findings": recipe.findings(result.solution),
         "reference": recipe.reference
         and dict(zip(("name", "value"), recipe.reference, strict=True)),
@@ -52,8 +60,14 @@ def run_and_write(
     }
 
 
+def _shows_frames(figure: str) -> bool:
+    return figure == "maze.png" or (figure.endswith(".gif") and figure != "episode.gif")
+
+
 def _write_history(result: Result, path: pathlib.Path) -> None:
     text = io.StringIO()
-    rows = zip(range(1, result.generations + 1), *result.history.values(), strict=True)
-    csv.writer(text).writerows([["generation", *result.history], *rows])
+    columns: dict[str, Any] = {"generation": range(1, result.generations + 1)}
+    for name, x in result.history.items():
+        columns |= {name: x} if x.ndim == 1 else {f"{name}_{i}": y for i, y in enumerate(x.T)}
+    csv.writer(text).writerows([list(columns), *zip(*columns.values(), strict=True)])
     write_atomically(path, lambda file: file.write(text.getvalue().encode()))

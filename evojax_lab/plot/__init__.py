@@ -6,8 +6,22 @@ notebook. Either way it is returned.
 
 from evojax_lab.plot.curves import history
 from evojax_lab.plot.diversity import novelty
+from evojax_lab.plot.elites import archive, front
 from evojax_lab.plot.environment import episode
+from evojax_lab.plot.exploration import maze
 from evojax_lab.plot.search import landscape
 from evojax_lab.plot.supervised import boundary, fit
+from evojax_lab.plot.topology import network
 
-__all__ = ["boundary", "episode", "fit", "history", "landscape", "novelty"]
+__all__ = [
+    "archive",
+    "boundary",
+    "episode",
+    "fit",
+    "front",
+    "history",
+    "landscape",
+    "maze",
+    "network",
+    "novelty",
+]

@@ -16,23 +16,26 @@ from evojax_lab.plot import canvas
 Runs = Result | Sequence[Result]
 
 
-def history(results: Runs | Mapping[str, Runs], path: Path | None = None) -> Figure:
-    """Plot the best and the mean value of each generation.
+def history(
+    results: Runs | Mapping[str, Runs], path: Path | None = None, *, metric: str | None = None
+) -> Figure:
+    """Plot the best and the mean value of each generation, or another `metric` of the history.
 
     Several runs are compared by their best values. In a dict, the runs under one name, such as the
     seeds of a recipe, share a colour. Positive values that span decades get a log scale.
     """
-    groups: Mapping[str, Any] = results if isinstance(results, Mapping) else {"best": results}
+    groups: Mapping[str, Any] = (
+        results if isinstance(results, Mapping) else {metric or "best": results}
+    )
     groups = {str(k): list(v) if isinstance(v, Sequence) else [v] for k, v in groups.items()}
     runs = [run for group in groups.values() for run in group]
     for run in runs or [None]:
         checks.instance("Each run", run, Result, "what evolve returns")
-    curves = {name: [run.history["best"] for run in group] for name, group in groups.items()}
-    labels = list(curves)
-    series = list(curves.values())
-    if len(runs) == 1:
-        labels.append("mean")
-        series.append([runs[0].history["mean"]])
+        checks.one_of("metric", metric or "best", run.history)
+    curves = [(k, [run.history[metric or "best"] for run in v]) for k, v in groups.items() if v]
+    if len(runs) == 1 and metric is None:
+        curves.append(("mean", [runs[0].history["mean"]]))
+    labels, series = zip(*(x for curve in curves for x in _by_objective(*curve)), strict=True)
 
     def draw(axes: Axes) -> None:
         handles = []
@@ -50,7 +53,7 @@ def history(results: Runs | Mapping[str, Runs], path: Path | None = None) -> Fig
         values = values[np.isfinite(values)]
         if values.size and values.min() > 0 and values.max() / 100 > values.min():
             axes.set_yscale("log")
-        axes.set(xlabel="generation", ylabel="value")
+        axes.set(xlabel="generation", ylabel=metric or "value")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid(alpha=0.3)
         # Set afterwards, a name is neither read as mathematics nor dropped for a leading `_`.
@@ -59,3 +62,9 @@ def history(results: Runs | Mapping[str, Runs], path: Path | None = None) -> Fig
             text.set(text=label, parse_math=False)
 
     return canvas.still(draw, path)
+
+
+def _by_objective(name: str, runs: list[np.ndarray]) -> list[tuple[str, list[np.ndarray]]]:
+    if runs[0].ndim == 1:
+        return [(name, runs)]
+    return [(f"{name}, objective {i}", [x[:, i] for x in runs]) for i in range(runs[0].shape[1])]

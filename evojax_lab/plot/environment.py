@@ -27,10 +27,7 @@ def episode(problem: GymnaxProblem, solution: Any, path: Path, *, seed: int = 0)
     """
     checks.instance("problem", problem, GymnaxProblem, "the one that was evolved on")
     canvas.gif_path(path)
-    task = Task.of(problem)
-    genomes, stats = given_solution(task, solution)
-    key = jax.random.fold_in(as_key(stream_key(seed, Stream.EVALUATE)), 0)
-    steps = list(problem._watch(key, task.layout.unflatten(genomes[0]), task.stats(stats)))
+    steps = played(problem, solution, seed)
     shown = canvas.spaced(len(steps))
 
     def captioned(i: int, picture: Image.Image) -> Image.Image:
@@ -41,6 +38,14 @@ def episode(problem: GymnaxProblem, solution: Any, path: Path, *, seed: int = 0)
     pictures = _pictures(problem.env, problem.env_params, [steps[i][0] for i in shown])
     canvas.write_gif(starmap(captioned, zip(shown, pictures, strict=True)), path, milliseconds=80)
     return pathlib.Path(path)
+
+
+def played(problem: GymnaxProblem, solution: Any, seed: int) -> list[tuple[Any, Any]]:
+    """Return the state and the return so far at each step of a fresh episode."""
+    task = Task.of(problem)
+    genomes, stats = given_solution(task, solution)
+    key = jax.random.fold_in(as_key(stream_key(seed, Stream.EVALUATE)), 0)
+    return list(problem._watch(key, task.layout.unflatten(genomes[0]), task.stats(stats)))
 
 
 def _pictures(env: Any, params: Any, states: list[Any]) -> Iterator[Image.Image]:

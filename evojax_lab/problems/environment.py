@@ -12,6 +12,7 @@ from jax import Array
 
 from evojax_lab.core import checks
 from evojax_lab.core.policy import Head
+from evojax_lab.core.replay import equations, reads
 
 # gymnax is imported inside functions: importing it starts JAX's backend.
 
@@ -65,9 +66,32 @@ def action_head(env: Any, params: Any) -> tuple[Head, str]:
 
 def hides_final_state(env: Any) -> bool:
     """Whether `env` has a `step` of its own, as wrappers do, which resets before it returns."""
+    return _is_overridden(env, "step")
+
+
+def _is_overridden(env: Any, method: str) -> bool:
     from gymnax.environments.environment import Environment
 
-    return getattr(type(env), "step", None) is not Environment.step
+    return getattr(type(env), method, None) is not getattr(Environment, method)
+
+
+def is_random(env: Any, params: Any, head: Head) -> bool:
+    """Whether two episodes of one policy might differ."""
+    if hides_final_state(env) or _is_overridden(env, "reset"):
+        return True
+
+    def reset(key: Array) -> Any:
+        return env.reset_env(key, params)
+
+    def first_step(key: Array) -> Any:
+        action = head(jnp.zeros(head.shape))
+        return env.step_env(key, reset(jax.random.key(0))[1], action, params)[:4]
+
+    jaxprs = (jax.make_jaxpr(fn)(jax.random.key(0)).jaxpr for fn in (reset, first_step))
+    return any(
+        reads(jaxpr, 0) or any("callback" in eqn.primitive.name for eqn in equations(jaxpr))
+        for jaxpr in jaxprs
+    )
 
 
 def step(env: Any, params: Any, key: Array, state: Any, action: Array) -> tuple[Any, ...]:

@@ -36,7 +36,7 @@ class GymnaxProblem(NetworkProblem):
     """Maximises the mean return of `network` over `episodes` episodes.
 
     A discrete action is the largest output; a continuous one is the output, squashed by tanh into
-    the action space.
+    the action space. An environment that draws no random numbers gives a deterministic problem.
 
     Args:
         env: a gymnax name, `Environment` or wrapper.
@@ -99,6 +99,8 @@ class GymnaxProblem(NetworkProblem):
             )
         head, purpose = environment.action_head(self.env, self.env_params)
         self._policy = Policy(network, x.shape, x.dtype.name, head, observe).sized(purpose)
+        if type(self) is GymnaxProblem:  # A subclass may draw numbers of its own.
+            self.stochastic = environment.is_random(self.env, self.env_params, head)
 
     def init_stats(self) -> Stats:
         return self._policy.init_stats(self.normalize_obs)

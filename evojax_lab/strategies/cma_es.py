@@ -38,14 +38,8 @@ class CMAES(CMA):
     """
 
     def init(self, key: Array, space: Space) -> AdaptiveState:
-        what = f"CMAES with {space.dim:,} parameters"
-        size = _MATRICES * space.dim**2 * space.x0.itemsize
         fix = "Use SepCMAES or CRFMNES, whose memory is linear in the dimension."
-        if space.dim > _MAX_DIM:
-            raise ValueError(
-                f"{what} needs {size / 2**30:,.1f} GiB, and takes at most {_MAX_DIM:,}. {fix}"
-            )
-        devices.require_memory(what, size, fix)
+        require_room("CMAES", space, 1, fix)
         return super().init(key, space)
 
     def ask(self, state: AdaptiveState) -> tuple[Array, AdaptiveState]:
@@ -73,6 +67,23 @@ class CMAES(CMA):
         factor, pending, age = model.covariance
         pending = decay * pending + dot(rows.T, weights[:, None] * rows).ravel()
         return 1.0, model._replace(covariance=Covariance(factor, pending, age + 1))
+
+
+def require_room(name: str, space: Space, searches: int, fix: str) -> None:
+    """Refuse covariance matrices that are too large."""
+    what = f"{name} with {space.dim:,} parameters"
+    size = searches * _MATRICES * space.dim**2 * space.x0.itemsize
+    if space.dim > _MAX_DIM:
+        raise ValueError(
+            f"{what} needs {size / 2**30:,.1f} GiB, and takes at most {_MAX_DIM:,}. {fix}"
+        )
+    devices.require_memory(what, size, fix)
+
+
+def in_step(state: AdaptiveState, other: AdaptiveState) -> AdaptiveState:
+    """Have `state` refresh when `other` would. Under `vmap`, all pay for the refresh of any."""
+    covariance = state.model.covariance._replace(age=other.model.covariance.age)
+    return state._replace(model=state.model._replace(covariance=covariance))
 
 
 def _refresh(state: AdaptiveState) -> AdaptiveState:

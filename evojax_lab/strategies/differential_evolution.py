@@ -9,8 +9,9 @@ from jax import Array
 from evojax_lab.core import bounds, checks, random
 from evojax_lab.core.algebra import dot
 from evojax_lab.core.space import Space
-from evojax_lab.core.strategy import Scores, Strategy
+from evojax_lab.core.strategy import Scores, Strategy, no_score
 from evojax_lab.strategies.operators import sigma as step_size
+from evojax_lab.strategies.operators.crossover import gather
 from evojax_lab.strategies.operators.start import INITIALIZERS, first_population
 
 
@@ -66,13 +67,7 @@ class DifferentialEvolution(Strategy):
         members = first_population(
             start_key, space, pop_size=self.pop_size, initializer=self.initializer, sigma=sigma
         )
-        # On flat ground the spread grows without end, so an open side gets a distant wall.
-        far = jnp.full_like(space.x0, jnp.finfo(space.x0.dtype).max ** 0.5 / 1024)
-        far = jnp.maximum(far, 4 * jnp.abs(space.x0))
-        box = -far, far
-        if space.lower is not None and space.upper is not None:
-            box = jnp.maximum(space.lower, -far), jnp.minimum(space.upper, far)
-        unscored = jnp.full(self.pop_size, jnp.finfo(jnp.result_type(float)).min)
+        box, unscored = space._finite_box(), jnp.full(self.pop_size, no_score())
         _, limits = step_size.Limits.around(sigma, space)
         return DEState(key, bounds.mirror(members, *box), unscored, jnp.array(True), box, limits)
 
@@ -82,8 +77,7 @@ class DifferentialEvolution(Strategy):
         partners = _three_others(partner_key, members)
         if self.base == "best":
             partners = partners.at[0].set(jnp.argmax(state.fitness).astype(partners.dtype))
-        # As in the GA, a plain gather would be fused into the arithmetic, which then runs scalar.
-        base, plus, minus = jax.lax.map(lambda rows: state.members[rows], partners)
+        base, plus, minus = gather(state.members, partners)
         mutants = base + self.differential_weight * (plus - minus)  # (2)
         # Differences between mirror images would mean nothing, so the members stay in the box.
         mutants = bounds.mirror(mutants.astype(base.dtype), *state.box)

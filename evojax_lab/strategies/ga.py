@@ -13,13 +13,9 @@ from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, Strategy
 from evojax_lab.strategies import operators
 from evojax_lab.strategies.operators import sigma as step_size
+from evojax_lab.strategies.operators.crossover import CROSSOVERS, gather
+from evojax_lab.strategies.operators.mutation import MUTATIONS
 from evojax_lab.strategies.operators.start import INITIALIZERS, first_population
-
-_CROSSOVERS = {
-    "one_point": operators.one_point,
-    "uniform": operators.uniform,
-    "none": operators.no_crossover,
-}
 
 
 class GAState(NamedTuple):
@@ -40,8 +36,9 @@ class GA(Strategy):
         parent_fraction: the share of them that become parents, at least one member.
         selection: `"truncation"`, `"tournament"`, or a function like those in `operators`.
         tournament_size: entrants in each tournament.
-        crossover: `"uniform"`, `"one_point"`, `"none"` (or None), or a function.
-        mutation: `"gaussian"` or a function.
+        crossover: `"uniform"`, `"one_point"`, `"simulated_binary"`, `"line"`, `"none"` (or None),
+            or a function.
+        mutation: `"gaussian"`, `"polynomial"` or a function.
         mutation_probability: the chance that a gene is mutated.
         sigma: the scale of a mutation; a number, or one for each parameter.
         sigma_decay, sigma_min: sigma's factor in each generation, and where it stops.
@@ -111,8 +108,7 @@ class GA(Strategy):
         kept = jnp.concatenate([elites[: self.num_elites], parents[self.num_elites :]])
         draws = random.index(mating_key, (2, self.pop_size), num_parents)
         couples = jnp.where(is_kept, kept, parents[draws])
-        # A plain `population[couples]` would be fused into the crossover, which then runs scalar.
-        mothers, fathers = jax.lax.map(lambda rows: population[rows], couples)
+        mothers, fathers = gather(population, couples)
         members = jnp.where(is_kept[:, None], mothers, cross(crossover_key, mothers, fathers))
 
         sigma = step_size.decayed(self, state.sigma)
@@ -131,6 +127,6 @@ class GA(Strategy):
         }
         return [
             checks.lookup("selection", self.selection, selections),
-            checks.lookup("crossover", self.crossover or "none", _CROSSOVERS),
-            checks.lookup("mutation", self.mutation, {"gaussian": operators.gaussian}),
+            checks.lookup("crossover", self.crossover or "none", CROSSOVERS),
+            checks.lookup("mutation", self.mutation, MUTATIONS),
         ]

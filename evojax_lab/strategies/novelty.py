@@ -11,13 +11,17 @@ from evojax_lab.core import checks, random
 from evojax_lab.core.factors import Centre
 from evojax_lab.core.node import keep_if
 from evojax_lab.core.space import Space
-from evojax_lab.core.strategy import Scores, State, Strategy
-from evojax_lab.strategies.operators import novelty
-
-_NO_BEHAVIOR = (
-    "NoveltySearch needs behaviours, and got none. Give the problem a behavior=. In your own loop, "
-    "pass Scores(fitness, behavior) to tell, and Space(x0, behavior_size=...) to init."
+from evojax_lab.core.strategy import (
+    Scores,
+    State,
+    Strategy,
+    checked_behavior,
+    needs_behavior,
+    no_score,
 )
+from evojax_lab.strategies.operators import centered_ranks, novelty
+
+_RAISE, _LOWER = 1.2, 0.95  # the threshold's factors
 
 
 class Archive(NamedTuple):
@@ -26,6 +30,7 @@ class Archive(NamedTuple):
     behavior: Array  # [capacity, b]
     size: Array
     cursor: Array
+    threshold: Array
 
 
 class NoveltyState(NamedTuple):
@@ -35,25 +40,42 @@ class NoveltyState(NamedTuple):
     best: Array  # [dim], the fittest genome so far
     best_fitness: Array
     mean_novelty: Array
+    fitness_weight: Array
+    stalled: Array  # generations since the best fitness rose, or the weight fell
 
 
 class NoveltySearch(Strategy):
-    """Tells `inner` each member's novelty in place of its fitness.
+    """Tells `inner` each member's novelty in place of its fitness, or a blend of the two.
 
-    Fitness only decides the recommendation, and that a failed member ranks last.
+    The recommendation is the fittest member so far, and a failed member ranks last. Around `OpenES`
+    this is NS-ES; with a `fitness_weight` of 0.5, NSR-ES; and if `adaptive`, NSRA-ES (Conti et al.
+    2018).
 
     Attributes:
         inner: the strategy that searches.
         num_neighbors: novelty is the mean distance to this many nearest behaviours, among the
             rest of the population and the archive.
         archive_capacity: how many past behaviours are remembered; 0 for no archive.
-        archive_probability: the chance that a member's behaviour enters the archive.
+        admission: `"random"`, or `"threshold"` for the members whose novelty exceeds one.
+        archive_probability: the chance that a behaviour is admitted at random. A threshold rises by
+            a fifth after admitting more than this share, and falls by 5% after admitting none.
+        archive_threshold: where that starts; at 0, it starts by admitting that share.
+        fitness_weight: `w` in `w rank(fitness) + (1 - w) rank(novelty)`. With None, `inner` gets
+            novelty itself.
+        adaptive: whether `w`, from 1 unless it is given, gains `weight_step` with each new best
+            fitness, and loses it after `patience` generations without one.
     """
 
     inner: Strategy = dataclasses.field(kw_only=False)
     num_neighbors: int = 15
     archive_capacity: int = 0
     archive_probability: float = 0.05
+    admission: str = "random"
+    archive_threshold: float = 0.0
+    fitness_weight: float | None = None
+    adaptive: bool = False
+    weight_step: float = 0.05
+    patience: int = 50
 
     _uses_behavior = True
 
@@ -65,7 +87,16 @@ class NoveltySearch(Strategy):
             archive_probability=checks.real(
                 "archive_probability", self.archive_probability, above=0, maximum=1
             ),
+            admission=checks.one_of("admission", self.admission, ("random", "threshold")),
+            archive_threshold=checks.real("archive_threshold", self.archive_threshold, minimum=0),
+            weight_step=checks.real("weight_step", self.weight_step, above=0, maximum=1),
+            patience=checks.count("patience", self.patience, maximum=2**30),
         )
+        if self.fitness_weight is not None or self.adaptive:
+            weight = 1 if self.fitness_weight is None else self.fitness_weight
+            self._set(fitness_weight=checks.real("fitness_weight", weight, minimum=0, maximum=1))
+        if self.admission == "threshold" and not self.archive_capacity:
+            raise ValueError("admission='threshold' needs an archive. Give an archive_capacity.")
 
     @property
     def pop_size(self) -> int:
@@ -73,15 +104,17 @@ class NoveltySearch(Strategy):
 
     def init(self, key: Array, space: Space) -> NoveltyState:
         key, inner_key = jax.random.split(key)
-        dtype, archive = space.x0.dtype, None
+        dtype, zero, archive = no_score().dtype, jnp.int32(0), None
         if self.archive_capacity:
             if space.behavior_size is None:
-                raise ValueError(_NO_BEHAVIOR)
+                raise needs_behavior(self)
             behavior = jnp.zeros((self.archive_capacity, space.behavior_size), dtype)
-            archive = Archive(behavior, size=jnp.int32(0), cursor=jnp.int32(0))
+            archive = Archive(behavior, zero, zero, jnp.asarray(self.archive_threshold, dtype))
         inner = self.inner.init(inner_key, space)
-        lowest = jnp.array(jnp.finfo(dtype).min, dtype)
-        return NoveltyState(key, inner, archive, space.x0, lowest, jnp.zeros((), dtype))
+        weight = jnp.asarray(0 if self.fitness_weight is None else self.fitness_weight, dtype)
+        return NoveltyState(
+            key, inner, archive, space.x0, no_score(), jnp.zeros((), dtype), weight, zero
+        )
 
     def ask(self, state: NoveltyState) -> tuple[Array, NoveltyState]:
         population, inner = self.inner.ask(state.inner)
@@ -90,28 +123,42 @@ class NoveltySearch(Strategy):
     def tell(self, state: NoveltyState, population: Array, scores: Scores) -> NoveltyState:
         novelties = self.novelty(state, scores)
         is_usable = jnp.isfinite(novelties)
-        inner = self.inner.tell(state.inner, population, scores._replace(fitness=novelties))
+        fitness, merit, w = (
+            jnp.where(is_usable, scores.fitness, -jnp.inf),
+            novelties,
+            state.fitness_weight,
+        )
+        if self.fitness_weight is not None:
+            blend = w * centered_ranks(fitness) + (1 - w) * centered_ranks(novelties)
+            merit = jnp.where(is_usable, blend, -jnp.inf)
+        inner = self.inner.tell(state.inner, population, scores._replace(fitness=merit))
 
         key, archive = state.key, state.archive
         if archive is not None and scores.behavior is not None:
             key, admission_key = jax.random.split(key)
-            is_drawn = random.uniform(admission_key, novelties.shape) <= self.archive_probability
-            archive = _admit(archive, scores.behavior, is_usable & is_drawn)
+            is_chosen, archive = self._choose(admission_key, archive, novelties)
+            archive = _admit(archive, scores.behavior, is_usable & is_chosen)
 
-        i = jnp.argmax(scores.fitness)
+        i = jnp.argmax(fitness)
         best, best_fitness = keep_if(
-            scores.fitness[i] >= state.best_fitness,
-            (self.genome(state, population[i]), scores.fitness[i]),
+            fitness[i] >= state.best_fitness,
+            (self.genome(state, population[i]), fitness[i]),
             (state.best, state.best_fitness),
         )
+        stalled = state.stalled
+        if self.adaptive:
+            is_record = fitness[i] > state.best_fitness
+            is_stuck = ~is_record & (stalled + 1 >= self.patience)
+            w = jnp.clip(w + self.weight_step * is_record - self.weight_step * is_stuck, 0, 1)
+            stalled = jnp.where(is_record | is_stuck, 0, stalled + 1)
         mean_novelty = jnp.sum(novelties, where=is_usable) / jnp.maximum(is_usable.sum(), 1)
-        return NoveltyState(key, inner, archive, best, best_fitness, mean_novelty)
+        return NoveltyState(key, inner, archive, best, best_fitness, mean_novelty, w, stalled)
 
     def novelty(self, state: NoveltyState, scores: Scores) -> Array:
         """Return the novelty `[pop]` of a scored population; `-inf` for a failed member."""
-        if scores.behavior is None:
-            raise ValueError(_NO_BEHAVIOR)
-        behavior = jnp.where(jnp.isfinite(scores.fitness)[:, None], scores.behavior, jnp.inf)
+        size = None if state.archive is None else state.archive.behavior.shape[1]
+        behavior = checked_behavior(self, scores, size)
+        behavior = jnp.where(jnp.isfinite(scores.fitness)[:, None], behavior, jnp.inf)
         past = None
         if state.archive is not None:
             is_filled = jnp.arange(self.archive_capacity) < state.archive.size
@@ -132,7 +179,26 @@ class NoveltySearch(Strategy):
 
     def metrics(self, state: NoveltyState) -> dict[str, Array]:
         metrics = self.inner.metrics(state.inner) | {"novelty": state.mean_novelty}
-        return metrics if state.archive is None else metrics | {"archive_size": state.archive.size}
+        if state.archive is not None:
+            metrics["archive_size"] = state.archive.size
+            if self.admission == "threshold":
+                metrics["archive_threshold"] = state.archive.threshold
+        return metrics | {"fitness_weight": state.fitness_weight} if self.adaptive else metrics
+
+    def _warnings(self) -> dict[str, str]:
+        return self.inner._warnings()
+
+    def _choose(self, key: Array, archive: Archive, novelties: Array) -> tuple[Array, Archive]:
+        """Return who may enter the archive `[pop]`, and the archive with its next threshold."""
+        if self.admission == "random":
+            return random.uniform(key, novelties.shape) <= self.archive_probability, archive
+        quota = jnp.ceil(self.archive_probability * len(novelties)).astype(jnp.int32)
+        # A threshold of 0 could never rise, so the behaviours set its scale.
+        first = jnp.sort(novelties)[-quota].clip(0)
+        threshold = jnp.where(archive.threshold > 0, archive.threshold, first)
+        is_chosen = (novelties >= threshold) & (novelties > 0)
+        factor = jnp.where(is_chosen.sum() > quota, _RAISE, jnp.where(is_chosen.any(), 1, _LOWER))
+        return is_chosen, archive._replace(threshold=factor * threshold)
 
 
 def _admit(archive: Archive, behavior: Array, is_admitted: Array) -> Archive:
@@ -141,8 +207,10 @@ def _admit(archive: Archive, behavior: Array, is_admitted: Array) -> Archive:
     is_admitted &= order < capacity
     slots = jnp.where(is_admitted, (archive.cursor + order) % capacity, capacity)
     count = is_admitted.sum(dtype=jnp.int32)
-    return Archive(
-        archive.behavior.at[slots].set(behavior.astype(archive.behavior.dtype), mode="drop"),
+    return archive._replace(
+        behavior=archive.behavior.at[slots].set(
+            behavior.astype(archive.behavior.dtype), mode="drop"
+        ),
         size=jnp.minimum(archive.size + count, capacity),
         cursor=(archive.cursor + count) % capacity,
     )

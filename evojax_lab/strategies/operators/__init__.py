@@ -1,7 +1,13 @@
 """The small functions that strategies are made of. Any of them can be swapped for your own."""
 
-from evojax_lab.strategies.operators.crossover import no_crossover, one_point, uniform
-from evojax_lab.strategies.operators.mutation import gaussian
+from evojax_lab.strategies.operators.crossover import (
+    line,
+    no_crossover,
+    one_point,
+    simulated_binary,
+    uniform,
+)
+from evojax_lab.strategies.operators.mutation import gaussian, polynomial
 from evojax_lab.strategies.operators.neighbors import novelty
 from evojax_lab.strategies.operators.optimizers import clipup
 from evojax_lab.strategies.operators.selection import tournament, truncation
@@ -11,10 +17,13 @@ __all__ = [
     "centered_ranks",
     "clipup",
     "gaussian",
+    "line",
     "no_crossover",
     "novelty",
     "one_point",
+    "polynomial",
     "raw",
+    "simulated_binary",
     "standardized",
     "tournament",
     "truncation",

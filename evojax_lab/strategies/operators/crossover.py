@@ -1,8 +1,11 @@
 """Crossover: `(key, mothers [n, dim], fathers [n, dim]) -> children [n, dim]`."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from evojax_lab.core import random
 
@@ -22,3 +25,34 @@ def uniform(key: Array, mothers: Array, fathers: Array) -> Array:
 def no_crossover(key: Array, mothers: Array, fathers: Array) -> Array:
     """Copy the mother."""
     return mothers
+
+
+def simulated_binary(key: Array, mothers: Array, fathers: Array, *, eta: ArrayLike = 15) -> Array:
+    """Move half of the genes to near either parent's (Deb and Agrawal 1995); nearer with `eta`."""
+    spread_key, side_key = jax.random.split(key)
+    u, side = random.uniform(spread_key, mothers.shape), random.uniform(side_key, mothers.shape)
+    # The child's distance from the parents' midpoint, over theirs. `u` can be 1, but not 0.
+    beta = jnp.where(u > 0.5, jnp.maximum(2 * u - 1, 1e-7), 0.5 / u) ** (1 / (eta + 1))
+    beta = jnp.where(side > 0.75, -beta, beta).astype(mothers.dtype)
+    return jnp.where(side > 0.5, mothers + (1 - beta) * (fathers / 2 - mothers / 2), mothers)
+
+
+def line(key: Array, mothers: Array, fathers: Array, *, sigma: ArrayLike = 0.2) -> Array:
+    """Move along the line to the father, by a normal share (Vassiliades and Mouret 2018)."""
+    share = sigma * random.normal(key, (len(mothers), 1), mothers.dtype)
+    return mothers + share.astype(mothers.dtype) * (fathers - mothers)
+
+
+def gather(genomes: Array, parents: Array) -> Array:
+    """Return `genomes[parents]`, `[k, n, dim]`, for `k` parents of each of `n` children."""
+    # A plain gather would be fused into the arithmetic that follows, which then runs scalar.
+    return jax.lax.map(lambda rows: genomes[rows], parents)
+
+
+CROSSOVERS: dict[str, Callable[..., Array]] = {
+    "one_point": one_point,
+    "uniform": uniform,
+    "simulated_binary": simulated_binary,
+    "line": line,
+    "none": no_crossover,
+}

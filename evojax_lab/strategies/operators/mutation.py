@@ -1,5 +1,7 @@
 """Mutation: `(key, population [n, dim], *, sigma, probability) -> [n, dim]`."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -16,3 +18,22 @@ def gaussian(
     noise = random.normal(noise_key, population.shape, population.dtype)
     is_mutated = random.uniform(mask_key, population.shape) <= probability
     return jnp.where(is_mutated, population + sigma * noise, population)
+
+
+def polynomial(
+    key: Array,
+    population: Array,
+    *,
+    sigma: ArrayLike,
+    probability: ArrayLike = 1.0,
+    eta: ArrayLike = 20,
+) -> Array:
+    """Add steps of mean length `sigma`, and at most `eta + 2` times that (Deb and Goyal 1996)."""
+    step_key, mask_key = jax.random.split(key)
+    u = 2 * random.uniform(step_key, population.shape) - 1
+    step = sigma * (eta + 2) * jnp.sign(u) * (1 - jnp.abs(u) ** (1 / (eta + 1)))
+    is_mutated = random.uniform(mask_key, population.shape) <= probability
+    return jnp.where(is_mutated, population + step.astype(population.dtype), population)
+
+
+MUTATIONS: dict[str, Callable[..., Array]] = {"gaussian": gaussian, "polynomial": polynomial}

@@ -1,11 +1,13 @@
-"""Novelty as the distance to the nearest neighbours."""
+"""Exact nearest neighbours, in tiles of a fixed size."""
+
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-# Distances held at once. Memory stays at this, however many points there are.
-_TILE = 2**22
+# Differences held at once. Memory stays at this, however many points there are.
+_TILE = 2**20
 
 
 def novelty(behavior: Array, *, num_neighbors: int, archive: Array | None = None) -> Array:
@@ -19,15 +21,32 @@ def novelty(behavior: Array, *, num_neighbors: int, archive: Array | None = None
     is_usable = jnp.isfinite(points).all(axis=1)
     k = min(num_neighbors, len(points))
 
-    def of_member(i: Array) -> Array:
-        # Differences first: expanding the square loses all precision far from the origin.
-        squared = jnp.sum((points - points[i]) ** 2, axis=1)
-        squared = jnp.minimum(squared, jnp.finfo(squared.dtype).max)
+    def of_member(i: Array, squared: Array) -> Array:
         is_neighbor = is_usable & (jnp.arange(len(points)) != i)
         nearest = -jax.lax.top_k(jnp.where(is_neighbor, -squared, -jnp.inf), k)[0]
         found = jnp.isfinite(nearest)
         mean = jnp.sum(jnp.sqrt(nearest), where=found) / jnp.maximum(found.sum(), 1)
         return jnp.where(is_usable[i], mean, -jnp.inf)
 
-    batch_size = min(max(_TILE // points.size, 1), len(behavior))
-    return jax.lax.map(of_member, jnp.arange(len(behavior)), batch_size=batch_size)
+    return _in_tiles(of_member, points[: len(behavior)], points)
+
+
+def nearest(queries: Array, points: Array) -> Array:
+    """Return the index `[n]` of the row of `points` that is nearest to each of `queries`."""
+    return _in_tiles(lambda _, squared: jax.lax.top_k(-squared, 1)[1][0], queries, points)
+
+
+def _in_tiles(fn: Callable[[Array, Array], Array], queries: Array, points: Array) -> Array:
+    """Return `fn(i, squared)` for each query, given its squared distances to all the points."""
+    columns = points.T  # The long axis goes last, where it vectorises.
+
+    def of_query(i: Array) -> Array:
+        # Differences first: expanding the square loses all precision far from the origin.
+        terms = (columns - queries[i][:, None]) ** 2
+        squared = sum(terms[1:], terms[0]) if len(terms) <= 16 else terms.sum(axis=0)
+        return fn(i, jnp.minimum(squared, jnp.finfo(squared.dtype).max))
+
+    num_tiles = -(-len(queries) // max(_TILE // points.size, 1))
+    width = -(-len(queries) // num_tiles)
+    tiles = jnp.arange(num_tiles * width).reshape(num_tiles, width) % len(queries)
+    return jax.lax.map(jax.vmap(of_query), tiles).ravel()[: len(queries)]

@@ -20,7 +20,7 @@ INITIALIZERS = ("problem", "zeros", "normal", *_VARIANCES)
 
 
 def first_population(
-    key: Array, space: Space, *, pop_size: int, initializer: str, sigma: Array
+    key: Array, space: Space, *, pop_size: int, initializer: str, sigma: Array | float
 ) -> Array:
     """Return `[pop_size, dim]`: the space's members, filled up with the initializer's draws."""
     given = space.members

@@ -1,0 +1,118 @@
+"""Many winners: the members of an archive or a Pareto front."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+from jax import Array
+
+from evojax_lab.core.genome import Params
+from evojax_lab.core.problem import Stats
+from evojax_lab.core.strategy import Scores
+from evojax_lab.engine import solution, storage
+from evojax_lab.engine.solution import Solution
+from evojax_lab.engine.task import Task
+
+_MAX_SLICES = 10**6
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Elites:
+    """The members of an archive or a front; `elites[i]` is a `Solution`.
+
+    Attributes:
+        params: their params, stacked along a leading axis.
+        value: `[n]`, or `[n, m]` for several objectives, in the problem's own signs. These are the
+            scores that won them their places; on a stochastic problem, see `reevaluate`.
+        behavior: `[n, b]` or None.
+    """
+
+    params: Params
+    value: np.ndarray
+    behavior: np.ndarray | None
+    _stacked: Solution
+    _signs: tuple[int, ...] = (1,)
+
+    @classmethod
+    def _of(cls, task: Task, genomes: Any, scores: Scores, stats: Stats) -> "Elites":
+        genomes, box = jax.device_get((genomes, task.box))
+        # Mirroring compiles for each number of elites, and an archive's are inside already.
+        if box is not None and ((genomes < box[0]) | (genomes > box[1])).any():
+            genomes = task.inside(genomes)
+        stacked = Solution._of(task, genomes, stats)
+        fitness, behavior = jax.device_get(scores)
+        return cls(stacked.params, task.flip(fitness), behavior, stacked, task.signs)
+
+    def __len__(self) -> int:
+        return len(self.value)
+
+    def __getitem__(self, i: int) -> Solution:
+        i = range(len(self))[i]  # JAX would clamp an index that is out of range.
+        return dataclasses.replace(self._stacked, params=jax.tree.map(lambda x: x[i], self.params))
+
+    def __repr__(self) -> str:
+        behavior = None if self.behavior is None else self.behavior.shape
+        return f"Elites(value of shape {self.value.shape}, behavior of shape {behavior})"
+
+    def hypervolume(self, reference: Any) -> float:
+        """Return the volume of the values that the elites dominate, as far as `reference` `[m]`.
+
+        It is exact, and refused where `n ** (m - 2)` exceeds a million.
+        """
+        reference, m = np.ravel(np.asarray(reference, float)), len(self._signs)
+        if len(reference) != m or not np.isfinite(reference).all():
+            raise ValueError(
+                f"reference must be {m} finite number(s), the worst value of interest in each "
+                f"objective; got {reference}."
+            )
+        gains = (self.value.reshape(-1, m) - reference) * self._signs
+        gains = gains[(gains > 0).all(axis=1)]
+        if len(gains) ** max(m - 2, 0) > _MAX_SLICES:
+            raise ValueError(
+                f"The exact hypervolume of {len(gains)} members in {m} objectives would take too "
+                "long. Pass elites.value to a package that estimates it, such as moocore."
+            )
+        return _volume(gains) if len(gains) else 0.0
+
+    def _tree(self) -> dict[str, Any]:
+        """Return what a file holds."""
+        scores = {"value": self.value, "behavior": self.behavior, "signs": np.array(self._signs)}
+        return {"params": self.params, "stats": self._stacked.stats} | scores
+
+
+def load_elites(
+    path: storage.Path,
+    *,
+    network: nn.Module | None = None,
+    like: Params = None,
+    observe: Callable[[Any], Array] | None = None,
+) -> Elites:
+    """Read the archive or front that `Result.save` wrote. The options are those of `load`."""
+    trees, info = storage.read(path)
+    if "elites" not in trees:
+        raise ValueError(
+            f"{path} holds a solution but no elites. Result.save writes them, for a strategy that "
+            "keeps an archive or a front."
+        )
+    winner, saved = solution.from_file(path, trees, info, network, like, observe), trees["elites"]
+    found = storage.by_name(saved["params"])
+    leaves = [found[name] for name in storage.by_name(winner.params)]
+    params = jax.tree.unflatten(jax.tree.structure(winner.params), leaves)
+    params, stats = solution.on_device((params, saved["stats"]))
+    stacked = dataclasses.replace(winner, params=params, stats=stats)
+    signs = tuple(saved["signs"].tolist())
+    return Elites(params, saved["value"], saved["behavior"], stacked, signs)
+
+
+def _volume(corners: np.ndarray) -> float:
+    """Return the volume of the union of the boxes from 0 to each of `corners` `[n, m]`."""
+    if corners.shape[1] == 1:
+        return float(corners.max())
+    corners = corners[np.argsort(-corners[:, 0])]
+    thickness = -np.diff(corners[:, 0], append=0)
+    if corners.shape[1] == 2:
+        return float(thickness @ np.maximum.accumulate(corners[:, 1]))
+    return float(sum(x * _volume(corners[: i + 1, 1:]) for i, x in enumerate(thickness) if x > 0))

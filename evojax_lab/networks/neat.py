@@ -1,0 +1,88 @@
+"""The network whose topology `NEAT` evolves."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+
+from evojax_lab.core import checks, random
+from evojax_lab.core.tables import Tables
+from evojax_lab.networks import fields
+
+_MAX_HIDDEN = 256
+
+
+class NEATNetwork(nn.Module):
+    """A feed-forward network of any topology, which starts with no hidden node.
+
+    Its params are tables of a fixed size, which only `NEAT` can evolve. Outputs have no activation.
+
+    Attributes:
+        max_hidden: room for hidden nodes. A step's time grows with the square of this.
+        max_connections: room for connections, those from the bias included. By default, those of
+            the start, from each input to each output, and six more for each hidden node.
+        activation: of hidden nodes: `"tanh"`, `"relu"`, `"sigmoid"` or a function.
+        out_features: the number of outputs; None lets the problem fill it in.
+    """
+
+    max_hidden: int = 16
+    max_connections: int | None = None
+    activation: fields.Activation = "tanh"
+    out_features: int | None = None
+
+    def __post_init__(self) -> None:
+        self.max_hidden = checks.count(
+            "max_hidden", self.max_hidden, minimum=0, maximum=_MAX_HIDDEN
+        )
+        self.max_connections = fields.optional_count("max_connections", self.max_connections)
+        self.activation = fields.named(self.activation)
+        self.out_features = fields.optional_count("out_features", self.out_features)
+        super().__post_init__()
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        x = jnp.ravel(x)
+        if self.is_initializing():
+            for name, table in self._minimal(len(x)).as_params().items():
+                self.put_variable("params", name, table)
+        wiring = self.variables.get("wiring") or self._prepared(self.variables)["wiring"]
+        if len(x) != len(wiring["kernel"]):
+            raise ValueError(f"These params are for {len(wiring['kernel'])} inputs, got {len(x)}.")
+
+        sums = x @ wiring["kernel"] + wiring["bias"]
+        for k in range(self.max_hidden):
+            value = fields.activation(self.activation)(sums[0])
+            sums = (
+                sums[1:] + jnp.where(k < wiring["count"], value, 0) * wiring["hidden"][k, k + 1 :]
+            )
+        return sums
+
+    @nn.nowrap
+    def _prepared(self, variables: Any) -> dict[str, Any]:
+        """Return the weights as matrices, to hidden nodes in order and then to outputs.
+
+        A policy makes them once for an episode.
+        """
+        tables, outputs = Tables.of_params(variables["params"]), fields.filled(self)
+        sources = len(tables.node) - outputs - self.max_hidden
+        slot, place = jnp.arange(len(tables.node)), tables.position.astype(jnp.int32) - 1
+        row = jnp.where(tables.is_hidden, sources + place, slot)
+        column = jnp.where(tables.is_hidden, place, self.max_hidden + slot - sources)
+        ends = row[tables.source.astype(jnp.int32)], column[tables.target.astype(jnp.int32)]
+        matrix = jnp.zeros((sources + self.max_hidden, self.max_hidden + outputs), jnp.float32)
+        matrix = matrix.at[ends].add(tables.enabled * tables.weight)
+        parts = {"kernel": matrix[: sources - 1], "bias": matrix[sources - 1]}
+        return {"wiring": parts | {"hidden": matrix[sources:], "count": tables.is_hidden.sum()}}
+
+    @nn.nowrap
+    def _minimal(self, inputs: int) -> Tables:
+        shape = inputs + 1, fields.filled(self)
+        needed = shape[0] * shape[1]
+        if (room := self.max_connections or needed + 6 * self.max_hidden) < needed:
+            raise ValueError(
+                f"max_connections={room} cannot join {inputs} inputs and a bias to {shape[1]} "
+                f"output(s). Give more than {needed}, or leave it out."
+            )
+        weight = random.normal(self.make_rng("params"), shape) / shape[0] ** 0.5
+        return Tables.minimal(weight, sum(shape) + self.max_hidden, room)

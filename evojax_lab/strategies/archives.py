@@ -1,0 +1,146 @@
+"""How quality-diversity search divides the space of behaviours into cells."""
+
+import abc
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from evojax_lab.core import checks
+from evojax_lab.core.node import Node
+from evojax_lab.strategies.operators.neighbors import nearest
+
+_DEFAULT_CELLS = 1024
+_MAX_CELLS = 2**30
+_MAX_CENTROIDS = 2**16
+
+
+class Archive(Node, abc.ABC):
+    """Cells in a box of behaviours. A subclass divides the unit cube, to which that is scaled."""
+
+    bounds: Any = None
+
+    def __post_init__(self) -> None:
+        if self.bounds is None or any(
+            isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(self.bounds)
+        ):
+            return
+        # A list of pairs would pass for (lower, upper) in two dimensions.
+        is_pairs = isinstance(self.bounds, list) and all(type(x) is tuple for x in self.bounds)
+        try:
+            lower, upper = np.broadcast_arrays(*(np.squeeze(np.float64(x)) for x in self.bounds))
+            is_sound = (
+                lower.ndim < 2 and np.isfinite([lower, upper]).all() and np.all(lower < upper)
+            )
+        except (TypeError, ValueError):
+            is_sound = False
+        if is_pairs or not is_sound:
+            raise ValueError(
+                "An archive's bounds must be (lower, upper), finite and with lower < upper; got "
+                f"{self.bounds!r}. Each side is a number, or one for each axis of the behaviour. "
+                "For a list of pairs, pass tuple(zip(*pairs))."
+            )
+        self._set(bounds=np.stack([lower, upper]).reshape(2, -1))
+
+    @abc.abstractmethod
+    def _layout(self, size: int) -> tuple[int, Array | None]:
+        """Return the number of cells for behaviours of that size, and what `_cell` needs."""
+
+    @abc.abstractmethod
+    def _cell(self, layout: Any, unit: Array) -> Array:
+        """Return the cell `[n]` of each point `[n, b]` of the unit cube."""
+
+    def _box(self, size: int) -> Array:
+        """Return the bounds as `[2, size]`."""
+        box = jnp.asarray(self.bounds, jnp.result_type(float)).reshape(2, -1)
+        if box.shape[1] not in (1, size):
+            raise ValueError(
+                f"The archive's bounds have {box.shape[1]} axes, but behaviours have {size}. "
+                "Give (lower, upper), each a number or one for each axis."
+            )
+        return jnp.broadcast_to(box, (2, size))
+
+
+class GridArchive(Archive):
+    """A regular grid (Mouret and Clune 2015).
+
+    Attributes:
+        shape: the cells along each axis of the behaviour, or one number for all axes. By default,
+            as many as give at most 1,024 cells, but at least two.
+        bounds: `(lower, upper)`, each a number or one for each axis. Behaviours beyond them fall in
+            the outermost cells. By default the range grows to hold all that is seen.
+    """
+
+    shape: int | tuple[int, ...] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.shape is not None:
+            sizes = [checks.count("each of shape", x) for x in np.ravel(self.shape).tolist()]
+            self._set(shape=tuple(sizes) if np.ndim(self.shape) else sizes[0])
+
+    def _shape(self, size: int) -> tuple[int, ...]:
+        if not isinstance(self.shape, tuple):
+            return (self.shape or max(int(_DEFAULT_CELLS ** (1 / size) + 1e-9), 2),) * size
+        if len(self.shape) != size:
+            raise ValueError(
+                f"The archive's shape {self.shape} has {len(self.shape)} axes, but behaviours have "
+                f"{size}. Give a number of cells for each axis."
+            )
+        return self.shape
+
+    def _layout(self, size: int) -> tuple[int, None]:
+        if (count := math.prod(self._shape(size))) > _MAX_CELLS:
+            raise ValueError(
+                f"A grid over {size} axes would have 10^{math.log10(count):.0f} cells; the limit "
+                f"is {_MAX_CELLS:,}. Use a coarser shape, a shorter behaviour, or CVTArchive."
+            )
+        return count, None
+
+    def _cell(self, layout: None, unit: Array) -> Array:
+        shape = self._shape(unit.shape[1])
+        places = (unit * jnp.array(shape, unit.dtype)).astype(jnp.int32)
+        return jnp.ravel_multi_index(tuple(places.T), shape, mode="clip").astype(jnp.int32)
+
+
+class CVTArchive(Archive):
+    """Cells of about equal volume, whatever the behaviour's length (Vassiliades et al. 2018).
+
+    The cells are the same in every run, so scores can be compared across seeds.
+
+    Attributes:
+        num_cells: how many there are, at most 65,536.
+        bounds: as in `GridArchive`.
+    """
+
+    num_cells: int = _DEFAULT_CELLS
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(num_cells=checks.count("num_cells", self.num_cells, maximum=_MAX_CENTROIDS))
+
+    def _layout(self, size: int) -> tuple[int, Array]:
+        return self.num_cells, jnp.asarray(_centroids(self.num_cells, size))
+
+    def _cell(self, layout: Array, unit: Array) -> Array:
+        return nearest(unit.astype(layout.dtype), layout)
+
+
+@functools.lru_cache(maxsize=8)
+def _centroids(count: int, size: int) -> np.ndarray:
+    """Spread points evenly through the unit cube, by Lloyd's algorithm."""
+    from scipy.spatial import KDTree  # A slow import, which few need.
+
+    samples = np.random.default_rng(0).random((max(16 * count, 4096), size), np.float32)
+    centroids = samples[:count]
+    for _ in range(12):
+        # In many dimensions an exact search would visit the whole tree.
+        _, cell = KDTree(centroids).query(samples, eps=max(size - 4, 0) / 2)
+        sums = np.stack([np.bincount(cell, axis, count) for axis in samples.T], axis=1)
+        members = np.bincount(cell, minlength=count)[:, None]
+        centroids = np.where(members > 0, sums / np.maximum(members, 1), centroids)
+    return centroids.astype(np.float32)

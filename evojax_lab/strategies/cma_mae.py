@@ -1,0 +1,141 @@
+"""CMA-MAE (Fontaine and Nikolaidis 2023): CMA-ES on how much a member improves the archive."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from evojax_lab.core import checks
+from evojax_lab.core.node import keep_if
+from evojax_lab.core.space import Space
+from evojax_lab.core.strategy import Scores, no_score
+from evojax_lab.strategies import cma_es
+from evojax_lab.strategies.adaptive import AdaptiveState
+from evojax_lab.strategies.cma import CMA
+from evojax_lab.strategies.quality_diversity import QDState, QualityDiversity
+from evojax_lab.strategies.sep_cma_es import SepCMAES
+
+_EMITTER_SIZE = 36
+
+
+class Search(NamedTuple):
+    emitters: AdaptiveState  # stacked
+    fresh: AdaptiveState  # an emitter before its first generation
+    is_spent: Array  # [emitters]
+    threshold: Array  # [cells]; the lowest float until a cell is visited
+    floor: Array  # the threshold of such a cell
+
+
+class CMAMAE(QualityDiversity):
+    """Runs several CMA-ES, the emitters, which rank members by their gain over a cell's threshold.
+
+    A threshold creeps up to the fitness of the cell's visitors, so an emitter first climbs, and
+    then moves on. One that has converged starts again from a random elite.
+
+    Attributes:
+        pop_size: members in a generation, over all emitters.
+        num_emitters: a divisor of `pop_size`; by default, the one that gives each nearest to 36.
+        archive, initializer: as in `MAPElites`.
+        sigma: an emitter's first step size; a number, or one for each parameter.
+        learning_rate: how far a visit moves a threshold. At 0 the emitters only optimise; at 1
+            they leave a cell at once, as in CMA-ME.
+        min_fitness: where thresholds start, and the zero of the QD score as in `MAPElites`. By
+            default an empty cell's threshold is the lowest fitness seen.
+        separable: whether the emitters are `SepCMAES`, whose memory is linear in the dimension.
+    """
+
+    pop_size: int = 144
+    sigma: float | Array = 0.5
+    num_emitters: int | None = None
+    learning_rate: float = 0.01
+    separable: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        rate = checks.real("learning_rate", self.learning_rate, minimum=0, maximum=1)
+        self._set(learning_rate=rate)
+        if self.num_emitters is not None:
+            count = checks.count("num_emitters", self.num_emitters, maximum=self.pop_size // 2)
+            if self.pop_size % count:
+                raise ValueError(
+                    f"num_emitters={count} must divide pop_size={self.pop_size}. "
+                    f"Try pop_size={self.pop_size + -self.pop_size % count}."
+                )
+            self._set(num_emitters=count)
+
+    def init(self, key: Array, space: Space) -> QDState:
+        count = self._count()
+        if not self.separable:
+            cma_es.require_room("CMAMAE", space, count, "Use separable=True, or fewer emitters.")
+        state = self._start(key, space)
+        one = Space(space.x0, lower=space.lower, upper=space.upper)
+        fresh = self._emitter().init(key, one)
+        emitters = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), fresh)
+        floor = -no_score() if self.min_fitness is None else state.min_fitness
+        search = Search(emitters, fresh, jnp.ones(count, bool), state.cells.fitness, floor)
+        return state._replace(search=search)
+
+    def ask(self, state: QDState) -> tuple[Array, QDState]:
+        key, restart_key = jax.random.split(state.key)
+        # Unlike a `cond`, a loop that does not run copies nothing.
+        search = lax.while_loop(
+            lambda x: x.is_spent.any(), lambda x: self._restart(restart_key, state, x), state.search
+        )
+        children, emitters = jax.vmap(self._emitter().ask)(search.emitters)
+        state = state._replace(key=key, search=search._replace(emitters=emitters))
+        return self._next(state, children.reshape(self.pop_size, -1))
+
+    def tell(self, state: QDState, population: Array, scores: Scores) -> QDState:
+        told, cell, fitness = self._archived(state, population, scores)
+        search, emitter = state.search, self._emitter()
+        floor, threshold = search.floor, search.threshold
+        if self.min_fitness is None:
+            floor = jnp.min(fitness, where=jnp.isfinite(fitness), initial=floor)
+        if self._archive(told.cells.range.shape[1]).bounds is None:
+            has_grown = jnp.any(told.cells.range != state.cells.range)
+            threshold = jnp.where(has_grown, jnp.finfo(threshold.dtype).min, threshold)
+        bar = jnp.maximum(threshold[cell], floor)
+        gain = fitness / 4 - bar / 4  # Quarters keep the span of any two floats in range.
+
+        # The k members that beat a threshold move it towards their mean, as k visits would.
+        is_above = fitness > bar
+        k = jnp.zeros_like(threshold).at[cell].add(is_above)[cell].clip(1)
+        mean = jnp.zeros_like(threshold).at[cell].add(jnp.where(is_above, fitness / k, 0))[cell]
+        stay = (1 - self.learning_rate) ** k
+        visited = jnp.where(is_above, cell, len(threshold))
+        threshold = threshold.at[visited].set(stay * bar + (1 - stay) * mean, mode="drop")
+
+        gain = gain.reshape(self._count(), -1)
+        shares = population.reshape(*gain.shape, -1)
+        emitters = jax.vmap(emitter.tell)(search.emitters, shares, Scores(gain))
+        is_flat = gain.max(axis=1) == gain.min(axis=1)
+        # The starting members came from no emitter, so all begin anew from the elites among them.
+        is_starting = state.generation <= len(state.starts)
+        is_spent = is_starting | is_flat | jax.vmap(emitter.converged)(emitters)
+        is_spent &= jnp.isfinite(gain).any()
+        return told._replace(search=Search(emitters, search.fresh, is_spent, threshold, floor))
+
+    def metrics(self, state: QDState) -> dict[str, Array]:
+        return super().metrics(state) | {"sigma": state.search.emitters.sigma.mean()}
+
+    def _restart(self, key: Array, state: QDState, search: Search) -> Search:
+        def one(key: Array, is_spent: Array, old: AdaptiveState) -> AdaptiveState:
+            key, elite_key = jax.random.split(key)
+            elite = state.cells.genome[self._draw(elite_key, state, (1,))[0]]
+            new = search.fresh._replace(key=key, mean=elite)
+            return keep_if(is_spent, new if self.separable else cma_es.in_step(new, old), old)
+
+        keys = jax.random.split(key, self._count())
+        emitters = jax.vmap(one)(keys, search.is_spent, search.emitters)
+        return search._replace(emitters=emitters, is_spent=jnp.zeros_like(search.is_spent))
+
+    def _count(self) -> int:
+        sizes = [n for n in range(2, 8 * _EMITTER_SIZE) if self.pop_size % n == 0]
+        size = min(sizes, key=lambda n: abs(math.log(n / _EMITTER_SIZE)), default=self.pop_size)
+        return self.num_emitters or self.pop_size // size
+
+    def _emitter(self) -> CMA:
+        kind = SepCMAES if self.separable else cma_es.CMAES
+        return kind(pop_size=self.pop_size // self._count(), sigma=self.sigma, active=False)

@@ -1,0 +1,66 @@
+"""MAP-Elites (Mouret and Clune 2015): mutate elites, and keep the best in each cell."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+from jax import Array
+
+from evojax_lab.core import checks, random
+from evojax_lab.core.space import Space
+from evojax_lab.core.strategy import Scores
+from evojax_lab.strategies import operators
+from evojax_lab.strategies.operators import sigma as step_size
+from evojax_lab.strategies.operators.crossover import gather
+from evojax_lab.strategies.quality_diversity import QDState, QualityDiversity
+
+
+class MAPElites(QualityDiversity):
+    """Breeds each generation from elites that are drawn at random from the archive.
+
+    Attributes:
+        pop_size: members in a generation.
+        archive: a `GridArchive` or a `CVTArchive`. By default, about a thousand cells over
+            whatever range the behaviours turn out to have.
+        variation: `"gaussian"` adds noise to an elite. `"iso_line"` first moves it along the line
+            to another (Vassiliades and Mouret 2018). A crossover function replaces that move.
+        sigma: the scale of the noise; a number, or one for each parameter.
+        line_sigma: the scale of the move, as a share of the distance to the other elite.
+        min_fitness: the fitness at which an elite adds nothing to the QD score; when minimising,
+            minus the worst value of interest. By default 0, or the first generation's lowest.
+        initializer: as in `GA`.
+    """
+
+    variation: str | Callable[..., Array] = "iso_line"
+    line_sigma: float = 0.2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(line_sigma=checks.real("line_sigma", self.line_sigma, minimum=0))
+        self._crossover()
+
+    def init(self, key: Array, space: Space) -> QDState:
+        return self._start(key, space)._replace(search=step_size.initial(self.sigma, space))
+
+    def ask(self, state: QDState) -> tuple[Array, QDState]:
+        key, mating_key, crossover_key, noise_key = jax.random.split(state.key, 4)
+        cross, sigma = self._crossover(), state.search
+        is_alone = cross is operators.no_crossover
+        couples = self._draw(mating_key, state, (1 if is_alone else 2, self.pop_size))
+        parents = gather(state.cells.genome, couples)
+        children = cross(crossover_key, parents[0], parents[-1])
+        children += sigma * random.normal(noise_key, children.shape, children.dtype)
+        return self._next(state._replace(key=key), children)
+
+    def tell(self, state: QDState, population: Array, scores: Scores) -> QDState:
+        return self._archived(state, population, scores)[0]
+
+    def metrics(self, state: QDState) -> dict[str, Array]:
+        return super().metrics(state) | {"sigma": state.search.mean()}
+
+    def _crossover(self) -> Callable[..., Array]:
+        crossovers: dict[str, Callable[..., Array]] = {
+            "gaussian": operators.no_crossover,
+            "iso_line": partial(operators.line, sigma=self.line_sigma),
+        }
+        return checks.lookup("variation", self.variation, crossovers)

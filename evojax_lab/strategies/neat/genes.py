@@ -1,0 +1,42 @@
+"""Comparing and crossing genomes, gene by gene (sections 3.2 and 3.3 of the paper)."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from evojax_lab.core import random
+from evojax_lab.core.tables import Tables
+
+_STAYS_DISABLED = 0.75
+
+
+def align(innovation: Array, other: Array) -> tuple[Array, Array]:
+    """Return the row of `other` `[rows]` that has each number of `innovation`, and if one does."""
+    ordered = jnp.where(other > 0, other, jnp.inf)
+    row = jnp.searchsorted(ordered, innovation, method="scan_unrolled").clip(max=len(other) - 1)
+    return row, ordered[row] == innovation
+
+
+def distance(members: Tables, one: Tables, weight_coefficient: float) -> Array:
+    """Return each member's compatibility distance `[pop]` from `one` (equation 1).
+
+    Excess and disjoint genes cost 1 each, and N is 1, as in the paper's experiments.
+    """
+    row, is_matched = align(members.innovation, one.innovation)
+    matching = is_matched.sum(axis=1)
+    unmatched = (members.innovation > 0).sum(axis=1) + (one.innovation > 0).sum() - 2 * matching
+    gaps = jnp.sum(jnp.abs(members.weight - one.weight[row]), axis=1, where=is_matched)
+    return unmatched + weight_coefficient * gaps / jnp.maximum(matching, 1)
+
+
+def crossover(key: Array, fitter: Tables, others: Tables, is_crossed: Array) -> Tables:
+    """Take matching genes from either parent, and all the rest from the fitter one."""
+    row, is_matched = jax.vmap(align)(fitter.innovation, others.innovation)
+    is_matched &= is_crossed[:, None]
+    weight, enabled = (jnp.take_along_axis(x, row, 1) for x in (others.weight, others.enabled))
+    side, revival = random.uniform(key, (2, *row.shape))
+    enabled = (fitter.enabled * enabled > 0) | (revival > _STAYS_DISABLED)
+    return fitter._replace(
+        weight=jnp.where(is_matched & (side <= 0.5), weight, fitter.weight),
+        enabled=jnp.where(is_matched, enabled, fitter.enabled),
+    )

@@ -1,0 +1,247 @@
+"""NEAT's generation: speciate, share, breed, mutate."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from evojax_lab.core import checks, random, tables
+from evojax_lab.core.genome import Layout
+from evojax_lab.core.node import keep_if
+from evojax_lab.core.space import Space
+from evojax_lab.core.strategy import Scores, Strategy, no_score
+from evojax_lab.core.tables import Tables
+from evojax_lab.strategies.neat import genes, growth, species
+from evojax_lab.strategies.neat.species import Species
+from evojax_lab.strategies.operators import centered_ranks
+from evojax_lab.strategies.operators.start import first_population
+
+_CHAMPION_SPECIES = 5  # members that a species needs for its best to pass on unchanged
+_THRESHOLD_STEP = 1.1
+_NEEDS_TABLES = (
+    "NEAT evolves the tables of a NEATNetwork, and this problem's params are something else. "
+    "Build the problem with NEATNetwork() as its whole network, or use another strategy."
+)
+
+
+class NEATState(NamedTuple):
+    key: Array
+    members: Tables  # the next generation before its mutation
+    is_spared: Array  # [pop]
+    best: Tables  # the fittest member of the last generation
+    species: Species
+    threshold: Array
+    innovations: Array  # how many numbers have been given out
+    full_tables: Array  # in the last generation
+    full_species: Array
+
+
+class NEAT(Strategy):
+    """Evolves the weights and the topology of a `NEATNetwork`, from no hidden node.
+
+    Attributes:
+        pop_size: members in a generation.
+        add_node_probability, add_connection_probability: the chances that a child grows so. It
+            gains a connection only if it gains no node.
+        mutation_probability: the chance that a child's weights are mutated.
+        sigma: the scale of the noise that each weight then gets.
+        reset_probability: the chance that the noise replaces a weight, and is not added to it.
+        max_weight: the limit on a weight's size.
+        crossover_probability: the chance that a child has two parents.
+        parent_fraction: the share of a species that breeds, at least one member.
+        compatibility_threshold: the distance at which a member is no longer of a species. Each
+            gene that only one of two genomes has adds 1.
+        weight_coefficient: what the mean difference of their other genes' weights adds.
+        target_species: the threshold moves by 10% a generation towards giving this many species;
+            None keeps it fixed.
+        max_species: room for species.
+        patience: generations without a new best fitness, after which a species has no children,
+            unless it holds the generation's fittest member.
+    """
+
+    pop_size: int = 150
+    add_node_probability: float = 0.1
+    add_connection_probability: float = 0.3
+    mutation_probability: float = 0.8
+    sigma: float = 0.5
+    reset_probability: float = 0.05
+    max_weight: float = 30.0
+    crossover_probability: float = 0.75
+    parent_fraction: float = 0.2
+    compatibility_threshold: float = 3.0
+    weight_coefficient: float = 0.4
+    target_species: float | None = 10.0
+    max_species: int = 64
+    patience: int = 15
+
+    _no_restarts = "replaces its stagnant species by itself"
+
+    def __post_init__(self) -> None:
+        for name, value in list(vars(self).items()):
+            if name.endswith("_probability"):
+                self._set(**{name: checks.real(name, value, minimum=0, maximum=1)})
+        for name in ("sigma", "max_weight", "compatibility_threshold"):
+            self._set(**{name: checks.real(name, getattr(self, name), above=0)})
+        self._set(
+            pop_size=checks.count("pop_size", self.pop_size, minimum=2),
+            parent_fraction=checks.real(
+                "parent_fraction", self.parent_fraction, above=0, maximum=1
+            ),
+            weight_coefficient=checks.real(
+                "weight_coefficient", self.weight_coefficient, minimum=0
+            ),
+            max_species=checks.count("max_species", self.max_species),
+            patience=checks.count("patience", self.patience, maximum=2**30),
+        )
+        if self.target_species is not None:
+            self._set(target_species=checks.real("target_species", self.target_species, minimum=1))
+
+    def init(self, key: Array, space: Space) -> NEATState:
+        if len(space.shapes) != 7 or space.shapes != space.shapes[:1] * 5 + space.shapes[-1:] * 2:
+            raise ValueError(_NEEDS_TABLES)
+        if space.lower is not None:
+            raise ValueError("Bounds would bend NEAT's tables. Leave them out; see max_weight.")
+        key, start_key = jax.random.split(key)
+        lengths = [length for (length,) in space.shapes]
+        genomes = first_population(
+            start_key, space, pop_size=self.pop_size, initializer="problem", sigma=self.sigma
+        )
+        drawn, x0 = (Tables.of_genomes(x, lengths) for x in (genomes, space.x0))
+        # Only the weights of a draw count: without an initialiser, noise is added to all columns.
+        is_given = jnp.arange(self.pop_size) < (1 if space.members is None else len(space.members))
+        copies = x0._replace(weight=drawn.weight * (x0.innovation > 0))
+        members = keep_if(is_given[:, None], drawn, copies)
+        zero, room = jnp.int32(0), jnp.zeros(self.max_species, jnp.int32)
+        return NEATState(
+            key,
+            members,
+            is_spared=jnp.ones(self.pop_size, bool),
+            best=x0,
+            species=Species(members.take(room), jnp.full(room.shape, no_score()), room, zero),
+            threshold=jnp.asarray(self.compatibility_threshold, jnp.float32),
+            innovations=tables.innovation_count(members.innovation.max()),
+            full_tables=zero,
+            full_species=zero,
+        )
+
+    def ask(self, state: NEATState) -> tuple[Array, NEATState]:
+        key, choice_key, noise_key, reset_key, growth_key = jax.random.split(state.key, 5)
+        draws = jnp.where(state.is_spared, 2, random.uniform(choice_key, (3, self.pop_size)))
+        members, old = state.members, state.members.weight
+        is_kept = random.uniform(reset_key, old.shape) > self.reset_probability
+        new = old * is_kept + self.sigma * random.normal(noise_key, old.shape, old.dtype)
+        new = jnp.clip(new, -self.max_weight, self.max_weight).astype(old.dtype)
+        is_mutated = (draws[0] <= self.mutation_probability)[:, None] & (members.innovation > 0)
+        members, innovations, full_tables = growth.grow(
+            growth_key,
+            members._replace(weight=jnp.where(is_mutated, new, old)),
+            state.innovations,
+            wants_node=draws[1] <= self.add_node_probability,
+            wants_connection=draws[2] <= self.add_connection_probability,
+        )
+        # Should the whole generation fail, the next is mutated from the same members.
+        is_spared = jnp.zeros_like(state.is_spared)
+        return members.genomes(), state._replace(
+            key=key, is_spared=is_spared, innovations=innovations, full_tables=full_tables
+        )
+
+    def tell(self, state: NEATState, population: Array, scores: Scores) -> NEATState:
+        members = Tables.of_genomes(population, state.members.lengths)
+        fitness, room, old = scores.fitness, self.max_species, state.species
+        label, full_species = species.assign(
+            old, members, jnp.isfinite(fitness), state.threshold, self.weight_coefficient
+        )
+        # Species by species, and the fittest first in each.
+        order = jnp.lexsort((-fitness, label))
+        size = jnp.bincount(label, length=room + 1)[:room].astype(jnp.int32)
+        start = jnp.cumsum(size) - size
+        champion, fittest = order[start], jnp.argmax(fitness)
+        is_record = (fitness[champion] > old.record) | (jnp.arange(room) >= old.size)
+        record = jnp.where(is_record, fitness[champion], old.record)
+        stalled = jnp.where(is_record, 0, jnp.minimum(old.stalled + 1, self.patience))
+
+        # Fitness sharing (equation 2), on ranks, so that the scores' sign and scale do not matter.
+        merit = centered_ranks(fitness) + 0.5 + 1 / self.pop_size
+        share = jax.ops.segment_sum(merit, label, room) / jnp.maximum(size, 1)
+        leads = jnp.arange(room) == label[fittest]
+        share = jnp.where((stalled < self.patience) | leads, share, 0)
+        quota = species.quotas(share, self.pop_size - 1) + leads
+
+        key, breeding_key = jax.random.split(state.key)
+        keeps_champion = (size >= _CHAMPION_SPECIES) | leads
+        children, is_spared = self._breed(
+            breeding_key, members, order, start, size, quota, keeps_champion
+        )
+        living, count = jnp.argsort(quota == 0, stable=True), jnp.sum(quota > 0, dtype=jnp.int32)
+        threshold = state.threshold
+        if self.target_species is not None:
+            threshold *= _THRESHOLD_STEP ** jnp.sign(jnp.sum(size > 0) - self.target_species)
+        return state._replace(
+            key=key,
+            members=children,
+            is_spared=is_spared,
+            best=members.take(fittest),
+            species=Species(members.take(champion[living]), record[living], stalled[living], count),
+            threshold=jnp.maximum(threshold, self.compatibility_threshold / 100),
+            full_species=full_species,
+        )
+
+    def recommend(self, state: NEATState) -> Array:
+        return state.best.genomes()
+
+    def metrics(self, state: NEATState) -> dict[str, Array]:
+        return {
+            "species": state.species.size,
+            "hidden_nodes": state.best.is_hidden.sum(),
+            "connections": jnp.sum(state.best.enabled > 0),
+            "full_tables": state.full_tables,
+            "full_species": state.full_species,
+        }
+
+    def _warnings(self) -> dict[str, str]:
+        return {
+            "full_tables": "Some networks could not grow, as their tables are full. They stay as "
+            "they were, and are counted in history['full_tables']. For larger networks, raise "
+            "NEATNetwork's max_hidden or max_connections.",
+            "full_species": "Some members fit no species, and there is no room for more. They join "
+            "the nearest, and are counted in history['full_species']. Raise max_species or "
+            "compatibility_threshold.",
+        }
+
+    def _breed(
+        self,
+        key: Array,
+        members: Tables,
+        order: Array,
+        start: Array,
+        size: Array,
+        quota: Array,
+        keeps_champion: Array,
+    ) -> tuple[Tables, Array]:
+        """Return each species' `quota` of children, and which of them are champions."""
+        mating_key, choice_key, crossover_key = jax.random.split(key, 3)
+        child, ends = jnp.arange(self.pop_size), jnp.cumsum(quota)
+        own = jnp.searchsorted(ends, child, side="right", method="compare_all")
+        is_champion = keeps_champion[own] & (child == (ends - quota)[own])
+        num_parents = jnp.maximum(jnp.round(self.parent_fraction * size[own]), 1)
+        places = random.index(mating_key, (2, self.pop_size), num_parents) * ~is_champion
+        fitter, other = (order[start[own] + x] for x in (places.min(axis=0), places.max(axis=0)))
+        is_crossed = random.uniform(choice_key, child.shape) <= self.crossover_probability
+        children = genes.crossover(
+            crossover_key, members.take(fitter), members.take(other), is_crossed & ~is_champion
+        )
+        return children, is_champion
+
+
+def check_pairing(strategy: Strategy, layout: Layout) -> None:
+    """Refuse a `NEATNetwork` without `NEAT`, whose tables noise would ruin, and the reverse."""
+    parts = jax.tree.leaves(strategy, is_leaf=lambda x: isinstance(x, NEAT))
+    has_neat, has_tables = any(isinstance(x, NEAT) for x in parts), tables.are_in(layout)
+    if has_neat and not has_tables:
+        raise ValueError(_NEEDS_TABLES)
+    if has_tables and not has_neat:
+        raise ValueError(
+            f"{type(strategy).__name__} would add noise to the topology of a NEATNetwork. "
+            "Use NEAT, or a network of a fixed shape, such as MLP()."
+        )

@@ -1,0 +1,144 @@
+"""NSGA-II (Deb et al. 2002): a genetic algorithm for several objectives."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from evojax_lab.core import checks
+from evojax_lab.core.space import Space
+from evojax_lab.core.strategy import Scores, Strategy, no_score
+from evojax_lab.strategies import operators
+from evojax_lab.strategies.operators import pareto
+from evojax_lab.strategies.operators import sigma as step_size
+from evojax_lab.strategies.operators.crossover import CROSSOVERS, gather
+from evojax_lab.strategies.operators.mutation import MUTATIONS
+from evojax_lab.strategies.operators.start import INITIALIZERS, first_population
+
+_OPEN_SIGMA = 0.1
+
+
+class NSGA2State(NamedTuple):
+    key: Array
+    members: Array  # [pop, dim], by front, and within one the least crowded first
+    fitness: Array  # [pop, m]; the lowest float for a member with no score
+    front_size: Array
+    sigma: Array
+    box: tuple[Array, Array]
+    is_first: Array
+
+
+class NSGA2(Strategy):
+    """Keeps the best half of parents and children: by Pareto front, then by the room around them.
+
+    A member keeps its scores until it is displaced, so on a noisy problem luck stays in the front.
+
+    Attributes:
+        pop_size: members in a generation, and the most that the front can hold.
+        crossover, mutation, initializer: as in `GA`.
+        crossover_eta, mutation_eta: the distribution indices of the default operators. Higher
+            ones keep a child nearer to its parents.
+        mutation_probability: the chance that a gene is mutated; by default `1 / dim`.
+        sigma: the mean length of a mutation; a number, or one for each parameter. By default that
+            of the paper, `(upper - lower) / (mutation_eta + 2)`, and 0.1 without two bounds.
+    """
+
+    pop_size: int = 100
+    crossover: str | Callable[..., Array] | None = "simulated_binary"
+    crossover_eta: float = 15.0
+    mutation: str | Callable[..., Array] = "polynomial"
+    mutation_eta: float = 20.0
+    mutation_probability: float | None = None
+    sigma: float | Array | None = None
+    initializer: str = "problem"
+
+    _no_restarts = "would lose its front"
+
+    def __post_init__(self) -> None:
+        self._set(
+            pop_size=checks.count("pop_size", self.pop_size, minimum=2),
+            crossover_eta=checks.real("crossover_eta", self.crossover_eta, minimum=0),
+            mutation_eta=checks.real("mutation_eta", self.mutation_eta, minimum=0),
+            initializer=checks.one_of("initializer", self.initializer, INITIALIZERS),
+        )
+        if (chance := self.mutation_probability) is not None:
+            chance = checks.real("mutation_probability", chance, minimum=0, maximum=1)
+            self._set(mutation_probability=chance)
+        if self.sigma is not None:
+            self._set(sigma=checks.real("sigma", self.sigma, above=0, vector=True))
+        self._operators()
+
+    def init(self, key: Array, space: Space) -> NSGA2State:
+        key, start_key = jax.random.split(key)
+        sigma: Any = _OPEN_SIGMA if self.sigma is None else self.sigma
+        if self.sigma is None and space.lower is not None and space.upper is not None:
+            width = space.upper - space.lower
+            sigma = jnp.where(jnp.isfinite(width), width / (self.mutation_eta + 2), sigma)
+        sigma = step_size.initial(sigma, space)
+        members = first_population(
+            start_key, space, pop_size=self.pop_size, initializer=self.initializer, sigma=sigma
+        )
+        unscored = jnp.full((self.pop_size, space.num_objectives), no_score())
+        box = space._finite_box()
+        return NSGA2State(key, members, unscored, jnp.int32(0), sigma, box, jnp.array(True))
+
+    def ask(self, state: NSGA2State) -> tuple[Array, NSGA2State]:
+        cross, mutate = self._operators()
+        key, mating_key, crossover_key, mutation_key = jax.random.split(state.key, 4)
+        # The members are in the order of the crowded comparison, so a place is a fitness.
+        is_scored = state.fitness[:, 0] > jnp.finfo(state.fitness.dtype).min
+        standing = jnp.where(is_scored, -jnp.arange(self.pop_size), -jnp.inf)
+        choose = partial(operators.tournament, fitness=standing, size=2)
+        couples = jax.vmap(choose)(jax.random.split(mating_key))
+        children = cross(crossover_key, *gather(state.members, couples))
+
+        chance = self.mutation_probability
+        chance = 1 / children.shape[1] if chance is None else chance
+        children = mutate(mutation_key, children, sigma=state.sigma, probability=chance)
+        # Fronts often lie on a bound, which clipping reaches exactly. A GA has no mean to drift.
+        population = jnp.clip(jnp.where(state.is_first, state.members, children), *state.box)
+        return population, state._replace(key=key, is_first=jnp.array(False))
+
+    def tell(self, state: NSGA2State, population: Array, scores: Scores) -> NSGA2State:
+        # Children come first, and so replace equal parents: the search can cross a plateau.
+        fitness = scores.fitness.reshape(state.fitness.shape).astype(state.fitness.dtype)
+        fitness = jnp.concatenate([fitness.clip(jnp.finfo(fitness.dtype).min), state.fitness])
+        front = pareto.fronts(fitness)
+        kept = jnp.lexsort((-pareto.crowding(fitness, front), front))[: self.pop_size]
+        return state._replace(
+            members=jnp.concatenate([population, state.members])[kept],
+            fitness=fitness[kept],
+            front_size=jnp.sum(front[kept] == 0, dtype=jnp.int32),
+        )
+
+    def recommend(self, state: NSGA2State) -> Array:
+        """Return the member whose worst objective, scaled to the front's range, is the best."""
+        is_in_front = jnp.arange(self.pop_size) < state.front_size
+        fitness = jnp.where(is_in_front[:, None], state.fitness, state.fitness[0]) / 4
+        span = jnp.ptp(fitness, axis=0)
+        shortfall = (fitness.max(axis=0) - fitness) / jnp.where(span > 0, span, 1)
+        return state.members[jnp.argmin(shortfall.max(axis=1))]
+
+    def metrics(self, state: NSGA2State) -> dict[str, Array]:
+        return {"front_size": state.front_size, "sigma": state.sigma.mean()}
+
+    def elites(self, state: NSGA2State) -> tuple[Any, Scores]:
+        """Return the first front, without twins, from the best in the first objective."""
+        members, fitness, size = jax.device_get((state.members, state.fitness, state.front_size))
+        distinct = {member.tobytes(): i for i, member in enumerate(members[:size])}.values()
+        rows = sorted(distinct, key=lambda i: -fitness[i, 0])
+        return members[rows], Scores(fitness[rows].reshape(len(rows), *self._fitness_shape(state)))
+
+    def _fitness_shape(self, state: NSGA2State) -> tuple[int, ...]:
+        return state.fitness.shape[1:] if state.fitness.shape[1] > 1 else ()
+
+    def _operators(self) -> list[Callable[..., Array]]:
+        cross = {"simulated_binary": partial(operators.simulated_binary, eta=self.crossover_eta)}
+        mutate = {"polynomial": partial(operators.polynomial, eta=self.mutation_eta)}
+        return [
+            checks.lookup("crossover", self.crossover or "none", CROSSOVERS | cross),
+            checks.lookup("mutation", self.mutation, MUTATIONS | mutate),
+        ]

@@ -1,0 +1,40 @@
+"""Ranking by several objectives (Deb et al. 2002). Fitness is `[n, m]`, and higher is better."""
+
+from functools import reduce
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+def fronts(fitness: Array) -> Array:
+    """Return each member's front `[n]`: 0 if none dominates it, else 1 more than any that does.
+
+    In lexicographic order, a member's dominators come before it. So one pass settles every front,
+    with no table of all pairs.
+    """
+    n = len(fitness)
+    *losses, order = lax.sort((*-fitness.T, jnp.arange(n)), num_keys=fitness.shape[1])
+
+    def settle(i: Array, front: Array) -> Array:
+        is_no_better = reduce(jnp.logical_and, (x >= x[i] for x in losses))
+        is_worse = reduce(jnp.logical_or, (x > x[i] for x in losses))
+        return jnp.maximum(front, jnp.where(is_no_better & is_worse, front[i] + 1, 0))
+
+    front = lax.fori_loop(0, n, settle, jnp.zeros(n, jnp.int32))
+    return front.at[order].set(front)
+
+
+def crowding(fitness: Array, front: Array) -> Array:
+    """Return the size `[n]` of the gap that each member fills in its front; infinite at an end."""
+    n = len(fitness)
+
+    def along(x: Array) -> Array:
+        # Quarters keep the span of any two floats in range.
+        group, x, order = lax.sort((front, x / 4, jnp.arange(n)), num_keys=2)
+        span = jax.ops.segment_max(x, group, n) - jax.ops.segment_min(x, group, n)
+        gap = (jnp.roll(x, -1) - jnp.roll(x, 1)) / jnp.where(span > 0, span, 1)[group]
+        is_edge = jnp.diff(group, prepend=-1, append=n) != 0
+        return gap.at[order].set(jnp.where(is_edge[:-1] | is_edge[1:], jnp.inf, gap))
+
+    return jax.vmap(along)(fitness.T).sum(axis=0)

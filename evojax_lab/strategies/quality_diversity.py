@@ -1,0 +1,202 @@
+"""What quality-diversity strategies share: an archive of the fittest member in each cell."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from evojax_lab.core import bounds, checks, random
+from evojax_lab.core.space import Space
+from evojax_lab.core.strategy import Scores, Strategy, checked_behavior, needs_behavior, no_score
+from evojax_lab.strategies.archives import Archive, CVTArchive, GridArchive
+from evojax_lab.strategies.operators import sigma as step_size
+from evojax_lab.strategies.operators.start import INITIALIZERS, first_population
+
+_MAX_GRID_AXES = 4  # A default grid over more would have under four cells on each.
+_MARGIN = 0.25  # of a range's width, added to a side that it has outgrown
+
+
+class Cells(NamedTuple):
+    genome: Array  # [cells, dim]
+    fitness: Array  # [cells]; the lowest float where there is no elite
+    behavior: Array  # [cells, b]
+    filled: Array  # [cells], of which the first `size` are the cells that have one
+    size: Array
+    range: Array  # [2, b]
+    layout: Any
+
+
+class QDState(NamedTuple):
+    key: Array
+    cells: Cells
+    starts: Array  # [k, pop, dim], the first generations
+    generation: Array
+    box: tuple[Array, Array]  # of the genomes
+    min_fitness: Array
+    out_of_range: Array  # members of the last generation
+    search: Any  # what the subclass adds
+
+
+class QualityDiversity(Strategy):
+    """A subclass breeds a population from the archive, and has `_archived` store its members."""
+
+    pop_size: int = 128
+    archive: Archive | None = None
+    sigma: float | Array = 0.1
+    min_fitness: float | None = None
+    initializer: str = "problem"
+
+    _uses_behavior = True
+    _ignores_failures = True
+    _no_restarts = "would lose its archive"
+
+    def __post_init__(self) -> None:
+        self._set(
+            pop_size=checks.count("pop_size", self.pop_size, minimum=2),
+            sigma=checks.real("sigma", self.sigma, above=0, vector=True),
+            initializer=checks.one_of("initializer", self.initializer, INITIALIZERS),
+        )
+        if self.archive is not None:
+            example = "GridArchive(shape=(50, 50), bounds=(-1, 1)) or CVTArchive(num_cells=500)"
+            checks.instance("archive", self.archive, Archive, example)
+        if self.min_fitness is not None:
+            self._set(min_fitness=checks.real("min_fitness", self.min_fitness))
+
+    def recommend(self, state: QDState) -> Array:
+        return state.cells.genome[jnp.argmax(state.cells.fitness)]
+
+    def metrics(self, state: QDState) -> dict[str, Array]:
+        cells = state.cells
+        return {
+            "coverage": cells.size / len(cells.fitness),
+            "qd_score": jnp.maximum(cells.fitness - state.min_fitness, 0).sum(),
+            "archive_size": cells.size,
+            "out_of_range": state.out_of_range,
+        }
+
+    def elites(self, state: QDState) -> tuple[Any, Scores]:
+        """Return the elite of each cell that has one, the fittest first."""
+        genome, fitness, behavior, _, size = jax.device_get(state.cells[:5])
+        rows = np.argsort(-fitness, kind="stable")[:size]
+        return genome[rows], Scores(fitness[rows], behavior[rows])
+
+    def _warnings(self) -> dict[str, str]:
+        return {
+            "out_of_range": "Some behaviours were beyond the archive's bounds. They compete in the "
+            "outermost cells, and are counted in history['out_of_range']. Widen the bounds to tell "
+            "them apart."
+        }
+
+    def _start(self, key: Array, space: Space) -> QDState:
+        """Return the first state, but for its `search`."""
+        if (size := space.behavior_size) is None:
+            raise needs_behavior(self)
+        archive, (key, start_key) = self._archive(size), jax.random.split(key)
+        count, layout = archive._layout(size)
+        dtype = no_score().dtype
+        cells = Cells(
+            # An empty archive, should every start fail, breeds from `x0`.
+            genome=jnp.broadcast_to(space.x0, (count, space.dim)),
+            fitness=jnp.full(count, no_score()),
+            behavior=jnp.zeros((count, size), dtype),
+            filled=jnp.zeros(count, jnp.int32),
+            size=jnp.int32(0),
+            range=jnp.zeros((2, size), dtype) if archive.bounds is None else archive._box(size),
+            layout=layout,
+        )
+        # A whole archive of starting members is scored over as many generations as that takes.
+        rounds = 1 if space.members is None else -(-len(space.members) // self.pop_size)
+        starts = first_population(
+            start_key,
+            space,
+            pop_size=rounds * self.pop_size,
+            initializer=self.initializer,
+            sigma=step_size.initial(self.sigma, space),
+        ).reshape(rounds, self.pop_size, space.dim)
+        floor = jnp.asarray(0 if self.min_fitness is None else self.min_fitness, dtype)
+        zero = jnp.int32(0)
+        return QDState(key, cells, starts, zero, space._finite_box(), floor, zero, search=None)
+
+    def _next(self, state: QDState, children: Array) -> tuple[Array, QDState]:
+        """Return the `children`, or else starting members while there are any left."""
+        is_starting = state.generation < len(state.starts)
+        population = lax.cond(is_starting, lambda: state.starts[state.generation], lambda: children)
+        return population, state._replace(generation=state.generation + 1)
+
+    def _draw(self, key: Array, state: QDState, shape: tuple[int, ...]) -> Array:
+        """Return cells that have an elite, all with the same chance."""
+        return state.cells.filled[random.index(key, shape, jnp.maximum(state.cells.size, 1))]
+
+    def _archived(
+        self, state: QDState, population: Array, scores: Scores
+    ) -> tuple[QDState, Array, Array]:
+        """Store the members that beat their cell's elite. Also return all cells and fitness."""
+        cells = state.cells
+        behavior = checked_behavior(self, scores, cells.range.shape[1]).astype(cells.range.dtype)
+        is_usable = jnp.isfinite(scores.fitness) & jnp.isfinite(behavior).all(axis=1)
+        fitness = jnp.where(is_usable, scores.fitness, -jnp.inf).astype(cells.fitness.dtype)
+        behavior = jnp.where(is_usable[:, None], behavior, cells.range[0])
+        floor = state.min_fitness
+        if self.min_fitness is None:
+            worst = jnp.min(fitness, where=is_usable, initial=0)
+            floor = jnp.where(cells.size == 0, worst, floor)
+
+        archive = self._archive(behavior.shape[1])
+        if archive.bounds is None:
+            cells = _widened(archive, cells, behavior, is_usable)
+        is_outside = ((behavior < cells.range[0]) | (behavior > cells.range[1])).any(axis=1)
+        cell = locate(archive, cells, behavior)
+        # Differences between mirror images would mean nothing, so elites lie in the box.
+        cells = _insert(cells, cell, bounds.mirror(population, *state.box), fitness, behavior)
+        outside = jnp.where(is_usable.any(), is_outside.sum(dtype=jnp.int32), 0)
+        return state._replace(cells=cells, min_fitness=floor, out_of_range=outside), cell, fitness
+
+    def _archive(self, size: int) -> Archive:
+        return self.archive or (GridArchive() if size <= _MAX_GRID_AXES else CVTArchive())
+
+
+def locate(archive: Archive, cells: Cells, behavior: Array) -> Array:
+    """Return the cell `[n]` of each of `behavior` `[n, b]`."""
+    lower, upper = cells.range / 4  # Quarters keep the span of any two floats in range.
+    unit = (behavior / 4 - lower) / jnp.where(upper > lower, upper - lower, 1)
+    return archive._cell(cells.layout, jnp.clip(unit, 0, 1))
+
+
+def _insert(cells: Cells, cell: Array, genome: Array, fitness: Array, behavior: Array) -> Cells:
+    """Let the fittest member for each cell, and the first of equals, replace a worse elite."""
+    n, count = len(cell), len(cells.fitness)
+    held, member = cells.fitness[cell], jnp.arange(n, dtype=jnp.int32)
+    best = cells.fitness.at[cell].max(fitness)
+    is_best = (fitness == best[cell]) & (fitness > held)
+    first = jnp.full(count, n, jnp.int32).at[cell].min(jnp.where(is_best, member, n))
+    wins = first[cell] == member
+    is_new = wins & (held == jnp.finfo(held.dtype).min)
+    place = jnp.where(is_new, cells.size + jnp.cumsum(is_new, dtype=jnp.int32) - 1, count)
+    won = jnp.where(wins, cell, count)
+    return cells._replace(
+        genome=cells.genome.at[won].set(genome.astype(cells.genome.dtype), mode="drop"),
+        fitness=best,
+        behavior=cells.behavior.at[won].set(behavior, mode="drop"),
+        filled=cells.filled.at[place].set(cell, mode="drop"),
+        size=cells.size + is_new.sum(dtype=jnp.int32),
+    )
+
+
+def _widened(archive: Archive, cells: Cells, behavior: Array, is_usable: Array) -> Cells:
+    """Grow the range to hold the behaviours, and sort the elites into its larger cells."""
+    known = jnp.where(cells.size > 0, cells.range, behavior[jnp.argmax(is_usable)])
+    seen = jnp.concatenate([known, jnp.where(is_usable[:, None], behavior, known[0])])
+    low, high = seen.min(axis=0), seen.max(axis=0)
+    margin, limit = _MARGIN * high - _MARGIN * low, jnp.finfo(seen.dtype).max
+    wanted = jnp.stack([low - margin * (low < known[0]), high + margin * (high > known[1])])
+    wanted = jnp.clip(wanted, -limit, limit)
+
+    def move(old: Cells) -> Cells:
+        nothing = jnp.full_like(old.fitness, jnp.finfo(old.fitness.dtype).min)
+        new = old._replace(fitness=nothing, size=jnp.int32(0), range=wanted)
+        return _insert(new, locate(archive, new, old.behavior), *old[:3])
+
+    # Unlike a `cond`, a loop that does not run copies nothing.
+    return lax.while_loop(lambda x: jnp.any(x.range != wanted), move, cells)
