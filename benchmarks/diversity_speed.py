@@ -101,7 +101,7 @@ def with_pymoo(number, members, generations, seed):
 
 
 def neat_search(library):
-    """Evolve 1,000 members on an episode of CartPole each; the check is the steps that they took."""
+    """Evolve 1,000 members on one CartPole episode each; the check is the steps that they took."""
     if library != "ours":
         return partial(with_neat_python, workers=os.cpu_count() if library == "neat-pool" else 0)
     problem = el.GymnaxProblem("CartPole-v1", el.NEATNetwork())
@@ -129,6 +129,7 @@ def episode(genome, config):
 
 
 def with_neat_python(workers):
+    os.environ["TQDM_DISABLE"] = "1"
     import neat
 
     parts = neat.DefaultGenome, neat.DefaultReproduction, neat.DefaultSpeciesSet

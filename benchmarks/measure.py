@@ -35,8 +35,11 @@ def measure(name, library, seed):
     else:
         workload, units = WORKLOADS[name]
         work = workload(library)
+        began = time.perf_counter()
         check = float(work())
         units = units or check  # Some work can only count its units as it goes.
+        if library.startswith("neat"):  # Plain Python has nothing to warm up, and takes long.
+            times.append((time.perf_counter() - began) / units)
         while sum(times) * units < SECONDS:
             began = time.perf_counter()
             float(work())

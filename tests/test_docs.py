@@ -9,11 +9,15 @@ ROOT = pathlib.Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize(
-    "page", ["running.md", "strategies.md", "problems.md", "networks.md", "host.md", "choosing.md"]
+    "page",
+    [
+        *("running", "strategies", "problems", "networks", "host", "choosing"),
+        *("novelty", "archives", "objectives", "neat"),
+    ],
 )
 def test_the_manuals_code_runs_and_its_assertions_hold(page):
     blocks = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL
+        r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text("utf-8"), re.DOTALL
     )
     assert blocks
     exec("\n".join(blocks), {"__name__": "__main__"})

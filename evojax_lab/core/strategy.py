@@ -131,12 +131,12 @@ def _guard_init(method: Callable[..., State]) -> Callable[..., State]:
     def init(self: Strategy, key: Array, space: Any) -> State:
         name = type(self).__name__
         space = space if isinstance(space, Space) else Space(space)
-        population, state = jax.eval_shape(lambda: self.ask(method(self, key, space)))
-        if space.num_objectives > 1 and not self._fitness_shape(state):
+        if space.num_objectives > 1 and type(self)._fitness_shape is Strategy._fitness_shape:
             raise ValueError(
                 f"{name} optimises one objective, but the problem has {space.num_objectives}. "
                 "Use NSGA2, or combine them into one value and give one direction."
             )
+        population, state = jax.eval_shape(lambda: self.ask(method(self, key, space)))
         devices.require_memory(
             f"{name} with {len(population)} members of {space.dim:,} parameters",
             devices.size_in_bytes((population, state)),

@@ -52,8 +52,8 @@ def _row(status: Status | None) -> Table:
     row.add_row(
         f"gen {generation}" + (f"/{last}" if last < math.inf else ""),
         ProgressBar(total=1, completed=done, width=12),
-        f"best [bold]{as_text(best)}[/]",
-        f"mean {as_text(mean)}",
+        f"best [bold]{as_text(best, 3 if best.ndim else 4)}[/]",
+        "" if mean.ndim else f"mean {as_text(mean)}",  # Several would not fit on a line.
         f"{rate:,.0f} evals/s",
         f"{datetime.timedelta(seconds=round(left)) if left < 1e9 else '-:--:--'} left",
     )

@@ -117,7 +117,7 @@ class NSGA2(Strategy):
     def recommend(self, state: NSGA2State) -> Array:
         """Return the member whose worst objective, scaled to the front's range, is the best."""
         is_in_front = jnp.arange(self.pop_size) < state.front_size
-        fitness = jnp.where(is_in_front[:, None], state.fitness, state.fitness[0]) / 4
+        fitness = jnp.where(is_in_front[:, None], state.fitness, state.fitness[0]) / 16
         span = jnp.ptp(fitness, axis=0)
         shortfall = (fitness.max(axis=0) - fitness) / jnp.where(span > 0, span, 1)
         return state.members[jnp.argmin(shortfall.max(axis=1))]

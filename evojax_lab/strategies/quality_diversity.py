@@ -159,8 +159,8 @@ class QualityDiversity(Strategy):
 
 def locate(archive: Archive, cells: Cells, behavior: Array) -> Array:
     """Return the cell `[n]` of each of `behavior` `[n, b]`."""
-    lower, upper = cells.range / 4  # Quarters keep the span of any two floats in range.
-    unit = (behavior / 4 - lower) / jnp.where(upper > lower, upper - lower, 1)
+    lower, upper = cells.range / 16  # So that any span, and its reciprocal, is in range.
+    unit = (behavior / 16 - lower) / jnp.where(upper > lower, upper - lower, 1)
     return archive._cell(cells.layout, jnp.clip(unit, 0, 1))
 
 

@@ -28,6 +28,9 @@ STRATEGIES = {
     "differential_evolution": el.DifferentialEvolution(pop_size=POP),
     "novelty_ga": el.NoveltySearch(el.GA(pop_size=POP), archive_capacity=16),
     "novelty_es": el.NoveltySearch(el.OpenES(pop_size=POP)),
+    "map_elites": el.MAPElites(pop_size=POP, archive=el.GridArchive(shape=6)),
+    "cma_mae": el.CMAMAE(pop_size=POP, archive=el.CVTArchive(num_cells=32)),
+    "nsga2": el.NSGA2(pop_size=POP, sigma=0.1),
 }
 # The variants above share these strategies' code for all that is not numerical.
 ONE_OF_EACH = list({type(s): name for name, s in reversed(STRATEGIES.items())}.values())
@@ -59,13 +62,15 @@ def scored(population, fitness):
 def test_every_public_strategy_is_in_the_table():
     public = [getattr(el, name) for name in el.__all__]
     classes = {x for x in public if isinstance(x, type) and issubclass(x, el.Strategy)}
-    assert classes - {el.Strategy} == {type(s) for s in STRATEGIES.values()}
+    # NEAT needs tables for genomes, so test_neat.py gives it the same faults.
+    assert classes - {el.Strategy, el.NEAT} == {type(s) for s in STRATEGIES.values()}
 
 
 @every
 def test_improves_on_a_bowl(strategy):
     result = el.evolve(strategy, Landscape(), generations=200)
-    assert result.value < (DIM if hasattr(strategy, "inner") else 0.1)
+    has_archive = hasattr(strategy, "archive")
+    assert result.value < (DIM if hasattr(strategy, "inner") else 1 if has_archive else 0.1)
     assert result.value == pytest.approx(float(sphere(result.solution.params)), rel=1e-4, abs=1e-9)
     assert result.evaluations == result.history["evaluations"][-1] == 200 * POP
 
@@ -179,7 +184,7 @@ def test_memory_is_linear_in_the_dimension_but_for_a_full_covariance(strategy):
     dim = 3000
     jaxpr = jax.make_jaxpr(generation)(jax.ShapeDtypeStruct((dim,), np.float32)).jaxpr
     largest = max(var.aval.size for eqn in equations(jaxpr) for var in eqn.outvars)
-    assert largest <= (dim**2 if isinstance(strategy, el.CMAES) else 3 * POP * dim)
+    assert largest <= (dim**2 if isinstance(strategy, el.CMAES | el.CMAMAE) else 3 * POP * dim)
 
 
 @each_class
@@ -258,8 +263,9 @@ def test_fitness_shapes_and_types(strategy):
 def test_refuses_what_cannot_fit_or_has_several_objectives(strategy):
     with pytest.raises(ValueError, match=r"needs [\d,.]+ GiB.*pop_size"):
         with_fields(strategy, pop_size=10**9).init(KEY, el.Space(np.zeros(1000), behavior_size=2))
-    with pytest.raises(ValueError, match="one objective"):
-        strategy.init(KEY, el.Space(np.zeros(DIM), num_objectives=2))
+    if not isinstance(strategy, el.NSGA2):
+        with pytest.raises(ValueError, match=r"one objective.*NSGA2"):
+            strategy.init(KEY, el.Space(np.zeros(DIM), num_objectives=2))
     with pytest.raises(ValueError, match=r"sigma has shape \(2,\)|sigma must be a number, got"):
         with_fields(strategy, sigma=[1, 2]).init(KEY, SPACE)
 

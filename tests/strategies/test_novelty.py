@@ -1,8 +1,13 @@
+from functools import partial
+
+import jax
 import numpy as np
 import pytest
+from scipy.stats import rankdata
+from sklearn.neighbors import NearestNeighbors
 
 import evojax_lab as el
-from tests.helpers import KEY, assert_same, gaussian
+from tests.helpers import KEY, assert_same, gaussian, is_finite
 
 BEHAVIOR = np.float32([[0], [1], [3], [10]])
 
@@ -63,3 +68,73 @@ def test_a_run_counts_behaviors_that_are_not_finite_as_failures():
     problem = el.FunctionProblem(abs, 1, direction="minimize", behavior=lambda x: x * np.nan)
     with pytest.warns(RuntimeWarning), pytest.raises(el.EvolutionError, match="behaviour"):
         el.evolve(el.NoveltySearch(el.OpenES(pop_size=4)), problem, generations=100)
+
+
+@pytest.mark.parametrize(("size", "offset"), [(2, 0), (2, 1e6), (20, 1e4)])
+def test_neighbors_are_scikit_learns_over_several_tiles(size, offset):
+    points = gaussian(3000, size) * 50 + np.float32(offset)
+    found = jax.jit(partial(el.operators.novelty, num_neighbors=15))(
+        points[:401], archive=points[401:]
+    )
+    tree = NearestNeighbors(algorithm="kd_tree").fit(points.astype(float))
+    distances, _ = tree.kneighbors(points[:401].astype(float), 16)
+    np.testing.assert_allclose(found, distances[:, 1:].mean(axis=1), rtol=1e-5)
+
+
+def test_memory_for_neighbors_is_far_below_that_of_all_pairs():
+    shapes = [jax.ShapeDtypeStruct((n, 8), np.float32) for n in (4096, 65_536)]
+    search = jax.jit(lambda a, b: el.operators.novelty(a, num_neighbors=15, archive=b))
+    assert search.lower(*shapes).compile().memory_analysis().temp_size_in_bytes < 2**26
+
+
+def test_more_neighbors_than_points_and_equal_behaviors():
+    fields = {"num_neighbors": 99, "archive_capacity": 8, "admission": "threshold"}
+    search, state, _ = told([0] * 4, **fields)
+    assert search.metrics(state)["novelty"] == pytest.approx((14 + 12 + 12 + 26) / 12)
+    search, state, _ = told([0] * 4, 0 * BEHAVIOR, **fields)
+    assert is_finite(state) and state.mean_novelty == state.archive.size == 0
+
+
+@pytest.mark.parametrize(
+    ("start", "admitted", "after"), [(0, [10], 7), (1.5, [3, 10], 1.8), (20, [], 19)]
+)
+def test_the_threshold_admits_the_novel_and_adapts(start, admitted, after):
+    fields = {"archive_threshold": start, "archive_probability": 0.25}
+    search, state, _ = told([0] * 4, archive_capacity=8, admission="threshold", **fields)
+    assert np.ravel(state.archive.behavior)[: state.archive.size].tolist() == admitted
+    assert search.metrics(state)["archive_threshold"] == pytest.approx(after)
+
+
+@pytest.mark.parametrize("weight", [0, 0.3, 1])
+def test_the_es_steps_on_the_blend_of_ranks(weight):
+    """Conti et al.'s update, with the fitness on a scale that would drown novelty."""
+    es = el.OpenES(pop_size=4, mirrored=False, shaping="raw", optimizer="sgd", learning_rate=1)
+    search, fitness = el.NoveltySearch(es, num_neighbors=1, fitness_weight=weight), [5e9, 9e9, 1, 0]
+    population, state = search.ask(search.init(KEY, np.zeros(3)))
+    mean = search.tell(state, population, el.Scores(fitness, BEHAVIOR)).inner.mean
+    blend = weight * rankdata(fitness) + (1 - weight) * rankdata([1, 1, 2, 7])
+    step = (blend - 2.5) / 3 @ np.asarray(population) / (4 * es.sigma**2)
+    np.testing.assert_allclose(mean, step, rtol=1e-4)
+
+
+def test_the_adaptive_weight_falls_while_stalled_and_rises_with_records():
+    search = el.NoveltySearch(el.OpenES(pop_size=4), adaptive=True, weight_step=0.4, patience=2)
+    state, weights = search.init(KEY, np.zeros(3)), []
+    for best in [1, 1, 1, 0, 1, 1, 1, 2, 2, 3]:
+        population, state = search.ask(state)
+        state = search.tell(state, population, el.Scores([best, 0, 0, 0], BEHAVIOR))
+        weights.append(search.metrics(state)["fitness_weight"])
+    np.testing.assert_allclose(weights, [1, 1, 0.6, 0.6, 0.2, 0.2, 0, 0.4, 0.4, 0.8], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"fitness_weight": 2}, r"fitness_weight .* \[0, 1\]"),
+        ({"admission": "treshold"}, "Did you mean 'threshold'"),
+        ({"admission": "threshold"}, "archive_capacity"),
+    ],
+)
+def test_bad_settings(fields, message):
+    with pytest.raises(ValueError, match=message):
+        el.NoveltySearch(el.GA(), **fields)

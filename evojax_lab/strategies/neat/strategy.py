@@ -18,7 +18,7 @@ from evojax_lab.strategies.operators import centered_ranks
 from evojax_lab.strategies.operators.start import first_population
 
 _CHAMPION_SPECIES = 5  # members that a species needs for its best to pass on unchanged
-_THRESHOLD_STEP = 1.1
+_THRESHOLD_GAIN = 0.2
 _NEEDS_TABLES = (
     "NEAT evolves the tables of a NEATNetwork, and this problem's params are something else. "
     "Build the problem with NEATNetwork() as its whole network, or use another strategy."
@@ -53,8 +53,7 @@ class NEAT(Strategy):
         compatibility_threshold: the distance at which a member is no longer of a species. Each
             gene that only one of two genomes has adds 1.
         weight_coefficient: what the mean difference of their other genes' weights adds.
-        target_species: the threshold moves by 10% a generation towards giving this many species;
-            None keeps it fixed.
+        target_species: the threshold adapts to give about this many; None keeps it fixed.
         max_species: room for species.
         patience: generations without a new best fitness, after which a species has no children,
             unless it holds the generation's fittest member.
@@ -158,7 +157,7 @@ class NEAT(Strategy):
         start = jnp.cumsum(size) - size
         champion, fittest = order[start], jnp.argmax(fitness)
         is_record = (fitness[champion] > old.record) | (jnp.arange(room) >= old.size)
-        record = jnp.where(is_record, fitness[champion], old.record)
+        record = jnp.where(is_record & (size > 0), fitness[champion], old.record)
         stalled = jnp.where(is_record, 0, jnp.minimum(old.stalled + 1, self.patience))
 
         # Fitness sharing (equation 2), on ranks, so that the scores' sign and scale do not matter.
@@ -176,7 +175,7 @@ class NEAT(Strategy):
         living, count = jnp.argsort(quota == 0, stable=True), jnp.sum(quota > 0, dtype=jnp.int32)
         threshold = state.threshold
         if self.target_species is not None:
-            threshold *= _THRESHOLD_STEP ** jnp.sign(jnp.sum(size > 0) - self.target_species)
+            threshold *= (jnp.sum(size > 0) / self.target_species) ** _THRESHOLD_GAIN
         return state._replace(
             key=key,
             members=children,
@@ -200,7 +199,7 @@ class NEAT(Strategy):
         }
 
     def _warnings(self) -> dict[str, str]:
-        return {
+        said = {
             "full_tables": "Some networks could not grow, as their tables are full. They stay as "
             "they were, and are counted in history['full_tables']. For larger networks, raise "
             "NEATNetwork's max_hidden or max_connections.",
@@ -208,6 +207,8 @@ class NEAT(Strategy):
             "the nearest, and are counted in history['full_species']. Raise max_species or "
             "compatibility_threshold.",
         }
+        # A threshold that adapts soon makes room by itself.
+        return said if self.target_species is None else {"full_tables": said["full_tables"]}
 
     def _breed(
         self,
