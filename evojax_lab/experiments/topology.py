@@ -12,7 +12,7 @@ def xor() -> Recipe:
     # One wrong answer of the four would cost this much alone.
     solved = math.log(2) / 4
     return Recipe(
-        el.NEAT(pop_size=150, sigma=1),
+        el.NEAT(pop_size=150),
         el.SupervisedProblem(el.NEATNetwork(), x, y, loss="binary_cross_entropy"),
         {"generations": 300, "target": solved},
         reference=("solved at", solved),

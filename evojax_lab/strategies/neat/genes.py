@@ -11,10 +11,21 @@ _STAYS_DISABLED = 0.75
 
 
 def align(innovation: Array, other: Array) -> tuple[Array, Array]:
-    """Return the row of `other` `[rows]` that has each number of `innovation`, and if one does."""
-    ordered = jnp.where(other > 0, other, jnp.inf)
-    row = jnp.searchsorted(ordered, innovation, method="scan_unrolled").clip(max=len(other) - 1)
-    return row, ordered[row] == innovation
+    """Return the row of `other` that has each number of `innovation`, and whether one does.
+
+    Both are `[pop, rows]`, or `other` is `[1, rows]`. The genes of the start lie in the same rows
+    of all genomes, so only the few that were added are looked for.
+    """
+    rows = jnp.arange(other.shape[1], dtype=jnp.int32)
+    is_added = jnp.any((innovation != other) & (other > 0), axis=0)
+    first = jnp.min(rows, where=is_added, initial=len(rows))
+    last = jnp.max(rows, where=is_added, initial=-1)
+
+    def look_for(i: Array, row: Array) -> Array:
+        return jnp.where(innovation == jax.lax.dynamic_slice_in_dim(other, i, 1, axis=1), i, row)
+
+    row = jax.lax.fori_loop(first, last + 1, look_for, jnp.where(innovation == other, rows, -1))
+    return row.clip(0), (row >= 0) & (innovation > 0)
 
 
 def distance(members: Tables, one: Tables, weight_coefficient: float) -> Array:
@@ -22,7 +33,7 @@ def distance(members: Tables, one: Tables, weight_coefficient: float) -> Array:
 
     Excess and disjoint genes cost 1 each, and N is 1, as in the paper's experiments.
     """
-    row, is_matched = align(members.innovation, one.innovation)
+    row, is_matched = align(members.innovation, one.innovation[None])
     matching = is_matched.sum(axis=1)
     unmatched = (members.innovation > 0).sum(axis=1) + (one.innovation > 0).sum() - 2 * matching
     gaps = jnp.sum(jnp.abs(members.weight - one.weight[row]), axis=1, where=is_matched)
@@ -31,9 +42,9 @@ def distance(members: Tables, one: Tables, weight_coefficient: float) -> Array:
 
 def crossover(key: Array, fitter: Tables, others: Tables, is_crossed: Array) -> Tables:
     """Take matching genes from either parent, and all the rest from the fitter one."""
-    row, is_matched = jax.vmap(align)(fitter.innovation, others.innovation)
+    row, is_matched = align(fitter.innovation, others.innovation)
     is_matched &= is_crossed[:, None]
-    weight, enabled = (jnp.take_along_axis(x, row, 1) for x in (others.weight, others.enabled))
+    weight, enabled = (jnp.take_along_axis(x, row, 1, mode="clip") for x in (others.weight, others.enabled))
     side, revival = random.uniform(key, (2, *row.shape))
     enabled = (fitter.enabled * enabled > 0) | (revival > _STAYS_DISABLED)
     return fitter._replace(
