@@ -17,7 +17,7 @@ from jax.extend import core
 
 from evojax_lab.core.factors import Factors, outer_sum
 from evojax_lab.core.genome import Layout, Params
-from evojax_lab.core.replay import bind, replay
+from evojax_lab.core.replay import bind, replay, rescan, scan_inputs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,23 +116,9 @@ def _convert(eqn: core.JaxprEqn, x: _Sum) -> list[_Sum] | None:
 
 def _scan(eqn: core.JaxprEqn, *inputs: Any) -> list[Array]:
     """Pass the loop's constants, among them a recurrent network's weights, to its body."""
-    body = eqn.params["jaxpr"]
-
-    def count_unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-        # The primitive's own counts have other names in each version of JAX.
-        return sum(x.aval.ndim == y.aval.ndim for x, y in zip(outer, inner, strict=True))
-
-    num_carry = count_unstacked(eqn.outvars, body.jaxpr.outvars)
-    num_consts = count_unstacked(eqn.invars, body.jaxpr.invars) - num_carry
-    others = [_built(x) for x in inputs[num_consts:]]
-
-    def step(carry: list[Array], xs: list[Array]) -> tuple[list[Array], list[Array]]:
-        outputs = _run(body, [*inputs[:num_consts], *carry, *xs])
-        return outputs[:num_carry], outputs[num_carry:]
-
-    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-    carry, ys = lax.scan(step, others[:num_carry], others[num_carry:], **options)
-    return carry + ys
+    consts, carry, xs = scan_inputs(eqn, inputs)
+    carry, xs = ([_built(x) for x in group] for group in (carry, xs))
+    return rescan(eqn, lambda body, args: _run(body, [*consts, *args]), carry, xs)
 
 
 _RULES: dict[str, Callable[..., Any]] = {

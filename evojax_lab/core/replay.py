@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from jax import lax
 from jax.extend import core
 
 # The primitives that only call a function, and the parameter that holds it.
@@ -51,6 +52,33 @@ def bind(eqn: core.JaxprEqn, *arrays: Any, **changes: Any) -> list[Any]:
     with eqn.ctx.manager:
         output = eqn.primitive.bind(*arrays, **eqn.primitive.get_bind_params(eqn.params | changes))
     return list(output) if eqn.primitive.multiple_results else [output]
+
+
+def scan_inputs(eqn: core.JaxprEqn, inputs: Sequence[Any]) -> tuple[Sequence[Any], ...]:
+    """Split the inputs of a `scan` into its constants, its carry, and what it scans over."""
+    body = eqn.params["jaxpr"].jaxpr
+
+    def count_unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        # The primitive's own counts have other names in each version of JAX.
+        return sum(x.aval.ndim == y.aval.ndim for x, y in zip(outer, inner, strict=True))
+
+    stop = count_unstacked(eqn.invars, body.invars)
+    start = stop - count_unstacked(eqn.outvars, body.outvars)
+    return inputs[:start], inputs[start:stop], inputs[stop:]
+
+
+def rescan(
+    eqn: core.JaxprEqn, run: Callable[..., list[Any]], carry: Sequence[Any], xs: Sequence[Any]
+) -> list[Any]:
+    """Loop as a `scan` does, with `run(body, [*carry, *x])` for each step."""
+
+    def step(carry: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:
+        outputs = run(eqn.params["jaxpr"], [*carry, *x])
+        return outputs[: len(carry)], outputs[len(carry) :]
+
+    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+    last, ys = lax.scan(step, list(carry), list(xs), **options)
+    return last + ys
 
 
 def needed(jaxpr: core.Jaxpr) -> list[core.JaxprEqn]:

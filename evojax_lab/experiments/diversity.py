@@ -21,8 +21,17 @@ def maze_novelty(maze: str = "hard") -> Recipe:
 
 def maze_fitness(maze: str = "hard") -> Recipe:
     """Get trapped in the same maze, by selecting on distance to the goal."""
+    # Without elites, the rare member that gets far is lost before its children can follow it.
+    strategy = el.GA(
+        pop_size=250,
+        crossover="none",
+        sigma=2,
+        mutation_probability=0.1,
+        num_elites=25,
+        initializer="normal",
+    )
     return Recipe(
-        el.GA(pop_size=250, crossover="none", sigma=0.2, num_elites=0, initializer="normal"),
+        strategy,
         el.GymnaxProblem(el.maze(maze), el.MLP(hidden_sizes=(8,)), behavior=_position),
         {"max_evaluations": 250_000, "target": 1},
         reference=("solved at", 1.0),

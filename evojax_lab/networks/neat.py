@@ -4,7 +4,7 @@ from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from evojax_lab.core import checks, random
 from evojax_lab.core.tables import Tables
@@ -50,30 +50,35 @@ class NEATNetwork(nn.Module):
         if len(x) != len(wiring["kernel"]):
             raise ValueError(f"These params are for {len(wiring['kernel'])} inputs, got {len(x)}.")
 
+        def fire(sums: Array, node: tuple[Array, Array]) -> tuple[Array, None]:
+            is_used, weights = node
+            value = jnp.where(is_used, fields.activation(self.activation)(sums[0]), 0)
+            return jnp.concatenate([sums[1:], sums[:1]]) + value * weights, None
+
         sums = x @ wiring["kernel"] + wiring["bias"]
-        for k in range(self.max_hidden):
-            value = fields.activation(self.activation)(sums[0])
-            sums = (
-                sums[1:] + jnp.where(k < wiring["count"], value, 0) * wiring["hidden"][k, k + 1 :]
-            )
-        return sums
+        return lax.scan(fire, sums, wiring["hidden"], unroll=16)[0][: self.out_features]
 
     @nn.nowrap
     def _prepared(self, variables: Any) -> dict[str, Any]:
         """Return the weights as matrices, to hidden nodes in order and then to outputs.
 
-        A policy makes them once for an episode.
+        The sums move up a place as each hidden node fires, so its row starts at the node after it.
+        A policy makes the matrices once for an episode.
         """
         tables, outputs = Tables.of_params(variables["params"]), fields.filled(self)
         sources = len(tables.node) - outputs - self.max_hidden
         slot, place = jnp.arange(len(tables.node)), tables.position.astype(jnp.int32) - 1
         row = jnp.where(tables.is_hidden, sources + place, slot)
         column = jnp.where(tables.is_hidden, place, self.max_hidden + slot - sources)
-        ends = row[tables.source.astype(jnp.int32)], column[tables.target.astype(jnp.int32)]
+        row, column = row[tables.source.astype(jnp.int32)], column[tables.target.astype(jnp.int32)]
+        column -= jnp.maximum(row - sources + 1, 0)
         matrix = jnp.zeros((sources + self.max_hidden, self.max_hidden + outputs), jnp.float32)
-        matrix = matrix.at[ends].add(tables.enabled * tables.weight)
+        matrix = matrix.at[row, column].add(tables.enabled * tables.weight)
         parts = {"kernel": matrix[: sources - 1], "bias": matrix[sources - 1]}
-        return {"wiring": parts | {"hidden": matrix[sources:], "count": tables.is_hidden.sum()}}
+        return {
+            "wiring": parts
+            | {"hidden": (tables.is_hidden[len(slot) - self.max_hidden :], matrix[sources:])}
+        }
 
     @nn.nowrap
     def _minimal(self, inputs: int) -> Tables:

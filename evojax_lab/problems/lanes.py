@@ -18,7 +18,7 @@ from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 
-from evojax_lab.core.replay import CALLS, bind, equations, replay
+from evojax_lab.core.replay import CALLS, bind, equations, replay, rescan, scan_inputs
 from evojax_lab.problems.trig import sine
 
 # Longer sums cost more to compile unrolled than they save.
@@ -92,9 +92,22 @@ def _apply(eqn: core.JaxprEqn, inputs: list[Any], width: int) -> list[_Lanes]:
     rule = _elementwise if name in _ELEMENTWISE else _RULES.get(name)
     if rule is not None and _can_unroll(eqn):
         return [_Lanes(rule(eqn, *(_spread(value, width) for value in inputs)))]
+    # A counter in the carry is better left to `vmap`, which keeps it one number for all lanes.
+    if name == "scan" and all(isinstance(x, _Lanes) for x in scan_inputs(eqn, inputs)[1]):
+        return _scan(eqn, inputs, width)
     axes = [-1 if isinstance(value, _Lanes) else None for value in inputs]
     arrays = [value.array if isinstance(value, _Lanes) else value for value in inputs]
     return [_Lanes(x) for x in jax.vmap(partial(bind, eqn), axes, -1)(*arrays)]
+
+
+def _scan(eqn: core.JaxprEqn, inputs: list[Any], width: int) -> list[_Lanes]:
+    consts, carry, xs = scan_inputs(eqn, inputs)
+
+    def run(body: core.ClosedJaxpr, args: list[Any]) -> list[_Lanes]:
+        outputs = replay(body, [*consts, *args], _Lanes, partial(_apply, width=width))
+        return [_Lanes(_spread(value, width)) for value in outputs]
+
+    return rescan(eqn, run, carry, xs)
 
 
 def _spread(value: Any, width: int) -> Array:

@@ -20,6 +20,7 @@ def small(x, w):
         w[jnp.argmax(x)] + jax.random.uniform(key, (3,)),
         jax.lax.cond(x[0] > 0, jnp.exp, jnp.negative, x),
         jax.lax.fori_loop(0, 3, lambda i, total: total + x[i], 0.0),
+        *jax.lax.scan(lambda c, x: (c * x[0] + x[1], c[0] + x[1]), w[0], (w, jnp.arange(4.0))),
         jnp.float32(3),
     )
 

@@ -44,7 +44,9 @@ def crossover(key: Array, fitter: Tables, others: Tables, is_crossed: Array) -> 
     """Take matching genes from either parent, and all the rest from the fitter one."""
     row, is_matched = align(fitter.innovation, others.innovation)
     is_matched &= is_crossed[:, None]
-    weight, enabled = (jnp.take_along_axis(x, row, 1, mode="clip") for x in (others.weight, others.enabled))
+    weight, enabled = (
+        jnp.take_along_axis(x, row, 1, mode="clip") for x in (others.weight, others.enabled)
+    )
     side, revival = random.uniform(key, (2, *row.shape))
     enabled = (fitter.enabled * enabled > 0) | (revival > _STAYS_DISABLED)
     return fitter._replace(
