@@ -68,7 +68,7 @@ class CMAMAE(QualityDiversity):
     def init(self, key: Array, space: Space) -> QDState:
         count = self._count()
         if not self.separable:
-            cma_es.require_room("CMAMAE", space, count, "Use separable=True, or fewer emitters.")
+            cma_es.require_room("CMAMAE", space, count, "Use separable=True, or lower pop_size.")
         state = self._start(key, space)
         one = Space(space.x0, lower=space.lower, upper=space.upper)
         fresh = self._emitter().init(key, one)
@@ -105,7 +105,8 @@ class CMAMAE(QualityDiversity):
         mean = jnp.zeros_like(threshold).at[cell].add(jnp.where(is_above, fitness / k, 0))[cell]
         stay = (1 - self.learning_rate) ** k
         visited = jnp.where(is_above, cell, len(threshold))
-        threshold = threshold.at[visited].set(stay * bar + (1 - stay) * mean, mode="drop")
+        raised = jnp.nan_to_num(stay * bar + (1 - stay) * mean)
+        threshold = threshold.at[visited].set(raised, mode="drop")
 
         gain = gain.reshape(self._count(), -1)
         shares = population.reshape(*gain.shape, -1)

@@ -162,3 +162,18 @@ def test_version_1_of_a_network_that_generates_opens_whole():
     solution = el.load(FIXTURE.with_name("transformer-v1.npz"))
     assert solution.network == el.Transformer(4, hidden_sizes=(), vocab_size=2, out_features=2)
     assert [solution(x).tolist() for x in ([0, 1], [1, 1], [1, 0])] == [[1, 0], [1, 1], [0, 1]]
+
+
+def test_version_1_of_a_grown_network_opens_whole():
+    solution = el.load(FIXTURE.with_name("neat-v1.npz"))
+    logits = [solution(x) for x in ([0, 0], [0, 1], [1, 0], [1, 1])]
+    np.testing.assert_allclose(logits, [-4.028, 2.204, 2.903, -1.301], atol=1e-3)
+
+
+def test_version_1_of_an_archive_opens_whole():
+    elites = el.load_elites(FIXTURE.with_name("elites-v1.npz"))
+    np.testing.assert_allclose(elites.value, [0, 0.1973, 0.2134], atol=1e-4)
+    np.testing.assert_allclose(elites.behavior[:, 0], [0, 0.4253, -0.4543], atol=1e-4)
+    assert elites[2].params["x"][0] == elites.behavior[2, 0] and elites.hypervolume(1) == 1
+    with pytest.raises(ValueError, match="no elites"):
+        el.load_elites(FIXTURE)
