@@ -13,7 +13,7 @@ def solved(label, results):
     """Print how many runs met their target and at what cost, and return both."""
     spent = [run.evaluations for run in results if run.stop_reason == "target"]
     overall = np.mean([run.evaluations for run in results])
-    costs = f"; those take a mean of {np.mean(spent):,.0f}, {spread(spent)}" if spent else ""
+    costs = f", in a mean of {np.mean(spent):,.0f}, {spread(spent, ',.0f')}" if spent else ""
     print(f"  {label}: {len(spent)} of {len(results)} solved{costs}; all runs: {overall:,.0f}")
     return len(spent), overall
 

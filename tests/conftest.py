@@ -33,7 +33,7 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(items):
     """Start with the longest files, so that no worker is left alone with one at the end."""
-    longest = {"contract", "docs", "environments", "low_rank_es", "recipes"}
+    longest = {"contract", "docs", "environments", "low_rank_es", "neat", "recipes"}
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in longest)
 
 

@@ -21,7 +21,9 @@ _MAX_SLICES = 10**6
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Elites:
-    """The members of an archive or a front; `elites[i]` is a `Solution`.
+    """The members of an archive or a front.
+
+    `elites[i]` is a `Solution`, and a slice, a mask or a list of indices gives `Elites`.
 
     Attributes:
         params: their params, stacked along a leading axis.
@@ -49,9 +51,14 @@ class Elites:
     def __len__(self) -> int:
         return len(self.value)
 
-    def __getitem__(self, i: int) -> Solution:
-        i = range(len(self))[i]  # JAX would clamp an index that is out of range.
-        return dataclasses.replace(self._stacked, params=jax.tree.map(lambda x: x[i], self.params))
+    def __getitem__(self, index: Any) -> Any:
+        rows = np.arange(len(self))[index]  # JAX would clamp an index that is out of range.
+        params = jax.tree.map(lambda x: x[rows], self.params)
+        stacked = dataclasses.replace(self._stacked, params=params)
+        if rows.ndim == 0:
+            return stacked
+        behavior = None if self.behavior is None else self.behavior[rows]
+        return Elites(params, self.value[rows], behavior, stacked, self._signs)
 
     def __repr__(self) -> str:
         behavior = None if self.behavior is None else self.behavior.shape

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from evojax_lab.core import tables
 from evojax_lab.core.problem import Stats
 from evojax_lab.core.strategy import State, Strategy
 from evojax_lab.engine.elites import Elites
@@ -79,6 +80,9 @@ def given_members(task: Task, given: Any, name: str) -> tuple[np.ndarray, Stats]
     if isinstance(given, Solution):
         given = [given]
     if isinstance(given, list | tuple) and given and all(isinstance(x, Solution) for x in given):
+        if tables.are_in(task.layout):  # Tables for other inputs and outputs can be as long.
+            for solution in given:
+                solution._require_fit(task.problem._policy)
         return np.concatenate([task.genomes(x.params, name) for x in given]), given[0].stats
     return task.genomes(given, name), None
 

@@ -115,8 +115,10 @@ def _heat(
     elif size <= 2:
         by_cell = np.full(len(cells.fitness), np.nan)
         by_cell[cell] = value
-        unit: Any = (np.indices((_PIXELS,) * size).reshape(size, -1).T + 0.5) / _PIXELS
-        image = by_cell[tiling._cell(cells.layout, unit)].reshape((_PIXELS,) * size)
+        unit = (np.indices((_PIXELS,) * size).reshape(size, -1).T + 0.5) / _PIXELS
+        low, high = cells.range
+        pixels = locate(tiling, cells, low + (high - low) * unit)
+        image = by_cell[np.asarray(pixels)].reshape((_PIXELS,) * size)
         image = image.transpose(shown)
     else:
         return None

@@ -110,6 +110,11 @@ class HostProblem(Problem):
         return Evaluation(np.array(values), np.array(behaviors) if self.behavior_size else None)  # type: ignore[arg-type]
 
     def _read(self, output: Any, params: Params) -> tuple[np.ndarray, np.ndarray | None]:
+        if isinstance(output, float | np.floating) and not np.isfinite(output):
+            # One NaN fails a member, however many numbers a success has.
+            return np.full(self._value_shape, output, float), np.full(
+                self.behavior_size or 0, np.nan
+            )
         if not self.behavior_size:
             return _numbers("value", output, self._value_shape, params), None
         if not isinstance(output, tuple | list) or len(output) < 2:

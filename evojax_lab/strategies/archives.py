@@ -17,6 +17,7 @@ from evojax_lab.strategies.operators.neighbors import nearest
 _DEFAULT_CELLS = 1024
 _MAX_CELLS = 2**30
 _MAX_CENTROIDS = 2**16
+_MAX_LLOYD_AXES = 8  # Over more, it would only pull the centres away from the walls.
 
 
 class Archive(Node, abc.ABC):
@@ -51,8 +52,8 @@ class Archive(Node, abc.ABC):
         """Return the number of cells for behaviours of that size, and what `_cell` needs."""
 
     @abc.abstractmethod
-    def _cell(self, layout: Any, unit: Array) -> Array:
-        """Return the cell `[n]` of each point `[n, b]` of the unit cube."""
+    def _cell(self, layout: Any, unit: Array, varies: Array) -> Array:
+        """Return the cell `[n]` of each point `[n, b]` of the unit cube, given which axes vary."""
 
     def _box(self, size: int) -> Array:
         """Return the bounds as `[2, size]`."""
@@ -72,7 +73,7 @@ class GridArchive(Archive):
         shape: the cells along each axis of the behaviour, or one number for all axes. By default,
             as many as give at most 1,024 cells, but at least two.
         bounds: `(lower, upper)`, each a number or one for each axis. Behaviours beyond them fall in
-            the outermost cells. By default the range grows to hold all that is seen.
+            the outermost cells. By default the range grows with the search.
     """
 
     shape: int | tuple[int, ...] | None = None
@@ -101,7 +102,7 @@ class GridArchive(Archive):
             )
         return count, None
 
-    def _cell(self, layout: None, unit: Array) -> Array:
+    def _cell(self, layout: None, unit: Array, varies: Array) -> Array:
         shape = self._shape(unit.shape[1])
         places = (unit * jnp.array(shape, unit.dtype)).astype(jnp.int32)
         return jnp.ravel_multi_index(tuple(places.T), shape, mode="clip").astype(jnp.int32)
@@ -126,8 +127,9 @@ class CVTArchive(Archive):
     def _layout(self, size: int) -> tuple[int, Array]:
         return self.num_cells, jnp.asarray(_centroids(self.num_cells, size))
 
-    def _cell(self, layout: Array, unit: Array) -> Array:
-        return nearest(unit.astype(layout.dtype), layout)
+    def _cell(self, layout: Array, unit: Array, varies: Array) -> Array:
+        # Constant axes would hand every point to the one centre that lies nearest on them.
+        return nearest(unit.astype(layout.dtype) * varies, layout * varies)
 
 
 @functools.lru_cache(maxsize=8)
@@ -135,11 +137,13 @@ def _centroids(count: int, size: int) -> np.ndarray:
     """Spread points evenly through the unit cube, by Lloyd's algorithm."""
     from scipy.spatial import KDTree  # A slow import, which few need.
 
-    samples = np.random.default_rng(0).random((max(16 * count, 4096), size), np.float32)
+    rng = np.random.default_rng(0)
+    if size > _MAX_LLOYD_AXES:
+        return rng.random((count, size), np.float32)
+    samples = rng.random((max(16 * count, 4096), size), np.float32)
     centroids = samples[:count]
     for _ in range(12):
-        # In many dimensions an exact search would visit the whole tree.
-        _, cell = KDTree(centroids).query(samples, eps=max(size - 4, 0) / 2)
+        _, cell = KDTree(centroids).query(samples)
         sums = np.stack([np.bincount(cell, axis, count) for axis in samples.T], axis=1)
         members = np.bincount(cell, minlength=count)[:, None]
         centroids = np.where(members > 0, sums / np.maximum(members, 1), centroids)

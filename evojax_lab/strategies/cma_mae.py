@@ -10,22 +10,23 @@ from jax import Array, lax
 from evojax_lab.core import checks
 from evojax_lab.core.node import keep_if
 from evojax_lab.core.space import Space
-from evojax_lab.core.strategy import Scores, no_score
+from evojax_lab.core.strategy import Scores
 from evojax_lab.strategies import cma_es
 from evojax_lab.strategies.adaptive import AdaptiveState
 from evojax_lab.strategies.cma import CMA
-from evojax_lab.strategies.quality_diversity import QDState, QualityDiversity
+from evojax_lab.strategies.quality_diversity import QDState, QualityDiversity, low_end
 from evojax_lab.strategies.sep_cma_es import SepCMAES
 
 _EMITTER_SIZE = 36
+_SURVEYED = 64  # elites
 
 
 class Search(NamedTuple):
     emitters: AdaptiveState  # stacked
     fresh: AdaptiveState  # an emitter before its first generation
+    samples: Array  # [emitters, members, dim], as they drew them, before any mirroring
     is_spent: Array  # [emitters]
     threshold: Array  # [cells]; the lowest float until a cell is visited
-    floor: Array  # the threshold of such a cell
 
 
 class CMAMAE(QualityDiversity):
@@ -42,7 +43,7 @@ class CMAMAE(QualityDiversity):
         learning_rate: how far a visit moves a threshold. At 0 the emitters only optimise; at 1
             they leave a cell at once, as in CMA-ME.
         min_fitness: where thresholds start, and the zero of the QD score as in `MAPElites`. By
-            default an empty cell's threshold is the lowest fitness seen.
+            default no threshold is below the low end of the elites' fitness.
         separable: whether the emitters are `SepCMAES`, whose memory is linear in the dimension.
     """
 
@@ -73,8 +74,8 @@ class CMAMAE(QualityDiversity):
         one = Space(space.x0, lower=space.lower, upper=space.upper)
         fresh = self._emitter().init(key, one)
         emitters = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), fresh)
-        floor = -no_score() if self.min_fitness is None else state.min_fitness
-        search = Search(emitters, fresh, jnp.ones(count, bool), state.cells.fitness, floor)
+        samples = state.starts[0].reshape(count, -1, space.dim)
+        search = Search(emitters, fresh, samples, jnp.ones(count, bool), state.cells.fitness)
         return state._replace(search=search)
 
     def ask(self, state: QDState) -> tuple[Array, QDState]:
@@ -84,15 +85,16 @@ class CMAMAE(QualityDiversity):
             lambda x: x.is_spent.any(), lambda x: self._restart(restart_key, state, x), state.search
         )
         children, emitters = jax.vmap(self._emitter().ask)(search.emitters)
-        state = state._replace(key=key, search=search._replace(emitters=emitters))
+        state = state._replace(key=key, search=search._replace(emitters=emitters, samples=children))
         return self._next(state, children.reshape(self.pop_size, -1))
 
     def tell(self, state: QDState, population: Array, scores: Scores) -> QDState:
         told, cell, fitness = self._archived(state, population, scores)
         search, emitter = state.search, self._emitter()
-        floor, threshold = search.floor, search.threshold
+        floor, threshold = state.min_fitness, search.threshold
         if self.min_fitness is None:
-            floor = jnp.min(fitness, where=jnp.isfinite(fitness), initial=floor)
+            some = (jnp.arange(_SURVEYED) / _SURVEYED * told.cells.size).astype(jnp.int32)
+            floor = low_end(told.cells.fitness[told.cells.filled[some]])
         if self._archive(told.cells.range.shape[1]).bounds is None:
             has_grown = jnp.any(told.cells.range != state.cells.range)
             threshold = jnp.where(has_grown, jnp.finfo(threshold.dtype).min, threshold)
@@ -109,14 +111,14 @@ class CMAMAE(QualityDiversity):
         threshold = threshold.at[visited].set(raised, mode="drop")
 
         gain = gain.reshape(self._count(), -1)
-        shares = population.reshape(*gain.shape, -1)
-        emitters = jax.vmap(emitter.tell)(search.emitters, shares, Scores(gain))
+        emitters = jax.vmap(emitter.tell)(search.emitters, search.samples, Scores(gain))
         is_flat = gain.max(axis=1) == gain.min(axis=1)
         # The starting members came from no emitter, so all begin anew from the elites among them.
         is_starting = state.generation <= len(state.starts)
         is_spent = is_starting | is_flat | jax.vmap(emitter.converged)(emitters)
         is_spent &= jnp.isfinite(gain).any()
-        return told._replace(search=Search(emitters, search.fresh, is_spent, threshold, floor))
+        search = search._replace(emitters=emitters, is_spent=is_spent, threshold=threshold)
+        return told._replace(search=search)
 
     def metrics(self, state: QDState) -> dict[str, Array]:
         return super().metrics(state) | {"sigma": state.search.emitters.sigma.mean()}

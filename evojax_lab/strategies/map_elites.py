@@ -21,13 +21,14 @@ class MAPElites(QualityDiversity):
     Attributes:
         pop_size: members in a generation.
         archive: a `GridArchive` or a `CVTArchive`. By default, about a thousand cells over
-            whatever range the behaviours turn out to have.
+            a range that grows with the behaviours.
         variation: `"gaussian"` adds noise to an elite. `"iso_line"` first moves it along the line
             to another (Vassiliades and Mouret 2018). A crossover function replaces that move.
         sigma: the scale of the noise; a number, or one for each parameter.
         line_sigma: the scale of the move, as a share of the distance to the other elite.
         min_fitness: the fitness at which an elite adds nothing to the QD score; when minimising,
-            minus the worst value of interest. By default 0, or the first generation's lowest.
+            minus the worst value of interest. By default 0, or the low end of the first
+            generation's if that is negative.
         initializer: as in `GA`.
     """
 

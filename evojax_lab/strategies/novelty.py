@@ -20,6 +20,7 @@ from evojax_lab.core.strategy import (
     no_score,
 )
 from evojax_lab.strategies.operators import centered_ranks, novelty
+from evojax_lab.strategies.quality_diversity import QualityDiversity
 
 _RAISE, _LOWER = 1.2, 0.95  # the threshold's factors
 
@@ -92,8 +93,12 @@ class NoveltySearch(Strategy):
             weight_step=checks.real("weight_step", self.weight_step, above=0, maximum=1),
             patience=checks.count("patience", self.patience, maximum=2**30),
         )
-        if self.fitness_weight is not None or self.adaptive:
-            weight = 1 if self.fitness_weight is None else self.fitness_weight
+        if isinstance(self.inner, QualityDiversity):
+            raise ValueError(
+                f"{type(self.inner).__name__} seeks diversity by itself, and would fill its "
+                "archive with novelty in place of fitness. Use it alone."
+            )
+        if (weight := self.fitness_weight) is not None:
             self._set(fitness_weight=checks.real("fitness_weight", weight, minimum=0, maximum=1))
         if self.admission == "threshold" and not self.archive_capacity:
             raise ValueError("admission='threshold' needs an archive. Give an archive_capacity.")
@@ -111,7 +116,9 @@ class NoveltySearch(Strategy):
             behavior = jnp.zeros((self.archive_capacity, space.behavior_size), dtype)
             archive = Archive(behavior, zero, zero, jnp.asarray(self.archive_threshold, dtype))
         inner = self.inner.init(inner_key, space)
-        weight = jnp.asarray(0 if self.fitness_weight is None else self.fitness_weight, dtype)
+        weight = jnp.asarray(
+            self.adaptive if self.fitness_weight is None else self.fitness_weight, dtype
+        )
         return NoveltyState(
             key, inner, archive, space.x0, no_score(), jnp.zeros((), dtype), weight, zero
         )
@@ -128,7 +135,7 @@ class NoveltySearch(Strategy):
             novelties,
             state.fitness_weight,
         )
-        if self.fitness_weight is not None:
+        if self.fitness_weight is not None or self.adaptive:
             blend = w * centered_ranks(fitness) + (1 - w) * centered_ranks(novelties)
             merit = jnp.where(is_usable, blend, -jnp.inf)
         inner = self.inner.tell(state.inner, population, scores._replace(fitness=merit))

@@ -15,6 +15,7 @@ from evojax_lab.strategies.operators import sigma as step_size
 from evojax_lab.strategies.operators.start import INITIALIZERS, first_population
 
 _MAX_GRID_AXES = 4  # A default grid over more would have under four cells on each.
+_FENCE = 10  # times as far below the best fitness as the upper quartile, and it is an outlier
 _MARGIN = 0.25  # of a range's width, added to a side that it has outgrown
 
 
@@ -83,6 +84,8 @@ class QualityDiversity(Strategy):
         return genome[rows], Scores(fitness[rows], behavior[rows])
 
     def _warnings(self) -> dict[str, str]:
+        if self.archive is None or self.archive.bounds is None:
+            return {}  # Only members that are worth nothing lie beyond a range that grows.
         return {
             "out_of_range": "Some behaviours were beyond the archive's bounds. They compete in the "
             "outermost cells, and are counted in history['out_of_range']. Widen the bounds to tell "
@@ -123,6 +126,8 @@ class QualityDiversity(Strategy):
         """Return the `children`, or else starting members while there are any left."""
         is_starting = state.generation < len(state.starts)
         population = lax.cond(is_starting, lambda: state.starts[state.generation], lambda: children)
+        # Differences between mirror images would mean nothing, so all rows lie in the box.
+        population = bounds.mirror(population, *state.box)
         return population, state._replace(generation=state.generation + 1)
 
     def _draw(self, key: Array, state: QDState, shape: tuple[int, ...]) -> Array:
@@ -140,16 +145,17 @@ class QualityDiversity(Strategy):
         behavior = jnp.where(is_usable[:, None], behavior, cells.range[0])
         floor = state.min_fitness
         if self.min_fitness is None:
-            worst = jnp.min(fitness, where=is_usable, initial=0)
-            floor = jnp.where(cells.size == 0, worst, floor)
+            is_first = (cells.size == 0) & is_usable.any()
+            floor = lax.cond(is_first, lambda: jnp.minimum(low_end(fitness), 0), lambda: floor)
 
         archive = self._archive(behavior.shape[1])
         if archive.bounds is None:
-            cells = _widened(archive, cells, behavior, is_usable)
+            # A range that followed ever worse members outwards would fold the good into one cell.
+            counts = is_usable & ((fitness >= floor) | (cells.size == 0))
+            cells = _widened(archive, cells, behavior, counts)
         is_outside = ((behavior < cells.range[0]) | (behavior > cells.range[1])).any(axis=1)
         cell = locate(archive, cells, behavior)
-        # Differences between mirror images would mean nothing, so elites lie in the box.
-        cells = _insert(cells, cell, bounds.mirror(population, *state.box), fitness, behavior)
+        cells = _insert(cells, cell, population, fitness, behavior)
         outside = jnp.where(is_usable.any(), is_outside.sum(dtype=jnp.int32), 0)
         return state._replace(cells=cells, min_fitness=floor, out_of_range=outside), cell, fitness
 
@@ -160,8 +166,17 @@ class QualityDiversity(Strategy):
 def locate(archive: Archive, cells: Cells, behavior: Array) -> Array:
     """Return the cell `[n]` of each of `behavior` `[n, b]`."""
     lower, upper = cells.range / 16  # So that any span, and its reciprocal, is in range.
-    unit = (behavior / 16 - lower) / jnp.where(upper > lower, upper - lower, 1)
-    return archive._cell(cells.layout, jnp.clip(unit, 0, 1))
+    varies = upper > lower
+    unit = (behavior / 16 - lower) / jnp.where(varies, upper - lower, 1)
+    return archive._cell(cells.layout, jnp.where(varies, jnp.clip(unit, 0, 1), 0.5), varies)
+
+
+def low_end(fitness: Array) -> Array:
+    """Return the lowest of the finite `fitness`, but for outliers such as a problem's penalties."""
+    ordered, count = -jnp.sort(-fitness), jnp.isfinite(fitness).sum()
+    best, quartile, worst = ordered[0], ordered[count // 4], ordered[count - 1]
+    fence = best - _FENCE * (best - quartile)
+    return jnp.where(quartile < best, jnp.maximum(fence, worst), worst)
 
 
 def _insert(cells: Cells, cell: Array, genome: Array, fitness: Array, behavior: Array) -> Cells:

@@ -275,6 +275,10 @@ def test_under_novelty_in_an_environment_and_through_a_file(tmp_path):
     assert agent.network == problem.network
     assert_same(agent.params, result.solution.params)
     assert {agent([0, 0, x, x]) for x in (-1, 1)} == {0, 1}
+    with pytest.raises(ValueError, match=r"'max_hidden': 2.*solution.network"):
+        el.evolve(
+            NEAT, el.GymnaxProblem("CartPole-v1", el.NEATNetwork()), generations=1, init=agent
+        )
 
 
 def test_the_drawing_has_each_node_and_connection(tmp_path):

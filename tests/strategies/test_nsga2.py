@@ -117,6 +117,15 @@ def test_a_noisy_host_problem_gets_a_fresh_mean():
     assert el.evaluate(problem, result, repeats=3).shape == (3, 2) and 0.7 < x < 1.3
 
 
+def test_one_nan_fails_a_member_of_a_host_problem():
+    def fn(x):
+        return np.nan if x < 0 else ([x, x], [x])
+
+    problem = el.HostProblem(fn, 0, direction=("minimize", "maximize"), behavior_size=1)
+    scores = el.Evaluator(problem)(KEY, [[-1], [2]])
+    assert scores.fitness.tolist() == [[-np.inf, -np.inf], [-2, 2]] and scores.behavior[1] == 2
+
+
 @pytest.mark.parametrize("m", [2, 3, 4])
 def test_hypervolume_is_pymoos(m, tmp_path):
     value, signs = gaussian(25, m).round(1), np.resize([-1, 1], m)

@@ -107,6 +107,8 @@ def test_cvt_cells_are_even_and_hold_their_nearest_points():
 
 def test_a_range_without_bounds_grows_and_keeps_the_best():
     scores = [(f, b * 3**i + 1e3) for i, (f, b) in enumerate(random_scores(5, 21))]
+    for fitness, _ in scores:
+        fitness += 20
     scores[0][0][0] = 50
     state, asked = told(GROWING, *scores)
     seen, (low, high) = np.concatenate([b for _, b in scores]), np.asarray(state.cells.range)
@@ -161,6 +163,45 @@ def test_behaviors_beyond_the_bounds_warn_once_and_the_heat_map_shows_the_cells(
     np.testing.assert_array_equal(dots.get_offsets()[-1], result.elites.behavior[0])
 
 
+def test_a_range_does_not_follow_worthless_members_outwards():
+    result = el.evolve(GROWING, Landscape(), generations=1000)
+    assert np.abs(result.state.cells.range).max() < 10 and result.value < 0.5
+    assert result.history["out_of_range"].any()
+
+
+def test_a_penalty_sets_neither_the_zero_of_the_score_nor_the_thresholds():
+    strategy, (first, (fitness, behavior)) = MAE.replace(min_fitness=None), random_scores(2)
+    first[0][:12], first[1][:12] = -1e10, 9
+    state, _ = told(strategy, first, (fitness, behavior))
+    visited = np.asarray(state.search.threshold)[np.asarray(state.search.threshold) > -1e30]
+    assert -100 < state.min_fitness < 0 and len(visited) > 9 and visited.min() > -100
+
+
+def test_constant_axes_do_not_fold_a_cvt():
+    strategy, behavior = el.MAPElites(pop_size=500), np.ones((500, 50), np.float32)
+    behavior[:, :3] = np.random.default_rng(0).random((500, 3))
+    state = jax.jit(el.MAPElites.init)(strategy, KEY, el.Space(np.zeros(2), behavior_size=50))
+    population, state = strategy.ask(state)
+    assert strategy.tell(state, population, el.Scores(np.zeros(500), behavior)).cells.size > 200
+
+
+@pytest.mark.parametrize("strategy", [MAP, MAE], ids=["map_elites", "cma_mae"])
+def test_rows_lie_inside_the_bounds(strategy):
+    state, _ = told(strategy, *random_scores(1))
+    box = np.full(DIM, -0.05, np.float32), np.full(DIM, 0.05, np.float32)
+    assert np.abs(strategy.ask(state._replace(box=box))[0]).max() <= box[1][0]
+
+
+def test_the_heat_map_of_a_cvt_shows_each_elite_where_it_is(tmp_path):
+    strategy = el.CMAMAE(pop_size=21, archive=el.CVTArchive(num_cells=32))
+    result = el.evolve(strategy, Landscape(), generations=5)
+    image = el.plot.archive(result, tmp_path / "map.png", axes=(1, 0)).axes[0].images[0]
+    (low, high), best = np.asarray(result.state.cells.range), result.elites[:3]
+    pixels = ((best.behavior - low) / (high - low) * 256).astype(int)
+    np.testing.assert_array_equal(image.get_array()[tuple(pixels.T)], best.value)
+    np.testing.assert_array_equal(best[[2]][0].params, result.elites[2].params)
+
+
 def test_lucky_elites_are_reevaluated():
     def noisy(x, key):
         return x[0] + jax.random.normal(jax.random.fold_in(key, x[1].view(jnp.int32)))
@@ -197,6 +238,7 @@ def test_emitters_and_their_memory():
         (lambda: start(MAP.replace(archive=el.GridArchive(shape=(3,)))), "behaviours have 2"),
         (lambda: start(MAP.replace(archive=el.GridArchive(bounds=([0] * 3, 1)))), "3 axes"),
         (lambda: start(MAP.replace(archive=el.GridArchive(shape=10**6))), "CVTArchive"),
+        (lambda: el.NoveltySearch(MAP), "Use it alone"),
         (lambda: MAP.init(KEY, np.zeros(3)), "behavior="),
         (lambda: MAE.init(KEY, np.zeros(3)), "behavior="),
         (lambda: told(MAP, (np.zeros(POP), np.zeros((POP, 3)))), rf"\({POP}, 2\), got"),

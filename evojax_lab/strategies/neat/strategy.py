@@ -201,8 +201,8 @@ class NEAT(Strategy):
     def _warnings(self) -> dict[str, str]:
         said = {
             "full_tables": "Some networks could not grow, as their tables are full. They stay as "
-            "they were, and are counted in history['full_tables']. For larger networks, raise "
-            "NEATNetwork's max_hidden or max_connections.",
+            "they were, and are counted in history['full_tables']. For larger networks, start "
+            "again with a higher max_hidden or max_connections.",
             "full_species": "Some members fit no species, and there is no room for more. They join "
             "the nearest, and are counted in history['full_species']. Raise max_species or "
             "compatibility_threshold.",
