@@ -4,6 +4,7 @@ import re
 import nbclient
 import nbformat
 import pytest
+from matplotlib import pyplot
 
 ROOT = pathlib.Path(__file__).parents[1]
 
@@ -15,7 +16,9 @@ ROOT = pathlib.Path(__file__).parents[1]
         *("novelty", "archives", "objectives", "neat"),
     ],
 )
-def test_the_manuals_code_runs_and_its_assertions_hold(page):
+def test_the_manuals_code_runs_and_its_assertions_hold(page, request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    request.addfinalizer(lambda: pyplot.close("all"))
     blocks = re.findall(
         r"```python\n(.*?)```", (ROOT / "docs" / f"{page}.md").read_text("utf-8"), re.DOTALL
     )
