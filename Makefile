@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test bench reproduce
+.PHONY: demo test bench reproduce gpu
 
 demo: $(VENV)/.base
 	$(BIN)/evojax-lab run cartpole --out runs
@@ -19,6 +19,11 @@ bench: $(VENV)/.bench
 reproduce: $(VENV)/.bench
 	$(BIN)/python benchmarks/reproduce.py $(ONLY)
 
+gpu: $(VENV)/.dev $(VENV)/.bench $(VENV)/.cuda
+	$(BIN)/python -c "import jax; print(jax.devices('gpu'))"
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/python benchmarks/speed.py $(or $(ONLY),full-65k random full low-rank million openes sweep)
+
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
@@ -26,6 +31,6 @@ $(VENV)/.base: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
-$(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(BIN)/pip
+$(VENV)/.dev $(VENV)/.bench $(VENV)/.cuda: $(VENV)/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[$*]"
 	@touch $@

@@ -8,6 +8,7 @@ import time
 
 import diversity_speed
 import jax
+import lasting
 import networks
 import strategies
 import workloads
@@ -15,9 +16,11 @@ import workloads
 import evojax_lab as el
 
 SECONDS = 3  # of repeated calls, after the first
-WORKLOADS = (
-    workloads.WORKLOADS | strategies.WORKLOADS | networks.WORKLOADS | diversity_speed.WORKLOADS
-)
+WORKLOADS = {
+    name: workload
+    for module in (workloads, strategies, networks, diversity_speed, lasting)
+    for name, workload in module.WORKLOADS.items()
+}
 
 
 def measure(name, library, seed):

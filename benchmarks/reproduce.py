@@ -14,6 +14,8 @@ import diversity
 import functions
 import gymnasium
 import jax
+import kills
+import lasting
 import neuroevolution
 import numpy as np
 import typer
@@ -105,6 +107,9 @@ CHECKS = {
     "pycma": functions.beside_pycma,
     "bbob": bbob.compare,
     "choosing": choosing.table,
+    "kills": kills.check,
+    "checkpoint-cost": lasting.checkpoint_cost,
+    "memory": lasting.memory_growth,
 }
 
 

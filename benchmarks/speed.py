@@ -32,6 +32,8 @@ LABELS = {
     "pymoo": "pymoo",
     "neat": "neat-python",
     "neat-pool": "neat-python, a worker for each core",
+    "singles": "evojax_lab, one run after another",
+    "one-device": "evojax_lab, on one device",
 }
 EVOSAX, PYCMA = ["ours", "evosax", "sharded"], ["ours", "evosax", "pycma", "pycma-serial"]
 COMPARED = {
@@ -53,6 +55,9 @@ COMPARED = {
     "nsga2-1000": ("The same, 1,000 members", ["ours", "pymoo"]),
     "neat": ("NEAT on CartPole, for each step", ["ours", "neat", "neat-pool"]),
     "neighbors": ("Novelty of 4,096 against 65,536", ["ours"]),
+    "sweep": ("32 seeds of regression", ["ours", "singles"]),
+    "devices": ("Score 1,024 full-length episodes", ["ours", "one-device"]),
+    "full-65k": ("Score 65,536 full-length episodes", EVOSAX),
 }
 PACKAGES = "jax", "gymnax", "evosax", "cma", "ribs", "qdax", "pymoo", "neat-python"
 SCALING = {"": "1,024", "-10k": "10,240", "-100k": "102,400"}
@@ -132,7 +137,10 @@ def main(names: Annotated[list[str] | None, typer.Argument()] = None, rounds: in
         raise typer.BadParameter(f"{sorted(unknown)}; choose from {list(TABLES)}")
     console = Console(width=150)
     packages = ", ".join(f"{name} {version(name)}" for name in PACKAGES)
-    machine = f"{os.cpu_count()} cores, {platform.machine()}"
+    # This process must not start JAX, which would take the GPU's memory.
+    ask = [sys.executable, "-c", "import jax; print(jax.devices()[0].device_kind)"]
+    kind = subprocess.check_output(ask, text=True).strip()
+    machine = f"On {kind}, with {os.cpu_count()} cores, {platform.machine()}"
     console.print(f"{machine}, Python {platform.python_version()}, {packages}")
     for name in names or TABLES:
         console.print(TABLES[name](rounds))

@@ -41,9 +41,9 @@ def sphere(x):
     return jnp.sum((x - 1) ** 2)
 
 
-def sharding(axis):
+def sharding(axis, devices=None):
     """Split rows over the devices if `axis` is "members"; with None, give each device all."""
-    mesh = jax.sharding.Mesh(jax.devices(), ("members",))
+    mesh = jax.sharding.Mesh(jax.devices()[:devices], ("members",))
     return NamedSharding(mesh, PartitionSpec(axis) if axis else PartitionSpec())
 
 
@@ -82,10 +82,10 @@ def score(library, *, members, balanced):
     return scoring(library, problem, lambda: evosax_cartpole()[1], weights)
 
 
-def scoring(library, problem, peer, weights):
+def scoring(library, problem, peer, weights, devices=None):
     """Score `weights` on our `problem`, or on the fitness function that `peer()` builds."""
     if library == "ours":
-        evaluator = el.Evaluator(problem)
+        evaluator = el.Evaluator(problem, devices=devices)
         population = np.concatenate([x.reshape(len(x), -1) for x in jax.tree.leaves(weights)], 1)
 
         def fitness(key, population):
@@ -94,8 +94,9 @@ def scoring(library, problem, peer, weights):
         fitness = jax.jit(over_devices(peer()) if library == "sharded" else peer())
         population = weights
     # Inputs already lie where each library wants them, as they do in a running loop.
-    population = jax.device_put(population, sharding("members" if library == "sharded" else None))
-    keys = jax.device_put(episode_keys(), sharding(None))
+    axis = "members" if library == "sharded" else None
+    population = jax.device_put(population, sharding(axis, devices))
+    keys = jax.device_put(episode_keys(), sharding(None, devices))
     return lambda: np.mean([np.asarray(fitness(key, population)) for key in keys])
 
 
@@ -172,6 +173,7 @@ WORKLOADS = {
     "openes": (open_es, ES_GENERATIONS),
     "random-10k": (partial(score, members=10_240, balanced=False), 8),
     "full-10k": (partial(score, members=10_240, balanced=True), 8),
+    "full-65k": (partial(score, members=65_536, balanced=True), 8),
     "random-100k": (partial(score, members=102_400, balanced=False), 8),
     "full-100k": (partial(score, members=102_400, balanced=True), 8),
 }

@@ -21,6 +21,8 @@ from .engine.result import Result as Result
 from .engine.solution import Solution as Solution
 from .engine.solution import load as load
 from .engine.solution import load_history as load_history
+from .engine.sweep import sweep as sweep
+from .engine.sweep import tabulate as tabulate
 from .networks.cnn import CNN as CNN
 from .networks.mlp import MLP as MLP
 from .networks.neat import NEATNetwork as NEATNetwork

@@ -38,11 +38,14 @@ def info() -> None:
     """Show the versions, and the devices that a run uses."""
     import jax
 
+    from evojax_lab.core import devices
+
     el.use_all_cores()
     typer.echo(f"{'python':12}{platform.python_version()}")
     for name in ("evojax-lab", "jax", "jaxlib", "flax", "optax", "gymnax"):
         typer.echo(f"{name:12}{version(name)}")
-    typer.echo(f"{'devices':12}{jax.device_count()} x {jax.devices()[0].device_kind}")
+    typer.echo(f"{'devices':12}{devices.as_text(jax.devices())}")
+    devices.warn_of_idle_gpu()
 
 
 @app.command()
@@ -52,6 +55,9 @@ def run(
     seeds: Annotated[int, typer.Option(min=1, help="How many seeds to run.")] = 1,
     out: Annotated[pathlib.Path, typer.Option(help="Where to write.")] = pathlib.Path("runs"),
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    checkpoint_dir: Annotated[
+        pathlib.Path | None, typer.Option(help="Save the runs here, and resume those that are.")
+    ] = None,
 ) -> None:
     """Run recipes, and write their solutions, histories and figures."""
     from evojax_lab.experiments.report import run_and_write
@@ -70,7 +76,14 @@ def run(
     results: dict[str, list[el.Result]] = {}
     rows = []
     for name, s in itertools.product(recipes, range(seed, seed + seeds)):
-        result, row = run_and_write(recipes[name], s, out / name / f"seed-{s}", draw=s == seed)
+        place = pathlib.Path(name, f"seed-{s}")
+        saved = checkpoint_dir and checkpoint_dir / place
+        try:
+            result, row = run_and_write(
+                recipes[name], s, out / place, draw=s == seed, checkpoint_dir=saved
+            )
+        except (OSError, ValueError) as error:
+            raise _refusal(str(error)) from error
         results.setdefault(name, []).append(result)
         rows.append({"recipe": name} | row)
         if result.stop_reason == "interrupted":
@@ -101,6 +114,7 @@ def _refusal(message: str) -> typer.Exit:
 
 
 def _notes(rows: list[dict[str, Any]], is_stochastic: bool) -> Iterator[str]:
+    yield f"ran on: {', '.join(dict.fromkeys(row['devices'] for row in rows))}"
     if is_stochastic:
         yield "value: the winner's mean on fresh episodes or batches, which did not choose it"
     if any("accuracy" in row["findings"] for row in rows):

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 from unittest import mock
 
@@ -11,6 +12,8 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 2)
 # Compiling is most of the tests' time. The recipes and the notebook run optimised.
 jax.config.update("jax_disable_most_optimizations", True)
+# Tracing is most of the rest, and the collector would walk JAX's growing caches again and again.
+gc.set_threshold(200_000, 50, 100)
 matplotlib.use("Agg")
 hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25)
 hypothesis.settings.load_profile("quick")

@@ -6,6 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import evojax_lab as el
+from evojax_lab.engine.evolve import begin
+from evojax_lab.engine.options import Options
+from evojax_lab.engine.run import Entry
 
 DIM = 10
 KEY = jax.random.key(0)
@@ -44,6 +47,12 @@ class Memory(nn.Module):
 
     def initialize_carry(self, rng, input_shape):
         return jnp.zeros(3)
+
+
+def new_run(strategy, problem, **changes):
+    """Return the engine's run, before its first generation."""
+    options = el.evolve.__kwdefaults__ | {"generations": 1} | changes
+    return begin(Entry(strategy, options.pop("seed"), {}), problem, Options(**options))
 
 
 def sphere(x):

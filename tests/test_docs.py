@@ -13,7 +13,7 @@ ROOT = pathlib.Path(__file__).parents[1]
     "page",
     [
         *("running", "strategies", "problems", "networks", "host", "choosing"),
-        *("novelty", "archives", "objectives", "neat"),
+        *("novelty", "archives", "objectives", "neat", "checkpoints", "sweeps", "devices"),
     ],
 )
 def test_the_manuals_code_runs_and_its_assertions_hold(page, request, tmp_path, monkeypatch):

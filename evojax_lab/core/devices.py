@@ -1,5 +1,6 @@
 """The devices that a run can use, and how much memory they have."""
 
+import glob
 import math
 import os
 import warnings
@@ -7,6 +8,10 @@ from typing import Any
 
 import jax
 import psutil
+
+from evojax_lab.core.errors import warn
+
+_NVIDIA_DEVICES = "/dev/nvidia[0-9]*"
 
 
 def use_all_cores() -> None:
@@ -26,6 +31,25 @@ def use_all_cores() -> None:
                 "making arrays or importing gymnax. In a notebook, restart the kernel first.",
                 stacklevel=2,
             )
+
+
+def as_text(devices: Any) -> str:
+    """Return words such as `8 x NVIDIA H100 in 2 processes`."""
+    processes = len({device.process_index for device in devices})
+    return f"{len(devices)} x {devices[0].device_kind}" + f" in {processes} processes" * (
+        processes > 1
+    )
+
+
+def warn_of_idle_gpu() -> None:
+    """Warn if JAX is on the CPU beside an NVIDIA GPU, unless the user has asked for that."""
+    platforms = jax.config.values["jax_platforms"]
+    is_chosen = platforms == "cpu" or os.getenv("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if jax.default_backend() == "cpu" and not is_chosen and glob.glob(_NVIDIA_DEVICES):
+        warn(
+            "This machine has an NVIDIA GPU, but JAX is on the CPU. To use the GPU, run "
+            '`pip install "jax[cuda12]"`. To stay on the CPU, set JAX_PLATFORMS=cpu.'
+        )
 
 
 def device_memory() -> int:

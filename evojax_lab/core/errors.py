@@ -1,5 +1,7 @@
-"""The error of a run that cannot go on."""
+"""The error of a run that cannot go on, and warnings."""
 
+import inspect
+import warnings
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -17,3 +19,11 @@ class EvolutionError(RuntimeError):
     def __init__(self, message: str, result: "Result | None" = None, params: Any = None) -> None:
         super().__init__(message)
         self.result, self.params = result, params
+
+
+def warn(message: str) -> None:
+    """Give a `RuntimeWarning` that points at the user's own line."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("evojax_lab."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RuntimeWarning, stacklevel=level)

@@ -30,46 +30,32 @@ def stream_key(seed: int, stream: Stream) -> np.ndarray:
     return np.random.SeedSequence(seed, spawn_key=(int(stream),)).generate_state(2)
 
 
+def stream_keys(seed: int) -> np.ndarray:
+    """Return those of all streams, `[streams, 2]`."""
+    return np.stack([stream_key(seed, stream) for stream in Stream])
+
+
 def as_key(data: Any) -> Array:
     """Turn `uint32[2]` into a key."""
     return jax.random.wrap_key_data(data, impl="threefry2x32")
 
 
-@partial(jax.jit, static_argnums=(1, 2))
-def normal(key: Array, shape: tuple[int, ...], dtype: Any = jnp.float32) -> Array:
+@partial(jax.jit, static_argnums=(1, 2, 3))
+def normal(key: Array, shape: tuple[int, ...], dtype: Any = jnp.float32, copies: int = 1) -> Array:
     """Draw standard normals by Box and Muller's method, at float32 resolution.
 
     Several times faster than `jax.random.normal` on a CPU, where that makes a pass over memory for
     every four rounds of its cipher. A draw depends on the key and its position alone, so each
     device makes its own rows, and gets the same numbers in any layout.
+    Each row comes `copies` times.
     """
-    u, v = _uniform_pair(key, shape)
+    u, v = _uniform_pair(key, shape, copies)
     radius, angle = jnp.sqrt(-2 * jnp.log(u)), math.pi * (v - 0.5)
     # The sine is its [5/4] Pade approximant, good to 4e-6 here. Ending on a division also keeps XLA
     # from drawing the numbers again in each operation that reads them.
     s = angle * angle
     numerator = angle * (1 + s * (-53 / 396 + s * (551 / 166320)))
     return (radius * numerator / (1 + s * (13 / 396 + s * (5 / 11088)))).astype(dtype)
-
-
-def mirrored_normal(key: Array, shape: tuple[int, int], dtype: Any = jnp.float32) -> Array:
-    """Draw rows in pairs `z, -z`, side by side so that a pair stays on one device.
-
-    An odd last row is zero.
-    """
-    rows, dim = shape
-    return paired(normal(key, (rows // 2, dim), dtype), jnp.array([[1], [-1]], dtype), rows)
-
-
-def paired(z: Array, scales: Array, rows: int) -> Array:
-    """Return each row of `z` times each of the two rows of `scales`, then zeros up to `rows`."""
-    return jnp.pad((z[:, None] * scales).reshape(-1, z.shape[1]), ((0, rows % 2), (0, 0)))
-
-
-def pairs(rows: Array) -> tuple[Array, Array]:
-    """Split rows in the order of `mirrored_normal` into those of `z` and those of `-z`."""
-    both = rows[: len(rows) // 2 * 2].reshape(-1, 2, *rows.shape[1:])
-    return both[:, 0], both[:, 1]
 
 
 @partial(jax.jit, static_argnums=1)
@@ -83,10 +69,10 @@ def index(key: Array, shape: tuple[int, ...], size: Any) -> Array:
     return (jnp.ceil(uniform(key, shape) * size) - 1).astype(jnp.int32)
 
 
-def _uniform_pair(key: Array, shape: tuple[int, ...]) -> list[Array]:
+def _uniform_pair(key: Array, shape: tuple[int, ...], copies: int = 1) -> list[Array]:
     grid = (math.prod(shape[:-1]), math.prod(shape[-1:]))
     row, column = (lax.broadcasted_iota(jnp.uint32, grid, axis) for axis in (0, 1))
-    words = _threefry(jax.random.key_data(key), row, column)
+    words = _threefry(jax.random.key_data(key), row if copies == 1 else row // copies, column)
     # Signed integers convert to floats in one instruction.
     whole = [(bits >> 1).astype(jnp.int32).astype(jnp.float32) for bits in words]
     return [((x + 0.5) * 2.0**-31).reshape(shape) for x in whole]

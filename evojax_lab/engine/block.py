@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from evojax_lab.core import rows
 from evojax_lab.core.node import Node
 from evojax_lab.core.problem import Stats
 from evojax_lab.core.random import Stream, as_key
@@ -71,17 +72,18 @@ def restart(
 
 
 def advance(
-    setup: Setup, carry: Carry, stop: Array, stream: Array, must_validate: Array
+    setup: Setup, carry: Carry, orders: Array, length: int = MAX_BLOCK
 ) -> tuple[Carry, Log]:
-    """Run until generation `stop`, or until the run must end; log each generation from row 0.
+    """Follow the `orders`, `[stop, stream, must_validate]`; log each generation from row 0.
 
+    It runs until generation `stop`, at most `length` away, or until the run must end.
     Validation falls on multiples of `validate_every`, wherever blocks begin and end. With
     `must_validate` it happens at once, on `stream`, so the end of a run needs no other program.
     """
-    first = carry.generation
+    first, (stop, stream, must_validate) = carry.generation, orders
     generation = jax.jit(_generation)  # Its trace gives the log's types, and then serves the loop.
     entry = jax.eval_shape(generation, setup, carry)[1]
-    log = jax.tree.map(lambda x: jnp.zeros((MAX_BLOCK, *x.shape), x.dtype), entry)
+    log = jax.tree.map(lambda x: jnp.zeros((length, *x.shape), x.dtype), entry)
 
     def goes_on(carry: Carry) -> Array:
         is_failing = carry.failed_in_a_row >= MAX_FAILED
@@ -94,7 +96,7 @@ def advance(
     def search(carry: Carry, log: Log) -> tuple[Carry, Log]:
         row = carry.generation - first
         carry, entry = generation(setup, carry)
-        return carry, jax.tree.map(lambda rows, x: rows.at[row].set(x), log, entry)
+        return carry, jax.tree.map(lambda column, x: column.at[row].set(x), log, entry)
 
     def leg(loop: tuple[Carry, Log, Array]) -> tuple[Carry, Log, Array]:
         carry, log, is_forced = loop
@@ -109,8 +111,12 @@ def advance(
         )
         return carry._replace(contest=contest), log, jnp.array(False)
 
-    carry, log, _ = lax.while_loop(lambda x: goes_on(x[0]) | x[2], leg, (carry, log, must_validate))
-    return carry, log
+    loop = carry, log, must_validate != 0
+    return lax.while_loop(lambda x: goes_on(x[0]) | x[2], leg, loop)[:2]
+
+
+def pop_size(strategy: Strategy, state: State) -> int:
+    return len(jax.eval_shape(type(strategy).ask, strategy, state)[0])
 
 
 def is_at_target(fitness: Any, failures: Any, target: Any) -> Array:
@@ -120,7 +126,8 @@ def is_at_target(fitness: Any, failures: Any, target: Any) -> Array:
 
 def propose(setup: Setup, carry: Carry) -> Proposal:
     """The half of a generation that comes before scoring."""
-    population, state = setup.strategy.ask(carry.state)
+    with rows.spread_over(setup.task.mesh):
+        population, state = setup.strategy.ask(carry.state)
     proposal = Proposal(placement.place_rows(population, setup.task.mesh), state)
     shape = jax.eval_shape(Proposal.genomes, proposal, setup.strategy).shape
     if shape[1:] != (setup.task.layout.dim,):
@@ -149,7 +156,8 @@ def absorb(
         contest, best = _enter(setup, carry, proposal, scores.fitness)
         mean, successes = winner.finite_mean(scores.fitness)
 
-    state = strategy.tell(state, population, scores)
+    with rows.spread_over(task.mesh):
+        state = strategy.tell(state, population, scores)
     entry = strategy.metrics(state) | {
         "best": task.flip(jnp.where(successes > 0, best, jnp.nan)),
         "mean": task.flip(mean),
@@ -170,11 +178,12 @@ def _enter(
 ) -> tuple[winner.Contest, Array]:
     """Return the contest with a generation's best members in it, and the highest fitness."""
     task = setup.task
-    rows = winner.top(fitness, min(winner.num_entrants(carry.contest), len(fitness)))
-    fittest = Proposal(placement.take_rows(proposal.population, rows, task.mesh), proposal.state)
+    top = winner.top(fitness, min(winner.num_entrants(carry.contest), len(fitness)))
+    with rows.spread_over(task.mesh):
+        fittest = Proposal(rows.take(proposal.population, top), proposal.state)
     genomes = task.inside(fittest.genomes(setup.strategy).astype(task.layout.dtype))
-    entrants = winner.Candidates.of(genomes, carry.stats, fitness[rows])
-    return winner.enter(carry.contest, entrants), fitness[rows[0]]
+    entrants = winner.Candidates.of(genomes, carry.stats, fitness[top])
+    return winner.enter(carry.contest, entrants), fitness[top[0]]
 
 
 def challengers(setup: Setup, carry: Carry, stream: Array) -> tuple[winner.Candidates, Array]:
@@ -188,8 +197,8 @@ def challengers(setup: Setup, carry: Carry, stream: Array) -> tuple[winner.Candi
 
 def _generation(setup: Setup, carry: Carry) -> tuple[Carry, Log]:
     proposal, key = propose(setup, carry), setup.key(Stream.SEARCH, carry.generation)
-    rows, centre = proposal.to_score(setup.strategy)
-    return absorb(setup, carry, proposal, *setup.task.score(key, rows, carry.stats, centre))
+    members, centre = proposal.to_score(setup.strategy)
+    return absorb(setup, carry, proposal, *setup.task.score(key, members, carry.stats, centre))
 
 
 def _validate(setup: Setup, carry: Carry, stream: Array) -> winner.Contest:

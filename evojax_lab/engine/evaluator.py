@@ -18,6 +18,7 @@ from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, State, Strategy
 from evojax_lab.engine import hosted, placement
 from evojax_lab.engine.elites import Elites
+from evojax_lab.engine.hosts import Hosts
 from evojax_lab.engine.proposal import Proposal
 from evojax_lab.engine.result import given_solution
 from evojax_lab.engine.solution import Solution
@@ -39,6 +40,7 @@ class Evaluator:
     def __init__(self, problem: Problem, *, devices: int | Sequence[Any] | None = None) -> None:
         self._task = Task.of(problem, devices)
         self._host = problem if isinstance(problem, HostProblem) else None
+        self._hosts = Hosts(placement.make_mesh(devices))
 
     @functools.cached_property
     def space(self) -> Space:
@@ -76,7 +78,7 @@ class Evaluator:
                 "Call the evaluator from an ordinary loop."
             )
         seed = seed_of(np.asarray(jax.random.key_data(key)))
-        return hosted.score(self._host, self._task, seed, genomes), stats
+        return hosted.score(self._host, self._task, seed, genomes, self._hosts), stats
 
     def solution(self, genome: Any, stats: Stats = None) -> Solution:
         """Return a genome `[dim]` as a solution that can act and be saved."""
@@ -121,7 +123,7 @@ def evaluate(
             jax.random.key_data(_keys(root, indices)),
             evaluator._task.inside(genomes),
         )
-        values = hosted.repeat(evaluator._host, key_data, inside)[:, 0]
+        values = hosted.repeat(evaluator._host, key_data, inside, evaluator._hosts)[:, 0]
     return np.repeat(values, int(repeats) // len(values), axis=0)
 
 

@@ -1,6 +1,11 @@
 """A run's record: a row for each generation."""
 
+import csv
+import io
+
 import numpy as np
+
+from evojax_lab.engine.storage import Path, write_atomically
 
 
 class History:
@@ -18,3 +23,19 @@ class History:
 
     def first(self, count: int) -> dict[str, np.ndarray]:
         return {name: column[:count] for name, column in self._columns.items()}
+
+
+def flat_columns(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Split each column that has several numbers in a row into `name_0`, `name_1` and so on."""
+    flat: dict[str, np.ndarray] = {}
+    for name, x in columns.items():
+        parts = x.reshape(len(x), x.size // max(len(x), 1)).T
+        flat |= {name: x} if x.ndim == 1 else {f"{name}_{i}": y for i, y in enumerate(parts)}
+    return flat
+
+
+def write_csv(history: dict[str, np.ndarray], path: Path) -> None:
+    columns = {"generation": np.arange(len(history["best"])) + 1} | flat_columns(history)
+    text = io.StringIO()
+    csv.writer(text).writerows([list(columns), *zip(*columns.values(), strict=True)])
+    write_atomically(path, lambda file: file.write(text.getvalue().encode()))

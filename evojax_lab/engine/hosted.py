@@ -14,8 +14,9 @@ from jax import Array
 from evojax_lab.core import devices
 from evojax_lab.core.problem import Evaluation
 from evojax_lab.core.random import Stream
-from evojax_lab.core.strategy import Scores, State, Strategy
+from evojax_lab.core.strategy import Scores, State
 from evojax_lab.engine import block, winner
+from evojax_lab.engine.hosts import Hosts
 from evojax_lab.engine.proposal import Proposal
 from evojax_lab.engine.result import Result
 from evojax_lab.engine.run import Run
@@ -28,14 +29,15 @@ _HOST_COPIES = 3  # on the device, on the host, and in the calls
 class HostRun(Run):
     """A run whose blocks are single generations."""
 
-    def __init__(self, strategy: Strategy, problem: HostProblem, **options: Any) -> None:
-        self._problem = problem
-        super().__init__(strategy, problem, **options)
+    _problem: HostProblem
 
-    def finish(self, stop_reason: str) -> Result:
+    def score_start(self) -> None:
+        return None
+
+    def finish(self, stop_reason: str) -> list[Result]:
         # After Ctrl-C the user is waiting, and a pool's workers may have died of it.
         is_cut_short = stop_reason == "interrupted"
-        return self.result(stop_reason) if is_cut_short else super().finish(stop_reason)
+        return [self.so_far(stop_reason)] if is_cut_short else super().finish(stop_reason)
 
     def _precision(self) -> contextlib.AbstractContextManager[Any]:
         # Values stay float64, whatever the genomes are: float32 cannot rank 1000 + 1e-5.
@@ -46,9 +48,10 @@ class HostRun(Run):
 
     def _block(self, carry: block.Carry, stop: int) -> tuple[block.Carry, block.Log]:
         proposal, genomes, key_data = self._call(_propose, self._setup, carry)
-        scores = score(self._problem, self.task, seed_of(np.asarray(key_data)), genomes)
+        seed = seed_of(np.asarray(key_data))
+        scores = score(self._problem, self.task, seed, genomes, self._hosts)
         carry, log = self._call(_absorb, self._setup, carry, proposal, scores)
-        if (self.generation + 1) % self.validate_every == 0:
+        if (self.generation + 1) % self._options.validate_every == 0:
             carry = self._validated(carry, Stream.VALIDATION)
         return carry, log
 
@@ -60,22 +63,22 @@ class HostRun(Run):
         as_bytes = taken.view(f"V{taken[0].nbytes}").ravel()  # Row by row, `unique` takes minutes.
         _, first, twin = np.unique(as_bytes, return_index=True, return_inverse=True)
         values = np.full((len(key_data), len(is_taken), *self.task.value_shape), np.nan)
-        values[:, is_taken] = repeat(self._problem, key_data, taken[first])[:, twin]
+        values[:, is_taken] = repeat(self._problem, key_data, taken[first], self._hosts)[:, twin]
         return carry._replace(contest=self._call(_judge, self.task, carry.contest, field, values))
 
 
-def score(problem: HostProblem, task: Task, seed: int, genomes: Any) -> Scores:
+def score(problem: HostProblem, task: Task, seed: int, genomes: Any, hosts: Hosts) -> Scores:
     """Return the float64 scores of `genomes` `[pop, dim]`, which lie inside the bounds."""
-    values, behavior, _ = _evaluate(problem, [seed], genomes)
+    values, behavior, _ = _evaluate(problem, [seed], genomes, hosts)
     fitness = task.flip(values)
     fitness[~np.isfinite(fitness).reshape(len(fitness), -1).all(axis=1)] = -np.inf
     return Scores(fitness, behavior)
 
 
-def repeat(problem: HostProblem, key_data: Any, genomes: Any) -> np.ndarray:
+def repeat(problem: HostProblem, key_data: Any, genomes: Any, hosts: Hosts) -> np.ndarray:
     """Return the values `[keys, n]` of `n` genomes that lie inside the bounds."""
     seeds = [seed_of(data) for data in np.asarray(key_data)]
-    values = np.asarray(_evaluate(problem, seeds, genomes).value)
+    values = np.asarray(_evaluate(problem, seeds, genomes, hosts).value)
     return values.reshape(len(seeds), len(genomes), *values.shape[1:])
 
 
@@ -88,9 +91,13 @@ def _narrowed(leaf: Array) -> Any:
     return leaf if dtype == leaf.dtype else np.asarray(leaf).clip(info.min, info.max).astype(dtype)
 
 
-def _evaluate(problem: HostProblem, seeds: list[int], genomes: Any) -> Evaluation:
+def _evaluate(problem: HostProblem, seeds: list[int], genomes: Any, hosts: Hosts) -> Evaluation:
+    """Score each genome on each seed. Processes that share a run divide the calls."""
     members = problem._members(genomes)
-    return problem._score_jobs([(member, seed) for seed in seeds for member in members])
+    jobs = [(member, seed) for seed in seeds for member in members]
+    own = [jobs[i] for i in np.array_split(range(len(jobs)), hosts.count)[hosts.index]]
+    parts = hosts.gather(lambda: problem._score_jobs(own) if own else None)
+    return jax.tree.map(lambda *xs: np.concatenate(xs), *filter(None, parts))
 
 
 def _propose(setup: block.Setup, carry: block.Carry) -> tuple[Proposal, Array, Array]:

@@ -1,33 +1,47 @@
-"""Turns Ctrl-C into a request to stop after the current block."""
+"""Turns Ctrl-C and SIGTERM into requests to stop after the current block."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any
 
 
 @contextlib.contextmanager
-def deferred_interrupt() -> Iterator[threading.Event]:
-    """Yield an event that the first Ctrl-C sets. A second one raises as usual.
+def deferred_signals(*, with_sigterm: bool) -> Iterator[set[int]]:
+    """Yield the set of the signals that have come. SIGTERM takes its course on leaving.
 
-    A bare KeyboardInterrupt could land inside JAX's garbage-collection hook, and be swallowed.
+    A bare KeyboardInterrupt could land inside JAX's garbage-collection hook, and be swallowed. So
+    only a second Ctrl-C raises one.
     """
-    requested = threading.Event()
+    received: set[int] = set()
+    before: dict[int, Any] = {x: signal.getsignal(x) for x in (signal.SIGINT, signal.SIGTERM)}
+    if before[signal.SIGINT] is not signal.default_int_handler:
+        del before[signal.SIGINT]
+    if not with_sigterm or before[signal.SIGTERM] in (signal.SIG_IGN, None):
+        del before[signal.SIGTERM]
+    if threading.current_thread() is not threading.main_thread():
+        before.clear()
+    owner = os.getpid()
 
     def on_signal(number: int, frame: FrameType | None) -> None:
-        if requested.is_set():
+        if number == signal.SIGTERM and os.getpid() != owner:  # A pool's worker, forked meanwhile.
+            signal.signal(number, before[number])
+            signal.raise_signal(number)
+        if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
-        requested.set()
+        received.add(number)
 
-    is_ours_to_handle = (
-        threading.current_thread() is threading.main_thread()
-        and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    )
-    if is_ours_to_handle:
-        signal.signal(signal.SIGINT, on_signal)
+    for number in before:
+        signal.signal(number, on_signal)
     try:
-        yield requested
+        yield received
     finally:
-        if is_ours_to_handle:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        if signal.SIGTERM in received:
+            if not callable(before.get(signal.SIGTERM)):
+                raise SystemExit(128 + signal.SIGTERM)
+            signal.raise_signal(signal.SIGTERM)

@@ -1,51 +1,76 @@
 """Spreads work over devices, in chunks that fit their memory."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from evojax_lab.core import checks
 from evojax_lab.core import devices as hardware
+from evojax_lab.core.rows import AXIS, num_shares, padded, spread, spread_over
 from evojax_lab.engine.hoist import hoisted
 
-_AXIS = "members"
-_SMALL_BYTES = 2**18
 _LIGHT_WORK = 10**6  # numbers computed in a generation; some hundred microseconds on a core
 _CPU_CHUNK_BYTES = 2**23  # Near the size of the cache, which is faster than filling the memory.
 
 
 def make_mesh(devices: int | Sequence[Any] | None) -> Mesh:
     """Return a mesh of the given devices, of the first few, or of all."""
-    available = jax.devices()
-    if devices is None:
-        devices = available
-    elif not isinstance(devices, Sequence):
+    chosen = jax.devices() if devices is None else devices
+    if not isinstance(chosen, Sequence):
         name = "devices, if not a list of them (use_all_cores() makes one for each core),"
-        devices = available[: checks.count(name, devices, maximum=len(available))]
-    if not devices or not all(isinstance(device, jax.Device) for device in devices):
+        chosen = jax.devices()[: checks.count(name, devices, maximum=jax.device_count())]
+    if not chosen or not all(isinstance(device, jax.Device) for device in chosen):
         raise ValueError(f"devices must be a count or a list from jax.devices(), got {devices!r}.")
-    return Mesh(devices, (_AXIS,))
+    processes = {device.process_index for device in chosen}
+    is_own = isinstance(devices, Sequence) and processes == {jax.process_index()}
+    if len(processes) < jax.process_count() and not is_own:
+        raise ValueError(
+            f"devices={devices} leaves out some of the {jax.process_count()} processes. Omit it to "
+            "share the run, or pass jax.local_devices() for a run on each process."
+        )
+    return Mesh(chosen, (AXIS,))
+
+
+def first_local(mesh: Mesh) -> Mesh:
+    return Mesh(mesh.local_devices[:1], (AXIS,))
+
+
+def is_cpu(mesh: Mesh) -> bool:
+    return mesh.devices[0].platform == "cpu"
 
 
 def is_light(work: float, mesh: Mesh) -> bool:
-    """Whether a generation is so little work that CPU devices would lose time by sharing it."""
-    return mesh.devices[0].platform == "cpu" and work < _LIGHT_WORK
+    """Whether a generation is so little work that CPU cores would lose time by sharing it."""
+    return is_cpu(mesh) and work < _LIGHT_WORK and not mesh.is_multi_process
 
 
 def replicate(tree: Any, mesh: Mesh) -> Any:
-    return jax.device_put(tree, NamedSharding(mesh, PartitionSpec()))
+    whole = NamedSharding(mesh, PartitionSpec())
+    if not mesh.is_multi_process:
+        return jax.device_put(tree, whole)
+
+    def put(x: Any) -> Any:
+        # `device_put` would gather every process's copy, to compare them.
+        is_local = isinstance(x, np.ndarray) or getattr(x, "is_fully_addressable", False)
+        if not is_local or jax.typeof(x).weak_type or jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+            return x
+        return jax.make_array_from_process_local_data(whole, np.asarray(x))
+
+    return jax.tree.map(put, tree)
 
 
 @functools.cache
 def compiled(fn: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
     """Return `fn` jitted for the mesh, with whole outputs on every device."""
     # Without this, XLA uses half the width of AVX-512.
-    options = {"xla_cpu_prefer_vector_width": 512} if mesh.devices[0].platform == "cpu" else None
+    options = {"xla_cpu_prefer_vector_width": 512} if is_cpu(mesh) else None
     return jax.jit(fn, out_shardings=NamedSharding(mesh, PartitionSpec()), compiler_options=options)
 
 
@@ -56,10 +81,12 @@ def map_rows(
     local = functools.partial(_in_chunks, fn, max(_chunk_bytes(mesh) // max(bytes_per_row, 1), 1))
     if mesh.size == 1:
         return local(rows, shared)
-    split, whole = PartitionSpec(_AXIS), PartitionSpec()
+    split, whole = PartitionSpec(AXIS), PartitionSpec()
+    with spread_over(mesh):
+        divisible = padded(rows, mesh.size)
     outputs = jax.shard_map(
         local, mesh=mesh, in_specs=(split, whole), out_specs=split, check_vma=False
-    )(_padded(rows, mesh), shared)
+    )(divisible, shared)
     return jax.tree.map(lambda x: x[: len(rows)], keep_whole(outputs, mesh))
 
 
@@ -70,37 +97,14 @@ def keep_whole(tree: Any, mesh: Mesh) -> Any:
 
 
 def _chunk_bytes(mesh: Mesh) -> int:
-    return _CPU_CHUNK_BYTES if mesh.devices[0].platform == "cpu" else hardware.device_memory() // 8
+    """Rounded, so that hosts whose free memory differs a little still compile the same program."""
+    return _CPU_CHUNK_BYTES if is_cpu(mesh) else 2 ** int(math.log2(hardware.device_memory() / 6))
 
 
 def place_rows(rows: Array, mesh: Mesh) -> Array:
-    """Keep a small population whole on every device: making it there beats exchanging it."""
-    return rows if _is_split(rows, mesh) else keep_whole(rows, mesh)
-
-
-def _is_split(rows: Array, mesh: Mesh) -> bool:
-    return mesh.size > 1 and hardware.size_in_bytes(rows) > _SMALL_BYTES
-
-
-def take_rows(rows: Array, indices: Array, mesh: Mesh) -> Array:
-    """Return `rows[indices]`, sending those rows between devices and no others."""
-    if not _is_split(rows, mesh):
-        return rows[indices]
-
-    def local(rows: Array, indices: Array) -> Array:
-        indices = indices - lax.axis_index(_AXIS) * len(rows)
-        own = rows.at[indices].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-        return lax.psum(own, _AXIS)
-
-    specs = PartitionSpec(_AXIS), PartitionSpec()
-    take = jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=specs[1], check_vma=False)
-    return take(_padded(rows, mesh), indices)
-
-
-def _padded(rows: Array, mesh: Mesh) -> Array:
-    """Repeat the last row until the devices divide the rows: a problem sees only real members."""
-    extra = -len(rows) % mesh.size
-    return jnp.concatenate([rows, *[rows[-1:]] * extra])
+    """Split a large population, and keep a small one whole on every device."""
+    with spread_over(mesh):
+        return spread(rows) if num_shares(rows) > 1 else keep_whole(rows, mesh)
 
 
 def _in_chunks(fn: Callable[[Array, Any], Any], limit: int, rows: Array, shared: Any) -> Any:

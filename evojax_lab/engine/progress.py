@@ -7,15 +7,18 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from rich.console import Console
+from rich.console import Console, Group
 from rich.live import Live
+from rich.padding import Padding
 from rich.progress_bar import ProgressBar
 from rich.table import Table
+from rich.text import Text
 
 from evojax_lab.engine.result import as_text
 
 
 class Status(NamedTuple):
+    title: str
     generation: int
     last_generation: float
     best: Any  # a number, or one for each objective
@@ -35,19 +38,19 @@ def progress_bar(show: bool | None) -> Iterator[Callable[[Status], None]]:
         # Rich's own live display would need ipywidgets.
         from IPython.display import display
 
-        handle = display(_row(None), display_id=True)
-        yield lambda status: handle.update(_row(status))
+        handle = display(Padding(_row(None)), display_id=True)
+        yield lambda status: handle.update(Padding(_row(status)))
     else:
         with Live(_row(None), console=console, redirect_stdout=sys.stdout.isatty()) as live:
             yield lambda status: live.update(_row(status))
 
 
-def _row(status: Status | None) -> Table:
+def _row(status: Status | None) -> Group:
     row = Table.grid(padding=(0, 1))
     if status is None:
         row.add_row("compiling", ProgressBar(total=None, width=12))
-        return row
-    generation, last, best, mean, rate, seconds, left = status
+        return Group(row)
+    title, generation, last, best, mean, rate, seconds, left = status
     done = max(generation / last, seconds / (seconds + left) if last == math.inf else 0)
     row.add_row(
         f"gen {generation}" + (f"/{last}" if last < math.inf else ""),
@@ -57,4 +60,4 @@ def _row(status: Status | None) -> Table:
         f"{rate:,.0f} evals/s",
         f"{datetime.timedelta(seconds=round(left)) if left < 1e9 else '-:--:--'} left",
     )
-    return row
+    return Group(Text(title, style="dim"), row)

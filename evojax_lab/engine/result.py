@@ -4,16 +4,19 @@ import dataclasses
 import warnings
 from typing import Any
 
+import jax
 import numpy as np
 
-from evojax_lab.core import tables
+from evojax_lab.core import devices, tables
 from evojax_lab.core.problem import Stats
 from evojax_lab.core.strategy import State, Strategy
 from evojax_lab.engine.elites import Elites
+from evojax_lab.engine.history import write_csv
 from evojax_lab.engine.proposal import Proposal
 from evojax_lab.engine.solution import Solution
 from evojax_lab.engine.storage import Path
 from evojax_lab.engine.task import Task
+from evojax_lab.engine.winner import Contest
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -35,6 +38,8 @@ class Result:
         stop_reason: `"generations"`, `"evaluations"`, `"time"`, `"target"`, `"callback"` or
             `"interrupted"`; None while the run goes on, and `"failed"` in an `EvolutionError`.
         strategy, state, stats: the search and the problem's statistics, as they stand.
+        seed, settings: the run's seed, and in a sweep its values from the grid.
+        devices: where it ran, such as `"2 x cpu"`.
     """
 
     solution: Solution
@@ -48,6 +53,9 @@ class Result:
     strategy: Strategy
     state: State
     stats: Stats
+    seed: int = 0
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    devices: str = ""
 
     def save(self, path: Path) -> None:
         """Write one file, for `load`, `load_history` and `load_elites`."""
@@ -55,12 +63,31 @@ class Result:
             path, self.history, None if self.elites is None else self.elites._tree()
         )
 
+    def save_history(self, path: Path) -> None:
+        """Write the history as CSV, with a row for each generation."""
+        write_csv(self.history, path)
+
     def __repr__(self) -> str:
         failures = f"failure_rate={self.failure_rate:.3g}, " if self.failure_rate else ""
         return (
             f"Result(value={as_text(self.value, 6)}, {failures}generations={self.generations}, "
             f"evaluations={self.evaluations}, stop_reason={self.stop_reason!r})"
         )
+
+
+def verdict(task: Task, contest: Contest, retest: Any, repeats: int) -> dict[str, Any]:
+    """Return the fields of a result that follow from a contest, and its last evaluation if any."""
+    incumbent = jax.tree.map(lambda x: x[0], contest.incumbent)
+    fitness, failures = retest or (incumbent.fitness, contest.failures)
+    fitness = np.asarray(fitness, float)
+    has_winner = np.isfinite(fitness) & np.isfinite(incumbent.fitness)
+    value = np.where(has_winner, task.flip(fitness), np.nan)
+    return {
+        "solution": Solution._of(task, incumbent.genome, incumbent.stats),
+        "value": value if value.ndim else float(value),
+        "failure_rate": int(failures) / (repeats if task.stochastic else 1),
+        "devices": devices.as_text(task.mesh.devices),
+    }
 
 
 def as_text(value: Any, digits: int = 4) -> str:

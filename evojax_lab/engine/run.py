@@ -2,79 +2,72 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from evojax_lab.core import checks
-from evojax_lab.core.devices import device_memory
+from evojax_lab.core import devices
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.random import Stream, stream_key
 from evojax_lab.core.strategy import State, Strategy
-from evojax_lab.engine import block, placement, restarts
+from evojax_lab.engine import block, identity, placement, preparation, restarts, snapshot
 from evojax_lab.engine.elites import Elites
 from evojax_lab.engine.history import History
-from evojax_lab.engine.restarts import IPOP, Stage
-from evojax_lab.engine.result import Result, given_members
-from evojax_lab.engine.solution import Solution
-from evojax_lab.engine.task import Task
-from evojax_lab.strategies import neat
+from evojax_lab.engine.hosts import Hosts
+from evojax_lab.engine.identity import Identity
+from evojax_lab.engine.options import Options
+from evojax_lab.engine.restarts import Stage
+from evojax_lab.engine.result import Result, verdict
+from evojax_lab.engine.snapshot import Arrays, Snapshot
 
-_SMALL_POPULATION = 32  # stands in for a size that follows from the dimension
 _POPULATION_COPIES = 16  # that a restart leaves memory for
 
 
+class Entry(NamedTuple):
+    """What tells a run from the others of a sweep."""
+
+    strategy: Strategy
+    seed: int
+    settings: dict[str, Any]
+
+
 class Run:
-    def __init__(
-        self,
-        strategy: Strategy,
-        problem: Problem,
-        *,
-        devices: int | Sequence[Any] | None,
-        seed: int,
-        init: Any,
-        schedule: IPOP | None,
-        target: float | None,
-        validate_every: int,
-        repeats: int,
-    ) -> None:
-        task = Task.of(problem, devices, getattr(strategy, "pop_size", None) or _SMALL_POPULATION)
-        neat.check_pairing(strategy, task.layout)
-        self.strategy, self.task, self._mesh = strategy, task, placement.make_mesh(devices)
-        self.validate_every = checks.count("validate_every", validate_every, maximum=2**30)
-        given = (None, None) if init is None else given_members(task, init, "init")
+    def __init__(self, entry: Entry, problem: Problem, options: Options) -> None:
+        self._entry, self._problem, self._options = entry, problem, options
+        self.strategy, mesh = entry.strategy, placement.make_mesh(options.devices)
+        self.task, self._given = preparation.task_and_start(self.strategy, problem, options)
+        self._hosts = Hosts(mesh)
+        # Even if the run keeps to one device, its state must fit what an Evaluator returns.
+        self._state_mesh = mesh if self._hosts.count == 1 else self.task.mesh
         with self._precision():
-            setup = block.Setup(
-                strategy=strategy,
-                task=task,
-                keys=np.stack([stream_key(seed, stream) for stream in Stream]),
-                target=_as_fitness(target, task.signs),
-                validate_every=np.int32(self.validate_every),
-                repeats=checks.count("repeats", repeats, maximum=2**20),
-                has_restarts=schedule is not None,
-            )
-            self._setup, given = placement.replicate((setup, given), task.mesh)
-            self._carry = self._call(block.start, self._setup, *given)
-            pop_size = len(jax.eval_shape(type(strategy).ask, strategy, self._carry.state)[0])
-        self.generation, self.evaluations, self._history = 0, 0, History()
-        self._schedule, self._stages = schedule, [Stage(pop_size, is_drawn=False)]
-        self._seed, self._first_strategy, self._first_members = seed, strategy, given[0]
+            self._setup = preparation.setup(self.strategy, self.task, entry.seed, options)
+            self._carry = self._call(block.start, self._setup, *self._placed(self._given))
+            pop_size = block.pop_size(self.strategy, self._carry.state)
+        self.generation, self._history = 0, History()
+        self._start: np.ndarray | None = None
+        self._stages = [Stage(pop_size, is_drawn=False)]
+
+    @property
+    def title(self) -> str:
+        return f"{type(self.strategy).__name__} on {devices.as_text(self.task.mesh.devices)}"
 
     @property
     def pop_size(self) -> int:
         return self._stages[-1].pop_size
 
+    members = pop_size  # that a generation scores
+
     @property
-    def is_validated(self) -> bool:
-        return self.generation % self.validate_every == 0
+    def evaluations(self) -> int:
+        return sum(stage.evaluations for stage in self._stages)
 
     @property
     def is_at_target(self) -> bool:
         contest = self._carry.contest
         numbers = contest.incumbent.fitness, contest.failures, self._setup.target
-        return bool(block.is_at_target(*map(np.asarray, numbers)))
+        return bool(block.is_at_target(*jax.device_get(numbers)))
 
     @property
     def is_failing(self) -> bool:
@@ -83,104 +76,145 @@ class Run:
 
     @property
     def _scores_nothing(self) -> bool:
-        return int(self._carry.failed_in_a_row) >= block.MAX_FAILED
+        return jax.device_get(self._carry.failed_in_a_row) >= block.MAX_FAILED
 
-    @property
-    def history(self) -> dict[str, np.ndarray]:
-        return self._history.first(self.generation)
+    def latest(self) -> tuple[Any, Any]:
+        """Return the last generation's best and mean value."""
+        history = self._history.first(self.generation)
+        return history["best"][-1], history["mean"][-1]
 
-    def advance(self, stop: int) -> None:
-        """Run a block, to generation `stop` at most. If that fails, the run stays as it was."""
-        if self.generation == 0:  # The start competes too, so that a run never makes it worse.
-            self._carry = self._validated(self._carry, Stream.VALIDATION)
+    def advance(self, stop: int) -> dict[str, np.ndarray]:
+        """Run a block, to generation `stop` at most, and return its rows of the history.
+
+        If that fails, the run stays as it was.
+        """
+        if self.generation == 0:
+            self._enter_start()
         stage = self._stages[-1]
         allowed = (stage.max_evaluations - stage.evaluations) / stage.pop_size
         carry, log = self._block(self._carry, math.ceil(min(stop, self.generation + allowed)))
-        count = int(carry.generation) - self.generation
-        rows = {name: np.asarray(log[name])[:count] for name in log}
+        generation, log = jax.device_get((carry.generation, log))
+        count = int(generation) - self.generation
+        rows = {name: column[:count] for name, column in log.items()}
         spent = np.arange(1, count + 1, dtype=np.int64) * stage.pop_size
         rows["evaluations"] = self.evaluations + spent
-        if self._schedule is not None:
+        if self._options.restarts is not None:
             rows["restarts"] = np.full(count, len(self._stages) - 1)
             rows["pop_size"] = np.full(count, stage.pop_size)
         self._history.write(self.generation, rows)
         self._stages[-1] = stage._replace(evaluations=stage.evaluations + count * stage.pop_size)
         self._carry, self.generation = carry, self.generation + count
-        self.evaluations += count * stage.pop_size
+        return rows
+
+    def score_start(self) -> np.ndarray | None:
+        """Return the fitness of a run that has not begun, if that comes cheap."""
+        self._enter_start()
+        return self._start
 
     def next_stage(self) -> Stage | None:
         """Return the stage to restart with, if the present one is over."""
-        stage = self._stages[-1]
-        if self._schedule is None:
+        stage, schedule, layout = self._stages[-1], self._options.restarts, self.task.layout
+        if schedule is None:
             return None
         if self._scores_nothing:
             return stage._replace(is_drawn=False, evaluations=0)
-        if stage.evaluations < stage.max_evaluations and not self._carry.watch.is_stalled:
+        is_stalled = jax.device_get(self._carry.watch.is_stalled)
+        if stage.evaluations < stage.max_evaluations and not is_stalled:
             return None
-        layout = self.task.layout
-        room = device_memory() // (_POPULATION_COPIES * layout.dim * layout.dtype.itemsize)
-        rng = np.random.default_rng([*stream_key(self._seed, Stream.STRATEGY), len(self._stages)])
-        return self._schedule._next(self._stages, room, rng)
+        memory = min(self._hosts.gather(devices.device_memory))
+        room = memory // (_POPULATION_COPIES * layout.dim * layout.dtype.itemsize)
+        entropy = [*stream_key(self._entry.seed, Stream.STRATEGY), len(self._stages)]
+        return schedule._next(self._stages, room, np.random.default_rng(entropy))
 
     def restart(self, stage: Stage) -> None:
         """Begin a new search. The winner, the statistics and the history go on."""
         self._validate()
-        strategy = restarts.for_stage(self._first_strategy, stage)
-        with self._precision():
-            setup = placement.replicate(self._setup.replace(strategy=strategy), self.task.mesh)
-        number, sigma = np.int32(len(self._stages)), restarts.first_sigma(self._first_strategy)
-        start = self._first_members, sigma, np.bool(stage.is_drawn)
-        self._carry = self._carry._replace(**self._call(block.restart, setup, number, *start))
-        self.strategy, self._setup = strategy, setup
-        self._stages.append(stage)
+        self._begin([*self._stages, stage])
 
-    def finish(self, stop_reason: str) -> Result:
+    def report(self, asks_to_stop: Callable[[Result], bool]) -> bool:
+        return asks_to_stop(self.so_far())
+
+    def finish(self, stop_reason: str) -> list[Result]:
         """Pick the winner, and score it once more on keys that played no part in that."""
         self._validate()
         if self.is_at_target and stop_reason in ("generations", "evaluations", "time"):
             stop_reason = "target"
-        if not self.task.stochastic:
-            return self.result(stop_reason)
-        return self.result(stop_reason, self._validated(self._carry, Stream.FINAL).contest.retest)
+        retest = None
+        if self.task.stochastic:
+            retest = self._validated(self._carry, Stream.FINAL).contest.retest
+        return [self.so_far(stop_reason, retest)]
 
-    def result(self, stop_reason: str | None = None, retest: Any = None) -> Result:
-        incumbent = jax.tree.map(lambda x: np.asarray(x)[0], self._carry.contest.incumbent)
-        fitness, failures = retest or (incumbent.fitness, self._carry.contest.failures)
-        fitness = np.asarray(fitness, float)
-        has_winner = np.isfinite(fitness) & np.isfinite(incumbent.fitness)
-        value = np.where(has_winner, self.task.flip(fitness), np.nan)
-        # Even if the run kept to one device, its state must fit what an Evaluator returns.
-        state, stats = placement.replicate((self._state(), self._carry.stats), self._mesh)
+    def so_far(self, stop_reason: str | None = None, retest: Any = None) -> Result:
+        carry = self._carry
+        contest, retest = jax.device_get((carry.contest._replace(shortlist=None), retest))
+        state, stats = placement.replicate((self._state(), carry.stats), self._state_mesh)
         with self._precision():
-            archive = self.strategy.elites(self._carry.state)
+            archive = self.strategy.elites(carry.state)
         return Result(
-            solution=Solution._of(self.task, incumbent.genome, incumbent.stats),
-            value=value if value.ndim else float(value),
-            failure_rate=int(failures) / (self._setup.repeats if self.task.stochastic else 1),
-            history=self.history,
-            elites=None if archive is None else Elites._of(self.task, *archive, self._carry.stats),
+            **verdict(self.task, contest, retest, self._options.repeats),
+            **self._entry._replace(strategy=self.strategy)._asdict(),
+            history=self._history.first(self.generation),
+            elites=None if archive is None else Elites._of(self.task, *archive, carry.stats),
             generations=self.generation,
             evaluations=self.evaluations,
             stop_reason=stop_reason,
-            strategy=self.strategy,
             state=state,
             stats=stats,
         )
+
+    def identity(self) -> Identity:
+        own = {"strategy": self._entry.strategy, "seed": int(self._entry.seed)}
+        return identity.describe(self._problem, self.task, self._options, self._given[0], **own)
+
+    def snapshot(self) -> Snapshot:
+        history = self._history.first(self.generation)
+        trees = {"carry": self._carry, "start": self._start, "history": history}
+        # JSON has no infinity, and that is the default.
+        stages = [{k: x for k, x in s._asdict().items() if x != math.inf} for s in self._stages]
+        info = {"stages": stages, "columns": list(history)}
+        return Snapshot(self.generation, trees, info)
+
+    def restore(self, arrays: Arrays, info: dict[str, Any]) -> None:
+        stages = [Stage(**stage) for stage in info["stages"]]
+        if len(stages) > 1:
+            self._begin(stages)
+        self._carry = self._placed(snapshot.from_arrays(arrays, "carry", self._carry))
+        self._history.write(0, {name: arrays[f"history[{name!r}]"] for name in info["columns"]})
+        self._stages, self._start = stages, arrays["start"]
+        self.generation = int(arrays["carry.generation"])
+
+    def _enter_start(self) -> None:
+        """The start competes too, so that a run never makes it worse."""
+        self._carry = self._validated(self._carry, Stream.VALIDATION)
+        self._start = jax.device_get(self._carry.contest.incumbent.fitness)
+
+    def _begin(self, stages: list[Stage]) -> None:
+        first, stage = self._entry.strategy, stages[-1]
+        strategy = restarts.for_stage(first, stage)
+        setup = self._placed(self._setup.replace(strategy=strategy))
+        number, is_drawn = np.int32(len(stages) - 1), np.bool(stage.is_drawn)
+        start = self._placed((number, self._given[0], restarts.first_sigma(first), is_drawn))
+        self._carry = self._carry._replace(**self._call(block.restart, setup, *start))
+        self.strategy, self._setup, self._stages = strategy, setup, stages
 
     def _state(self) -> State:
         return self._carry.state
 
     def _validate(self) -> None:
-        if not self.is_validated:
+        if self.generation % self._options.validate_every:
             self._carry = self._validated(self._carry, Stream.VALIDATION)
 
     def _block(self, carry: block.Carry, stop: int) -> tuple[block.Carry, block.Log]:
-        stream = np.int32(Stream.VALIDATION)
-        return self._call(block.advance, self._setup, carry, np.int32(stop), stream, np.False_)
+        orders = self._placed(np.array([stop, Stream.VALIDATION, False], np.int32))
+        return self._call(block.advance, self._setup, carry, orders)
 
     def _validated(self, carry: block.Carry, stream: Stream) -> block.Carry:
-        stop = np.int32(self.generation)
-        return self._call(block.advance, self._setup, carry, stop, np.int32(stream), np.True_)[0]
+        orders = self._placed(np.array([self.generation, stream, True], np.int32))
+        return self._call(block.advance, self._setup, carry, orders)[0]
+
+    def _placed(self, tree: Any) -> Any:
+        with self._precision():
+            return placement.replicate(tree, self.task.mesh)
 
     def _call(self, fn: Callable[..., Any], *args: Any) -> Any:
         with self._precision():
@@ -188,17 +222,3 @@ class Run:
 
     def _precision(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
-
-
-def _as_fitness(target: float | None, signs: tuple[int, ...]) -> np.ndarray:
-    """Round a target up to the device's precision, so that reaching it there means reaching it."""
-    if target is not None and len(signs) > 1:
-        raise ValueError(
-            f"A target is for one objective, but the problem has {len(signs)}. Give generations, "
-            "max_evaluations or max_seconds, or stop from a callback."
-        )
-    dtype = jax.dtypes.canonicalize_dtype(float)
-    exact = math.inf if target is None else signs[0] * checks.real("target", target)
-    with np.errstate(over="ignore"):
-        near = np.array(exact, dtype)
-    return np.asarray(np.nextafter(near, dtype.type(np.inf))) if float(near) < exact else near

@@ -61,7 +61,7 @@ class Task(Node):
         facts = _study(shell, _types(arrays))
         work = pop_size * (facts.work_per_member + _WORK_PER_GENE * facts.layout.dim)
         if traceable is not problem or (devices is None and placement.is_light(work, mesh)):
-            mesh = placement.make_mesh([mesh.devices[0]])
+            mesh = placement.first_local(mesh)
         box = None
         if problem.bounds is not None:
             box = bounds.flatten_bounds(problem.bounds, facts.layout)

@@ -1,8 +1,6 @@
 """Running a recipe, and writing what it made."""
 
-import csv
 import inspect
-import io
 import pathlib
 import time
 from typing import Any
@@ -12,12 +10,16 @@ import numpy as np
 from evojax_lab import plot
 from evojax_lab.engine.evolve import evolve
 from evojax_lab.engine.result import Result
-from evojax_lab.engine.storage import write_atomically
 from evojax_lab.experiments.recipe import Recipe
 
 
 def run_and_write(
-    recipe: Recipe, seed: int, folder: pathlib.Path, *, draw: bool
+    recipe: Recipe,
+    seed: int,
+    folder: pathlib.Path,
+    *,
+    draw: bool,
+    checkpoint_dir: pathlib.Path | None = None,
 ) -> tuple[Result, dict[str, Any]]:
     """Run one seed, and write its files, figures only if `draw`. Return it and its summary."""
     figures = recipe.figures if draw else ()
@@ -28,13 +30,14 @@ def run_and_write(
         recipe.strategy,
         recipe.problem,
         seed=seed,
+        checkpoint_dir=checkpoint_dir,
         callback=frames.append if needs_frames else None,
         **recipe.options,
     )
     seconds = time.perf_counter() - began
 
     result.save(folder / "solution.npz")
-    _write_history(result, folder / "history.csv")
+    result.save_history(folder / "history.csv")
     if result.stop_reason == "interrupted":
         figures = ()
     for name in figures:
@@ -56,18 +59,10 @@ def run_and_write(
         "evaluations": result.evaluations,
         "stop_reason": result.stop_reason,
         "seconds": seconds,
+        "devices": result.devices,
         "files": [str(folder / name) for name in ("solution.npz", "history.csv", *figures)],
     }
 
 
 def _shows_frames(figure: str) -> bool:
     return figure == "maze.png" or (figure.endswith(".gif") and figure != "episode.gif")
-
-
-def _write_history(result: Result, path: pathlib.Path) -> None:
-    text = io.StringIO()
-    columns: dict[str, Any] = {"generation": range(1, result.generations + 1)}
-    for name, x in result.history.items():
-        columns |= {name: x} if x.ndim == 1 else {f"{name}_{i}": y for i, y in enumerate(x.T)}
-    csv.writer(text).writerows([list(columns), *zip(*columns.values(), strict=True)])
-    write_atomically(path, lambda file: file.write(text.getvalue().encode()))

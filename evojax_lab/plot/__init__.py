@@ -4,7 +4,7 @@ With a `path`, a figure is written there. Without one it is a pyplot figure, for
 notebook. Either way it is returned.
 """
 
-from evojax_lab.plot.curves import history
+from evojax_lab.plot.curves import history, sweep
 from evojax_lab.plot.diversity import novelty
 from evojax_lab.plot.elites import archive, front
 from evojax_lab.plot.environment import episode
@@ -24,4 +24,5 @@ __all__ = [
     "maze",
     "network",
     "novelty",
+    "sweep",
 ]

@@ -49,19 +49,61 @@ def history(
                     marker="." if len(values) < 30 else None,
                 )
             handles.append(line)
-        values = np.concatenate([values for group in series for values in group])
-        values = values[np.isfinite(values)]
-        if values.size and values.min() > 0 and values.max() / 100 > values.min():
-            axes.set_yscale("log")
-        axes.set(xlabel="generation", ylabel=metric or "value")
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.grid(alpha=0.3)
-        # Set afterwards, a name is neither read as mathematics nor dropped for a leading `_`.
-        legend = axes.legend(handles, ["-"] * len(handles))
-        for text, label in zip(legend.get_texts(), labels, strict=True):
-            text.set(text=label, parse_math=False)
+        _finish(axes, [x for group in series for x in group], handles, labels, metric or "value")
 
     return canvas.still(draw, path)
+
+
+def sweep(results: Sequence[Result], path: Path | None = None, *, metric: str = "best") -> Figure:
+    """Plot each setting's median over the seeds, with bands for the quartiles and for the range.
+
+    A run that ended early counts with its last value from there on.
+    """
+    groups: dict[str, list[np.ndarray]] = {}
+    runs: Any = results if isinstance(results, Sequence) else [results]
+    for run in runs or [None]:
+        checks.instance("Each run", run, Result, "what sweep returns")
+        name = ", ".join(f"{key}={_short(x)}" for key, x in run.settings.items()) or metric
+        groups.setdefault(name, []).append(
+            run.history[checks.one_of("metric", metric, run.history)]
+        )
+    labels, series = zip(
+        *(x for group in groups.items() for x in _by_objective(*group)), strict=True
+    )
+
+    def draw(axes: Axes) -> None:
+        handles = []
+        for i, runs in enumerate(series):
+            length = max(map(len, runs))
+            rows = np.array([np.pad(x, (0, length - len(x)), "edge") for x in runs], float)
+            rows[:, np.isnan(rows).all(axis=0)] = np.inf  # leaves a gap, where NaN would warn
+            low, first, third, high = np.nanquantile(rows, [0, 0.25, 0.75, 1], 0, method="nearest")
+            x, style = np.arange(1, length + 1), ("-", "--", ":", "-.")[i // 10 % 4]
+            handles += axes.plot(x, np.nanmedian(rows, axis=0), style, color=f"C{i}")
+            axes.fill_between(x, first, third, color=f"C{i}", alpha=0.25, linewidth=0)
+            axes.fill_between(x, low, high, color=f"C{i}", alpha=0.08, linewidth=0)
+        _finish(axes, [x for runs in series for x in runs], handles, labels, metric)
+
+    return canvas.still(draw, path)
+
+
+def _short(value: Any) -> str:
+    return f"{value:g}" if isinstance(value, float) else getattr(value, "__name__", str(value))
+
+
+def _finish(axes: Axes, curves: list[np.ndarray], handles: Any, labels: Any, name: str) -> None:
+    values = np.concatenate(curves)
+    values = values[np.isfinite(values)]
+    if values.size and values.min() > 0 and values.max() / 100 > values.min():
+        axes.set_yscale("log")
+    axes.set_xlabel("generation")
+    axes.set_ylabel(name, parse_math=False)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.grid(alpha=0.3)
+    # Set afterwards, a name is neither read as mathematics nor dropped for a leading `_`.
+    legend = axes.legend(handles, ["-"] * len(handles))
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set(text=label, parse_math=False)
 
 
 def _by_objective(name: str, runs: list[np.ndarray]) -> list[tuple[str, list[np.ndarray]]]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
-from evojax_lab.core import checks, random
+from evojax_lab.core import checks, random, rows
 from evojax_lab.core.space import Space
 from evojax_lab.strategies.es import ES
 from evojax_lab.strategies.operators.sigma import Limits
@@ -58,7 +58,8 @@ class AdaptiveES(ES):
         compiled together, it is drawn only once.
         """
         dim = len(state.mean)
-        return random.normal(state.noise_key, (self._members(dim), dim), state.mean.dtype)
+        shape = self._members(dim), dim
+        return rows.spread(random.normal(state.noise_key, shape, state.mean.dtype))
 
     def _shaped(self, model: Any, z: Array) -> Array:
         return z

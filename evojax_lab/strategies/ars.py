@@ -6,12 +6,12 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from evojax_lab.core import checks, random
+from evojax_lab.core import checks, mirroring
 from evojax_lab.core.algebra import dot
 from evojax_lab.core.node import static
 from evojax_lab.core.strategy import Scores
 from evojax_lab.strategies import operators
-from evojax_lab.strategies.gradient import GradientES, GradientState, pair_noise
+from evojax_lab.strategies.gradient import GradientES, GradientState
 from evojax_lab.strategies.operators.ranks import by_rank
 
 
@@ -42,14 +42,16 @@ class ARS(GradientES):
 
     def tell(self, state: GradientState, population: Array, scores: Scores) -> GradientState:
         """Algorithm 2, steps 6 and 7."""
-        delta = pair_noise(population, state.sigma)
-        rewards = jnp.stack(random.pairs(scores.fitness))
-        b = jnp.maximum(jnp.round(self.parent_fraction * len(delta)), 1)
-        share = by_rank(rewards.max(axis=0), (jnp.arange(len(delta)) < b) / b, delta.dtype)
+        delta = mirroring.noise(population, state.mean, state.sigma)
+        rewards = jnp.stack(mirroring.pairs(scores.fitness))
+        count = self.pop_size // 2
+        b = jnp.maximum(jnp.round(self.parent_fraction * count), 1)
+        share = by_rank(rewards.max(axis=0), (jnp.arange(count) < b) / b, delta.dtype)
 
         # Rewards that do not count must not set the scale, in which the others could round away.
         rewards = jnp.where(share > 0, rewards, rewards.max())
         rewards = operators.standardized(rewards.ravel()).reshape(2, -1).astype(delta.dtype)
         variance = jnp.sum(share * (rewards - jnp.sum(share * rewards) / 2) ** 2) / 2
         weights = share * (rewards[0] - rewards[1]) / jnp.where(variance > 0, variance, 1) ** 0.5
-        return self._ascend(state, dot(weights, delta) * (state.sigma / state.sigma.mean()))
+        step = dot(mirroring.aligned(weights, delta), delta)
+        return self._ascend(state, step * (state.sigma / state.sigma.mean()))

@@ -54,11 +54,12 @@ class Model(NamedTuple):
 
 
 class Update(NamedTuple):
-    """`C <- decay C + sum_i weights_i rows_i rows_i^T`."""
+    """`C <- decay C + sum_i weights_i z_i z_i^T + c_1 p_c p_c^T`."""
 
     decay: Array
-    weights: Array  # [pop + 1]
-    rows: Array  # [pop + 1, dim]
+    weights: Array  # [pop]
+    z: Array  # [pop, dim]
+    c_1: float
 
 
 class CMA(AdaptiveES):
@@ -86,11 +87,8 @@ class CMA(AdaptiveES):
         p_c = accumulate(model.p_c, c_c, h_sigma * step)  # (45)
         weights = good + bad * dim / jnp.maximum(jnp.sum(z**2, axis=1), 1e-12)  # (46)
         decay = 1 - c_1 - c_mu * float(rates.weights.sum())
-        update = Update(  # (47)
-            jnp.where(h_sigma, decay, decay + c_1 * c_c * (2 - c_c)).astype(z.dtype),
-            jnp.append(c_mu * weights, c_1),
-            jnp.concatenate([z, p_c[None]]),
-        )
+        decay = jnp.where(h_sigma, decay, decay + c_1 * c_c * (2 - c_c)).astype(z.dtype)
+        update = Update(decay, c_mu * weights, z, c_1)  # (47)
         stretch, model = self._adapt(Model(generation, p_sigma, p_c, model.covariance), update)
         return adaptive.moved(state, mean, sigma * stretch, model)
 

@@ -63,7 +63,8 @@ class CMAES(CMA):
         return dot(z, model.covariance.factor.T)
 
     def _adapt(self, model: Model, update: Update) -> tuple[Array | float, Model]:
-        decay, weights, rows = update
+        decay, weights, z, c_1 = update
+        weights, rows = jnp.append(weights, c_1), jnp.concatenate([z, model.p_c[None]])
         factor, pending, age = model.covariance
         pending = decay * pending + dot(rows.T, weights[:, None] * rows).ravel()
         return 1.0, model._replace(covariance=Covariance(factor, pending, age + 1))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from scipy.special import lambertw
 
-from evojax_lab.core import random
+from evojax_lab.core import mirroring, random
 from evojax_lab.core.algebra import dot
 from evojax_lab.core.strategy import Scores
 from evojax_lab.strategies import adaptive
@@ -57,7 +57,7 @@ class CRFMNES(AdaptiveES):
         y = self._shaped(state.model, z)
         step = dot(weights, y)
         p_c = accumulate(p_c, c_c, mu_eff**0.5 * step)
-        dv, dd = _natural_gradient(v, jnp.vstack([y, p_c]), jnp.append(eta_b * weights, eta_path))
+        dv, dd = _natural_gradient(v, [(eta_b * weights, y), (eta_path[None], p_c[None])])
         # Unlike the paper, no step more than doubles a scale: on a long slope they would blow up.
         # And v stays short enough for `1 + |v|^2` to tell its two terms apart.
         dv, dd, eps = jnp.nan_to_num(dv), jnp.nan_to_num(dd), jnp.finfo(z.dtype).eps
@@ -80,25 +80,27 @@ class CRFMNES(AdaptiveES):
 
     def _noise(self, state: AdaptiveState) -> Array:
         dim = len(state.mean)
-        return random.mirrored_normal(state.noise_key, (self._members(dim), dim), state.mean.dtype)
+        return mirroring.normal(state.noise_key, (self._members(dim), dim), state.mean.dtype)
 
     def _shaped(self, model: Model, z: Array) -> Array:
         v = model.v
         return z + jnp.outer(dot(z, v) / (1 + jnp.sqrt(1 + dot(v, v))), v)
 
 
-def _natural_gradient(v: Array, y: Array, weights: Array) -> tuple[Array, Array]:
-    """Return the weighted natural gradients of `v` and of `log D` at the steps `y` `[n, dim]`.
+def _natural_gradient(v: Array, steps: list[tuple[Array, Array]]) -> tuple[Array, Array]:
+    """Return the weighted natural gradients of `v` and of `log D` at `steps`, each `(weights, y)`.
 
     These are the five steps of Akimoto et al. 2014. After the first they are linear, so the sum
     over members comes first, and the rest works on vectors.
     """
     norm2 = dot(v, v)
     gamma, unit = 1 + norm2, v / jnp.sqrt(norm2)
-    unit2, along, total = unit**2, dot(y, unit), weights.sum()
-    moment = dot(weights * along, y)
-    s = dot(weights, y**2) - norm2 / gamma * moment * unit - total
-    t = moment - unit * (dot(weights, along**2) + gamma * total) / 2
+    unit2, s, t = unit**2, jnp.zeros_like(v), jnp.zeros_like(v)
+    for weights, y in steps:
+        along, total = dot(y, unit), weights.sum()
+        moment = dot(weights * along, y)
+        s += dot(weights, y**2) - norm2 / gamma * moment * unit - total
+        t += moment - unit * (dot(weights, along**2) + gamma * total) / 2
 
     alpha = jnp.sqrt(norm2**2 + (2 * gamma - jnp.sqrt(gamma)) / unit2.max()) / (2 + norm2)
     alpha = jnp.minimum(alpha, 1)

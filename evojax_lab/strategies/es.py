@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from evojax_lab.core import checks, random
+from evojax_lab.core import checks, mirroring, random
 from evojax_lab.core.strategy import Strategy
 from evojax_lab.strategies.operators import sigma as step_size
 
@@ -46,6 +46,6 @@ class ScheduledES(ES):
 
     def ask(self, state: Any) -> tuple[Array, Any]:
         key, noise_key = jax.random.split(state.key)
-        draw = random.mirrored_normal if self._is_mirrored else random.normal
+        draw: Any = mirroring.normal if self._is_mirrored else random.normal
         noise = draw(noise_key, (self.pop_size, len(state.mean)), state.mean.dtype)
         return state.mean + state.sigma * noise, state._replace(key=key)

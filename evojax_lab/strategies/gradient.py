@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from evojax_lab.core import checks, random
+from evojax_lab.core import checks
 from evojax_lab.core.node import static
 from evojax_lab.core.space import Space
 from evojax_lab.strategies import operators
@@ -75,9 +75,3 @@ class GradientES(ScheduledES):
 
     def _optimizer(self) -> optax.GradientTransformation:
         return self.optimizer(self.learning_rate) if callable(self.optimizer) else self.optimizer
-
-
-def pair_noise(population: Array, sigma: Array) -> Array:
-    """Return the noise `z` `[pairs, dim]` behind the mirrored members `mean ± sigma z`."""
-    up, down = random.pairs(population)
-    return (up - down) / (2 * sigma)

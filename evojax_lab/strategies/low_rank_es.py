@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from evojax_lab.core import checks, random
+from evojax_lab.core import checks, mirroring
 from evojax_lab.core.factors import Centre, Factoring
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores
@@ -65,14 +65,15 @@ class LowRankES(GradientES):
             return state.factoring.row(sigma / self.rank**0.5, jnp.ones_like(sigma), sigma)
 
         both = jnp.stack([scales(state.sigma), scales(-state.sigma)])
-        noise = random.normal(noise_key, (self.pop_size // 2, both.shape[1]), both.dtype)
-        return random.paired(noise, both, self.pop_size), state._replace(key=key)
+        shape = self.pop_size, both.shape[1]
+        return mirroring.normal(noise_key, shape, both.dtype, both), state._replace(key=key)
 
     def tell(self, state: LowRankState, population: Array, scores: Scores) -> LowRankState:
         """Step the mean along the fitness-weighted noise: one thin product for each matrix."""
         weights = checks.lookup("shaping", self.shaping, SHAPINGS)(scores.fitness)
-        high, low = random.pairs(weights.astype(population.dtype) / self.pop_size)
-        offset = state.factoring.combine((high - low) / state.sigma, random.pairs(population)[0])
+        high, low = mirroring.pairs(weights.astype(population.dtype) / self.pop_size)
+        rows = mirroring.firsts(population)
+        offset = state.factoring.combine(mirroring.aligned(high - low, rows) / state.sigma, rows)
         return self._ascend(state, offset / state.sigma)
 
     def genome(self, state: LowRankState, row: Array) -> Array:

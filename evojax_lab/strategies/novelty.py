@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from evojax_lab.core import checks, random
+from evojax_lab.core import checks, random, rows
 from evojax_lab.core.factors import Centre
 from evojax_lab.core.node import keep_if
 from evojax_lab.core.space import Space
@@ -149,7 +149,7 @@ class NoveltySearch(Strategy):
         i = jnp.argmax(fitness)
         best, best_fitness = keep_if(
             fitness[i] >= state.best_fitness,
-            (self.genome(state, population[i]), fitness[i]),
+            (self.genome(state, rows.take(population, i)), fitness[i]),
             (state.best, state.best_fitness),
         )
         stalled = state.stalled

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from jax import Array
 
-from evojax_lab.core import checks, random
+from evojax_lab.core import checks, mirroring
 from evojax_lab.core.algebra import dot
 from evojax_lab.core.strategy import Scores
-from evojax_lab.strategies.gradient import SHAPINGS, GradientES, GradientState, pair_noise
+from evojax_lab.strategies.gradient import SHAPINGS, GradientES, GradientState
 
 
 class OpenES(GradientES):
@@ -43,8 +43,9 @@ class OpenES(GradientES):
         weights = checks.lookup("shaping", self.shaping, SHAPINGS)(scores.fitness)
         weights = weights.astype(population.dtype) / self.pop_size
         if self.mirrored:  # One term for each pair, which halves the passes over memory.
-            high, low = random.pairs(weights)
-            noise, weights = pair_noise(population, state.sigma), high - low
+            high, low = mirroring.pairs(weights)
+            noise = mirroring.noise(population, state.mean, state.sigma)
+            weights = mirroring.aligned(high - low, noise)
         else:
             noise = (population - state.mean) / state.sigma
         return self._ascend(state, dot(weights, noise) / state.sigma)

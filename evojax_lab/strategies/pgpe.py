@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from evojax_lab.core import checks, random
+from evojax_lab.core import checks, mirroring
 from evojax_lab.core.algebra import dot
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores
 from evojax_lab.strategies import operators
-from evojax_lab.strategies.gradient import SHAPINGS, GradientES, pair_noise
+from evojax_lab.strategies.gradient import SHAPINGS, GradientES
 from evojax_lab.strategies.operators import sigma as step_size
 
 
@@ -60,12 +60,13 @@ class PGPE(GradientES):
     def tell(self, state: PGPEState, population: Array, scores: Scores) -> PGPEState:
         """Follow the gradients of symmetric sampling. Shaping subtracts the baseline."""
         rewards = checks.lookup("shaping", self.shaping, SHAPINGS)(scores.fitness)
-        z = pair_noise(population, state.sigma)
-        high, low = random.pairs(rewards.astype(z.dtype) / (2 * len(z)))
-        mean_gradient = state.sigma * dot(high - low, z)
+        z = mirroring.noise(population, state.mean, state.sigma)
+        count = self.pop_size // 2 * 2
+        high, low = mirroring.pairs(rewards.astype(z.dtype) / count)
+        mean_gradient = state.sigma * dot(mirroring.aligned(high - low, z), z)
         # Sigma has no optimiser to undo the rewards' scale, so it sees them standardised.
-        high, low = random.pairs(operators.standardized(rewards).astype(z.dtype) / (2 * len(z)))
-        change = self.sigma_learning_rate * dot(high + low, z**2 - 1)
+        high, low = mirroring.pairs(operators.standardized(rewards).astype(z.dtype) / count)
+        change = self.sigma_learning_rate * dot(mirroring.aligned(high + low, z), z**2 - 1)
         sigma = state.sigma * (1 + jnp.clip(change, -self.sigma_max_change, self.sigma_max_change))
         sigma = jnp.maximum(sigma, jnp.minimum(self.sigma_min, state.sigma))
         state = self._ascend(state._replace(sigma=sigma), mean_gradient)

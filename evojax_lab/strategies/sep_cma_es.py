@@ -20,6 +20,6 @@ class SepCMAES(CMA):
         return Rates.of(dim, members, active=self.active, speedup=(dim + 2) / 3)
 
     def _adapt(self, model: Model, update: Update) -> tuple[Array, Model]:
-        variance = update.decay + dot(update.weights, update.rows**2)
+        variance = update.decay + dot(update.weights, update.z**2) + update.c_1 * model.p_c**2
         stretch = jnp.sqrt(jnp.maximum(variance, jnp.finfo(variance.dtype).eps))
         return stretch, model._replace(p_c=model.p_c / stretch)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from evojax_lab.core import rows
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores
 from evojax_lab.strategies.es import ScheduledES
@@ -32,5 +33,5 @@ class SimpleES(ScheduledES):
         return SimpleESState(key, space.x0, step_size.initial(self.sigma, space))
 
     def tell(self, state: SimpleESState, population: Array, scores: Scores) -> SimpleESState:
-        best = population[jnp.argmax(scores.fitness)]
+        best = rows.take(population, jnp.argmax(scores.fitness))
         return SimpleESState(state.key, best, step_size.decayed(self, state.sigma))

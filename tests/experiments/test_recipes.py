@@ -1,5 +1,6 @@
 """Short forms of `benchmarks/reproduce.py`, and the command line that runs the recipes."""
 
+import dataclasses
 import functools
 import json
 import sys
@@ -157,6 +158,21 @@ def test_json_for_several_seeds(tmp_path):
     history = pd.read_csv(tmp_path / "regression/seed-4/history.csv")
     assert history["best"].min() == pytest.approx(rows[1]["value"])
     assert (tmp_path / "regression/seed-3/fit.gif").exists()
+
+
+def test_the_command_resumes_from_its_checkpoints(tmp_path, monkeypatch):
+    recipe, saved = el.experiments.get("regression"), tmp_path / "saved"
+    monkeypatch.setattr(el.experiments, "get", lambda _: dataclasses.replace(recipe, figures=()))
+    words = "run", "regression", "--out", tmp_path, "--checkpoint-dir", saved
+    for generations in (4, 6):
+        recipe.options.update(generations=generations)
+        assert "ran on: 1 x " in command(*words).stdout
+    assert {x.name for x in saved.glob("regression/seed-0/gen*")} == {
+        "generation_4",
+        "generation_6",
+    }
+    recipe.options.update(validate_every=3)
+    assert "validate_every was 2, and is now 3" in command(*words).stderr
 
 
 def test_list_and_info():

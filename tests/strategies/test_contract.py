@@ -11,6 +11,7 @@ import pytest
 import evojax_lab as el
 from evojax_lab.core.replay import equations
 from tests.helpers import DIM, KEY, Landscape, assert_same, gaussian, is_finite, sphere
+from tests.lasting import assert_fits_accelerators, assert_resumes
 
 POP = 21  # Odd, and not divided by the two devices.
 STRATEGIES = {
@@ -82,6 +83,16 @@ def test_seeds_repeat_and_differ(strategy):
     )
     assert_same((first.state, first.history), (again.state, again.history))
     assert not np.array_equal(first.history["mean"], other.history["mean"])
+
+
+@every
+def test_a_resumed_run_is_the_same_run(strategy, tmp_path):
+    assert_resumes(strategy, Landscape(), tmp_path)
+
+
+@each_class
+def test_a_block_needs_no_host_and_lowers_for_accelerators(strategy):
+    assert_fits_accelerators(strategy, Landscape())
 
 
 @each_class

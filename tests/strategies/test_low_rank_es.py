@@ -13,7 +13,7 @@ import evojax_lab as el
 from evojax_lab.core.replay import equations
 from evojax_lab.engine import block, placement
 from evojax_lab.engine.run import Run
-from tests.helpers import KEY, gaussian, sphere
+from tests.helpers import KEY, gaussian, new_run, sphere
 
 X, CLASSES, TOKENS = gaussian(6, 3, 20), np.arange(6) % 3, np.arange(18).reshape(6, 3)
 
@@ -129,8 +129,7 @@ def test_no_member_is_built_but_the_best(build, monkeypatch):
     monkeypatch.setattr(Run, "_call", lambda self, fn, *args: jax.eval_shape(fn, *args))
     strategy = el.NoveltySearch(el.LowRankES(pop_size=4096))
     strategy = strategy if isinstance(problem := build(), el.GymnaxProblem) else strategy.inner
-    options = dict.fromkeys(["devices", "init", "schedule", "target"])
-    run = Run(strategy, problem, seed=0, validate_every=1, repeats=1, **options)
+    run = new_run(strategy, problem, repeats=1)
     jaxpr = jax.make_jaxpr(block._generation)(run._setup, run._carry).jaxpr
     shapes = [var.aval.shape for eqn in equations(jaxpr) for var in eqn.outvars]
     assert run.task.layout.dim > 10**6

@@ -14,6 +14,7 @@ from evojax_lab.core import tables as numbering
 from evojax_lab.core.tables import Tables
 from evojax_lab.strategies.neat import genes, species
 from tests.helpers import KEY, assert_same, gaussian, is_finite
+from tests.lasting import assert_fits_accelerators, assert_resumes
 
 POP, INPUTS, OUTPUTS, HIDDEN = 21, 3, 2, 4
 NETWORK = el.NEATNetwork(max_hidden=HIDDEN, max_connections=24, out_features=OUTPUTS)
@@ -218,6 +219,11 @@ def test_runs_improve_repeat_compile_once_and_warn_once_of_full_tables(compilati
     assert_same((first.state, first.history), (again.state, again.history))
     said = sum("max_hidden" in str(x.message) for x in warned)
     assert said == 1 + again.history["full_tables"].any() and other.history["full_tables"].any()
+
+
+def test_resumes_and_fits_accelerators(tmp_path):
+    assert_resumes(NEAT, Outputs(), tmp_path)
+    assert_fits_accelerators(NEAT, Outputs())
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])

@@ -1,0 +1,55 @@
+"""From a user's arguments to those of the compiled programs."""
+
+import math
+
+import jax
+import numpy as np
+
+from evojax_lab.core import checks
+from evojax_lab.core.problem import Problem, Stats
+from evojax_lab.core.random import stream_keys
+from evojax_lab.core.strategy import Strategy
+from evojax_lab.engine import block, placement
+from evojax_lab.engine.options import Options
+from evojax_lab.engine.result import given_members
+from evojax_lab.engine.task import Task
+from evojax_lab.strategies import neat
+
+_SMALL_POPULATION = 32  # stands in for a size that follows from the dimension
+
+
+def task_and_start(
+    strategy: Strategy, problem: Problem, options: Options, runs: int = 1
+) -> tuple[Task, tuple[np.ndarray | None, Stats]]:
+    """Return the task, and the genomes and stats that `init` gives."""
+    members = runs * (getattr(strategy, "pop_size", None) or _SMALL_POPULATION)
+    task = Task.of(problem, options.devices, members)
+    neat.check_pairing(strategy, task.layout)
+    return task, (None, None) if options.init is None else given_members(task, options.init, "init")
+
+
+def setup(strategy: Strategy, task: Task, seed: int, options: Options) -> block.Setup:
+    on_host = block.Setup(
+        strategy=strategy,
+        task=task,
+        keys=stream_keys(seed),
+        target=_as_fitness(options.target, task.signs),
+        validate_every=np.int32(options.validate_every),
+        repeats=options.repeats,
+        has_restarts=options.restarts is not None,
+    )
+    return placement.replicate(on_host, task.mesh)
+
+
+def _as_fitness(target: float | None, signs: tuple[int, ...]) -> np.ndarray:
+    """Round a target up to the device's precision, so that reaching it there means reaching it."""
+    if target is not None and len(signs) > 1:
+        raise ValueError(
+            f"A target is for one objective, but the problem has {len(signs)}. Give generations, "
+            "max_evaluations or max_seconds, or stop from a callback."
+        )
+    dtype = jax.dtypes.canonicalize_dtype(float)
+    exact = math.inf if target is None else signs[0] * checks.real("target", target)
+    with np.errstate(over="ignore"):
+        near = np.array(exact, dtype)
+    return np.asarray(np.nextafter(near, dtype.type(np.inf))) if float(near) < exact else near

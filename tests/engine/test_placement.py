@@ -1,0 +1,101 @@
+import logging
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import evojax_lab as el
+from evojax_lab.core import devices
+from evojax_lab.engine import block, placement
+from tests.helpers import Landscape, gaussian, new_run, sphere
+from tests.lasting import assert_lowers
+
+DIM, POP = 2003, 61
+LARGE = el.FunctionProblem(sphere, np.zeros(DIM), direction="minimize", behavior=lambda x: x[:2])
+COLLECTIVE = r"= (\(.*?\)|\S+) (?:all-\w+|collective-\w+|reduce-scatter)(?:-start)?\("
+
+
+def generation(strategy, count):
+    """Return a generation's next mean, and its compiled program."""
+    run = new_run(strategy, LARGE, devices=jax.devices("cpu")[:count])
+    args = run._setup, run._carry
+    program = placement.compiled(block._generation, run.task.mesh).lower(*args).compile()
+    return strategy.recommend(program(*args)[0].state), program
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        *(
+            kind(pop_size=POP)
+            for kind in (el.PGPE, el.ARS, el.SNES, el.SepCMAES, el.CRFMNES, el.LowRankES)
+        ),
+        el.NoveltySearch(el.SimpleES(pop_size=POP)),
+        el.OpenES(pop_size=62, optimizer="sgd"),  # A pair lies on two devices.
+        el.OpenES(pop_size=64, optimizer="sgd"),
+    ],
+    ids=lambda x: f"{type(x).__name__}-{x.pop_size}",
+)
+def test_an_es_never_sends_its_population(strategy):
+    (alone, _), (shared, two) = generation(strategy, 1), generation(strategy, 2)
+    np.testing.assert_allclose(shared, alone, atol=1e-4)
+    shapes = re.findall(r"\[([\d,]*)\]", " ".join(re.findall(COLLECTIVE, two.as_text())))
+    sent = sum(np.prod([int(x) for x in shape.split(",") if x]) for shape in shapes)
+    assert DIM <= sent < 7 * DIM
+    # Each device holds half of a few copies of the population.
+    assert two.memory_analysis().temp_size_in_bytes < 3 * POP * DIM * 4
+    assert not re.search(rf"f32\[6[0-4],{DIM}\]", two.as_text())
+
+
+def test_chunks_follow_the_memory_of_an_accelerator(monkeypatch):
+    monkeypatch.setattr(placement, "is_cpu", lambda mesh: False)
+    for memory, expected in (2**40, 1000), (8 * 2**20, 250), (8 * 2**20 + 999, 250), (2**20, 32):
+        monkeypatch.setattr(devices, "device_memory", lambda memory=memory: memory)
+        seen, mesh = [], placement.make_mesh(1)
+
+        def score(rows, shared, seen=seen):
+            seen.append(len(rows))
+            return rows
+
+        jax.eval_shape(lambda x: placement.map_rows(score, x, None, mesh, 4096), jnp.zeros(1000))  # noqa: B023
+        assert seen == [expected]
+
+
+TOKENS = np.arange(12).reshape(4, 3) % 5
+PROBLEMS = {
+    "data": lambda: el.SupervisedProblem(
+        el.MLP(), gaussian(9, 2), gaussian(9), loss="mse", batch_size=4
+    ),
+    "images": lambda: el.SupervisedProblem(
+        el.CNN(), gaussian(4, 8, 8), [0, 1, 0, 1], loss="cross_entropy"
+    ),
+    "tokens": lambda: el.SupervisedProblem(el.Transformer(), TOKENS, TOKENS, loss="cross_entropy"),
+    "memory": lambda: el.GymnaxProblem("Pendulum-v1", el.GRU(4), normalize_obs=True),
+    "maze": lambda: el.GymnaxProblem(el.maze(), el.MLP()),
+}
+
+
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_each_kind_of_problem_lowers_for_accelerators(name):
+    kind = el.LowRankES if name == "data" else el.SimpleES
+    assert_lowers(kind(pop_size=5), PROBLEMS[name]())
+
+
+def test_a_run_says_where_it_runs(caplog):
+    with caplog.at_level(logging.INFO, "evojax_lab"):
+        result = el.evolve(el.GA(pop_size=21), Landscape(), generations=1, devices=1)
+    assert caplog.messages == [f"GA on {result.devices}"]
+    assert result.devices == f"1 x {jax.devices()[0].device_kind}"
+
+
+def test_an_idle_gpu_is_reported_unless_the_cpu_was_chosen(tmp_path, monkeypatch):
+    (tmp_path / "nvidia0").touch()
+    monkeypatch.setattr(devices, "_NVIDIA_DEVICES", str(tmp_path / "nvidia[0-9]*"))
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    with pytest.warns(RuntimeWarning, match="NVIDIA GPU, but JAX is on the CPU"):
+        el.evolve(el.GA(pop_size=21), Landscape(), generations=1)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    el.evolve(el.GA(pop_size=21), Landscape(), generations=1)

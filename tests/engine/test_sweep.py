@@ -1,0 +1,160 @@
+import signal
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+
+import evojax_lab as el
+from tests.helpers import Landscape, assert_same, numbers
+from tests.lasting import whole
+
+GA = el.GA(pop_size=21)
+SIGMAS = {"sigma": [0.1, 0.3]}
+
+
+def small(problem=None, **options):
+    """Six runs, of one shape in all tests."""
+    options = {"seeds": 3, "grid": SIGMAS, "generations": 25} | options
+    return el.sweep(GA, problem or Landscape(), **options)
+
+
+def assert_as_alone(results, problem, **options):
+    for result in results:
+        alone = el.evolve(result.strategy, problem, seed=result.seed, **options)
+        assert (result.stop_reason, result.generations) == (alone.stop_reason, alone.generations)
+        for x, y in zip(numbers(whole(result)), numbers(whole(alone)), strict=True):
+            np.testing.assert_allclose(x, y, rtol=1e-4, atol=1e-5, strict=True)
+
+
+def test_each_entry_is_the_single_run_in_the_grids_order():
+    results = small(seeds=np.array([5, 2, 9]), generations=75)
+    order = [(x.settings, x.strategy.sigma, x.seed) for x in results]
+    assert order == [({"sigma": x}, x, seed) for x in (0.1, 0.3) for seed in (5, 2, 9)]
+    assert_as_alone(results, Landscape(), generations=75)
+
+
+def test_each_run_stops_at_its_own_target():
+    results = small(generations=12, target=2)
+    assert {x.stop_reason for x in results} == {"target", "generations"}
+    assert_as_alone(results, Landscape(), generations=12, target=2)
+
+
+def test_static_fields_are_grouped_and_compile_once_each(compilations):
+    strategy = el.NoveltySearch(el.SimpleES(), num_neighbors=2, archive_capacity=8)
+    grid = {"inner.sigma": np.array([0.1, 0.2]), "inner.pop_size": (4, 6)}
+    with compilations() as compiled:
+        results = el.sweep(strategy, Landscape(), seeds=2, grid=grid, max_evaluations=24)
+    assert sum("advance" in name for name in compiled) == 2
+    assert [x.generations for x in results] == [6, 6, 4, 4] * 2
+    assert_as_alone(results[-1:], Landscape(), max_evaluations=24)
+
+
+def test_new_seeds_and_values_compile_nothing(compilations):
+    small()
+    with compilations() as compiled:
+        small(seeds=[7, 8, 9], grid={"sigma": [1, 2]}, generations=9)
+    assert compiled == []
+
+
+def test_episodes_and_their_normaliser_on_two_devices():
+    problem = el.GymnaxProblem("CartPole-v1", el.MLP(hidden_sizes=()), normalize_obs=True)
+    options = {"generations": 3, "repeats": 4, "devices": jax.devices("cpu")}
+    results = el.sweep(el.SimpleES(pop_size=8), problem, seeds=3, **options)
+    assert results[0].devices == "2 x cpu"
+    assert_as_alone(results[1:], problem, **options)
+
+
+def test_archives_and_their_fields():
+    strategy = el.MAPElites(pop_size=21, archive=el.GridArchive(shape=6))
+    results = el.sweep(strategy, Landscape(), seeds=2, generations=4)
+    assert_as_alone(results, Landscape(), generations=4)
+    assert el.tabulate(results)[1]["last_coverage"] == pytest.approx(len(results[1].elites) / 36)
+
+
+def test_restarts_take_turns(tmp_path):
+    options = {"generations": 60, "restarts": el.IPOP(factor=1)}
+    results = el.sweep(GA, Landscape(bowl=0), seeds=2, checkpoint_dir=tmp_path, **options)
+    assert results[1].history["restarts"][-1] > 0
+    assert_as_alone(results, Landscape(bowl=0), **options)
+
+
+def test_a_sweep_is_resumed_and_extended(tmp_path):
+    small(generations=13, target=2, checkpoint_dir=tmp_path)
+    resumed = small(generations=90, checkpoint_dir=tmp_path)
+    assert_same(list(map(whole, resumed)), list(map(whole, small(generations=90))))
+    with pytest.raises(ValueError, match="seeds was 0, 1, 2, and is now 1, 2, 3"):
+        small(seeds=[1, 2, 3], checkpoint_dir=tmp_path)
+    with pytest.raises(ValueError, match=r"sigma was 0\.3, and is now 0\.4"):
+        small(grid={"sigma": [0.1, 0.4]}, checkpoint_dir=tmp_path)
+
+
+def test_a_callback_stops_its_own_run_and_ctrl_c_all():
+    results = small(callback=lambda result: result.seed == 1)
+    assert [(x.stop_reason, x.generations) for x in results[:2]] == [
+        ("generations", 25),
+        ("callback", 10),
+    ]
+
+    def ctrl_c(result):
+        if (result.seed, result.settings["sigma"]) == (0, 0.1):
+            signal.raise_signal(signal.SIGINT)
+
+    results = small(grid=SIGMAS | {"pop_size": [21, 5]}, generations=1000, callback=ctrl_c)
+    assert [x.stop_reason for x in results] == ["interrupted"] * 6
+
+
+def test_time_is_for_the_whole_sweep():
+    assert {x.stop_reason for x in small(generations=None, max_seconds=0.01)} == {"time"}
+
+
+@pytest.mark.filterwarnings("ignore:Some values")
+def test_a_run_that_fails_ends_alone(tmp_path):
+    with pytest.warns(RuntimeWarning, match=r"3 of 6 runs failed.*1e\+30"):
+        results = small(grid={"sigma": [0.1, 1e30], "num_elites": [0]}, generations=60)
+    assert [x.stop_reason for x in results] == ["generations"] * 3 + ["failed"] * 3
+    assert len(el.plot.sweep(results, tmp_path / "a.png").axes[0].lines) == 2
+    with pytest.raises(el.EvolutionError, match="6 of 6 runs failed"):
+        small(Landscape(bad_above=-np.inf))
+
+
+def test_the_table_the_csv_and_the_plot(tmp_path):
+    results = small(target=2)
+    table = pd.DataFrame(el.tabulate(results))
+    assert table.groupby("sigma")["value"].median()[0.3] == np.median(
+        [x.value for x in results[3:]]
+    )
+    assert list(table["seed"]) == [0, 1, 2] * 2 and table["generations"].nunique() > 1
+
+    results[0].save_history(tmp_path / "history.csv")
+    history = pd.read_csv(tmp_path / "history.csv", index_col="generation")
+    assert list(history.index) == list(range(1, results[0].generations + 1))
+    np.testing.assert_array_equal(np.float32(history["best"]), results[0].history["best"])
+
+    (axes,) = el.plot.sweep(results, tmp_path / "sweep.png").axes
+    assert [x.get_text() for x in axes.get_legend().get_texts()] == ["sigma=0.1", "sigma=0.3"]
+    for place in (0, -1):
+        values = [x.history["best"][place] for x in results[3:]]
+        assert axes.lines[1].get_ydata()[place] == np.median(values)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"grid": {"sgima": [1]}}, "Did you mean 'sigma'"),
+        ({"grid": {"sigma": 0.1}}, "must be a list"),
+        ({"grid": {"crossover": "none"}}, "must be a list"),
+        ({"grid": {"sigma": []}}, "at least one"),
+        ({"grid": {"sigma": [0.1, -1]}}, "sigma must be"),
+        ({"grid": [0.1]}, "grid must be a Mapping"),
+        ({"grid": {"sigma": range(1, 10**9)}}, "at most 100,000"),
+        ({"grid": {"pop_size": [10**7]}, "seeds": 10**4}, "GiB"),
+        ({"seeds": 0}, "seeds must be"),
+        ({"seeds": [1, 1]}, "twice"),
+        ({"seed": 1}, "Did you mean 'seeds'"),
+        ({"generations": None}, "needs a budget"),
+    ],
+)
+def test_bad_arguments(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        small(**options)

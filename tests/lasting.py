@@ -1,0 +1,58 @@
+"""Checks that any pair of a strategy and a problem must pass, to last and to scale."""
+
+from unittest import mock
+
+import jax
+import numpy as np
+
+import evojax_lab as el
+from evojax_lab.core.replay import equations
+from evojax_lab.engine import block
+from tests.helpers import assert_same, new_run
+
+
+def whole(result):
+    elites = result.elites and (result.elites.params, result.elites.value)
+    winner = result.solution.params, result.solution.stats, np.asarray(result.value)
+    return result.state, result.stats, result.history, winner, elites, np.int64(result.evaluations)
+
+
+def assert_resumes(strategy, problem, folder, stops=(7, 23), **options):
+    """Extend a run that ended between two validations, and return it."""
+    for stop in stops:
+        seen = []
+        resumed = el.evolve(
+            strategy,
+            problem,
+            generations=stop,
+            checkpoint_dir=folder,
+            callback=seen.append,
+            **options,
+        )
+    assert seen[0].generations > stops[-2]
+    assert_same(whole(resumed), whole(el.evolve(strategy, problem, generations=stop, **options)))
+    return resumed
+
+
+def assert_lowers(strategy, problem):
+    """Lower a block for CUDA and TPU, along the path that the rollout takes there."""
+    run = new_run(strategy, problem)
+    with mock.patch.object(jax, "default_backend", lambda: "gpu"):
+        advance = jax.jit(lambda *args: jax.tree.leaves(block.advance(*args)))
+        exported = jax.export.export(advance, platforms=["cuda", "tpu"])(
+            run._setup, run._carry, np.zeros(3, np.int32)
+        )
+    assert exported.platforms == ("cuda", "tpu")
+    assert "stablehlo.while" in exported.mlir_module()
+    return run
+
+
+def assert_fits_accelerators(strategy, problem):
+    run = assert_lowers(strategy, problem)
+    generation = jax.make_jaxpr(block._generation)(run._setup, run._carry).jaxpr
+    for eqn in equations(generation):
+        if eqn.primitive.name == "dot_general":
+            assert eqn.params["precision"] == (jax.lax.Precision.HIGHEST,) * 2
+    run.advance(1)
+    with jax.transfer_guard("disallow"):
+        assert len(run.advance(25)["best"]) == 24
