@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test bench reproduce gpu
+.PHONY: demo test notebooks wheel bench reproduce gpu
 
 demo: $(VENV)/.base
 	$(BIN)/evojax-lab run cartpole --out runs
@@ -11,7 +11,14 @@ test: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+notebooks: $(VENV)/.dev
+	$(BIN)/pytest -q -m notebooks --durations=0
+
+wheel:
+	PYTHON=$(PYTHON) .ci/wheel
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/speed.py $(ONLY)

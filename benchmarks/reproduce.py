@@ -11,11 +11,13 @@ from typing import Annotated
 import bbob
 import choosing
 import diversity
+import faults
 import functions
 import gymnasium
 import jax
 import kills
 import lasting
+import machine
 import neuroevolution
 import numpy as np
 import typer
@@ -107,6 +109,7 @@ CHECKS = {
     "pycma": functions.beside_pycma,
     "bbob": bbob.compare,
     "choosing": choosing.table,
+    "faults": faults.check,
     "kills": kills.check,
     "checkpoint-cost": lasting.checkpoint_cost,
     "memory": lasting.memory_growth,
@@ -117,6 +120,7 @@ def main(names: Annotated[list[str] | None, typer.Argument()] = None, first_seed
     if unknown := set(names or []) - set(CHECKS):
         raise typer.BadParameter(f"{sorted(unknown)}; choose from {list(CHECKS)}")
     el.use_all_cores()
+    print(f"{machine.describe()}\nSeeds from {first_seed}.\n")
     missed = []
     for name in names or CHECKS:
         print(name)

@@ -4,22 +4,17 @@ Every figure is the median over rounds of fresh processes, in which the librarie
 """
 
 import json
-import os
 import pathlib
-import platform
 import statistics
 import subprocess
 import sys
 import time
 from functools import partial
-from importlib.metadata import version
 from typing import Annotated
 
+import machine
 import strategies
 import typer
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 LABELS = {
     "ours": "evojax_lab",
@@ -43,6 +38,8 @@ COMPARED = {
     "solve": ("New process to CartPole validated at 475", EVOSAX),
     "cmaes-100": ("CMAES generation, 100 members in 100-D", PYCMA),
     "cmaes-1000": ("CMAES generation, 24 members in 1,000-D", PYCMA),
+    "host": ("CMAES generation on a NumPy function, 10 members in 10-D", ["ours", "pycma"]),
+    "first-run": ("New process to 1e-6 on that function", ["ours", "pycma"]),
     "low-rank": ("LowRankES or OpenES generation, 784-256-10", EVOSAX),
     "accuracy": ("The same, to 88% on held-out MNIST", EVOSAX[:2]),
     "million": ("LowRankES generation, 4,096 x a million weights", ["ours"]),
@@ -59,13 +56,13 @@ COMPARED = {
     "devices": ("Score 1,024 full-length episodes", ["ours", "one-device"]),
     "full-65k": ("Score 65,536 full-length episodes", EVOSAX),
 }
-PACKAGES = "jax", "gymnax", "evosax", "cma", "ribs", "qdax", "pymoo", "neat-python"
-SCALING = {"": "1,024", "-10k": "10,240", "-100k": "102,400"}
+SCALING = {"": "1,024 members", "-10k": "10,240", "-100k": "102,400"}
 COLUMNS = "time", "ratio", "compile", "peak memory", "check"
 
 
 def in_new_process(names, library, seed):
-    script = pathlib.Path(__file__).with_name("measure.py")
+    is_whole = names in (["solve"], ["first-run"])
+    script = pathlib.Path(__file__).with_name("new_process.py" if is_whole else "measure.py")
     began = time.perf_counter()
     command = [sys.executable, script, library, str(seed), *names]
     rows = json.loads(subprocess.check_output(command, text=True).splitlines()[-1])
@@ -81,69 +78,65 @@ def medians(jobs, rounds):
     ]
 
 
-def cells(figures, reference):
+def line(*cells):
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def row(work, library, figures, reference=None):
+    """Print a row, whose ratio is its time over that of the `reference`."""
     seconds = figures["seconds"]
-    scale, unit = (1, "s") if seconds >= 0.999 else (1e3, "ms") if seconds > 1e-4 else (1e6, "µs")
-    return (
+    scale, unit = (1, "s") if seconds >= 0.999 else (1e3, "ms") if seconds > 1e-5 else (1e6, "µs")
+    ratio = reference and seconds / reference["seconds"]
+    line(
+        work,
+        library,
         f"{scale * seconds:.3g} {unit}",
-        f"{seconds / reference['seconds']:.1f}x",
+        "" if ratio is None else f"{ratio:.3g}" + (" **we lose**" if ratio < 1 else ""),
         f"{figures['compile']:.1f} s",
         f"{figures['peak'] / 2**30:.2f} GiB",
-        f"{figures['check']:.6g}",
+        f"{figures['check']:.4g}",
     )
 
 
 def compared(name, rounds):
     title, libraries = COMPARED[name]
-    table = Table(title, *COLUMNS, box=box.MARKDOWN)
-    rows = medians([([name], library) for library in libraries], rounds)
-    for library, figures in zip(libraries, rows, strict=True):
-        table.add_row(LABELS[library], *cells(figures, rows[0]))
-    return table
+    ours, *others = medians([([name], library) for library in libraries], rounds)
+    row(f"`{name}`: {title}", LABELS["ours"], ours)
+    for library, figures in zip(libraries[1:], others, strict=True):
+        row("", LABELS[library], figures, ours)
 
 
 def scaling(rounds):
-    table = Table("Members, against the row above", *COLUMNS, box=box.MARKDOWN)
     for kind in ("random", "full"):
         rows = medians([([kind + size], "ours") for size in SCALING], rounds)
-        for label, row, above in zip(SCALING.values(), rows, rows[:1] + rows, strict=False):
-            table.add_row(f"{label}, {kind}", *cells(row, above))
-    return table
+        for label, own, above in zip(SCALING.values(), rows, [None, *rows], strict=False):
+            row("" if above else f"`scaling`: `{kind}`, each over the last", label, own, above)
 
 
 def counterparts(rounds):
-    columns = "evojax_lab", "evosax", "ratio", "our compile", "its compile"
-    table = Table("A generation, members x dimensions", *columns, box=box.MARKDOWN)
     names = list(strategies.COUNTERPART_WORKLOADS)
     rows = medians([(names, "ours"), (names, "evosax")], rounds)
     for name, ours, theirs in zip(names, rows, rows[len(names) :], strict=False):
-        (own_time, _, own_compile, *_), (time, ratio, compiling, *_) = (
-            cells(ours, ours),
-            cells(theirs, ours),
-        )
-        table.add_row(name, own_time, time, ratio, own_compile, compiling)
-    return table
+        row(f"`strategies`: {name}", LABELS["ours"], ours)
+        row("", "evosax", theirs, ours)
 
 
-TABLES = {name: partial(compared, name) for name in COMPARED} | {
+PARTS = {name: partial(compared, name) for name in COMPARED} | {
     "scaling": scaling,
     "strategies": counterparts,
 }
+FOR_A_GPU = {"full-65k"}
 
 
 def main(names: Annotated[list[str] | None, typer.Argument()] = None, rounds: int = 3):
-    """Print the named tables, or all of them."""
-    if unknown := set(names or []) - set(TABLES):
-        raise typer.BadParameter(f"{sorted(unknown)}; choose from {list(TABLES)}")
-    console = Console(width=150)
-    packages = ", ".join(f"{name} {version(name)}" for name in PACKAGES)
-    # This process must not start JAX, which would take the GPU's memory.
-    ask = [sys.executable, "-c", "import jax; print(jax.devices()[0].device_kind)"]
-    kind = subprocess.check_output(ask, text=True).strip()
-    machine = f"On {kind}, with {os.cpu_count()} cores, {platform.machine()}"
-    console.print(f"{machine}, Python {platform.python_version()}, {packages}")
-    for name in names or TABLES:
-        console.print(TABLES[name](rounds))
+    """Print the named parts of the scoreboard, or all that suit a CPU, as Markdown."""
+    if unknown := set(names or []) - set(PARTS):
+        raise typer.BadParameter(f"{sorted(unknown)}; choose from {list(PARTS)}")
+    print(f"{machine.describe()}\nMedians of {rounds} processes, with seeds from 0.\n")
+    line("work", "library", *COLUMNS)
+    line(*["---"] * (2 + len(COLUMNS)))
+    for name in names or [name for name in PARTS if name not in FOR_A_GPU]:
+        PARTS[name](rounds)
 
 
 if __name__ == "__main__":

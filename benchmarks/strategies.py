@@ -5,11 +5,11 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+from new_process import SIGMA, on_host
 from workloads import sphere
 
 import evojax_lab as el
 
-SIGMA = 0.5
 COUNTERPARTS = {
     "SimpleES": "SimpleES",
     "SepCMAES": "Sep_CMA_ES",
@@ -88,6 +88,7 @@ COUNTERPART_WORKLOADS = {
 }
 # Each run is long enough to hold its full share of our refreshes of the Cholesky factor.
 WORKLOADS = COUNTERPART_WORKLOADS | {
+    "host": (partial(on_host, generations=100), 100),
     "cmaes-100": workload("CMAES", 100, 100, 301),
     "cmaes-1000": workload("CMAES", 24, 1000, 101),
 }

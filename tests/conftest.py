@@ -12,6 +12,7 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 2)
 # Compiling is most of the tests' time. The recipes and the notebook run optimised.
 jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 # Tracing is most of the rest, and the collector would walk JAX's growing caches again and again.
 gc.set_threshold(200_000, 50, 100)
 matplotlib.use("Agg")
@@ -19,15 +20,23 @@ hypothesis.settings.register_profile("quick", derandomize=True, deadline=None, m
 hypothesis.settings.load_profile("quick")
 
 
+QUICK_XLA = (
+    "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true "
+    f"--xla_cpu_parallel_codegen_split_count=1 {os.environ.get('XLA_FLAGS', '')}"
+)
+
+
 def pytest_collection():
     """Start XLA with flags that halve its compile time. Child processes keep a user's defaults."""
-    flags = [
-        "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true",
-        "--xla_cpu_parallel_codegen_split_count=1",
-        os.environ.get("XLA_FLAGS", ""),
-    ]
-    with mock.patch.dict(os.environ, XLA_FLAGS=" ".join(flags)):
+    with mock.patch.dict(os.environ, XLA_FLAGS=QUICK_XLA):
         jax.devices()
+
+
+@pytest.fixture
+def quick_children(monkeypatch):
+    """Have child processes compile as this one does."""
+    monkeypatch.setenv("XLA_FLAGS", QUICK_XLA)
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 
 def pytest_configure(config):
@@ -36,7 +45,7 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(items):
     """Start with the longest files, so that no worker is left alone with one at the end."""
-    longest = {"contract", "docs", "environments", "low_rank_es", "neat", "recipes"}
+    longest = {"checkpoints", "contract", "docs", "environments", "hosts", "neat", "recipes"}
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in longest)
 
 

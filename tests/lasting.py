@@ -49,8 +49,12 @@ def assert_lowers(strategy, problem):
 
 def assert_fits_accelerators(strategy, problem):
     run = assert_lowers(strategy, problem)
-    generation = jax.make_jaxpr(block._generation)(run._setup, run._carry).jaxpr
-    for eqn in equations(generation):
+
+    def generation(state):
+        population, state = strategy.ask(state)
+        return strategy.tell(state, population, el.Scores(population[:, 0], population[:, :2]))
+
+    for eqn in equations(jax.make_jaxpr(generation)(run._carry.state).jaxpr):
         if eqn.primitive.name == "dot_general":
             assert eqn.params["precision"] == (jax.lax.Precision.HIGHEST,) * 2
     run.advance(1)

@@ -35,7 +35,7 @@ def accuracy(problem: SupervisedProblem, solution: Any, x: Any, y: Any) -> float
             "Accuracy is for classifiers, and this problem's loss is 'mse'. For the loss on other "
             "data, evaluate the solution on a SupervisedProblem of that data."
         )
-    task, policy = Task.of(problem, devices=1), problem._policy
+    task, policy = Task.of(problem, devices=jax.local_devices()[:1]), problem._policy
     genomes, stats = given_solution(task, solution)
     x, y = problem._prepared(type(policy), *data.examples(x, y, problem.pad_token))
     policy.check(x)

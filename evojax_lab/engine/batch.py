@@ -9,7 +9,7 @@ import numpy as np
 from evojax_lab.core import devices
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.random import Stream, stream_keys
-from evojax_lab.engine import block, identity, placement, preparation, snapshot, stacked
+from evojax_lab.engine import block, identity, placement, preparation, programs, snapshot, stacked
 from evojax_lab.engine.elites import Elites
 from evojax_lab.engine.history import History
 from evojax_lab.engine.identity import Identity
@@ -22,17 +22,20 @@ from evojax_lab.engine.snapshot import Arrays, Snapshot
 class Batch:
     """It has the methods of a `Run`. It is at its target once none of its runs is left."""
 
+    is_dear = False
+    is_failing = False  # A run that fails ends alone.
+
     def __init__(self, entries: Sequence[Entry], problem: Problem, options: Options) -> None:
         self._entries, self._problem, self._options = entries, problem, options
         self.strategy, count = entries[0].strategy, len(entries)
-        self.task, self._given = preparation.task_and_start(self.strategy, problem, options, count)
+        self.task, self._given = preparation.task_and_start(self.strategy, problem, options, True)
         setup = preparation.setup(self.strategy, self.task, entries[0].seed, options)
         keys = np.stack([stream_keys(entry.seed) for entry in entries])
         self._stack = stacked.Stack.of(setup, [entry.strategy for entry in entries], keys)
         self._carry = self._call(stacked.start, *placement.replicate(self._given, self.task.mesh))
         self.pop_size = block.pop_size(self.strategy, stacked.types_of_one(self._carry.state))
-        self._histories = [History() for _ in entries]
-        self._is_dismissed, self._start = np.zeros(count, bool), None
+        self._history = History()  # Its columns are `[generations, runs]`.
+        self._is_dismissed, self.members = np.zeros(count, bool), 0
         self._look()
 
     @property
@@ -50,16 +53,8 @@ class Batch:
         return self.generation * self.pop_size
 
     @property
-    def members(self) -> int:
-        return self.pop_size * int(self._is_live.sum())
-
-    @property
     def is_at_target(self) -> bool:
         return not self._is_live.any()
-
-    @property
-    def is_failing(self) -> bool:
-        return False  # A run that fails ends alone.
 
     @property
     def _is_live(self) -> np.ndarray:
@@ -68,29 +63,23 @@ class Batch:
 
     def latest(self) -> tuple[Any, Any]:
         """Return the medians of the runs' last best and mean values."""
-        rows = [self._history(i) for i in range(len(self._entries))]
-        lasts = (np.ma.masked_invalid([row[name][-1] for row in rows]) for name in ("best", "mean"))
+        history, last = self._rows(), (self._generations - 1, np.arange(len(self._entries)))
+        lasts = (np.ma.masked_invalid(history[name][last]) for name in ("best", "mean"))
         best, mean = (np.ma.filled(np.ma.median(x, axis=0), np.nan) for x in lasts)
         return best, mean
 
     def advance(self, stop: int) -> dict[str, np.ndarray]:
         if self.generation == 0:
-            self.score_start()
-        first = self._generations
+            self._carry = self._validated(Stream.VALIDATION, True)
+        first, self.members = self._generations, self.pop_size * int(self._is_live.sum())
         stops = np.where(self._is_live, np.minimum(stop, first + stacked.BLOCK), first)
         self._carry, log = self._advanced(stops, Stream.VALIDATION, False)
         self._look()
-        log = jax.device_get(log)
-        for i, (start, end) in enumerate(zip(first, self._generations, strict=True)):
-            rows = {name: column[i, : end - start] for name, column in log.items()}
-            rows["evaluations"] = np.arange(start + 1, end + 1, dtype=np.int64) * self.pop_size
-            self._histories[i].write(start, rows)
-        return log
-
-    def score_start(self) -> np.ndarray | None:
-        self._carry = self._validated(Stream.VALIDATION, True)
-        self._start = jax.device_get(self._carry.contest.incumbent.fitness)[:, 0]
-        return self._start
+        count = (self._generations - first).max()
+        rows = {name: x.swapaxes(0, 1)[:count] for name, x in jax.device_get(log).items()}
+        spent = first + np.arange(1, count + 1, dtype=np.int64)[:, None]
+        self._history.write(first, rows | {"evaluations": spent * self.pop_size})
+        return rows
 
     def report(self, asks_to_stop: Callable[[Result], bool]) -> bool:
         for i, result in enumerate(self.so_far()):
@@ -124,20 +113,20 @@ class Batch:
         return identity.describe(self._problem, self.task, self._options, self._given[0], **own)
 
     def snapshot(self) -> Snapshot:
-        rows = [self._history(i) for i in range(len(self._entries))]
-        history = {name: [row[name] for row in rows] for name in rows[0]}
-        trees = {"carry": self._carry, "start": self._start, "history": history}
+        history = self._rows()
+        # The flags are not copied: what a callback says of this generation belongs to it.
+        trees = {"carry": self._carry, "dismissed": self._is_dismissed, "history": history}
         return Snapshot(int(self._generations.sum()), trees, {"columns": list(history)})
 
     def restore(self, arrays: Arrays, info: dict[str, Any]) -> None:
         carry = snapshot.from_arrays(arrays, "carry", self._carry)
         self._carry = placement.replicate(carry, self.task.mesh)
+        self._is_dismissed = arrays["dismissed"].copy()
         self._look()
-        for i, history in enumerate(self._histories):
-            history.write(0, {x: arrays[f"history[{x!r}][{i}]"] for x in info["columns"]})
+        self._history.write(0, {x: arrays[f"history[{x!r}]"] for x in info["columns"]})
 
     def _results(self, reasons: Sequence[str | None], retests: Any) -> list[Result]:
-        carry, count = self._carry, len(self._entries)
+        carry, count, history = self._carry, len(self._entries), self._rows()
         judged = jax.device_get((carry.contest._replace(shortlist=None), retests))
         states = snapshot.unstack((carry.state, carry.stats), count)
         results = []
@@ -148,7 +137,7 @@ class Batch:
                 Result(
                     **verdict(self.task, contest, retest, self._options.repeats),
                     **entry._asdict(),
-                    history=self._history(i),
+                    history={name: x[:generations, i] for name, x in history.items()},
                     elites=None if archive is None else Elites._of(self.task, *archive, stats),
                     generations=generations,
                     evaluations=generations * self.pop_size,
@@ -159,8 +148,8 @@ class Batch:
             )
         return results
 
-    def _history(self, i: int) -> dict[str, np.ndarray]:
-        return self._histories[i].first(self._generations[i])
+    def _rows(self) -> dict[str, np.ndarray]:
+        return self._history.first(self._generations.max())
 
     def _look(self) -> None:
         """Fetch what the host decides by."""
@@ -187,4 +176,4 @@ class Batch:
         return self._call(stacked.advance, self._carry, placement.replicate(orders, self.task.mesh))
 
     def _call(self, fn: Callable[..., Any], *args: Any) -> Any:
-        return placement.compiled(fn, self.task.mesh)(self._stack, *args)
+        return programs.compiled(fn, self.task.mesh)(self._stack, *args)

@@ -54,10 +54,7 @@ class Budget:
             is_late = any(self._hosts.gather(lambda: self.elapsed() >= self._seconds))
             return "time" if self._last_block and is_late else None
         if run.generation == 0:
-            raise ValueError(
-                f"max_evaluations={self._evaluations} is less than one generation of "
-                f"{run.pop_size} members. Raise it, or lower pop_size."
-            )
+            require_one_generation(self._evaluations, run.pop_size)
         return "evaluations"
 
     def warn_if_overspent(self, run: Counts) -> None:
@@ -89,3 +86,11 @@ class Budget:
 
     def elapsed(self) -> float:
         return time.monotonic() - self._began
+
+
+def require_one_generation(max_evaluations: float | None, pop_size: int | None) -> None:
+    if max_evaluations and pop_size and max_evaluations < pop_size:
+        raise ValueError(
+            f"max_evaluations={max_evaluations} is less than one generation of {pop_size} members. "
+            "Raise it, or lower pop_size."
+        )

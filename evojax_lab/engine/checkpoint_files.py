@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import filelock
-import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
@@ -17,7 +16,7 @@ import orbax.checkpoint as ocp
 FORMAT, VERSION = "evojax_lab.checkpoint", 1
 
 _KEPT = 3
-_PREFIX = "generation"
+_PREFIX = "evojax_generation"  # Orbax prunes whatever has such a name, so no user should pick it.
 
 
 class Saved(NamedTuple):
@@ -28,7 +27,7 @@ class Saved(NamedTuple):
 
 
 class Directory:
-    """It is used by one process, however many share the run."""
+    """It is used by the first process alone, however many share the run."""
 
     def __init__(self, path: pathlib.Path) -> None:
         self.path = path
@@ -116,8 +115,7 @@ class Directory:
         return arrays, manifest["info"]
 
     def _manager(self) -> Any:
-        me = jax.process_index()
-        alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+        alone = ocp.options.MultiprocessingOptions(active_processes={0})
         options = ocp.CheckpointManagerOptions(
             preservation_policy=ocp.checkpoint_managers.LatestN(_KEPT),
             step_prefix=_PREFIX,

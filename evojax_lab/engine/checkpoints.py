@@ -8,12 +8,14 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+import jax
 import numpy as np
 
 from evojax_lab.core.errors import warn
 from evojax_lab.engine import identity
 from evojax_lab.engine.hosts import Hosts
 from evojax_lab.engine.options import Options
+from evojax_lab.engine.result import as_text
 from evojax_lab.engine.snapshot import Snapshot, to_arrays
 from evojax_lab.engine.storage import Path
 
@@ -39,7 +41,9 @@ class Checkpoints:
         if saved is None:
             return
         self._refuse(identity.differences(saved.info["identity"], self._identity))
-        self._compare_starts(run, saved)
+        self._opening = saved.arrays["opening"]
+        if not run.is_dear:
+            self._compare_openings(run)
         try:
             run.restore(saved.arrays, saved.info)
         except LookupError as error:
@@ -48,9 +52,13 @@ class Checkpoints:
         self._hosts.from_leader(lambda: self._set_aside(saved))
 
     def note(self, run: "Run | Batch") -> None:
-        """Remember the run as it is between two blocks, and save it if that is due."""
+        """Remember the run as it is between two blocks. The first block is one generation."""
+        if run.generation == 1:
+            self._opening = np.array(run.latest())
         if not run.is_failing:  # Resumed from there, it would fail at once, even if mended.
             self._unsaved = run.snapshot()
+
+    def save_if_due(self) -> None:
         wait = max(_LEAST_SECONDS, _RUN_PER_SAVE * self._cost)
         wait = wait if self._seconds is None else self._seconds
         is_due = time.monotonic() - self._saved_at >= wait
@@ -61,17 +69,21 @@ class Checkpoints:
         snapshot, self._unsaved, began = self._unsaved, None, time.monotonic()
         if snapshot is not None and snapshot.step > self._step and self._hosts.index == 0:
             info = snapshot.info | {"identity": self._identity}
-            self._directory.write(snapshot.step, to_arrays(snapshot.trees), info)
+            self._directory.write(
+                snapshot.step, to_arrays(snapshot.trees | {"opening": self._opening}), info
+            )
             self._step, self._saved_at = snapshot.step, time.monotonic()
             self._cost = self._saved_at - began
 
-    def _compare_starts(self, run: "Run | Batch", saved: "Saved") -> None:
-        """Notice a problem whose code has changed, by the score that it gives the start."""
-        old, new = saved.arrays["start"], run.score_start()
-        if new is None or np.allclose(old, new, rtol=0.01, atol=1e-6, equal_nan=True):
+    def _compare_openings(self, run: "Run | Batch") -> None:
+        """Notice code that has changed, by running the first generation again."""
+        run.advance(1)
+        old, new = self._opening, np.array(run.latest())
+        if np.allclose(old, new, rtol=0.01, atol=0.01 * np.ptp(np.nan_to_num(old)), equal_nan=True):
             return
-        was, now = (run.task.flip(x).flat[np.argmax(old != new)] for x in (old, new))
-        change = f"the problem scored the start {was:.6g}, and now scores it {now:.6g}"
+        change = (
+            f"the first generation's best and mean were {as_text(old)}, and are now {as_text(new)}"
+        )
         if run.task.facts.work_per_member < math.inf:
             self._refuse(change)
         warn(
@@ -101,6 +113,12 @@ def checkpointing(options: Options, hosts: Hosts) -> Iterator[Checkpoints | None
         yield None
         return
     path = local_path(options.checkpoint_dir)
+    if jax.process_index() != hosts.index:
+        raise ValueError(
+            "Under jax.distributed, Orbax writes on the first process alone, so a run that another "
+            "process has to itself cannot be saved. For separate runs, do not call "
+            "jax.distributed.initialize()."
+        )
     from evojax_lab.engine.checkpoint_files import Directory  # Orbax is slow to import.
 
     directory = Directory(path)

@@ -16,7 +16,7 @@ from evojax_lab.core.problem import Problem, Stats
 from evojax_lab.core.random import Stream, as_key, stream_key
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, State, Strategy
-from evojax_lab.engine import hosted, placement
+from evojax_lab.engine import hosted, placement, programs
 from evojax_lab.engine.elites import Elites
 from evojax_lab.engine.hosts import Hosts
 from evojax_lab.engine.proposal import Proposal
@@ -101,7 +101,7 @@ class Evaluator:
             return jax.jit(fn)(self._task, *args)  # Compiler options belong to the outermost jit.
         with jax.core.eval_context():
             args = placement.replicate(args, self._task.mesh)
-            return placement.compiled(fn, self._task.mesh)(self._task, *args)
+            return programs.compiled(fn, self._task.mesh)(self._task, *args)
 
 
 def evaluate(

@@ -10,6 +10,7 @@ from evojax_lab.core.problem import Problem
 from evojax_lab.core.strategy import Strategy
 from evojax_lab.engine import loop
 from evojax_lab.engine.hosted import HostRun
+from evojax_lab.engine.interrupt import deferred_signals
 from evojax_lab.engine.options import Options
 from evojax_lab.engine.restarts import IPOP, check_restarts
 from evojax_lab.engine.result import Result
@@ -80,7 +81,8 @@ def evolve(
         devices=devices,
     )
     entry = Entry(strategy, checks.count("seed", seed, minimum=0), {})
-    (result,) = loop.drive(partial(begin, entry, problem, options), options)
+    with deferred_signals(with_sigterm=checkpoint_dir is not None) as signals:
+        (result,) = loop.drive(partial(begin, entry, problem, options), options, signals)
     if cause := loop.lack_of_winner(result):
         raise EvolutionError(f"{cause} The run so far is in this error's .result.", result)
     return result

@@ -2,6 +2,7 @@
 
 import csv
 import io
+from typing import Any
 
 import numpy as np
 
@@ -12,13 +13,16 @@ class History:
     def __init__(self) -> None:
         self._columns = {name: np.zeros(0) for name in ("best", "mean", "failed", "evaluations")}
 
-    def write(self, start: int, rows: dict[str, np.ndarray]) -> None:
-        """Store a block's columns from row `start`."""
+    def write(self, start: Any, rows: dict[str, np.ndarray]) -> None:
+        """Store a block's columns from row `start`. In a sweep, each run has a start of its own."""
         for name, new in rows.items():
-            column, stop = self._columns[name] if start else new[:0], start + len(new)
-            if len(column) < stop:  # Doubling keeps the copying linear.
-                column = np.resize(column, (2 * stop, *column.shape[1:]))
-            column[start:stop] = new
+            column = self._columns[name] if np.any(start) else new[:0]
+            if len(column) < (stop := np.max(start) + len(new)):
+                column = np.resize(column, (2 * stop, *column.shape[1:]))  # Copying stays linear.
+            if np.ndim(start):
+                column[start + np.arange(len(new))[:, None], np.arange(len(start))] = new
+            else:
+                column[start:stop] = new
             self._columns[name] = column
 
     def first(self, count: int) -> dict[str, np.ndarray]:

@@ -30,14 +30,15 @@ class HostRun(Run):
     """A run whose blocks are single generations."""
 
     _problem: HostProblem
-
-    def score_start(self) -> None:
-        return None
+    is_dear = True
 
     def finish(self, stop_reason: str) -> list[Result]:
         # After Ctrl-C the user is waiting, and a pool's workers may have died of it.
         is_cut_short = stop_reason == "interrupted"
         return [self.so_far(stop_reason)] if is_cut_short else super().finish(stop_reason)
+
+    def _compile(self, given: Any) -> None:
+        """Its halves compile as they are first called."""
 
     def _precision(self) -> contextlib.AbstractContextManager[Any]:
         # Values stay float64, whatever the genomes are: float32 cannot rank 1000 + 1e-5.

@@ -48,7 +48,11 @@ def differences(old: Identity, new: Identity, wording: str = "{} was {}, and is 
 
 def _lines(name: str, x: Any, depth: int = 0) -> Iterator[tuple[str, str]]:
     parts: dict[str, Any] = {}
-    x = x.func if isinstance(x, functools.partial) else x
+    if isinstance(x, functools.partial):
+        x, parts = (
+            x.func,
+            {f"{name}.{key}": y for key, y in [*enumerate(x.args), *x.keywords.items()]},
+        )
     if isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
         x = jax.random.key_data(x)
     if x is None or isinstance(x, bool | int | str):
@@ -63,7 +67,7 @@ def _lines(name: str, x: Any, depth: int = 0) -> Iterator[tuple[str, str]]:
         text = getattr(x, "__name__", type(x).__name__)
         if dataclasses.is_dataclass(x) and not isinstance(x, type):
             fields = [field.name for field in dataclasses.fields(x) if field.name[0] != "_"]
-            parts = {f"{name}.{field}": getattr(x, field, None) for field in fields}
+            parts |= {f"{name}.{field}": getattr(x, field, None) for field in fields}
     yield name, text
     for part in parts.items() if depth < _MAX_DEPTH else ():
         yield from _lines(*part, depth + 1)

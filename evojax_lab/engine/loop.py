@@ -17,7 +17,6 @@ from evojax_lab.engine.block import MAX_FAILED
 from evojax_lab.engine.budget import Budget
 from evojax_lab.engine.checkpoints import Checkpoints, checkpointing
 from evojax_lab.engine.hosts import Hosts
-from evojax_lab.engine.interrupt import deferred_signals
 from evojax_lab.engine.options import Options
 from evojax_lab.engine.progress import Status, progress_bar
 from evojax_lab.engine.result import Result
@@ -34,14 +33,13 @@ _FAILURE_WARNING = (
 _log = logging.getLogger("evojax_lab")
 
 
-def drive(begin: Callable[[], Run | Batch], options: Options) -> list[Result]:
+def drive(begin: Callable[[], Run | Batch], options: Options, signals: set[int]) -> list[Result]:
     """Take what `begin` makes, or its checkpoint, to its end, and return each run's result."""
     hosts = Hosts(placement.make_mesh(options.devices))
     budget = Budget(options, hosts)
     if options.devices is None:
         devices.warn_of_idle_gpu()
     with (
-        deferred_signals(with_sigterm=options.checkpoint_dir is not None) as signals,
         checkpointing(options, hosts) as checkpoints,
         progress_bar(options.show_progress if jax.process_index() == 0 else False) as draw,
     ):
@@ -90,7 +88,7 @@ class _Loop:
     hosts: Hosts
     checkpoints: Checkpoints | None
     signals: set[int]
-    draw: Callable[[Status], None]
+    draw: Callable[[Status], None] | None
 
     def search(self) -> str:
         """Run blocks and restarts until there is a reason to stop, and return it."""
@@ -109,7 +107,8 @@ class _Loop:
             log = self._block()
             if self.checkpoints is not None:
                 self.checkpoints.note(run)
-            self.draw(self._status(title))
+            if self.draw is not None:
+                self.draw(self._status(title))
             for name in [name for name in unsaid if np.any(log.get(name, 0))]:
                 warn(unsaid.pop(name))
             self.signals.update(*self.hosts.gather(self.signals.copy))
@@ -117,6 +116,8 @@ class _Loop:
             is_due = self.options.callback and run.generation % self.options.validate_every == 0
             if stop_reason is None and is_due and run.report(self._asks_to_stop):
                 return "callback"
+            if stop_reason is None and self.checkpoints is not None:
+                self.checkpoints.save_if_due()
         return stop_reason
 
     def _block(self) -> dict[str, np.ndarray]:

@@ -53,25 +53,20 @@ def is_light(work: float, mesh: Mesh) -> bool:
 
 def replicate(tree: Any, mesh: Mesh) -> Any:
     whole = NamedSharding(mesh, PartitionSpec())
-    if not mesh.is_multi_process:
+    if jax.process_count() == 1:
         return jax.device_put(tree, whole)
 
     def put(x: Any) -> Any:
-        # `device_put` would gather every process's copy, to compare them.
         is_local = isinstance(x, np.ndarray) or getattr(x, "is_fully_addressable", False)
+        if not mesh.is_multi_process:
+            is_shared = isinstance(x, jax.Array) and not is_local
+            return jax.device_put(x.addressable_data(0) if is_shared else x, whole)
+        # `device_put` would gather every process's copy, to compare them.
         if not is_local or jax.typeof(x).weak_type or jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
             return x
         return jax.make_array_from_process_local_data(whole, np.asarray(x))
 
     return jax.tree.map(put, tree)
-
-
-@functools.cache
-def compiled(fn: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
-    """Return `fn` jitted for the mesh, with whole outputs on every device."""
-    # Without this, XLA uses half the width of AVX-512.
-    options = {"xla_cpu_prefer_vector_width": 512} if is_cpu(mesh) else None
-    return jax.jit(fn, out_shardings=NamedSharding(mesh, PartitionSpec()), compiler_options=options)
 
 
 def map_rows(

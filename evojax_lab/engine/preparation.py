@@ -19,10 +19,11 @@ _SMALL_POPULATION = 32  # stands in for a size that follows from the dimension
 
 
 def task_and_start(
-    strategy: Strategy, problem: Problem, options: Options, runs: int = 1
+    strategy: Strategy, problem: Problem, options: Options, is_sweep: bool = False
 ) -> tuple[Task, tuple[np.ndarray | None, Stats]]:
     """Return the task, and the genomes and stats that `init` gives."""
-    members = runs * (getattr(strategy, "pop_size", None) or _SMALL_POPULATION)
+    # The runs of a sweep exchange nothing, so no work is too light to share.
+    members = math.inf if is_sweep else getattr(strategy, "pop_size", None) or _SMALL_POPULATION
     task = Task.of(problem, options.devices, members)
     neat.check_pairing(strategy, task.layout)
     return task, (None, None) if options.init is None else given_members(task, options.init, "init")

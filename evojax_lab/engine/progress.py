@@ -29,11 +29,11 @@ class Status(NamedTuple):
 
 
 @contextlib.contextmanager
-def progress_bar(show: bool | None) -> Iterator[Callable[[Status], None]]:
-    """Yield a function that draws a status. By default only a person gets to see it."""
+def progress_bar(show: bool | None) -> Iterator[Callable[[Status], None] | None]:
+    """Yield a function that draws a status, or None. By default only a person gets to see it."""
     console = Console(stderr=True)
     if not (console.is_jupyter or sys.stderr.isatty() if show is None else show):
-        yield lambda status: None
+        yield None
     elif console.is_jupyter:
         # Rich's own live display would need ipywidgets.
         from IPython.display import display

@@ -12,7 +12,7 @@ from evojax_lab.core import devices
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.random import Stream, stream_key
 from evojax_lab.core.strategy import State, Strategy
-from evojax_lab.engine import block, identity, placement, preparation, restarts, snapshot
+from evojax_lab.engine import block, identity, placement, preparation, programs, restarts, snapshot
 from evojax_lab.engine.elites import Elites
 from evojax_lab.engine.history import History
 from evojax_lab.engine.hosts import Hosts
@@ -34,6 +34,8 @@ class Entry(NamedTuple):
 
 
 class Run:
+    is_dear = False  # whether a generation may cost too much to be run again as a check
+
     def __init__(self, entry: Entry, problem: Problem, options: Options) -> None:
         self._entry, self._problem, self._options = entry, problem, options
         self.strategy, mesh = entry.strategy, placement.make_mesh(options.devices)
@@ -43,10 +45,11 @@ class Run:
         self._state_mesh = mesh if self._hosts.count == 1 else self.task.mesh
         with self._precision():
             self._setup = preparation.setup(self.strategy, self.task, entry.seed, options)
-            self._carry = self._call(block.start, self._setup, *self._placed(self._given))
+            given = self._placed(self._given)
+            self._compile(given)
+            self._carry = self._call(block.start, self._setup, *given)
             pop_size = block.pop_size(self.strategy, self._carry.state)
         self.generation, self._history = 0, History()
-        self._start: np.ndarray | None = None
         self._stages = [Stage(pop_size, is_drawn=False)]
 
     @property
@@ -88,8 +91,8 @@ class Run:
 
         If that fails, the run stays as it was.
         """
-        if self.generation == 0:
-            self._enter_start()
+        if self.generation == 0:  # The start competes too, so that a run never makes it worse.
+            self._carry = self._validated(self._carry, Stream.VALIDATION)
         stage = self._stages[-1]
         allowed = (stage.max_evaluations - stage.evaluations) / stage.pop_size
         carry, log = self._block(self._carry, math.ceil(min(stop, self.generation + allowed)))
@@ -105,11 +108,6 @@ class Run:
         self._stages[-1] = stage._replace(evaluations=stage.evaluations + count * stage.pop_size)
         self._carry, self.generation = carry, self.generation + count
         return rows
-
-    def score_start(self) -> np.ndarray | None:
-        """Return the fitness of a run that has not begun, if that comes cheap."""
-        self._enter_start()
-        return self._start
 
     def next_stage(self) -> Stage | None:
         """Return the stage to restart with, if the present one is over."""
@@ -168,7 +166,7 @@ class Run:
 
     def snapshot(self) -> Snapshot:
         history = self._history.first(self.generation)
-        trees = {"carry": self._carry, "start": self._start, "history": history}
+        trees = {"carry": self._carry, "history": history}
         # JSON has no infinity, and that is the default.
         stages = [{k: x for k, x in s._asdict().items() if x != math.inf} for s in self._stages]
         info = {"stages": stages, "columns": list(history)}
@@ -180,13 +178,11 @@ class Run:
             self._begin(stages)
         self._carry = self._placed(snapshot.from_arrays(arrays, "carry", self._carry))
         self._history.write(0, {name: arrays[f"history[{name!r}]"] for name in info["columns"]})
-        self._stages, self._start = stages, arrays["start"]
-        self.generation = int(arrays["carry.generation"])
+        self._stages, self.generation = stages, int(arrays["carry.generation"])
 
-    def _enter_start(self) -> None:
-        """The start competes too, so that a run never makes it worse."""
-        self._carry = self._validated(self._carry, Stream.VALIDATION)
-        self._start = jax.device_get(self._carry.contest.incumbent.fitness)
+    def _compile(self, given: Any) -> None:
+        both = (programs.compiled(fn, self.task.mesh) for fn in (block.start, block.advance))
+        programs.compile_together(*both, self._setup, given, self._placed(np.zeros(3, np.int32)))
 
     def _begin(self, stages: list[Stage]) -> None:
         first, stage = self._entry.strategy, stages[-1]
@@ -218,7 +214,7 @@ class Run:
 
     def _call(self, fn: Callable[..., Any], *args: Any) -> Any:
         with self._precision():
-            return placement.compiled(fn, self.task.mesh)(*args)
+            return programs.compiled(fn, self.task.mesh)(*args)
 
     def _precision(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()

@@ -38,10 +38,13 @@ def from_arrays(arrays: Arrays, name: str, like: Any) -> Any:
 
 
 def unstack(tree: Any, count: int) -> list[Any]:
-    """Return the rows of a tree as trees of their own. Slicing on the host compiles nothing."""
-    whole = jax.device_get(jax.tree.map(_plain, tree))
-    rows = jax.device_put([jax.tree.map(lambda x, i=i: x[i], whole) for i in range(count)])
-    return [jax.tree.map(_like, row, tree) for row in rows]
+    """Return the rows of a tree as trees of their own, in NumPy but for keys."""
+    leaves, treedef = jax.tree.flatten(tree)
+    pairs = list(zip(jax.device_get(list(map(_plain, leaves))), leaves, strict=True))
+    return [
+        jax.tree.unflatten(treedef, [_like(x[i, ...], leaf) for x, leaf in pairs])
+        for i in range(count)
+    ]
 
 
 def _is_key(leaf: Any) -> bool:

@@ -41,7 +41,9 @@ class Stack(Node):
         leaves, treedef = jax.tree.flatten(self.setup.strategy)
         for i, column in self.leaves.items():
             # A Python number is weakly typed in a run of its own, and must promote alike here.
-            leaves[i] = lax.full_like(leaves[i], column[run])
+            is_weak = column.ndim == 1 and jax.typeof(leaves[i]).weak_type
+            zero = np.zeros((), column.dtype).item()
+            leaves[i] = lax.full_like(zero, column[run]) if is_weak else column[run]
         strategy = jax.tree.unflatten(treedef, leaves)
         return self.setup.replace(strategy=strategy, keys=self.keys[run])
 

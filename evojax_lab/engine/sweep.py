@@ -1,11 +1,8 @@
 """Many seeds and settings in one call."""
 
 import dataclasses
-import itertools
-import math
-import numbers
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,15 +15,16 @@ from evojax_lab.core.problem import Problem
 from evojax_lab.core.strategy import Strategy
 from evojax_lab.engine import loop
 from evojax_lab.engine.batch import Batch
+from evojax_lab.engine.budget import require_one_generation
 from evojax_lab.engine.checkpoints import local_path
 from evojax_lab.engine.evolve import begin, evolve
+from evojax_lab.engine.grid import expand
 from evojax_lab.engine.history import flat_columns
+from evojax_lab.engine.interrupt import deferred_signals
 from evojax_lab.engine.options import Options
 from evojax_lab.engine.result import Result
 from evojax_lab.engine.run import Entry
 from evojax_lab.problems.host import HostProblem
-
-_MAX_RUNS = 10**5
 
 
 def sweep(
@@ -56,24 +54,26 @@ def sweep(
     defaults = {name: x for name, x in (evolve.__kwdefaults__ or {}).items() if name != "seed"}
     for name in options:
         checks.one_of("option", name, ["seeds", "grid", *defaults])
-    shared, entries = Options(**defaults | options), _entries(strategy, seeds, grid)
-    takes_turns = shared.restarts is not None or isinstance(problem, HostProblem)
-    groups: dict[Any, list[int]] = {}
-    for i, entry in enumerate(entries):
-        groups.setdefault(i if takes_turns else _shape(entry.strategy), []).append(i)
+    shared, entries = Options(**defaults | options), expand(strategy, seeds, grid)
+    for entry in entries:
+        require_one_generation(shared.max_evaluations, getattr(entry.strategy, "pop_size", None))
 
     results: dict[int, Result] = {}
-    began = time.monotonic()
-    for number, group in enumerate(groups.values()):
-        own = _share(shared, number, len(groups), time.monotonic() - began)
-        make: Callable[[], Any]
-        if takes_turns:
-            make = partial(begin, entries[group[0]], problem, own)
-        else:
-            make = partial(Batch, [entries[i] for i in group], problem, own)
-        results |= zip(group, loop.drive(make, own), strict=True)
-        if any(results[i].stop_reason == "interrupted" for i in group):
-            break
+    try:
+        with deferred_signals(with_sigterm=shared.checkpoint_dir is not None) as signals:
+            for group, make, own in _groups(entries, problem, shared):
+                results |= zip(group, loop.drive(make, own, signals), strict=True)
+                if any(results[i].stop_reason == "interrupted" for i in group):
+                    break
+    except KeyboardInterrupt:
+        if not results:
+            raise
+        warn(f"The sweep was interrupted after {len(results)} of its {len(entries)} runs.")
+    except Exception as error:
+        if results:
+            vars(error)["results"] = [results[i] for i in sorted(results)]
+            error.add_note(f"The {len(results)} runs that had ended are in this error's .results.")
+        raise
     return _checked([results[i] for i in sorted(results)])
 
 
@@ -96,67 +96,29 @@ def tabulate(results: Iterable[Result]) -> list[dict[str, Any]]:
     return [row(result) for result in ([results] if isinstance(results, Result) else results)]
 
 
-def _entries(strategy: Strategy, seeds: Any, grid: Any) -> list[Entry]:
-    if isinstance(seeds, numbers.Real):
-        seeds = range(checks.count("seeds", seeds, maximum=_MAX_RUNS))
-    seeds = [checks.count("Each seed", seed, minimum=0) for seed in _listed("seeds", seeds)]
-    if len(set(seeds)) < len(seeds):
-        raise ValueError(f"seeds has a seed twice, which would be the same run twice: {seeds}.")
-    checks.instance("grid", grid or {}, Mapping, "{'sigma': [0.1, 0.3]}")
-    grid = {name: _listed(f"grid[{name!r}]", values) for name, values in (grid or {}).items()}
-    if (count := len(seeds) * math.prod(map(len, grid.values()))) > _MAX_RUNS:
-        raise ValueError(f"That is {count:,} runs, and a sweep has at most {_MAX_RUNS:,}.")
-    entries = []
-    for values in itertools.product(*grid.values()):
-        settings = dict(zip(grid, values, strict=True))
-        for name in settings:
-            checks.one_of(f"field of {type(strategy).__name__}", name, _fields(strategy, settings))
-        changed = _changed(strategy, settings)
-        entries += [Entry(changed, seed, dict(settings)) for seed in seeds]
-    return entries
-
-
-def _listed(name: str, values: Any) -> list[Any]:
-    values = np.asarray(values).tolist() if hasattr(values, "__array__") else values
-    is_list = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
-    listed = list(itertools.islice(values, _MAX_RUNS + 1)) if is_list else []
-    if not listed:
-        raise ValueError(f"{name} must be a list of at least one value, got {values!r}.")
-    return listed
-
-
-def _fields(node: Any, settings: dict[str, Any], prefix: str = "") -> Iterable[str]:
-    for field in dataclasses.fields(node):
-        name = prefix + field.name
-        yield name
-        if dataclasses.is_dataclass(child := settings.get(name, getattr(node, field.name))):
-            yield from _fields(child, settings, f"{name}.")
-
-
-def _changed(node: Any, settings: dict[str, Any]) -> Any:
-    """Change all of a node's fields at once, as it may check them against each other."""
-    changes = {name: x for name, x in settings.items() if "." not in name}
-    nested: dict[str, dict[str, Any]] = {}
-    for head, _, rest in (name.partition(".") for name in settings if "." in name):
-        nested.setdefault(head, {})[rest] = settings[f"{head}.{rest}"]
-    for head, inner in nested.items():
-        changes[head] = _changed(changes.get(head, getattr(node, head)), inner)
-    return dataclasses.replace(node, **changes) if changes else node
-
-
 def _shape(strategy: Strategy) -> tuple[Any, ...]:
     leaves, treedef = jax.tree.flatten(strategy)
     return treedef, *map(np.shape, leaves)
 
 
-def _share(options: Options, number: int, count: int, elapsed: float) -> Options:
-    """Return the options of a group: its own directory, and its part of the time that is left."""
-    folder, seconds = options.checkpoint_dir, options.max_seconds
-    return dataclasses.replace(
-        options,
-        checkpoint_dir=None if folder is None else local_path(folder) / f"group_{number}",
-        max_seconds=seconds and max((seconds - elapsed) / (count - number), 1e-9),
-    )
+def _groups(entries: list[Entry], problem: Problem, options: Options) -> Iterator[Any]:
+    """Yield the indices of each group, what makes its run, and its options.
+
+    A group has its own directory, and its part of the time that is left.
+    """
+    takes_turns = options.restarts is not None or isinstance(problem, HostProblem)
+    groups: dict[Any, list[int]] = {}
+    for i, entry in enumerate(entries):
+        groups.setdefault(i if takes_turns else _shape(entry.strategy), []).append(i)
+    folder, seconds, began = options.checkpoint_dir, options.max_seconds, time.monotonic()
+    for number, group in enumerate(groups.values()):
+        left = seconds and max(seconds - (time.monotonic() - began), 1e-6) / (len(groups) - number)
+        place = None if folder is None else local_path(folder) / f"group_{number}"
+        own = dataclasses.replace(options, checkpoint_dir=place, max_seconds=left)
+        if takes_turns:
+            yield group, partial(begin, entries[group[0]], problem, own), own
+        else:
+            yield group, partial(Batch, [entries[i] for i in group], problem, own), own
 
 
 def _checked(results: list[Result]) -> list[Result]:

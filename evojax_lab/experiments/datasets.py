@@ -15,7 +15,7 @@ def optional(module: str) -> Any:
     except ImportError as error:
         raise ImportError(
             f"This recipe's data comes from {module}, which is not installed. "
-            'In the checkout: pip install ".[datasets]"'
+            'Install the extra evojax-lab[datasets]; in the checkout: pip install ".[datasets]"'
         ) from error
 
 

@@ -25,6 +25,7 @@ def run_and_write(
     figures = recipe.figures if draw else ()
     frames: list[Result] = []
     needs_frames = any(map(_shows_frames, figures))
+    is_resumed = checkpoint_dir is not None and checkpoint_dir.exists()
     began = time.perf_counter()
     result = evolve(
         recipe.strategy,
@@ -41,6 +42,8 @@ def run_and_write(
     if result.stop_reason == "interrupted":
         figures = ()
     for name in figures:
+        if is_resumed and _shows_frames(name) and (folder / name).exists():
+            continue  # A resumed run has only its last frames.
         figure = getattr(plot, name.partition(".")[0])
         problem = [recipe.problem] * ("problem" in inspect.signature(figure).parameters)
         figure(*problem, frames if _shows_frames(name) else result, folder / name)

@@ -1,5 +1,7 @@
 """A polynomial of one variable."""
 
+import functools
+
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
@@ -24,4 +26,5 @@ class Polynomial(nn.Module):
                 "MLP(hidden_sizes=()) is a linear model."
             )
         coefficients = self.param("coefficients", nn.initializers.normal(1.0), (self.degree + 1,))
-        return jnp.polyval(coefficients[::-1], jnp.ravel(x))
+        # Horner's rule, written out: the loop in `jnp.polyval` would not fuse with the loss.
+        return functools.reduce(lambda y, c: y * jnp.ravel(x) + c, coefficients[::-1], jnp.zeros(1))

@@ -1,7 +1,7 @@
 """Figures and GIFs. None of them needs a display.
 
 With a `path`, a figure is written there. Without one it is a pyplot figure, for `plt.show()` or a
-notebook. Either way it is returned.
+notebook. In place of a path you can pass your own matplotlib axes. The figure is always returned.
 """
 
 from evojax_lab.plot.curves import history, sweep

@@ -2,7 +2,7 @@
 
 import pathlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar, cast
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -13,12 +13,16 @@ from PIL import Image
 from evojax_lab.engine.storage import Path, write_atomically
 
 T = TypeVar("T")
+Place = Path | Axes | None
 
 MAX_FRAMES = 100
 
 
-def still(draw: Callable[[Axes], None], path: Path | None) -> Figure:
-    """Draw on new axes, and write the figure if there is a path."""
+def still(draw: Callable[[Axes], None], path: Place) -> Figure:
+    """Draw on the user's axes, or else on new ones, and write the figure if there is a path."""
+    if isinstance(path, Axes):
+        draw(path)
+        return cast(Figure, path.get_figure(root=True))
     if path is None:
         from matplotlib import pyplot  # It picks a GUI backend, which a file does not need.
 
@@ -32,7 +36,7 @@ def still(draw: Callable[[Axes], None], path: Path | None) -> Figure:
     return figure
 
 
-def moving(draw: Callable[[Axes, T], None], frames: Sequence[T], path: Path | None) -> Figure:
+def moving(draw: Callable[[Axes, T], None], frames: Sequence[T], path: Place) -> Figure:
     """Write a GIF with a picture for each frame, and return the figure of the last."""
     path = gif_path(path)
     figure = Figure(figsize=(5.6, 4), dpi=80)
@@ -61,12 +65,12 @@ def padded(values: np.ndarray) -> tuple[float, float]:
     return low - margin, high + margin
 
 
-def is_gif(path: Path | None) -> bool:
-    return path is not None and pathlib.Path(path).suffix.lower() == ".gif"
+def is_gif(path: Place) -> TypeGuard[Path]:
+    return not isinstance(path, Axes | None) and pathlib.Path(path).suffix.lower() == ".gif"
 
 
-def gif_path(path: Path | None) -> Path:
-    if path is None or not is_gif(path):
+def gif_path(path: Place) -> Path:
+    if not is_gif(path):
         raise ValueError(f"An animation needs a path that ends in .gif, got {path!r}.")
     return path
 

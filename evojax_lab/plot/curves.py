@@ -10,14 +10,14 @@ from matplotlib.ticker import MaxNLocator
 
 from evojax_lab.core import checks
 from evojax_lab.engine.result import Result
-from evojax_lab.engine.storage import Path
 from evojax_lab.plot import canvas
+from evojax_lab.plot.canvas import Place
 
 Runs = Result | Sequence[Result]
 
 
 def history(
-    results: Runs | Mapping[str, Runs], path: Path | None = None, *, metric: str | None = None
+    results: Runs | Mapping[str, Runs], path: Place = None, *, metric: str | None = None
 ) -> Figure:
     """Plot the best and the mean value of each generation, or another `metric` of the history.
 
@@ -54,7 +54,7 @@ def history(
     return canvas.still(draw, path)
 
 
-def sweep(results: Sequence[Result], path: Path | None = None, *, metric: str = "best") -> Figure:
+def sweep(results: Sequence[Result], path: Place = None, *, metric: str = "best") -> Figure:
     """Plot each setting's median over the seeds, with bands for the quartiles and for the range.
 
     A run that ended early counts with its last value from there on.
@@ -92,10 +92,14 @@ def _short(value: Any) -> str:
 
 
 def _finish(axes: Axes, curves: list[np.ndarray], handles: Any, labels: Any, name: str) -> None:
-    values = np.concatenate(curves)
+    values = np.concatenate(curves, dtype=float)
     values = values[np.isfinite(values)]
-    if values.size and values.min() > 0 and values.max() / 100 > values.min():
+    least = values.min(where=values > 0, initial=np.inf)
+    if values.size and values.min() > 0 and values.max() / 100 > least:
         axes.set_yscale("log")
+    elif values.size and values.min() == 0 and values.max() / 1e4 > least:
+        axes.set_yscale("symlog", linthresh=least)  # An optimum that is hit exactly has no log.
+        axes.set_ylim(bottom=0)
     axes.set_xlabel("generation")
     axes.set_ylabel(name, parse_math=False)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))

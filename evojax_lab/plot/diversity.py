@@ -9,12 +9,12 @@ from evojax_lab.core import checks
 from evojax_lab.core.problem import Problem, signs
 from evojax_lab.engine.evaluator import Evaluator
 from evojax_lab.engine.result import Result
-from evojax_lab.engine.storage import Path
 from evojax_lab.plot import canvas
+from evojax_lab.plot.canvas import Place
 from evojax_lab.strategies.novelty import NoveltySearch
 
 
-def novelty(problem: Problem, result: Result, path: Path | None = None, *, seed: int = 0) -> Figure:
+def novelty(problem: Problem, result: Result, path: Place = None, *, seed: int = 0) -> Figure:
     """Score the population that a novelty search has reached, and plot novelty against value."""
     checks.instance("result", result, Result, "what evolve returns")
     strategy = result.strategy
@@ -22,7 +22,9 @@ def novelty(problem: Problem, result: Result, path: Path | None = None, *, seed:
         raise ValueError(f"This plot needs a run of NoveltySearch, got {type(strategy).__name__}.")
     key = jax.random.key(checks.count("seed", seed, minimum=0))
     population, state = strategy.ask(result.state)
-    scores = Evaluator(problem)(key, population, result.stats, asked=(strategy, state))
+    scores = Evaluator(problem, devices=jax.local_devices())(
+        key, population, result.stats, asked=(strategy, state)
+    )
     novelties = jax.jit(NoveltySearch.novelty)(strategy, result.state, jax.device_get(scores))
 
     def draw(axes: Axes) -> None:

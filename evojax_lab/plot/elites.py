@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from evojax_lab.core import checks
 from evojax_lab.engine.elites import Elites
 from evojax_lab.engine.result import Result
-from evojax_lab.engine.storage import Path
 from evojax_lab.plot import canvas
+from evojax_lab.plot.canvas import Place
 from evojax_lab.strategies.archives import GridArchive
 from evojax_lab.strategies.quality_diversity import QualityDiversity, locate
 
@@ -18,7 +18,7 @@ _PIXELS = 256
 
 
 def archive(
-    result: Result | Elites, path: Path | None = None, *, axes: tuple[int, int] = (0, 1)
+    result: Result | Elites, path: Place = None, *, axes: tuple[int, int] = (0, 1)
 ) -> Figure:
     """Colour each cell of an archive by its elite's value.
 
@@ -49,7 +49,7 @@ def archive(
 
 
 def front(
-    result: Result | Elites, path: Path | None = None, *, axes: tuple[int, int] | None = None
+    result: Result | Elites, path: Place = None, *, axes: tuple[int, int] | None = None
 ) -> Figure:
     """Plot a Pareto front, with a star on the result's solution.
 

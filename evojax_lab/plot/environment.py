@@ -42,7 +42,7 @@ def episode(problem: GymnaxProblem, solution: Any, path: Path, *, seed: int = 0)
 
 def played(problem: GymnaxProblem, solution: Any, seed: int) -> list[tuple[Any, Any]]:
     """Return the state and the return so far at each step of a fresh episode."""
-    task = Task.of(problem)
+    task = Task.of(problem, jax.local_devices())
     genomes, stats = given_solution(task, solution)
     key = jax.random.fold_in(as_key(stream_key(seed, Stream.EVALUATE)), 0)
     return list(problem._watch(key, task.layout.unflatten(genomes[0]), task.stats(stats)))

@@ -12,16 +12,14 @@ from matplotlib.figure import Figure
 from evojax_lab.core import checks
 from evojax_lab.engine.evaluator import Evaluator
 from evojax_lab.engine.result import Result
-from evojax_lab.engine.storage import Path
 from evojax_lab.plot import canvas
+from evojax_lab.plot.canvas import Place
 from evojax_lab.plot.environment import played
 from evojax_lab.problems.gymnax import GymnaxProblem
 from evojax_lab.strategies.novelty import NoveltySearch
 
 
-def maze(
-    problem: GymnaxProblem, results: Result | Sequence[Result], path: Path | None = None
-) -> Figure:
+def maze(problem: GymnaxProblem, results: Result | Sequence[Result], path: Place = None) -> Figure:
     """Plot where the members of a population end, and the winner's way through the maze.
 
     A list of results, from `evolve(callback=frames.append)`, gives the populations of up to 100 of
@@ -36,7 +34,7 @@ def maze(
         checks.instance("Each result", frame, Result, "what evolve returns")
     tracked = copy.copy(problem)
     tracked.behavior = _position
-    evaluator, key = Evaluator(tracked), jax.random.key(0)
+    evaluator, key = Evaluator(tracked, devices=jax.local_devices()), jax.random.key(0)
     ends, generations = [], []
     for i in canvas.spaced(len(frames)):
         strategy = frames[i].strategy

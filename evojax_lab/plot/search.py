@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -12,8 +13,8 @@ from evojax_lab.core.problem import Problem
 from evojax_lab.core.random import Stream, as_key, stream_key
 from evojax_lab.engine.evaluator import Evaluator
 from evojax_lab.engine.result import Result, next_genomes
-from evojax_lab.engine.storage import Path
 from evojax_lab.plot import canvas
+from evojax_lab.plot.canvas import Place
 from evojax_lab.problems.host import HostProblem
 
 _LEVELS = 24
@@ -23,7 +24,7 @@ _MAX_POINTS = 2000
 def landscape(
     problem: Problem,
     shown: Result | Sequence[Result],
-    path: Path | None = None,
+    path: Place = None,
     *,
     limits: Any = None,
     resolution: int | None = None,
@@ -41,7 +42,7 @@ def landscape(
     results = canvas.frames(shown)
     for result in results:
         checks.instance("What is shown", result, Result, "what evolve returns")
-    evaluator = Evaluator(problem)
+    evaluator = Evaluator(problem, devices=jax.local_devices())
     task = evaluator._task
     if task.layout.dim != 2 or len(task.signs) != 1:
         raise ValueError(

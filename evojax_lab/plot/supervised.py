@@ -13,8 +13,8 @@ from evojax_lab.core import checks
 from evojax_lab.core.genome import Layout
 from evojax_lab.engine.result import Result, next_genomes
 from evojax_lab.engine.solution import Solution
-from evojax_lab.engine.storage import Path
 from evojax_lab.plot import canvas
+from evojax_lab.plot.canvas import Place
 from evojax_lab.problems.supervised import SupervisedProblem
 
 Shown = Result | Solution
@@ -23,9 +23,7 @@ _MAX_CURVES = 100
 _MAX_POINTS = 5000
 
 
-def fit(
-    problem: SupervisedProblem, shown: Shown | Sequence[Shown], path: Path | None = None
-) -> Figure:
+def fit(problem: SupervisedProblem, shown: Shown | Sequence[Shown], path: Place = None) -> Figure:
     """Plot one-dimensional data, the winner's curve and, for a `Result`, its population's curves.
 
     A list of results, as `callback=frames.append` collects, makes a GIF.
@@ -55,7 +53,7 @@ def fit(
 
 
 def boundary(
-    problem: SupervisedProblem, shown: Shown | Sequence[Shown], path: Path | None = None
+    problem: SupervisedProblem, shown: Shown | Sequence[Shown], path: Place = None
 ) -> Figure:
     """Plot two-dimensional data over the regions in which the winner predicts each class.
 
@@ -82,7 +80,7 @@ def boundary(
 
 
 def _show(
-    draw: Callable[[Axes, Shown], None], shown: Shown | Sequence[Shown], path: Path | None
+    draw: Callable[[Axes, Shown], None], shown: Shown | Sequence[Shown], path: Place
 ) -> Figure:
     def titled(axes: Axes, one: Shown) -> None:
         draw(axes, one)

@@ -11,14 +11,14 @@ from matplotlib.patches import FancyArrowPatch
 from evojax_lab.core.tables import Tables
 from evojax_lab.engine.result import Result
 from evojax_lab.engine.solution import Solution
-from evojax_lab.engine.storage import Path
 from evojax_lab.networks import NEATNetwork
 from evojax_lab.plot import canvas
+from evojax_lab.plot.canvas import Place
 
 _MAX_NAMED = 16  # nodes in a column
 
 
-def network(solution: Result | Solution, path: Path | None = None) -> Figure:
+def network(solution: Result | Solution, path: Place = None) -> Figure:
     """Draw a `NEATNetwork` from its inputs, on the left, to its outputs.
 
     Positive weights are blue and negative ones red, wider with size. Disabled ones are dotted.

@@ -2,6 +2,9 @@
 
 import dataclasses
 import functools
+import importlib
+import sys
+import types
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,13 +17,35 @@ from evojax_lab.core import checks
 from evojax_lab.core.policy import Head
 from evojax_lab.core.replay import equations, reads
 
-# gymnax is imported inside functions: importing it starts JAX's backend.
+
+def import_gymnax() -> Any:
+    """Import it on first use, as that starts JAX's backend, and put off its import of seaborn.
+
+    That is most of gymnax's import time, and only serves to draw a few environments.
+    """
+
+    def from_seaborn(name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        withdraw()
+        return getattr(importlib.import_module("seaborn"), name)
+
+    def withdraw() -> None:
+        if sys.modules.get("seaborn") is stand_in:
+            del sys.modules["seaborn"]
+
+    stand_in = types.ModuleType("seaborn")
+    vars(stand_in)["__getattr__"] = from_seaborn
+    sys.modules.setdefault("seaborn", stand_in)
+    try:
+        return importlib.import_module("gymnax")
+    finally:
+        withdraw()
 
 
 def make(env: Any, overrides: Any) -> tuple[Any, Any]:
     """Return an environment and its params, from a name or an instance and their overrides."""
-    import gymnax
-
+    gymnax = import_gymnax()
     if isinstance(env, str):
         env, params = _registered(checks.one_of("environment", env, gymnax.registered_envs))
     elif hasattr(env, "step_env") and not isinstance(env, type):
@@ -41,9 +66,7 @@ def make(env: Any, overrides: Any) -> tuple[Any, Any]:
 @functools.cache
 def _registered(name: str) -> tuple[Any, Any]:
     """One instance for each name, so that equal problems share their compiled programs."""
-    import gymnax
-
-    return gymnax.make(name)
+    return import_gymnax().make(name)
 
 
 def action_head(env: Any, params: Any) -> tuple[Head, str]:

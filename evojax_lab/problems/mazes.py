@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from evojax_lab.core import checks
+from evojax_lab.problems.environment import import_gymnax
 
 RADIUS, GOAL_RADIUS = 8.0, 5.0
 
@@ -46,6 +47,7 @@ def maze(walls: Any = "hard", *, start: Any = None, goal: Any = None) -> Any:
         start, goal: `(x, y)`. A named maze has its own.
     """
     # Importing gymnax starts JAX's backend, which importing this package must not.
+    import_gymnax()
     from evojax_lab.problems.maze_robot import Maze, clearance
 
     if isinstance(walls, str):

@@ -87,8 +87,8 @@ class CMA(AdaptiveES):
         p_c = accumulate(model.p_c, c_c, h_sigma * step)  # (45)
         weights = good + bad * dim / jnp.maximum(jnp.sum(z**2, axis=1), 1e-12)  # (46)
         decay = 1 - c_1 - c_mu * float(rates.weights.sum())
-        decay = jnp.where(h_sigma, decay, decay + c_1 * c_c * (2 - c_c)).astype(z.dtype)
-        update = Update(decay, c_mu * weights, z, c_1)  # (47)
+        kept = jnp.where(h_sigma, decay, decay + c_1 * c_c * (2 - c_c)).astype(z.dtype)
+        update = Update(kept, c_mu * weights, z, c_1)  # (47)
         stretch, model = self._adapt(Model(generation, p_sigma, p_c, model.covariance), update)
         return adaptive.moved(state, mean, sigma * stretch, model)
 

@@ -8,7 +8,7 @@ import pytest
 import evojax_lab as el
 
 FRESH_PROCESS = """
-import os, warnings
+import os, sys, warnings
 import jax
 before = dict(jax.config.values), dict(os.environ)
 import evojax_lab as el
@@ -22,6 +22,10 @@ os.sched_getaffinity = lambda pid: {0, 1, 2}
 el.use_all_cores()
 print(len(jax.devices("cpu")))
 el.use_all_cores()
+el.maze()
+assert "gymnax" in sys.modules and "seaborn" not in sys.modules
+pong = sys.modules["gymnax.environments.misc.pong"]
+assert pong.sns.color_palette is __import__("seaborn").color_palette
 """
 
 

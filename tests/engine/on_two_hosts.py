@@ -38,6 +38,13 @@ def findings(me, folder):
     yield "sweep", [x.value for x in el.sweep(GA, Landscape(), seeds=3, generations=5)]
     yield "seeds", error_of(lambda: el.evolve(GA, Landscape(), generations=1, seed=me))
     yield "count", error_of(lambda: el.evolve(GA, Landscape(), generations=1, devices=1))
+    own = error_of(lambda: saved(generations=25, devices=jax.local_devices())) if me else "Orbax"
+    yield "own", "Orbax" in own
+    plane = el.FunctionProblem(el.functions.sphere, [1, 1], direction="minimize", behavior=abs)
+    result = el.evolve(el.NoveltySearch(el.SimpleES(pop_size=20)), plane, generations=1)
+    if me == 0:  # What one process does alone must not wait for the other.
+        el.plot.novelty(plane, result, f"{folder}/novelty.png")
+        el.plot.landscape(plane, result, f"{folder}/plane.png", resolution=4)
     yield "host", el.evolve(GA, host, generations=2).value
     yield "calls", len(calls)
     yield "crash", error_of(lambda: el.evolve(GA, host, generations=9))
@@ -51,7 +58,6 @@ def findings(me, folder):
 
 if __name__ == "__main__":
     address, me, folder = sys.argv[1], int(sys.argv[2]), sys.argv[3]
-    jax.config.update("jax_disable_most_optimizations", True)
     jax.distributed.initialize(
         address, 2, me, cluster_detection_method="deactivate", coordinator_bind_address=address
     )

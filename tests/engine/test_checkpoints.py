@@ -5,6 +5,7 @@ import pathlib
 import shutil
 import signal
 import threading
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -31,23 +32,23 @@ def often(folder, generations=30, callback=lambda result: None):
 
 
 def steps(folder):
-    return sorted(int(x.name.split("_")[1]) for x in folder.glob("generation_*"))
+    return sorted(int(x.name.split("_")[-1]) for x in folder.glob("evojax_generation_*"))
 
 
 def contents(folder):
     return {x: x.read_bytes() for x in folder.rglob("*") if x.is_file()}
 
 
-def test_a_killed_run_ends_bit_identical():
+def test_a_killed_run_ends_bit_identical(quick_children):
     is_same, torn = kills.survives("novelty", 2)
     assert is_same and torn
 
 
 def test_keeps_the_last_three_and_nothing_else_is_touched(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "1").mkdir()
+    (tmp_path / "generation_1").mkdir()
     often(".", 55)
-    assert steps(tmp_path) == [40, 50, 55] and (tmp_path / "1").exists()
+    assert steps(tmp_path) == [40, 50, 55] and (tmp_path / "generation_1").exists()
 
 
 def test_by_default_a_short_run_is_saved_once(tmp_path):
@@ -138,10 +139,10 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage, tmp_path):
     expected = often(tmp_path)
-    damage(tmp_path / "generation_30")
+    damage(tmp_path / "evojax_generation_30")
     with pytest.warns(RuntimeWarning, match="30 is damaged.*from generation 20"):
         assert_same(whole(run(tmp_path)), whole(expected))
-    assert len(list(tmp_path.glob("damaged_*/generation_30"))) == 1
+    assert len(list(tmp_path.glob("damaged_*/evojax_generation_30"))) == 1
     assert_same(whole(run(tmp_path)), whole(expected))
 
 
@@ -151,13 +152,14 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage, tmp_path):
 )
 def test_what_cannot_be_read_is_left_alone(harm, message, tmp_path):
     run(tmp_path)
-    harm(tmp_path / "generation_30")
+    harm(tmp_path / "evojax_generation_30")
     files = contents(tmp_path)
     with pytest.raises(ValueError, match=message):
         run(tmp_path, 40)
     assert contents(tmp_path) == files
 
 
+@cache
 def bowl(centre=1.0, dim=DIM):
     return el.FunctionProblem(lambda x: sphere(x - centre), np.zeros(dim), direction="minimize")
 
@@ -169,7 +171,7 @@ def bowl(centre=1.0, dim=DIM):
         ({"strategy": el.OpenES(pop_size=21)}, r"run: strategy was GA, and is now OpenES\. "),
         ({"strategy": GA.replace(sigma=0.3)}, "strategy.sigma was 0.1, and is now 0.3"),
         ({"problem": bowl(dim=3)}, "number of parameters was 10, and is now 3"),
-        ({"problem": bowl(centre=2.0)}, "scored the start 40, and now scores it 90"),
+        ({"problem": bowl(centre=2.0)}, r"best and mean were \(3.*, and are now \(8"),
         ({"init": np.ones(DIM)}, "init was None"),
     ],
 )
@@ -179,6 +181,17 @@ def test_another_run_is_refused_by_name(change, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         run(tmp_path, 40, **{"problem": bowl()} | change)
     assert contents(tmp_path) == files
+
+
+def test_the_arguments_of_a_partial_count(tmp_path):
+    def problem(c):
+        return el.HostProblem(
+            partial(lambda x, c: x @ x + c, c=c), np.ones(3), direction="minimize"
+        )
+
+    run(tmp_path, 1, problem=problem(1.0))
+    with pytest.raises(ValueError, match=r"problem\.fn\.c was 1, and is now 5"):
+        run(tmp_path, 2, problem=problem(5.0))
 
 
 def test_a_second_run_on_the_directory_is_refused(tmp_path):

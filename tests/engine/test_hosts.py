@@ -35,7 +35,7 @@ def launch(folder, root):
     return [json.loads(out.splitlines()[-1]) for out, _ in outputs], [err for _, err in outputs]
 
 
-def test_two_processes_share_a_run_and_its_checkpoints(tmp_path, pytestconfig):
+def test_two_processes_share_a_run_and_its_checkpoints(tmp_path, pytestconfig, quick_children):
     (first, second), printed = launch(tmp_path, pytestconfig.rootpath)
     assert ["evals/s" in text for text in printed] == [True, False]
     assert (first.pop("calls"), second.pop("calls")) == (24, 20)
@@ -45,7 +45,8 @@ def test_two_processes_share_a_run_and_its_checkpoints(tmp_path, pytestconfig):
     assert (first["stopped"], first["exit"]) == (10, 143)
     assert first["devices"] == "2 x cpu in 2 processes"
     assert "seed is 0 on process 0, but 1 on process 1" in first["seeds"]
-    assert "leaves out some" in first["count"]
+    assert "leaves out some" in first["count"] and first["own"]
+    assert (tmp_path / "plane.png").exists()
     alone = el.evolve(GA, Landscape(), generations=25)
     np.testing.assert_allclose(first["resumed"], alone.history["mean"], rtol=1e-5)
     assert first["evaluated"] == pytest.approx(alone.value, rel=1e-4)
@@ -53,6 +54,6 @@ def test_two_processes_share_a_run_and_its_checkpoints(tmp_path, pytestconfig):
     assert first["sweep"] == pytest.approx(values, rel=1e-5)
 
     # What SIGTERM saved there goes on in one process.
-    assert (tmp_path / "generation_40").exists()
+    assert (tmp_path / "evojax_generation_40").exists()
     longer = el.evolve(GA, Landscape(), generations=41, checkpoint_dir=tmp_path)
     assert longer.history["mean"][:25].tolist() == first["resumed"]

@@ -8,7 +8,7 @@ import pytest
 
 import evojax_lab as el
 from evojax_lab.core import devices
-from evojax_lab.engine import block, placement
+from evojax_lab.engine import block, placement, programs
 from tests.helpers import Landscape, gaussian, new_run, sphere
 from tests.lasting import assert_lowers
 
@@ -21,7 +21,7 @@ def generation(strategy, count):
     """Return a generation's next mean, and its compiled program."""
     run = new_run(strategy, LARGE, devices=jax.devices("cpu")[:count])
     args = run._setup, run._carry
-    program = placement.compiled(block._generation, run.task.mesh).lower(*args).compile()
+    program = programs.compiled(block._generation, run.task.mesh).lower(*args).compile()
     return strategy.recommend(program(*args)[0].state), program
 
 

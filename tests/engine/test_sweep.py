@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import evojax_lab as el
-from tests.helpers import Landscape, assert_same, numbers
+from tests.helpers import DIM, Landscape, assert_same, numbers
 from tests.lasting import whole
 
 GA = el.GA(pop_size=21)
@@ -104,6 +104,31 @@ def test_a_callback_stops_its_own_run_and_ctrl_c_all():
     assert [x.stop_reason for x in results] == ["interrupted"] * 6
 
 
+def test_a_run_that_its_callback_stopped_stays_stopped(tmp_path):
+    small(callback=lambda result: result.seed == 1, checkpoint_dir=tmp_path)
+    results = small(generations=30, checkpoint_dir=tmp_path)
+    assert [x.generations for x in results] == [30, 10, 30] * 2
+
+
+def test_an_error_keeps_the_groups_that_ended():
+    with pytest.raises(ZeroDivisionError) as error:
+        small(restarts=el.IPOP(factor=1), callback=lambda result: 1 / (result.seed - 2) > 0)
+    assert [x.seed for x in error.value.results] == [0, 1]
+
+
+def test_whole_numbers_beside_fractions_and_array_fields():
+    class Scaled(el.SimpleES):
+        scale: float = 1
+
+        def ask(self, state):
+            population, state = super().ask(state)
+            return self.scale * population, state
+
+    grid = {"scale": [1, 0.5], "sigma": [np.full(DIM, 0.1), np.linspace(0.1, 1, DIM)]}
+    results = el.sweep(Scaled(pop_size=4), Landscape(), seeds=1, grid=grid, generations=3)
+    assert_as_alone(results[2:], Landscape(), generations=3)
+
+
 def test_time_is_for_the_whole_sweep():
     assert {x.stop_reason for x in small(generations=None, max_seconds=0.01)} == {"time"}
 
@@ -149,6 +174,7 @@ def test_the_table_the_csv_and_the_plot(tmp_path):
         ({"grid": [0.1]}, "grid must be a Mapping"),
         ({"grid": {"sigma": range(1, 10**9)}}, "at most 100,000"),
         ({"grid": {"pop_size": [10**7]}, "seeds": 10**4}, "GiB"),
+        ({"grid": {"pop_size": [21, 99]}, "max_evaluations": 50}, "generation of 99"),
         ({"seeds": 0}, "seeds must be"),
         ({"seeds": [1, 1]}, "twice"),
         ({"seed": 1}, "Did you mean 'seeds'"),

@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import pytest
 from matplotlib import pyplot
+from matplotlib.figure import Figure
 from PIL import Image
 
 import evojax_lab as el
@@ -26,6 +27,14 @@ def test_history_draws_best_and_mean(result):
     pyplot.close(figure)
     for line, name in zip(figure.axes[0].lines, ["best", "mean"], strict=True):
         np.testing.assert_array_equal(line.get_ydata(), result.history[name])
+
+
+def test_a_panel_of_your_own_figure_and_a_curve_that_reaches_zero(result):
+    figure = Figure()
+    left, right = figure.subplots(1, 2)
+    solved = dataclasses.replace(result, history=result.history | {"best": np.array([9, 1e-9, 0])})
+    assert el.plot.history(solved, right) is figure
+    assert (len(left.lines), len(right.lines), right.get_yscale()) == (0, 2, "symlog")
 
 
 def test_names_stay_text(result, tmp_path):

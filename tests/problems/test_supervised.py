@@ -8,7 +8,7 @@ from scipy.special import expit, softmax
 from sklearn.metrics import log_loss, mean_absolute_error, mean_squared_error
 
 import evojax_lab as el
-from evojax_lab.engine import placement
+from evojax_lab.engine import placement, programs
 from evojax_lab.engine.task import Task
 from tests.helpers import KEY, assert_same, gaussian
 
@@ -82,7 +82,7 @@ def test_the_data_goes_to_the_device_once_and_stays_out_of_the_program():
     assert len(jax.jit(Task.score).lower(task, key, rows, {}).as_text()) < x.nbytes / 8
     first = evaluator(key, rows).fitness
     with jax.transfer_guard("disallow_explicit"):
-        again = placement.compiled(Task.score, task.mesh)(task, key, rows, {})[0].fitness
+        again = programs.compiled(Task.score, task.mesh)(task, key, rows, {})[0].fitness
     np.testing.assert_array_equal(first, again)
 
 

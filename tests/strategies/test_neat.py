@@ -91,9 +91,10 @@ def test_the_start_is_minimal_with_weights_of_its_own():
     }
 
 
-def test_genomes_stay_whole_and_a_number_means_one_connection():
+def assert_whole(search):
+    """Every genome is a graph with no cycle, and a number means one connection in all of them."""
     meaning = {}
-    for members, _ in grown():
+    for members, _ in search:
         for member in map(members.take, range(POP)):
             own, count = links(member), np.count_nonzero(member.innovation)
             assert list(own) == sorted(member.innovation[:count]) and len(own) == count
@@ -105,6 +106,19 @@ def test_genomes_stay_whole_and_a_number_means_one_connection():
             assert places == list(range(1, np.count_nonzero(member.node) - INPUTS - OUTPUTS))
             for number, (a, b, *_) in own.items():
                 assert a > 0 and meaning.setdefault(number, (a, b)) == (a, b)
+
+
+@given(
+    st.tuples(*[st.sampled_from([0, 0.1, 0.5, 1])] * 2),
+    arrays(float, (8, POP), elements=st.sampled_from([np.nan, -1e30, 0, 1, 2])),
+)
+def test_genomes_stay_whole_under_any_rates_and_scores(rates, fitness):
+    strategy = NEAT.replace(add_node_probability=rates[0], add_connection_probability=rates[1])
+    assert_whole(generations(strategy, len(fitness), fitness.__getitem__))
+
+
+def test_genomes_stay_whole_until_their_tables_are_full():
+    assert_whole(grown())
     assert grown()[-1][0].is_hidden.sum(axis=1).max() == HIDDEN
     assert grown()[-1][1].full_tables > 0 == grown()[2][1].full_tables
 

@@ -8,6 +8,7 @@ from scipy.stats import rankdata
 from sklearn.neighbors import NearestNeighbors
 
 from evojax_lab import operators
+from evojax_lab.strategies.operators.ranks import by_rank
 from tests.helpers import KEY, gaussian
 
 SHAPINGS = [jax.jit(f) for f in (operators.centered_ranks, operators.standardized, operators.raw)]
@@ -30,6 +31,14 @@ def test_shaping_is_finite_ordered_and_sums_to_zero(values):
         assert (np.diff(weights) >= 0).all()
         assert (np.diff(weights)[fitness[1:] == fitness[:-1]] == 0).all()
         assert abs(weights.sum()) <= 1e-5 * np.abs(weights).max()
+
+
+@given(st.lists(st.sampled_from([-np.inf, -1, 0, 1e-30, 1e36]), min_size=6, max_size=6))
+def test_tied_members_get_the_mean_weight_of_their_places(values):
+    fitness, weights = np.float32(values), np.float32([32, 16, 8, 4, 2, -1])
+    places = np.sort(fitness)[::-1]
+    expected = [weights[places == x].mean() for x in fitness]
+    np.testing.assert_allclose(by_rank(fitness, weights, np.float32), expected, rtol=1e-6)
 
 
 def test_a_constant_gets_no_weight():

@@ -2,6 +2,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 from ribs.archives import GridArchive
 from scipy.spatial import KDTree
 
@@ -53,6 +56,25 @@ def test_the_archive_is_that_of_pyribs(strategy):
     assert metrics["coverage"] == pytest.approx(peer.stats.coverage)
     assert metrics["out_of_range"] == (np.abs(scores[-1][1]) > [2, 1]).any(axis=1).sum() > 0
     assert strategy.elites(state)[1].fitness.tolist() == sorted(data["objective"], reverse=True)
+
+
+@given(
+    arrays(float, (3, POP), elements=st.sampled_from([np.nan, np.inf, -1e30, -1, 0, 2, 1e30])),
+    arrays(float, (3, POP, 2), elements=st.sampled_from([np.nan, -1e30, -0.9, 0.1, 0.7, 5])),
+)
+def test_each_cell_holds_the_first_of_the_fittest_that_fell_in_it(fitness, behavior):
+    state, asked = told(MAP, *zip(fitness, behavior, strict=True))
+    expected = {}
+    for x, f, b in zip(
+        np.concatenate(asked), fitness.ravel(), behavior.reshape(-1, 2), strict=True
+    ):
+        if np.isfinite([f, *b]).all():
+            cell = np.digitize(b[0], [-1.2, -0.4, 0.4, 1.2]) * 4 + np.digitize(b[1], [-0.5, 0, 0.5])
+            expected[cell] = max(expected.get(cell, (f, x)), (f, x), key=lambda pair: pair[0])
+    cells = jax.device_get(state.cells)
+    assert sorted(cells.filled[: cells.size]) == sorted(expected)
+    for cell, (f, x) in expected.items():
+        assert cells.fitness[cell] == f and np.array_equal(cells.genome[cell], x)
 
 
 def test_thresholds_and_rankings_are_those_of_pyribs():

@@ -1,0 +1,62 @@
+"""Work that is timed from the start of its process, which imports only what the library needs."""
+
+import json
+import resource
+import sys
+
+import numpy as np
+
+SIGMA = 0.5
+
+
+def numpy_sphere(x):
+    return np.sum((x - 1) ** 2)
+
+
+def on_host(library, *, generations, target=None):
+    """Run CMA-ES on a cheap Python function; the check is the best loss."""
+    if library == "ours":
+        import evojax_lab as el
+
+        problem = el.HostProblem(numpy_sphere, np.zeros(10), direction="minimize")
+        options = {"generations": generations, "target": target}
+        return lambda: el.evolve(el.CMAES(sigma=SIGMA), problem, **options).value
+
+    import cma
+
+    options = {"maxiter": generations, "ftarget": target or -np.inf, "verbose": -9, "seed": 1}
+    return lambda: cma.fmin2(numpy_sphere, np.zeros(10), SIGMA, options)[1].result.fbest
+
+
+def prepare(library):
+    """Set JAX up for a library, and return the list that its compile times will go to."""
+    seconds = []
+    if not library.startswith(("py", "neat")):
+        import jax
+
+        import evojax_lab as el
+
+        jax.monitoring.register_event_duration_secs_listener(
+            lambda event, x, **_: event.endswith("backend_compile_duration") and seconds.append(x)
+        )
+        if library not in ("evosax", "qdax"):  # These keep JAX's one device and its thread pool.
+            el.use_all_cores()
+    return seconds
+
+
+def figures(seconds, compiling, check):
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peak *= 1 if sys.platform == "darwin" else 1024
+    return {"seconds": seconds, "compile": sum(compiling), "peak": peak, "check": float(check)}
+
+
+if __name__ == "__main__":
+    library, seed, name = sys.argv[1:]
+    compiling = prepare(library)
+    if name == "solve":
+        import workloads
+
+        check = workloads.solve(library, seed=int(seed))()
+    else:
+        check = on_host(library, generations=1000, target=1e-6)()
+    print(json.dumps([figures(None, compiling, check)]))
