@@ -32,7 +32,8 @@ class Batch:
         setup = preparation.setup(self.strategy, self.task, entries[0].seed, options)
         keys = np.stack([stream_keys(entry.seed) for entry in entries])
         self._stack = stacked.Stack.of(setup, [entry.strategy for entry in entries], keys)
-        self._carry = self._call(stacked.start, *placement.replicate(self._given, self.task.mesh))
+        start = programs.compiled(stacked.start, self.task.mesh)
+        self._carry = start(self._stack, *placement.replicate(self._given, self.task.mesh))
         self.pop_size = block.pop_size(self.strategy, stacked.types_of_one(self._carry.state))
         self._history = History()  # Its columns are `[generations, runs]`.
         self._is_dismissed, self.members = np.zeros(count, bool), 0
@@ -173,7 +174,8 @@ class Batch:
 
     def _advanced(self, stops: np.ndarray, stream: Stream, is_forced: Any) -> Any:
         orders = np.stack(np.broadcast_arrays(stops, stream, is_forced), axis=1).astype(np.int32)
-        return self._call(stacked.advance, self._carry, placement.replicate(orders, self.task.mesh))
-
-    def _call(self, fn: Callable[..., Any], *args: Any) -> Any:
-        return programs.compiled(fn, self.task.mesh)(self._stack, *args)
+        mesh = self.task.mesh
+        advance = programs.compiled(
+            stacked.advance, mesh, self.task.facts.is_light(self.pop_size, mesh)
+        )
+        return advance(self._stack, self._carry, placement.replicate(orders, mesh))

@@ -11,14 +11,18 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from evojax_lab.engine import placement
 
+# Without this, XLA uses half the width of AVX-512.
+_CPU: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+# XLA hands large reductions to a library, which is slow when they are a stack of tiny ones.
+_LIGHT = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+
 _started: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @functools.cache
-def compiled(fn: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
+def compiled(fn: Callable[..., Any], mesh: Mesh, is_light: bool = False) -> Callable[..., Any]:
     """Return `fn` jitted for the mesh, with whole outputs on every device."""
-    # Without this, XLA uses half the width of AVX-512.
-    options = {"xla_cpu_prefer_vector_width": 512} if placement.is_cpu(mesh) else None
+    options = _CPU | (_LIGHT if is_light else {}) if placement.is_cpu(mesh) else None
     return jax.jit(fn, out_shardings=NamedSharding(mesh, PartitionSpec()), compiler_options=options)
 
 

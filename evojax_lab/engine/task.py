@@ -32,6 +32,10 @@ class _Facts(NamedTuple):
     bytes_per_member: int
     work_per_member: float
 
+    def is_light(self, pop_size: float, mesh: Mesh) -> bool:
+        work = self.work_per_member + _WORK_PER_GENE * self.layout.dim
+        return placement.is_light(pop_size * work, mesh)
+
 
 class Task(Node):
     """Applies flattening, bounds, direction and placement around a problem."""
@@ -59,8 +63,7 @@ class Task(Node):
         traceable = problem._traceable()
         shell, arrays = capture.split(traceable)
         facts = _study(shell, _types(arrays))
-        work = pop_size * (facts.work_per_member + _WORK_PER_GENE * facts.layout.dim)
-        if traceable is not problem or (devices is None and placement.is_light(work, mesh)):
+        if traceable is not problem or (devices is None and facts.is_light(pop_size, mesh)):
             mesh = placement.first_local(mesh)
         box = None
         if problem.bounds is not None:
