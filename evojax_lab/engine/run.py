@@ -181,8 +181,11 @@ class Run:
         self._stages, self.generation = stages, int(arrays["carry.generation"])
 
     def _compile(self, given: Any) -> None:
-        both = (programs.compiled(fn, self.task.mesh) for fn in (block.start, block.advance))
-        programs.compile_together(*both, self._setup, given, self._placed(np.zeros(3, np.int32)))
+        start, advance = (
+            programs.compiled(f, self.task.mesh) for f in (block.start, block.advance)
+        )
+        orders = self._placed(np.zeros(3, np.int32))
+        programs.compile_together(start, advance, self._setup, given, orders)
 
     def _begin(self, stages: list[Stage]) -> None:
         first, stage = self._entry.strategy, stages[-1]
