@@ -74,7 +74,7 @@ def test_each_cell_holds_the_first_of_the_fittest_that_fell_in_it(fitness, behav
     cells = jax.device_get(state.cells)
     assert sorted(cells.filled[: cells.size]) == sorted(expected)
     for cell, (f, x) in expected.items():
-        assert cells.fitness[cell] == f and np.array_equal(cells.genome[cell], x)
+        assert cells.fitness[cell] == np.float32(f) and np.array_equal(cells.genome[cell], x)
 
 
 def test_thresholds_and_rankings_are_those_of_pyribs():
