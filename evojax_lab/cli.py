@@ -21,6 +21,7 @@ app = typer.Typer(
     help="Run evolution experiments on JAX.",
     no_args_is_help=True,
     add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
     pretty_exceptions_enable=False,
 )
 
@@ -114,7 +115,7 @@ def _refusal(message: str) -> typer.Exit:
 
 
 def _notes(rows: list[dict[str, Any]], is_stochastic: bool) -> Iterator[str]:
-    yield f"ran on: {', '.join(dict.fromkeys(row['devices'] for row in rows))}"
+    yield f"ran on: {', '.join(dict.fromkeys(row['hardware'] for row in rows))}"
     if is_stochastic:
         yield "value: the winner's mean on fresh episodes or batches, which did not choose it"
     if any("accuracy" in row["findings"] for row in rows):

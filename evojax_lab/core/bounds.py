@@ -53,7 +53,7 @@ def check_inside(name: str, genomes: np.ndarray, lower: Any, upper: Any, layout:
     if (outside := np.argwhere((genomes + slack < lower) | (genomes - slack > upper))).size:
         row, i = outside[0]
         raise ValueError(
-            f"{name} lies outside the bounds: parameter {i} is {genomes[row, i]:g}, not in "
+            f"{name} lies outside the bounds: {layout.name(i)} is {genomes[row, i]:g}, not in "
             f"[{lower[i]:g}, {upper[i]:g}]. Start inside them, or widen them."
         )
 

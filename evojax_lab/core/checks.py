@@ -37,8 +37,10 @@ def real(
     if isinstance(value, jax.core.Tracer):
         return value
     x = np.asarray(value)
+    if vector and x.ndim == 2 and 1 in x.shape:
+        x = x.ravel()
     if x.dtype.kind not in "iuf" or x.ndim > vector:
-        wanted = "a number, or one for each parameter" if vector else "a number"
+        wanted = "a number, or a flat list of them" if vector else "a number"
         raise ValueError(f"{name} must be {wanted}, got {value!r}.")
     is_high_enough = x >= minimum if above is None else x > above
     if not np.all(np.isfinite(x) & is_high_enough & (x <= maximum)):

@@ -21,9 +21,9 @@ class EvolutionError(RuntimeError):
         self.result, self.params = result, params
 
 
-def warn(message: str) -> None:
-    """Give a `RuntimeWarning` that points at the user's own line."""
+def warn(message: str, kind: type[Warning] = RuntimeWarning) -> None:
+    """Give a warning that points at the user's own line."""
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").startswith("evojax_lab."):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, RuntimeWarning, stacklevel=level)
+    warnings.warn(message, kind, stacklevel=level)

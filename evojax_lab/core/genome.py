@@ -108,5 +108,12 @@ class Layout:
             f"have {self}. Use the network or x0 that it was made with."
         )
 
+    def name(self, index: int) -> str:
+        """Return a place in the genome as a person would find it in the params."""
+        ends = np.cumsum([math.prod(shape) for shape in self.shapes])
+        paths = jax.tree.leaves_with_path(jax.tree.unflatten(self.treedef, ends))
+        path = next(jax.tree_util.keystr(path) for path, end in paths if index < end)
+        return f"parameter {index}" + (f", in {path}," if path else "")
+
     def __str__(self) -> str:
         return str(jax.tree.unflatten(self.treedef, self.shapes))

@@ -86,13 +86,13 @@ class Strategy(Node, abc.ABC):
         """Return the genomes `[n, dim]` and scores of an archive, if one is kept. Not jitted."""
         return None
 
+    def fitness_shape(self, state: State) -> tuple[int, ...]:
+        """Return the shape of one member's fitness. To take `m` objectives, return `(m,)`."""
+        return ()
+
     def _centre(self, state: State) -> Centre | None:
         """Return what the rows are low-rank offsets from, so that they are scored as they are."""
         return None
-
-    def _fitness_shape(self, state: State) -> tuple[int, ...]:
-        """Return the shape of one member's fitness."""
-        return ()
 
     def _warnings(self) -> dict[str, str]:
         """Return what a run should say, once, when the metric of that name is not zero."""
@@ -131,12 +131,18 @@ def _guard_init(method: Callable[..., State]) -> Callable[..., State]:
     def init(self: Strategy, key: Array, space: Any) -> State:
         name = type(self).__name__
         space = space if isinstance(space, Space) else Space(space)
-        if space.num_objectives > 1 and type(self)._fitness_shape is Strategy._fitness_shape:
+        if space.num_objectives > 1 and type(self).fitness_shape is Strategy.fitness_shape:
             raise ValueError(
                 f"{name} optimises one objective, but the problem has {space.num_objectives}. "
                 "Use NSGA2, or combine them into one value and give one direction."
             )
-        population, state = jax.eval_shape(lambda: self.ask(method(self, key, space)))
+        asked = jax.eval_shape(lambda: self.ask(method(self, key, space)))
+        if not (isinstance(asked, tuple | list) and len(asked) == 2 and hasattr(asked[0], "shape")):
+            raise TypeError(
+                f"{name}.ask must return (population, state), in that order; got shapes "
+                f"{jax.tree.map(lambda x: x.shape, asked)}."
+            )
+        population, state = asked
         devices.require_memory(
             f"{name} with {len(population)} members of {space.dim:,} parameters",
             devices.size_in_bytes((population, state)),
@@ -156,7 +162,7 @@ def _guard_tell(method: Callable[..., State]) -> Callable[..., State]:
                 f"{name}.tell needs the whole population of ask, {asked.shape}; got "
                 f"{population.shape}. To leave a member out, give it a fitness of NaN."
             )
-        scores = _clean(scores, (len(population), *self._fitness_shape(state)))
+        scores = _clean(scores, (len(population), *self.fitness_shape(state)))
         told = method(self, state, population, scores)
         before: Any = jax.tree.structure(state)
         if before != jax.tree.structure(told):

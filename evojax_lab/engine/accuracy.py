@@ -11,7 +11,7 @@ from jax import Array
 from evojax_lab.core import checks
 from evojax_lab.core.policy import Head, Policy, squeezed
 from evojax_lab.core.sequences import SourceToTarget
-from evojax_lab.engine.result import given_solution
+from evojax_lab.engine.given import given_solution
 from evojax_lab.engine.task import Task
 from evojax_lab.problems import data
 from evojax_lab.problems.supervised import SupervisedProblem

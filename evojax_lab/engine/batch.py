@@ -124,7 +124,7 @@ class Batch:
         self._carry = placement.replicate(carry, self.task.mesh)
         self._is_dismissed = arrays["dismissed"].copy()
         self._look()
-        self._history.write(0, {x: arrays[f"history[{x!r}]"] for x in info["columns"]})
+        self._history.restore(arrays, info["columns"])
 
     def _results(self, reasons: Sequence[str | None], retests: Any) -> list[Result]:
         carry, count, history = self._carry, len(self._entries), self._rows()

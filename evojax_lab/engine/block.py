@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from evojax_lab.core import rows
+from evojax_lab.core.errors import warn
 from evojax_lab.core.node import Node
 from evojax_lab.core.problem import Stats
 from evojax_lab.core.random import Stream, as_key
@@ -158,7 +159,11 @@ def absorb(
 
     with rows.spread_over(task.mesh):
         state = strategy.tell(state, population, scores)
-    entry = strategy.metrics(state) | {
+    metrics = strategy.metrics(state)
+    if taken := sorted(metrics.keys() & {"best", "mean", "failed", "evaluations"}):
+        name = type(strategy).__name__
+        warn(f"The history has its own {taken}, so {name}'s metrics are dropped. Rename them.")
+    entry = metrics | {
         "best": task.flip(jnp.where(successes > 0, best, jnp.nan)),
         "mean": task.flip(mean),
         "failed": len(population) - successes,
@@ -198,7 +203,17 @@ def challengers(setup: Setup, carry: Carry, stream: Array) -> tuple[winner.Candi
 def _generation(setup: Setup, carry: Carry) -> tuple[Carry, Log]:
     proposal, key = propose(setup, carry), setup.key(Stream.SEARCH, carry.generation)
     members, centre = proposal.to_score(setup.strategy)
-    return absorb(setup, carry, proposal, *setup.task.score(key, members, carry.stats, centre))
+    scored = setup.task.score(key, members, carry.stats, centre)
+    after, entry = absorb(setup, carry, proposal, *scored)
+    leaves = jax.tree.leaves_with_path(carry.state), jax.tree.leaves(after.state)
+    for (path, old), new in zip(*leaves, strict=False):
+        if (old.shape, old.dtype) != (new.shape, new.dtype):
+            raise TypeError(
+                f"{type(setup.strategy).__name__}'s state{jax.tree_util.keystr(path)} changes from "
+                f"{old.dtype}{list(old.shape)} to {new.dtype}{list(new.shape)}. Give it its "
+                "lasting shape and type in init, such as 1.0 in place of 1."
+            )
+    return after, entry
 
 
 def _validate(setup: Setup, carry: Carry, stream: Array) -> winner.Contest:

@@ -18,9 +18,9 @@ from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, State, Strategy
 from evojax_lab.engine import hosted, placement, programs
 from evojax_lab.engine.elites import Elites
+from evojax_lab.engine.given import given_solution
 from evojax_lab.engine.hosts import Hosts
 from evojax_lab.engine.proposal import Proposal
-from evojax_lab.engine.result import given_solution
 from evojax_lab.engine.solution import Solution
 from evojax_lab.engine.task import Task
 from evojax_lab.problems.host import HostProblem, seed_of
@@ -155,7 +155,10 @@ def reevaluate(
     with np.errstate(invalid="ignore"):
         fitness, behavior = map(np.divide, totals, counts)
     return dataclasses.replace(
-        elites, value=task.flip(fitness), behavior=behavior if behavior.ndim else None
+        elites,
+        value=task.flip(fitness),
+        behavior=behavior if behavior.ndim else None,
+        _signs=task.signs,
     )
 
 

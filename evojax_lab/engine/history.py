@@ -25,6 +25,10 @@ class History:
                 column[start:stop] = new
             self._columns[name] = column
 
+    def restore(self, arrays: dict[str, np.ndarray], names: list[str]) -> None:
+        """Take the columns of those names from a checkpoint's arrays."""
+        self.write(0, {name: arrays[f"history[{name!r}]"] for name in names})
+
     def first(self, count: int) -> dict[str, np.ndarray]:
         return {name: column[:count] for name, column in self._columns.items()}
 

@@ -35,7 +35,7 @@ class HostRun(Run):
     def finish(self, stop_reason: str) -> list[Result]:
         # After Ctrl-C the user is waiting, and a pool's workers may have died of it.
         is_cut_short = stop_reason == "interrupted"
-        return [self.so_far(stop_reason)] if is_cut_short else super().finish(stop_reason)
+        return self.so_far(stop_reason) if is_cut_short else super().finish(stop_reason)
 
     def _compile(self, given: Any) -> None:
         """Its halves compile as they are first called."""

@@ -47,30 +47,34 @@ def differences(old: Identity, new: Identity, wording: str = "{} was {}, and is 
 
 
 def _lines(name: str, x: Any, depth: int = 0) -> Iterator[tuple[str, str]]:
-    parts: dict[str, Any] = {}
+    arguments: dict[Any, Any] = {}
     if isinstance(x, functools.partial):
-        x, parts = (
-            x.func,
-            {f"{name}.{key}": y for key, y in [*enumerate(x.args), *x.keywords.items()]},
-        )
+        x, arguments = x.func, dict([*enumerate(x.args), *x.keywords.items()])
+    parts = {f"{name}.{key}": y for key, y in arguments.items()}
     if isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
         x = jax.random.key_data(x)
     if x is None or isinstance(x, bool | int | str):
         text = str(x)
     elif isinstance(x, float | np.generic | np.ndarray | jax.Array) or _are_numbers(x):
         text = _summary(np.asarray(x))
-    elif isinstance(x, tuple | list | dict):
-        items = x.items() if isinstance(x, dict) else enumerate(x)
-        text, parts = f"{len(x)} items", {f"{name}[{key}]": item for key, item in items}
+    elif isinstance(x, dict):
+        text, parts = f"a dict of {_names(x)}", {f"{name}[{key}]": y for key, y in x.items()}
+    elif isinstance(x, tuple | list):
+        text, parts = f"{len(x)} items", {f"{name}[{i}]": y for i, y in enumerate(x)}
     else:
         # Code goes by its name alone: its address changes with the process.
         text = getattr(x, "__name__", type(x).__name__)
         if dataclasses.is_dataclass(x) and not isinstance(x, type):
             fields = [field.name for field in dataclasses.fields(x) if field.name[0] != "_"]
             parts |= {f"{name}.{field}": getattr(x, field, None) for field in fields}
-    yield name, text
+    yield name, f"{text} given {_names(arguments)}" if arguments else text
     for part in parts.items() if depth < _MAX_DEPTH else ():
         yield from _lines(*part, depth + 1)
+
+
+def _names(items: dict[Any, Any]) -> str:
+    """A line that only one run has does not count, so a user's names go in their parent's line."""
+    return f"({', '.join(sorted(str(x) for x in items if isinstance(x, str | int)))})"
 
 
 def _are_numbers(x: Any) -> bool:
@@ -85,5 +89,7 @@ def _summary(x: np.ndarray) -> str:
         text = ", ".join(f"{float(number):.6g}" for number in x.flat)
         return f"[{text}]" if x.ndim else text
     sample = x.flat[:: x.size // 2**16 + 1].astype(float)
-    magnitude = np.abs(sample[np.isfinite(sample)]).sum() / len(sample)
-    return f"of shape {x.shape} and mean magnitude {magnitude:.4g}"
+    # Weights that follow no pattern make the sum depend on signs and order too.
+    weights = np.cos(np.arange(len(sample), dtype=float) ** 2)
+    checksum = weights @ np.where(np.isfinite(sample), sample, 0)
+    return f"of shape {x.shape} and checksum {checksum:.4g}"

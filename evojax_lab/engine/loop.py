@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from evojax_lab.core import devices
@@ -59,7 +60,8 @@ def drive(begin: Callable[[], Run | Batch], options: Options, signals: set[int])
             results = run.finish("interrupted")
         except (EvolutionError, OSError) as error:
             if getattr(error, "result", None) is None:
-                vars(error)["result"] = run.so_far("failed")
+                results = run.so_far("failed")
+                vars(error).update(result=results[0], results=results)
                 error.add_note("The run so far is in this error's .result.")
             raise
     for result in results:
@@ -77,6 +79,12 @@ def lack_of_winner(result: Result) -> str:
         cause = "There is no winner: the values of all candidates were NaN or infinite."
     else:
         return ""
+    floats = [x for x in jax.tree.leaves(result.state) if jnp.issubdtype(x.dtype, jnp.floating)]
+    if any(np.isnan(x).any() for x in floats):
+        return (
+            f"{cause} The state of {type(result.strategy).__name__} holds NaN. A failed member's "
+            "fitness is -inf, so let tell rank the fitness, or mask those members."
+        )
     return f"{cause} {_FAILURE_HINT}"
 
 

@@ -10,8 +10,8 @@ from evojax_lab.core.problem import Problem, Stats
 from evojax_lab.core.random import stream_keys
 from evojax_lab.core.strategy import Strategy
 from evojax_lab.engine import block, placement
+from evojax_lab.engine.given import given_members
 from evojax_lab.engine.options import Options
-from evojax_lab.engine.result import given_members
 from evojax_lab.engine.task import Task
 from evojax_lab.strategies import neat
 

@@ -1,13 +1,12 @@
 """What a run returns."""
 
 import dataclasses
-import warnings
 from typing import Any
 
 import jax
 import numpy as np
 
-from evojax_lab.core import devices, tables
+from evojax_lab.core import devices
 from evojax_lab.core.problem import Stats
 from evojax_lab.core.strategy import State, Strategy
 from evojax_lab.engine.elites import Elites
@@ -39,7 +38,7 @@ class Result:
             `"interrupted"`; None while the run goes on, and `"failed"` in an `EvolutionError`.
         strategy, state, stats: the search and the problem's statistics, as they stand.
         seed, settings: the run's seed, and in a sweep its values from the grid.
-        devices: where it ran, such as `"2 x cpu"`.
+        hardware: where it ran, such as `"2 x cpu"`.
     """
 
     solution: Solution
@@ -55,7 +54,7 @@ class Result:
     stats: Stats
     seed: int = 0
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
-    devices: str = ""
+    hardware: str = ""
 
     def save(self, path: Path) -> None:
         """Write one file, for `load`, `load_history` and `load_elites`."""
@@ -63,7 +62,7 @@ class Result:
             path, self.history, None if self.elites is None else self.elites._tree()
         )
 
-    def save_history(self, path: Path) -> None:
+    def to_csv(self, path: Path) -> None:
         """Write the history as CSV, with a row for each generation."""
         write_csv(self.history, path)
 
@@ -86,7 +85,7 @@ def verdict(task: Task, contest: Contest, retest: Any, repeats: int) -> dict[str
         "solution": Solution._of(task, incumbent.genome, incumbent.stats),
         "value": value if value.ndim else float(value),
         "failure_rate": int(failures) / (repeats if task.stochastic else 1),
-        "devices": devices.as_text(task.mesh.devices),
+        "hardware": devices.as_text(task.mesh.devices),
     }
 
 
@@ -96,42 +95,7 @@ def as_text(value: Any, digits: int = 4) -> str:
     return f"({text})" if np.ndim(value) else text
 
 
-def given_members(task: Task, given: Any, name: str) -> tuple[np.ndarray, Stats]:
-    """Return the genomes `[n, dim]` and the stats of whatever a user holds candidates in."""
-    if isinstance(given, Result):
-        given = given.solution
-    if isinstance(given, Elites):
-        first_objective = given.value.reshape(len(given), -1)[:, 0]
-        fittest_first = np.argsort(-task.signs[0] * first_objective, kind="stable")
-        return task.genomes(given.params, name)[fittest_first], given._stacked.stats
-    if isinstance(given, Solution):
-        given = [given]
-    if isinstance(given, list | tuple) and given and all(isinstance(x, Solution) for x in given):
-        if tables.are_in(task.layout):  # Tables for other inputs and outputs can be as long.
-            for solution in given:
-                solution._require_fit(task.problem._policy)
-        return np.concatenate([task.genomes(x.params, name) for x in given]), given[0].stats
-    return task.genomes(given, name), None
-
-
 def next_genomes(result: Result, limit: int) -> np.ndarray:
     """Return the first of the genomes `[pop, dim]` that the search would score next."""
     population, state = result.strategy.ask(result.state)
     return np.asarray(Proposal(population[:limit], state).genomes(result.strategy))
-
-
-def given_solution(task: Task, given: Any) -> tuple[np.ndarray, Stats]:
-    """Return the genome `[1, dim]` and the stats of a candidate that is to act as it did before."""
-    given = given.solution if isinstance(given, Result) else given
-    if isinstance(given, Solution):
-        given._require_fit(task.problem._policy)
-    genomes, stats = given_members(task, given, "solution")
-    if len(genomes) != 1:
-        raise ValueError(f"Expected one solution, got {len(genomes)}. Make a call for each.")
-    if stats is None and getattr(task.problem, "normalize_obs", False):
-        warnings.warn(
-            "Bare params have no observation statistics, so they act on raw observations. Pass "
-            "the Solution, which has them.",
-            stacklevel=3,
-        )
-    return genomes, stats

@@ -130,7 +130,7 @@ class Run:
         self._begin([*self._stages, stage])
 
     def report(self, asks_to_stop: Callable[[Result], bool]) -> bool:
-        return asks_to_stop(self.so_far())
+        return asks_to_stop(*self.so_far())
 
     def finish(self, stop_reason: str) -> list[Result]:
         """Pick the winner, and score it once more on keys that played no part in that."""
@@ -140,15 +140,15 @@ class Run:
         retest = None
         if self.task.stochastic:
             retest = self._validated(self._carry, Stream.FINAL).contest.retest
-        return [self.so_far(stop_reason, retest)]
+        return self.so_far(stop_reason, retest)
 
-    def so_far(self, stop_reason: str | None = None, retest: Any = None) -> Result:
+    def so_far(self, stop_reason: str | None = None, retest: Any = None) -> list[Result]:
         carry = self._carry
         contest, retest = jax.device_get((carry.contest._replace(shortlist=None), retest))
         state, stats = placement.replicate((self._state(), carry.stats), self._state_mesh)
         with self._precision():
             archive = self.strategy.elites(carry.state)
-        return Result(
+        result = Result(
             **verdict(self.task, contest, retest, self._options.repeats),
             **self._entry._replace(strategy=self.strategy)._asdict(),
             history=self._history.first(self.generation),
@@ -159,6 +159,7 @@ class Run:
             state=state,
             stats=stats,
         )
+        return [result]
 
     def identity(self) -> Identity:
         own = {"strategy": self._entry.strategy, "seed": int(self._entry.seed)}
@@ -177,7 +178,7 @@ class Run:
         if len(stages) > 1:
             self._begin(stages)
         self._carry = self._placed(snapshot.from_arrays(arrays, "carry", self._carry))
-        self._history.write(0, {name: arrays[f"history[{name!r}]"] for name in info["columns"]})
+        self._history.restore(arrays, info["columns"])
         self._stages, self.generation = stages, int(arrays["carry.generation"])
 
     def _compile(self, given: Any) -> None:

@@ -66,7 +66,12 @@ def write_atomically(path: Path, fill: Callable[[BinaryIO], Any]) -> None:
 
 def read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the `trees` and `info` that `write` stored."""
-    with pathlib.Path(path).expanduser().open("rb") as file:
+    if (path := pathlib.Path(path).expanduser()).is_dir():
+        raise IsADirectoryError(
+            f"{path} is a directory, but a saved solution is one file. If it holds checkpoints, "
+            "call evolve again with it as checkpoint_dir, and save the result."
+        )
+    with path.open("rb") as file:
         try:
             arrays = np.lib.npyio.NpzFile(file)
             manifest = json.loads(arrays["manifest"].tobytes())

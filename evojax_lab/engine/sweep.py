@@ -59,6 +59,7 @@ def sweep(
         require_one_generation(shared.max_evaluations, getattr(entry.strategy, "pop_size", None))
 
     results: dict[int, Result] = {}
+    group: list[int] = []
     try:
         with deferred_signals(with_sigterm=shared.checkpoint_dir is not None) as signals:
             for group, make, own in _groups(entries, problem, shared):
@@ -70,9 +71,10 @@ def sweep(
             raise
         warn(f"The sweep was interrupted after {len(results)} of its {len(entries)} runs.")
     except Exception as error:
+        results |= zip(group, getattr(error, "results", ()), strict=False)
         if results:
             vars(error)["results"] = [results[i] for i in sorted(results)]
-            error.add_note(f"The {len(results)} runs that had ended are in this error's .results.")
+            error.add_note(f"The {len(results)} runs so far are in this error's .results.")
         raise
     return _checked([results[i] for i in sorted(results)])
 

@@ -44,14 +44,12 @@ def _position(state: Any) -> Array:
 
 
 _REACH, _DIM = 5.12, 100
-_GRID = el.GridArchive(shape=(100, 100), bounds=(-_REACH * _DIM / 2, _REACH * _DIM / 2))
+_GRID = el.GridArchive(shape=(100, 100), lower=-_REACH * _DIM / 2, upper=_REACH * _DIM / 2)
 
 
 def sphere_map_elites() -> Recipe:
     """Fill the archive of pyribs's sphere benchmark with MAP-Elites."""
-    strategy = el.MAPElites(
-        pop_size=540, archive=_GRID, variation="gaussian", sigma=0.5, min_fitness=0
-    )
+    strategy = el.MAPElites(pop_size=540, archive=_GRID, crossover="none", sigma=0.5, min_fitness=0)
     return _sphere(strategy, published=416_112)
 
 

@@ -38,7 +38,7 @@ def run_and_write(
     seconds = time.perf_counter() - began
 
     result.save(folder / "solution.npz")
-    result.save_history(folder / "history.csv")
+    result.to_csv(folder / "history.csv")
     if result.stop_reason == "interrupted":
         figures = ()
     for name in figures:
@@ -62,7 +62,7 @@ def run_and_write(
         "evaluations": result.evaluations,
         "stop_reason": result.stop_reason,
         "seconds": seconds,
-        "devices": result.devices,
+        "hardware": result.hardware,
         "files": [str(folder / name) for name in ("solution.npz", "history.csv", *figures)],
     }
 

@@ -18,7 +18,7 @@ _PIXELS = 256
 
 
 def archive(
-    result: Result | Elites, path: Place = None, *, axes: tuple[int, int] = (0, 1)
+    result: Result | Elites, path: Place = None, *, dims: tuple[int, int] = (0, 1)
 ) -> Figure:
     """Colour each cell of an archive by its elite's value.
 
@@ -29,7 +29,7 @@ def archive(
     if elites.behavior is None or elites.value.ndim > 1:
         raise ValueError("These elites have no behaviours. For a Pareto front, use plot.front.")
     size = elites.behavior.shape[1]
-    shown = _two_axes(axes, size) if size > 1 else [0]
+    shown = _two_dims(dims, size) if size > 1 else [0]
     worst_first = np.argsort(elites._signs[0] * elites.value)
     behavior, value = elites.behavior[worst_first], elites.value[worst_first]
 
@@ -49,19 +49,19 @@ def archive(
 
 
 def front(
-    result: Result | Elites, path: Place = None, *, axes: tuple[int, int] | None = None
+    result: Result | Elites, path: Place = None, *, dims: tuple[int, int] | None = None
 ) -> Figure:
     """Plot a Pareto front, with a star on the result's solution.
 
     A third objective is the colour. With more, each member is a line across the objectives, which
-    are scaled to the front's range; `axes` picks two to plot instead.
+    are scaled to the front's range; `dims` picks two to plot instead.
     """
     value = _elites(result).value
     if value.ndim == 1:
         raise ValueError("A front needs several objectives. For an archive, use plot.archive.")
     m = value.shape[1]
     winner = result.value if isinstance(result, Result) else np.full(m, np.nan)
-    i, j = _two_axes((0, 1) if axes is None else axes, m)
+    i, j = _two_dims((0, 1) if dims is None else dims, m)
 
     def scatter(panel: Axes) -> None:
         dots = panel.scatter(
@@ -80,7 +80,7 @@ def front(
         panel.plot(scaled[-1], "*-", color="C3", markersize=14)
         panel.set(xlabel="objective", xticks=range(m), ylabel="from lowest value to highest")
 
-    return canvas.still(parallel if m > 3 and axes is None else scatter, path)
+    return canvas.still(parallel if m > 3 and dims is None else scatter, path)
 
 
 def _elites(result: Any) -> Elites:
@@ -92,10 +92,10 @@ def _elites(result: Any) -> Elites:
     return result
 
 
-def _two_axes(axes: Any, size: int) -> list[int]:
-    chosen = [checks.count("each of axes", x, minimum=0, maximum=size - 1) for x in np.ravel(axes)]
+def _two_dims(dims: Any, size: int) -> list[int]:
+    chosen = [checks.count("each of dims", x, minimum=0, maximum=size - 1) for x in np.ravel(dims)]
     if len(chosen) != 2 or chosen[0] == chosen[1]:
-        raise ValueError(f"axes must be two different indices, such as (0, 1); got {axes!r}.")
+        raise ValueError(f"dims must be two different indices, such as (0, 1); got {dims!r}.")
     return chosen
 
 

@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 
 from evojax_lab.core import checks
 from evojax_lab.core.random import Stream, as_key, stream_key
-from evojax_lab.engine.result import given_solution
+from evojax_lab.engine.given import given_solution
 from evojax_lab.engine.storage import Path
 from evojax_lab.engine.task import Task
 from evojax_lab.plot import canvas

@@ -51,9 +51,14 @@ def make(env: Any, overrides: Any) -> tuple[Any, Any]:
     elif hasattr(env, "step_env") and not isinstance(env, type):
         params = env.default_params
     else:
+        hint = "Only JAX runs on the device: play a Gymnasium environment in a HostProblem."
+        if isinstance(env, tuple):
+            hint = "gymnax.make returns a pair: pass its second item as env_params."
+        elif isinstance(env, type):
+            hint = f"Pass an instance: {env.__name__}()."
         raise TypeError(
             f"env must be a name, such as 'CartPole-v1', or a gymnax Environment; got {env!r}. "
-            "gymnax.make returns a pair: pass its second item as env_params."
+            + hint
         )
     if isinstance(overrides, Mapping):
         fields = [field.name for field in dataclasses.fields(params)]
@@ -108,7 +113,7 @@ def is_random(env: Any, params: Any, head: Head) -> bool:
 
     def first_step(key: Array) -> Any:
         action = head(jnp.zeros(head.shape))
-        return env.step_env(key, reset(jax.random.key(0))[1], action, params)[:4]
+        return _step_env(env, params, key, reset(jax.random.key(0))[1], action)
 
     jaxprs = (jax.make_jaxpr(fn)(jax.random.key(0)).jaxpr for fn in (reset, first_step))
     return any(
@@ -125,7 +130,35 @@ def step(env: Any, params: Any, key: Array, state: Any, action: Array) -> tuple[
     else:
         # This skips the reset that `step` computes on every call.
         key, _ = jax.random.split(key)
-        observation, state, reward, terminated, _ = env.step_env(key, state, action, params)
+        observation, state, reward, terminated = _step_env(env, params, key, state, action)
         truncated = env.is_truncated(state, params)
     has_ended = jnp.logical_or(terminated, truncated)
     return observation, state, jnp.reshape(reward, ()), has_ended.reshape(())
+
+
+def _step_env(env: Any, params: Any, key: Array, state: Any, action: Array) -> tuple[Any, ...]:
+    outputs = env.step_env(key, state, action, params)
+    if len(outputs) != 5:
+        raise ValueError(
+            f"{type(env).__name__}.step_env must return (observation, state, reward, terminated, "
+            f"info), but gave {len(outputs)} values."
+        )
+    return outputs[:4]
+
+
+def require_steady(name: str, before: Any, after: Any) -> None:
+    """Refuse a step that changes a shape, beyond broadcasting it."""
+    for (path, x), y in zip(
+        jax.tree.leaves_with_path(before), jax.tree.leaves(after), strict=False
+    ):
+        old, new = jnp.shape(x), jnp.shape(y)
+        if not (_broadcasts(old, new) or _broadcasts(new, old)):
+            raise ValueError(
+                f"The environment's {name}{jax.tree_util.keystr(path)} changes from shape {old} to "
+                f"{new} in a step. Shapes must stay fixed; a Box action is an array, even of one."
+            )
+
+
+def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
+    pairs = zip(shape[::-1], to[::-1], strict=False)
+    return len(shape) <= len(to) and all(a in (1, b) for a, b in pairs)

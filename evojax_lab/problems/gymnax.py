@@ -95,7 +95,8 @@ class GymnaxProblem(NetworkProblem):
         if not hasattr(x, "shape"):
             raise ValueError(
                 f"Observations are a {type(x).__name__}, but a network takes one array. "
-                "Pass observe=, a function that builds it."
+                "Pass observe=, a function that builds it. reset_env must return the observation "
+                "first, and then the state."
             )
         head, purpose = environment.action_head(self.env, self.env_params)
         self._policy = Policy(network, x.shape, x.dtype.name, head, observe).sized(purpose)
@@ -196,6 +197,8 @@ class GymnaxProblem(NetworkProblem):
         observation, state, reward, has_ended = environment.step(
             self.env, self.env_params, key, data.state, action
         )
+        environment.require_steady("observation", data.observation, observation)
+        environment.require_steady("state", data.state, state)
         accumulated = data.accumulated
         if accumulated is not None and isinstance(self.behavior, OverSteps):
             accumulated = self.behavior._add(accumulated, steps, state, action)

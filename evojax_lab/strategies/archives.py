@@ -23,29 +23,22 @@ _MAX_LLOYD_AXES = 8  # Over more, it would only pull the centres away from the w
 class Archive(Node, abc.ABC):
     """Cells in a box of behaviours. A subclass divides the unit cube, to which that is scaled."""
 
-    bounds: Any = None
+    # Not one `bounds`: in two dimensions, a pair for each axis would pass for (lower, upper).
+    lower: Any = None
+    upper: Any = None
 
     def __post_init__(self) -> None:
-        if self.bounds is None or any(
-            isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(self.bounds)
-        ):
+        if self.lower is None and self.upper is None:
             return
-        # A list of pairs would pass for (lower, upper) in two dimensions.
-        is_pairs = isinstance(self.bounds, list) and all(type(x) is tuple for x in self.bounds)
-        try:
-            lower, upper = np.broadcast_arrays(*(np.squeeze(np.float64(x)) for x in self.bounds))
-            is_sound = (
-                lower.ndim < 2 and np.isfinite([lower, upper]).all() and np.all(lower < upper)
-            )
-        except (TypeError, ValueError):
-            is_sound = False
-        if is_pairs or not is_sound:
+        lower, upper = (checks.real(x, getattr(self, x), vector=True) for x in ("lower", "upper"))
+        self._set(lower=lower, upper=upper)
+        if isinstance(lower, jax.core.Tracer) or isinstance(upper, jax.core.Tracer):
+            return
+        if len({np.size(lower), np.size(upper)} - {1}) > 1 or np.any(lower >= upper):
             raise ValueError(
-                "An archive's bounds must be (lower, upper), finite and with lower < upper; got "
-                f"{self.bounds!r}. Each side is a number, or one for each axis of the behaviour. "
-                "For a list of pairs, pass tuple(zip(*pairs))."
+                f"An archive needs lower < upper on each axis; got {lower} and {upper}. Each is a "
+                "number, or one for each axis of the behaviour."
             )
-        self._set(bounds=np.stack([lower, upper]).reshape(2, -1))
 
     @abc.abstractmethod
     def _layout(self, size: int) -> tuple[int, Array | None]:
@@ -57,11 +50,12 @@ class Archive(Node, abc.ABC):
 
     def _box(self, size: int) -> Array:
         """Return the bounds as `[2, size]`."""
-        box = jnp.asarray(self.bounds, jnp.result_type(float)).reshape(2, -1)
+        sides = jnp.broadcast_arrays(self.lower, self.upper)
+        box = jnp.asarray(sides, jnp.result_type(float)).reshape(2, -1)
         if box.shape[1] not in (1, size):
             raise ValueError(
                 f"The archive's bounds have {box.shape[1]} axes, but behaviours have {size}. "
-                "Give (lower, upper), each a number or one for each axis."
+                "Give lower and upper each as a number, or one for each axis."
             )
         return jnp.broadcast_to(box, (2, size))
 
@@ -72,7 +66,7 @@ class GridArchive(Archive):
     Attributes:
         shape: the cells along each axis of the behaviour, or one number for all axes. By default,
             as many as give at most 1,024 cells, but at least two.
-        bounds: `(lower, upper)`, each a number or one for each axis. Behaviours beyond them fall in
+        lower, upper: the bounds, each a number or one for each axis. Behaviours beyond them fall in
             the outermost cells. By default the range grows with the search.
     """
 
@@ -115,7 +109,7 @@ class CVTArchive(Archive):
 
     Attributes:
         num_cells: how many there are, at most 65,536.
-        bounds: as in `GridArchive`.
+        lower, upper: as in `GridArchive`.
     """
 
     num_cells: int = _DEFAULT_CELLS

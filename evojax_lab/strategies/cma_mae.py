@@ -95,7 +95,7 @@ class CMAMAE(QualityDiversity):
         if self.min_fitness is None:
             some = (jnp.arange(_SURVEYED) / _SURVEYED * told.cells.size).astype(jnp.int32)
             floor = low_end(told.cells.fitness[told.cells.filled[some]])
-        if self._archive(told.cells.range.shape[1]).bounds is None:
+        if self._archive(told.cells.range.shape[1]).lower is None:
             has_grown = jnp.any(told.cells.range != state.cells.range)
             threshold = jnp.where(has_grown, jnp.finfo(threshold.dtype).min, threshold)
         bar = jnp.maximum(threshold[cell], floor)

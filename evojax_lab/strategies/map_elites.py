@@ -11,7 +11,7 @@ from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores
 from evojax_lab.strategies import operators
 from evojax_lab.strategies.operators import sigma as step_size
-from evojax_lab.strategies.operators.crossover import gather
+from evojax_lab.strategies.operators.crossover import CROSSOVERS, gather
 from evojax_lab.strategies.quality_diversity import QDState, QualityDiversity
 
 
@@ -22,22 +22,23 @@ class MAPElites(QualityDiversity):
         pop_size: members in a generation.
         archive: a `GridArchive` or a `CVTArchive`. By default, about a thousand cells over
             a range that grows with the behaviours.
-        variation: `"gaussian"` adds noise to an elite. `"iso_line"` first moves it along the line
-            to another (Vassiliades and Mouret 2018). A crossover function replaces that move.
+        crossover: as in `GA`; it comes before the noise. `"line"` moves an elite along the line to
+            another, for iso-line variation (Vassiliades and Mouret 2018). `"none"` leaves the
+            Gaussian noise alone.
         sigma: the scale of the noise; a number, or one for each parameter.
-        line_sigma: the scale of the move, as a share of the distance to the other elite.
+        crossover_sigma: the scale of the move, as a share of the distance to the other elite.
         min_fitness: the fitness at which an elite adds nothing to the QD score; when minimising,
             minus the worst value of interest. By default 0, or the low end of the first
             generation's if that is negative.
         initializer: as in `GA`.
     """
 
-    variation: str | Callable[..., Array] = "iso_line"
-    line_sigma: float = 0.2
+    crossover: str | Callable[..., Array] | None = "line"
+    crossover_sigma: float = 0.2
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._set(line_sigma=checks.real("line_sigma", self.line_sigma, minimum=0))
+        self._set(crossover_sigma=checks.real("crossover_sigma", self.crossover_sigma, minimum=0))
         self._crossover()
 
     def init(self, key: Array, space: Space) -> QDState:
@@ -60,8 +61,5 @@ class MAPElites(QualityDiversity):
         return super().metrics(state) | {"sigma": state.search.mean()}
 
     def _crossover(self) -> Callable[..., Array]:
-        crossovers: dict[str, Callable[..., Array]] = {
-            "gaussian": operators.no_crossover,
-            "iso_line": partial(operators.line, sigma=self.line_sigma),
-        }
-        return checks.lookup("variation", self.variation, crossovers)
+        crossovers = CROSSOVERS | {"line": partial(operators.line, sigma=self.crossover_sigma)}
+        return checks.lookup("crossover", self.crossover or "none", crossovers)

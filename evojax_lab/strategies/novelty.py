@@ -49,33 +49,33 @@ class NoveltySearch(Strategy):
     """Tells `inner` each member's novelty in place of its fitness, or a blend of the two.
 
     The recommendation is the fittest member so far, and a failed member ranks last. Around `OpenES`
-    this is NS-ES; with a `fitness_weight` of 0.5, NSR-ES; and if `adaptive`, NSRA-ES (Conti et al.
-    2018).
+    this is NS-ES; with a `fitness_weight` of 0.5, NSR-ES; and with `adapt_fitness_weight`, NSRA-ES
+    (Conti et al. 2018).
 
     Attributes:
         inner: the strategy that searches.
         num_neighbors: novelty is the mean distance to this many nearest behaviours, among the
             rest of the population and the archive.
         archive_capacity: how many past behaviours are remembered; 0 for no archive.
-        admission: `"random"`, or `"threshold"` for the members whose novelty exceeds one.
+        archive_admission: `"random"`, or `"threshold"` for the members whose novelty exceeds one.
         archive_probability: the chance that a behaviour is admitted at random. A threshold rises by
             a fifth after admitting more than this share, and falls by 5% after admitting none.
         archive_threshold: where that starts; at 0, it starts by admitting that share.
         fitness_weight: `w` in `w rank(fitness) + (1 - w) rank(novelty)`. With None, `inner` gets
             novelty itself.
-        adaptive: whether `w`, from 1 unless it is given, gains `weight_step` with each new best
-            fitness, and loses it after `patience` generations without one.
+        adapt_fitness_weight: whether `w`, from 1 unless it is given, gains `fitness_weight_step`
+            with each new best fitness, and loses it after `patience` generations without one.
     """
 
     inner: Strategy = dataclasses.field(kw_only=False)
     num_neighbors: int = 15
     archive_capacity: int = 0
     archive_probability: float = 0.05
-    admission: str = "random"
+    archive_admission: str = "random"
     archive_threshold: float = 0.0
     fitness_weight: float | None = None
-    adaptive: bool = False
-    weight_step: float = 0.05
+    adapt_fitness_weight: bool = False
+    fitness_weight_step: float = 0.05
     patience: int = 50
 
     _uses_behavior = True
@@ -88,9 +88,13 @@ class NoveltySearch(Strategy):
             archive_probability=checks.real(
                 "archive_probability", self.archive_probability, above=0, maximum=1
             ),
-            admission=checks.one_of("admission", self.admission, ("random", "threshold")),
+            archive_admission=checks.one_of(
+                "archive_admission", self.archive_admission, ("random", "threshold")
+            ),
             archive_threshold=checks.real("archive_threshold", self.archive_threshold, minimum=0),
-            weight_step=checks.real("weight_step", self.weight_step, above=0, maximum=1),
+            fitness_weight_step=checks.real(
+                "fitness_weight_step", self.fitness_weight_step, above=0, maximum=1
+            ),
             patience=checks.count("patience", self.patience, maximum=2**30),
         )
         if isinstance(self.inner, QualityDiversity):
@@ -100,8 +104,10 @@ class NoveltySearch(Strategy):
             )
         if (weight := self.fitness_weight) is not None:
             self._set(fitness_weight=checks.real("fitness_weight", weight, minimum=0, maximum=1))
-        if self.admission == "threshold" and not self.archive_capacity:
-            raise ValueError("admission='threshold' needs an archive. Give an archive_capacity.")
+        if self.archive_admission == "threshold" and not self.archive_capacity:
+            raise ValueError(
+                "archive_admission='threshold' needs an archive. Give an archive_capacity."
+            )
 
     @property
     def pop_size(self) -> int:
@@ -117,7 +123,7 @@ class NoveltySearch(Strategy):
             archive = Archive(behavior, zero, zero, jnp.asarray(self.archive_threshold, dtype))
         inner = self.inner.init(inner_key, space)
         weight = jnp.asarray(
-            self.adaptive if self.fitness_weight is None else self.fitness_weight, dtype
+            self.adapt_fitness_weight if self.fitness_weight is None else self.fitness_weight, dtype
         )
         return NoveltyState(
             key, inner, archive, space.x0, no_score(), jnp.zeros((), dtype), weight, zero
@@ -135,7 +141,7 @@ class NoveltySearch(Strategy):
             novelties,
             state.fitness_weight,
         )
-        if self.fitness_weight is not None or self.adaptive:
+        if self.fitness_weight is not None or self.adapt_fitness_weight:
             blend = w * centered_ranks(fitness) + (1 - w) * centered_ranks(novelties)
             merit = jnp.where(is_usable, blend, -jnp.inf)
         inner = self.inner.tell(state.inner, population, scores._replace(fitness=merit))
@@ -153,10 +159,11 @@ class NoveltySearch(Strategy):
             (state.best, state.best_fitness),
         )
         stalled = state.stalled
-        if self.adaptive:
+        if self.adapt_fitness_weight:
             is_record = fitness[i] > state.best_fitness
             is_stuck = ~is_record & (stalled + 1 >= self.patience)
-            w = jnp.clip(w + self.weight_step * is_record - self.weight_step * is_stuck, 0, 1)
+            step = self.fitness_weight_step
+            w = jnp.clip(w + step * is_record - step * is_stuck, 0, 1)
             stalled = jnp.where(is_record | is_stuck, 0, stalled + 1)
         mean_novelty = jnp.sum(novelties, where=is_usable) / jnp.maximum(is_usable.sum(), 1)
         return NoveltyState(key, inner, archive, best, best_fitness, mean_novelty, w, stalled)
@@ -188,16 +195,18 @@ class NoveltySearch(Strategy):
         metrics = self.inner.metrics(state.inner) | {"novelty": state.mean_novelty}
         if state.archive is not None:
             metrics["archive_size"] = state.archive.size
-            if self.admission == "threshold":
+            if self.archive_admission == "threshold":
                 metrics["archive_threshold"] = state.archive.threshold
-        return metrics | {"fitness_weight": state.fitness_weight} if self.adaptive else metrics
+        if self.adapt_fitness_weight:
+            metrics["fitness_weight"] = state.fitness_weight
+        return metrics
 
     def _warnings(self) -> dict[str, str]:
         return self.inner._warnings()
 
     def _choose(self, key: Array, archive: Archive, novelties: Array) -> tuple[Array, Archive]:
         """Return who may enter the archive `[pop]`, and the archive with its next threshold."""
-        if self.admission == "random":
+        if self.archive_admission == "random":
             return random.uniform(key, novelties.shape) <= self.archive_probability, archive
         quota = jnp.ceil(self.archive_probability * len(novelties)).astype(jnp.int32)
         # A threshold of 0 could never rise, so the behaviours set its scale.

@@ -130,9 +130,9 @@ class NSGA2(Strategy):
         members, fitness, size = jax.device_get((state.members, state.fitness, state.front_size))
         distinct = {member.tobytes(): i for i, member in enumerate(members[:size])}.values()
         rows = sorted(distinct, key=lambda i: -fitness[i, 0])
-        return members[rows], Scores(fitness[rows].reshape(len(rows), *self._fitness_shape(state)))
+        return members[rows], Scores(fitness[rows].reshape(len(rows), *self.fitness_shape(state)))
 
-    def _fitness_shape(self, state: NSGA2State) -> tuple[int, ...]:
+    def fitness_shape(self, state: NSGA2State) -> tuple[int, ...]:
         return state.fitness.shape[1:] if state.fitness.shape[1] > 1 else ()
 
     def _operators(self) -> list[Callable[..., Array]]:

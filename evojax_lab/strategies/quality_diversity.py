@@ -60,7 +60,7 @@ class QualityDiversity(Strategy):
             initializer=checks.one_of("initializer", self.initializer, INITIALIZERS),
         )
         if self.archive is not None:
-            example = "GridArchive(shape=(50, 50), bounds=(-1, 1)) or CVTArchive(num_cells=500)"
+            example = "GridArchive(shape=(50, 50), lower=-1, upper=1) or CVTArchive(num_cells=500)"
             checks.instance("archive", self.archive, Archive, example)
         if self.min_fitness is not None:
             self._set(min_fitness=checks.real("min_fitness", self.min_fitness))
@@ -84,7 +84,7 @@ class QualityDiversity(Strategy):
         return genome[rows], Scores(fitness[rows], behavior[rows])
 
     def _warnings(self) -> dict[str, str]:
-        if self.archive is None or self.archive.bounds is None:
+        if self.archive is None or self.archive.lower is None:
             return {}  # Only members that are worth nothing lie beyond a range that grows.
         return {
             "out_of_range": "Some behaviours were beyond the archive's bounds. They compete in the "
@@ -106,7 +106,7 @@ class QualityDiversity(Strategy):
             behavior=jnp.zeros((count, size), dtype),
             filled=jnp.zeros(count, jnp.int32),
             size=jnp.int32(0),
-            range=jnp.zeros((2, size), dtype) if archive.bounds is None else archive._box(size),
+            range=jnp.zeros((2, size), dtype) if archive.lower is None else archive._box(size),
             layout=layout,
         )
         # A whole archive of starting members is scored over as many generations as that takes.
@@ -149,7 +149,7 @@ class QualityDiversity(Strategy):
             floor = lax.cond(is_first, lambda: jnp.minimum(low_end(fitness), 0), lambda: floor)
 
         archive = self._archive(behavior.shape[1])
-        if archive.bounds is None:
+        if archive.lower is None:
             # A range that followed ever worse members outwards would fold the good into one cell.
             counts = is_usable & ((fitness >= floor) | (cells.size == 0))
             cells = _widened(archive, cells, behavior, counts)

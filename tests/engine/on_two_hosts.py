@@ -31,7 +31,7 @@ def findings(me, folder):
     calls, stopped = [], saved(generations=99, callback=lambda _: me == 1, show_progress=True)
     resumed, host = saved(generations=25), el.HostProblem(on_host, [1, 2], direction="minimize")
     yield "stopped", stopped.generations
-    yield "devices", resumed.devices
+    yield "devices", resumed.hardware
     yield "resumed", resumed.history["mean"].tolist()
     yield "evaluated", float(el.evaluate(Landscape(), resumed)[0])
     yield "timed", el.evolve(GA, Landscape(), max_seconds=0.05 + me).generations

@@ -111,7 +111,7 @@ def test_a_host_problem_repeats_no_call_and_its_crash_is_saved(tmp_path):
 def test_resumes_on_another_number_of_devices(counts, tmp_path):
     for count, generations in zip(counts, (10, 14), strict=True):
         result = run(tmp_path, generations, devices=jax.devices("cpu")[:count])
-    assert result.devices == f"{count} x cpu" and steps(tmp_path) == [10, 14]
+    assert result.hardware == f"{count} x cpu" and steps(tmp_path) == [10, 14]
     np.testing.assert_allclose(result.history["mean"], run(None, 14).history["mean"], rtol=1e-5)
 
 

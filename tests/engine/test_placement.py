@@ -86,8 +86,8 @@ def test_each_kind_of_problem_lowers_for_accelerators(name):
 def test_a_run_says_where_it_runs(caplog):
     with caplog.at_level(logging.INFO, "evojax_lab"):
         result = el.evolve(el.GA(pop_size=21), Landscape(), generations=1, devices=1)
-    assert caplog.messages == [f"GA on {result.devices}"]
-    assert result.devices == f"1 x {jax.devices()[0].device_kind}"
+    assert caplog.messages == [f"GA on {result.hardware}"]
+    assert result.hardware == f"1 x {jax.devices()[0].device_kind}"
 
 
 def test_an_idle_gpu_is_reported_unless_the_cpu_was_chosen(tmp_path, monkeypatch):

@@ -61,7 +61,7 @@ def test_episodes_and_their_normaliser_on_two_devices():
     problem = el.GymnaxProblem("CartPole-v1", el.MLP(hidden_sizes=()), normalize_obs=True)
     options = {"generations": 3, "repeats": 4, "devices": jax.devices("cpu")}
     results = el.sweep(el.SimpleES(pop_size=8), problem, seeds=3, **options)
-    assert results[0].devices == "2 x cpu"
+    assert results[0].hardware == "2 x cpu"
     assert_as_alone(results[1:], problem, **options)
 
 
@@ -151,7 +151,7 @@ def test_the_table_the_csv_and_the_plot(tmp_path):
     )
     assert list(table["seed"]) == [0, 1, 2] * 2 and table["generations"].nunique() > 1
 
-    results[0].save_history(tmp_path / "history.csv")
+    results[0].to_csv(tmp_path / "history.csv")
     history = pd.read_csv(tmp_path / "history.csv", index_col="generation")
     assert list(history.index) == list(range(1, results[0].generations + 1))
     np.testing.assert_array_equal(np.float32(history["best"]), results[0].history["best"])

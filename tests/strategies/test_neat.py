@@ -124,7 +124,7 @@ def test_genomes_stay_whole_until_their_tables_are_full():
 
 
 def test_equal_mutations_of_a_generation_share_their_numbers():
-    splitting = NEAT.replace(add_node_probability=1, mutation_probability=0)
+    splitting = NEAT.replace(add_node_probability=1, mutate_weights_probability=0)
     (before, _), (members, _) = generations(splitting, 2)
     numbers = {}
     for member in map(members.take, np.flatnonzero(members.is_hidden.any(axis=1))):
@@ -207,7 +207,7 @@ def test_members_beyond_the_last_species_join_the_nearest_and_are_counted():
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("mutation_probability", 0.1),
+        ("mutate_weights_probability", 0.1),
         ("sigma", 2),
         ("reset_probability", 0.9),
         ("max_weight", 0.1),

@@ -88,7 +88,7 @@ def test_memory_for_neighbors_is_far_below_that_of_all_pairs():
 
 
 def test_more_neighbors_than_points_and_equal_behaviors():
-    fields = {"num_neighbors": 99, "archive_capacity": 8, "admission": "threshold"}
+    fields = {"num_neighbors": 99, "archive_capacity": 8, "archive_admission": "threshold"}
     search, state, _ = told([0] * 4, **fields)
     assert search.metrics(state)["novelty"] == pytest.approx((14 + 12 + 12 + 26) / 12)
     search, state, _ = told([0] * 4, 0 * BEHAVIOR, **fields)
@@ -100,7 +100,7 @@ def test_more_neighbors_than_points_and_equal_behaviors():
 )
 def test_the_threshold_admits_the_novel_and_adapts(start, admitted, after):
     fields = {"archive_threshold": start, "archive_probability": 0.25}
-    search, state, _ = told([0] * 4, archive_capacity=8, admission="threshold", **fields)
+    search, state, _ = told([0] * 4, archive_capacity=8, archive_admission="threshold", **fields)
     assert np.ravel(state.archive.behavior)[: state.archive.size].tolist() == admitted
     assert search.metrics(state)["archive_threshold"] == pytest.approx(after)
 
@@ -118,7 +118,9 @@ def test_the_es_steps_on_the_blend_of_ranks(weight):
 
 
 def test_the_adaptive_weight_falls_while_stalled_and_rises_with_records():
-    search = el.NoveltySearch(el.OpenES(pop_size=4), adaptive=True, weight_step=0.4, patience=2)
+    search = el.NoveltySearch(
+        el.OpenES(pop_size=4), adapt_fitness_weight=True, fitness_weight_step=0.4, patience=2
+    )
     state, weights = search.init(KEY, np.zeros(3)), []
     for best in [1, 1, 1, 0, 1, 1, 1, 2, 2, 3]:
         population, state = search.ask(state)
@@ -131,8 +133,8 @@ def test_the_adaptive_weight_falls_while_stalled_and_rises_with_records():
     ("fields", "message"),
     [
         ({"fitness_weight": 2}, r"fitness_weight .* \[0, 1\]"),
-        ({"admission": "treshold"}, "Did you mean 'threshold'"),
-        ({"admission": "threshold"}, "archive_capacity"),
+        ({"archive_admission": "treshold"}, "Did you mean 'threshold'"),
+        ({"archive_admission": "threshold"}, "archive_capacity"),
     ],
 )
 def test_bad_settings(fields, message):

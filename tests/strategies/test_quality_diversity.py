@@ -13,7 +13,7 @@ from tests.helpers import DIM, KEY, Landscape, gaussian, is_finite
 
 POP = 24
 SPACE = el.Space(np.zeros(DIM), behavior_size=2)
-GRID = el.GridArchive(shape=(5, 4), bounds=([-2, -1], [2, 1]))
+GRID = el.GridArchive(shape=(5, 4), lower=[-2, -1], upper=[2, 1])
 MAP = el.MAPElites(pop_size=POP, archive=GRID, min_fitness=-9)
 MAE = el.CMAMAE(pop_size=POP, num_emitters=3, archive=GRID, min_fitness=-9, learning_rate=0.3)
 GROWING = el.MAPElites(pop_size=21, archive=el.GridArchive(shape=6))
@@ -111,12 +111,12 @@ def test_iso_line_moves_between_elites_and_gaussian_does_not():
         np.testing.assert_allclose(offsets, np.outer(along, line), atol=1e-6)
         return set(along.round(4))
 
-    assert shares(MAP.replace(variation="gaussian")) == shares(MAP.replace(line_sigma=0)) == {0, 1}
+    assert shares(MAP.replace(crossover="none")) == shares(MAP.replace(crossover_sigma=0)) == {0, 1}
     assert len(shares(MAP)) > 6
 
 
 def test_cvt_cells_are_even_and_hold_their_nearest_points():
-    strategy = el.MAPElites(pop_size=2000, archive=el.CVTArchive(num_cells=600, bounds=(0, 10)))
+    strategy = el.MAPElites(pop_size=2000, archive=el.CVTArchive(num_cells=600, lower=0, upper=10))
     points = np.random.default_rng(0).random((2000, 2), np.float32)
     fitness = gaussian(2000)
     state, _ = told(strategy, (fitness, 10 * points))
@@ -158,7 +158,7 @@ def test_equal_failed_and_huge_behaviors(strategy):
 
 @pytest.mark.filterwarnings("ignore:Some behaviours")
 def test_a_run_has_elites_in_its_own_sign_and_continues_from_them(tmp_path):
-    search = GROWING.replace(archive=el.GridArchive(shape=6, bounds=(-1, 1)), sigma=0.3)
+    search = GROWING.replace(archive=el.GridArchive(shape=6, lower=-1, upper=1), sigma=0.3)
     result = el.evolve(search, Landscape(), generations=100)
     elites = result.elites
     assert len(elites) == result.history["archive_size"][-1] > GROWING.pop_size
@@ -217,7 +217,7 @@ def test_rows_lie_inside_the_bounds(strategy):
 def test_the_heat_map_of_a_cvt_shows_each_elite_where_it_is(tmp_path):
     strategy = el.CMAMAE(pop_size=21, archive=el.CVTArchive(num_cells=32))
     result = el.evolve(strategy, Landscape(), generations=5)
-    image = el.plot.archive(result, tmp_path / "map.png", axes=(1, 0)).axes[0].images[0]
+    image = el.plot.archive(result, tmp_path / "map.png", dims=(1, 0)).axes[0].images[0]
     (low, high), best = np.asarray(result.state.cells.range), result.elites[:3]
     pixels = ((best.behavior - low) / (high - low) * 256).astype(int)
     np.testing.assert_array_equal(image.get_array()[tuple(pixels.T)], best.value)
@@ -250,15 +250,17 @@ def test_emitters_and_their_memory():
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: el.GridArchive(bounds=(1, 0)), "lower < upper"),
-        (lambda: el.GridArchive(bounds=[(0, 1), (2, 3)]), "list of pairs"),
-        (lambda: el.CVTArchive(bounds=(0, np.inf)), "finite"),
+        (lambda: el.GridArchive(lower=1, upper=0), "lower < upper"),
+        (lambda: el.GridArchive(lower=[(0, 1), (2, 3)], upper=4), "flat list"),
+        (lambda: el.GridArchive(lower=0), "upper must be a number"),
+        (lambda: el.GridArchive(lower=[0, 0], upper=[1, 1, 1]), "one for each axis"),
+        (lambda: el.CVTArchive(lower=0, upper=np.inf), "finite"),
         (lambda: el.CVTArchive(num_cells=10**6), "num_cells"),
         (lambda: el.GridArchive(shape=(4, 0)), "shape"),
         (lambda: el.CMAMAE(pop_size=100, num_emitters=7), "pop_size=105"),
-        (lambda: el.MAPElites(variation="isoline"), "Did you mean 'iso_line'"),
+        (lambda: el.MAPElites(crossover="iso_line"), "Did you mean 'line'"),
         (lambda: start(MAP.replace(archive=el.GridArchive(shape=(3,)))), "behaviours have 2"),
-        (lambda: start(MAP.replace(archive=el.GridArchive(bounds=([0] * 3, 1)))), "3 axes"),
+        (lambda: start(MAP.replace(archive=el.GridArchive(lower=[0] * 3, upper=1))), "3 axes"),
         (lambda: start(MAP.replace(archive=el.GridArchive(shape=10**6))), "CVTArchive"),
         (lambda: el.NoveltySearch(MAP), "Use it alone"),
         (lambda: MAP.init(KEY, np.zeros(3)), "behavior="),

@@ -44,7 +44,7 @@ class NEAT(Strategy):
         pop_size: members in a generation.
         add_node_probability, add_connection_probability: the chances that a child grows so. It
             gains a connection only if it gains no node.
-        mutation_probability: the chance that a child's weights are mutated.
+        mutate_weights_probability: the chance that a child's weights are mutated.
         sigma: the scale of the noise that each weight then gets.
         reset_probability: the chance that the noise replaces a weight, and is not added to it.
         max_weight: the limit on a weight's size.
@@ -62,7 +62,7 @@ class NEAT(Strategy):
     pop_size: int = 150
     add_node_probability: float = 0.1
     add_connection_probability: float = 0.3
-    mutation_probability: float = 0.8
+    mutate_weights_probability: float = 0.8
     sigma: float = 0.5
     reset_probability: float = 0.05
     max_weight: float = 30.0
@@ -131,7 +131,8 @@ class NEAT(Strategy):
         is_kept = random.uniform(reset_key, old.shape) > self.reset_probability
         new = old * is_kept + self.sigma * random.normal(noise_key, old.shape, old.dtype)
         new = jnp.clip(new, -self.max_weight, self.max_weight).astype(old.dtype)
-        is_mutated = (draws[0] <= self.mutation_probability)[:, None] & (members.innovation > 0)
+        is_drawn = draws[0] <= self.mutate_weights_probability
+        is_mutated = is_drawn[:, None] & (members.innovation > 0)
         members, innovations, full_tables = growth.grow(
             growth_key,
             members._replace(weight=jnp.where(is_mutated, new, old)),
