@@ -61,3 +61,9 @@ def test_samples_fill_a_box_and_stay_near_x0_on_open_axes():
     closed, one_sided = np.asarray(jax.jit(jax.vmap(space.sample))(jax.random.split(KEY, 4000))).T
     np.testing.assert_allclose(np.percentile(closed, [0, 25, 75, 100]), [-2, 0, 4, 6], atol=0.2)
     assert one_sided.min() >= 0 and one_sided.mean() == pytest.approx(np.sqrt(2 / np.pi), abs=0.05)
+
+
+def test_a_start_outside_the_bounds_is_named():
+    x0 = {"b": [0.0, 0.0], "a": 0.0, "c": 2.0}
+    with pytest.raises(ValueError, match=r"parameter 3, in \['c'\], is 2"):
+        el.Evaluator(el.FunctionProblem(lambda x: x["a"], x0, direction="minimize", bounds=(0, 1)))

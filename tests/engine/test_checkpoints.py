@@ -110,7 +110,11 @@ def test_a_host_problem_repeats_no_call_and_its_crash_is_saved(tmp_path):
 @pytest.mark.parametrize("counts", [(1, 2), (2, 1)])
 def test_resumes_on_another_number_of_devices(counts, tmp_path):
     for count, generations in zip(counts, (10, 14), strict=True):
-        result = run(tmp_path, generations, devices=jax.devices("cpu")[:count])
+        seen = []
+        result = run(
+            tmp_path, generations, devices=jax.devices("cpu")[:count], callback=seen.append
+        )
+    assert {x.generations for x in seen} == {14}  # A run from the start would report at 10 too.
     assert result.hardware == f"{count} x cpu" and steps(tmp_path) == [10, 14]
     np.testing.assert_allclose(result.history["mean"], run(None, 14).history["mean"], rtol=1e-5)
 
@@ -183,15 +187,26 @@ def test_another_run_is_refused_by_name(change, message, tmp_path):
     assert contents(tmp_path) == files
 
 
-def test_the_arguments_of_a_partial_count(tmp_path):
-    def problem(c):
-        return el.HostProblem(
-            partial(lambda x, c: x @ x + c, c=c), np.ones(3), direction="minimize"
-        )
+LABELS = np.arange(100) % 2
 
-    run(tmp_path, 1, problem=problem(1.0))
-    with pytest.raises(ValueError, match=r"problem\.fn\.c was 1, and is now 5"):
-        run(tmp_path, 2, problem=problem(5.0))
+
+@pytest.mark.parametrize(
+    ("before", "after", "message"),
+    [
+        ({"c": 1.0}, {"c": 5.0}, r"problem\.fn\.c was 1, and is now 5"),
+        ({"c": LABELS}, {"c": LABELS[::-1]}, "checksum"),
+        ({"c": LABELS}, {"c": -LABELS}, "checksum"),
+        ({"c": 1.0}, {"c": 1.0, "d": 2.0}, r"given \(c\), and is now .* given \(c, d\)"),
+    ],
+)
+def test_the_arguments_of_a_partial_count(before, after, message, tmp_path):
+    def problem(arguments):
+        fn = partial(lambda x, c, d=0: x @ x + np.sum(c) + d, **arguments)
+        return el.HostProblem(fn, np.ones(3), direction="minimize")
+
+    run(tmp_path, 1, problem=problem(before))
+    with pytest.raises(ValueError, match=message):
+        run(tmp_path, 2, problem=problem(after))
 
 
 def test_a_second_run_on_the_directory_is_refused(tmp_path):

@@ -141,6 +141,8 @@ def test_damaged_and_foreign_files(path):
             el.load(path)
     with pytest.raises(IsADirectoryError, match="Name a file"):
         el.load(FIXTURE).save(path.parent)
+    with pytest.raises(IsADirectoryError, match="as checkpoint_dir"):
+        el.load(path.parent)
 
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):

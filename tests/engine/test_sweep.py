@@ -6,6 +6,9 @@ import pandas as pd
 import pytest
 
 import evojax_lab as el
+from evojax_lab.engine.options import Options
+from evojax_lab.engine.run import Entry
+from evojax_lab.engine.sweep import _groups
 from tests.helpers import DIM, Landscape, assert_same, numbers
 from tests.lasting import whole
 
@@ -116,6 +119,16 @@ def test_an_error_keeps_the_groups_that_ended():
     assert [x.seed for x in error.value.results] == [0, 1]
 
 
+def test_a_full_disk_keeps_the_runs_that_it_cut_short():
+    def full(result):
+        raise OSError("No space left")
+
+    with pytest.raises(OSError) as error:
+        small(callback=full)
+    assert [x.generations for x in error.value.results] == [10] * 6
+    assert error.value.result is error.value.results[0]
+
+
 def test_whole_numbers_beside_fractions_and_array_fields():
     class Scaled(el.SimpleES):
         scale: float = 1
@@ -131,6 +144,12 @@ def test_whole_numbers_beside_fractions_and_array_fields():
 
 def test_time_is_for_the_whole_sweep():
     assert {x.stop_reason for x in small(generations=None, max_seconds=0.01)} == {"time"}
+    entries = [Entry(GA.replace(pop_size=n), 0, {}) for n in (4, 5, 4)]
+    options = el.evolve.__kwdefaults__ | {"max_seconds": 1e6}
+    del options["seed"]
+    groups = _groups(entries, Landscape(), Options(**options))
+    # The first is not run here, so it leaves its half to the second.
+    assert [own.max_seconds for *_, own in groups] == pytest.approx([5e5, 1e6], rel=1e-3)
 
 
 @pytest.mark.filterwarnings("ignore:Some values")

@@ -17,7 +17,7 @@ GRID = el.GridArchive(shape=(5, 4), lower=[-2, -1], upper=[2, 1])
 MAP = el.MAPElites(pop_size=POP, archive=GRID, min_fitness=-9)
 MAE = el.CMAMAE(pop_size=POP, num_emitters=3, archive=GRID, min_fitness=-9, learning_rate=0.3)
 GROWING = el.MAPElites(pop_size=21, archive=el.GridArchive(shape=6))
-WIDE = MAP.replace(archive=GRID.replace(bounds=([-9, -9], [9, 9])))
+WIDE = MAP.replace(archive=GRID.replace(lower=[-9, -9], upper=[9, 9]))
 start = jax.jit(lambda strategy: strategy.init(KEY, SPACE))
 
 
@@ -236,6 +236,21 @@ def test_lucky_elites_are_reevaluated():
     assert np.mean(elites.value - truth) < -1.5
     np.testing.assert_allclose(fresh.value, truth, atol=0.3)
     np.testing.assert_allclose(fresh.behavior, elites.behavior, rtol=1e-6)
+    with pytest.raises(ValueError, match="init holds no elites"):
+        el.evolve(WIDE, problem, generations=1, init=elites[:0])
+
+
+def test_reevaluated_elites_take_the_direction_of_their_problem():
+    elites = el.evolve(WIDE, Landscape(), generations=1).elites
+    fresh = el.reevaluate(Landscape(direction="maximize"), elites)
+    assert (elites._signs, fresh._signs) == ((-1,), (1,))
+
+
+def test_bounds_and_sigma_can_be_columns():
+    lower, upper = np.float32([[0], [1]]), np.float32([[2], [3]])
+    strategy = el.MAPElites(archive=el.GridArchive(lower=lower, upper=upper), sigma=upper)
+    np.testing.assert_array_equal(strategy.archive._box(2), [[0, 1], [2, 3]])
+    assert strategy.sigma.shape == (2,)
 
 
 def test_emitters_and_their_memory():
