@@ -73,7 +73,11 @@ class CMA(AdaptiveES):
         rates, model = self._rates(dim, members), state.model
         _, c_sigma, d_sigma, c_c, c_1, c_mu = rates
         good, bad = by_rank(scores.fitness, rates.weights, z.dtype)
-        mean = state.mean + dot(good, population - state.mean)  # (42)
+        # If most members failed, they tie for good places, and would draw the search to them.
+        # Their weight stays with the old C, which the few others could not span.
+        lost = jnp.where(jnp.isfinite(scores.fitness), 0, good)
+        good, lost = good - lost, lost.sum()
+        mean = state.mean + dot(good / (1 - lost), population - state.mean)  # (42)
 
         # This is sqrt(mu_eff) <z>, for the weights as ties have left them.
         step = dot(good, z) / jnp.linalg.norm(good)
@@ -86,7 +90,7 @@ class CMA(AdaptiveES):
         h_sigma = length < (1.4 + 2 / (dim + 1)) * jnp.sqrt(warm_up)
         p_c = accumulate(model.p_c, c_c, h_sigma * step)  # (45)
         weights = good + bad * dim / jnp.maximum(jnp.sum(z**2, axis=1), 1e-12)  # (46)
-        decay = 1 - c_1 - c_mu * float(rates.weights.sum())
+        decay = 1 - c_1 - c_mu * float(rates.weights.sum()) + c_mu * lost
         kept = jnp.where(h_sigma, decay, decay + c_1 * c_c * (2 - c_c)).astype(z.dtype)
         update = Update(kept, c_mu * weights, z, c_1)  # (47)
         stretch, model = self._adapt(Model(generation, p_sigma, p_c, model.covariance), update)

@@ -115,6 +115,25 @@ def test_a_huge_population_keeps_its_step_size_under_control():
     assert result.history["sigma"].max() < 5 and result.value < 1e-8
 
 
+@pytest.mark.parametrize("kind", [el.CMAES, el.SepCMAES])
+def test_a_lone_survivor_takes_the_mean_and_leaves_the_covariance_its_rank(kind):
+    strategy = kind(pop_size=1000, active=False)
+    population, state = strategy.ask(strategy.init(KEY, np.zeros(5)))
+    told = strategy.tell(state, population, np.r_[0, np.full(999, np.nan)])
+    np.testing.assert_allclose(told.mean, population[0], atol=1e-4)
+    assert np.linalg.cond(np.cov(strategy.ask(told)[0].T)) < 2
+
+
+@pytest.mark.filterwarnings("ignore:Some values", "ignore:.* runs")
+def test_an_optimum_on_the_edge_of_failure_does_not_draw_the_search_over_it():
+    problem = el.FunctionProblem(
+        lambda x: (x**2).sum() + (x.sum() - 1) ** 0.5, np.ones(DIM), direction="minimize"
+    )
+    results = el.sweep(el.CMAES(), problem, seeds=range(16), generations=2500)
+    assert np.median([x.value for x in results]) == pytest.approx(1 / DIM, rel=1e-3)
+    assert sum(x.stop_reason == "failed" for x in results) <= 3  # Rounding can still do it.
+
+
 @pytest.mark.parametrize("dim", [30_000, 50_000])
 def test_a_full_covariance_that_cannot_fit_is_refused(dim, monkeypatch):
     monkeypatch.setattr("evojax_lab.core.devices.device_memory", lambda: 2**34)
