@@ -7,7 +7,7 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 from evojax_lab.core import devices
-from evojax_lab.core.algebra import dot
+from evojax_lab.core.algebra import dot, unbatched_on_cpu
 from evojax_lab.core.space import Space
 from evojax_lab.strategies import adaptive
 from evojax_lab.strategies.adaptive import AdaptiveState
@@ -91,15 +91,20 @@ def _refresh(state: AdaptiveState) -> AdaptiveState:
     """Move the pending change into the factor and the sigmas. C stays what it is."""
     factor, pending, _ = state.model.covariance
     identity = jnp.eye(len(factor), dtype=factor.dtype)
-    root = lax.linalg.cholesky(pending.reshape(factor.shape).T, symmetrize_input=False)
-    # Negative weights keep C positive definite for sure over one generation, but not over several.
-    root = jnp.where(jnp.isfinite(root[-1, -1]), root, identity)
+    root, p_c = _root_and_path(pending.reshape(factor.shape), state.model.p_c)
     factor = dot(factor, root)
     stretch = jnp.linalg.norm(factor, axis=1)
     factor /= stretch[:, None]
     factor = jnp.where(identity > 0, jnp.maximum(factor, jnp.finfo(factor.dtype).eps), factor)
-    model = state.model._replace(
-        p_c=solve_triangular(root, state.model.p_c, lower=True),
-        covariance=Covariance(factor, identity.ravel(), age=jnp.int32(0)),
-    )
+    covariance = Covariance(factor, identity.ravel(), age=jnp.int32(0))
+    model = state.model._replace(p_c=p_c, covariance=covariance)
     return adaptive.moved(state, state.mean, state.sigma * stretch, model)
+
+
+@unbatched_on_cpu
+def _root_and_path(pending: Array, p_c: Array) -> tuple[Array, Array]:
+    """Return the Cholesky factor of `pending`, and the path in its coordinates."""
+    root = lax.linalg.cholesky(pending.T, symmetrize_input=False)
+    # Negative weights keep C positive definite for sure over one generation, but not over several.
+    root = jnp.where(jnp.isfinite(root[-1, -1]), root, jnp.eye(len(root), dtype=root.dtype))
+    return root, solve_triangular(root, p_c, lower=True)
