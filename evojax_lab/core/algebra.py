@@ -6,6 +6,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
+from jax.extend import core
+
+_LAPACK = {
+    *("cholesky", "lu", "qr", "geqrf", "svd", "eig", "eigh", "schur", "hessenberg", "tridiagonal"),
+    *("householder_product", "triangular_solve", "tridiagonal_solve"),
+}
 
 
 def dot(a: Array, b: Array) -> Array:
@@ -20,3 +26,10 @@ def unbatched_on_cpu(fn: Callable[..., Any]) -> Callable[..., Any]:
     thread does so at once, as with a device for each core, they wait for ever.
     """
     return lambda *args: lax.platform_dependent(*args, cpu=sequential_vmap(fn), default=fn)
+
+
+def is_lapack_batch(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation factorises or solves a stack of matrices."""
+    return eqn.primitive.name in _LAPACK and any(
+        len(getattr(x.aval, "shape", ())) > 2 for x in eqn.invars
+    )

@@ -11,6 +11,7 @@ from jax import Array
 from jax.extend import core
 
 from evojax_lab.core import checks, devices
+from evojax_lab.core.algebra import is_lapack_batch
 from evojax_lab.core.genome import Params
 from evojax_lab.core.low_rank import Around
 from evojax_lab.core.replay import equations
@@ -118,10 +119,14 @@ class Problem(abc.ABC):
         # An operation holds its input and its output, and often one value more.
         return 3 * max(sizes, default=0) // members
 
-    def _work_per_member(self, key: Array, params: Params, stats: Stats) -> float:
-        """Estimate how many numbers scoring one member computes; infinite if that is open."""
+    def _work_per_member(self, key: Array, params: Params, stats: Stats) -> tuple[float, bool]:
+        """Return about how many numbers a member computes, and whether it factorises matrices.
+
+        The count is infinite if it is open.
+        """
         batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), params)
-        return sum(map(_work, equations(jax.make_jaxpr(self.score_batch)(key, batch, stats).jaxpr)))
+        eqns = list(equations(jax.make_jaxpr(self.score_batch)(key, batch, stats).jaxpr))
+        return sum(map(_work, eqns)), any(map(is_lapack_batch, eqns))
 
 
 def _work(eqn: core.JaxprEqn) -> float:

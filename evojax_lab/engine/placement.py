@@ -16,6 +16,7 @@ from evojax_lab.core import devices as hardware
 from evojax_lab.core.rows import AXIS, num_shares, padded, spread, spread_over
 from evojax_lab.engine.hoist import hoisted
 
+ONE_AT_A_TIME = 2**62  # As `bytes_per_row`, it makes each row a chunk.
 _LIGHT_WORK = 10**6  # numbers computed in a generation; some hundred microseconds on a core
 _CPU_CHUNK_BYTES = 2**23  # Near the size of the cache, which is faster than filling the memory.
 

@@ -73,9 +73,10 @@ def advance(stack: Stack, carry: block.Carry, orders: Array) -> tuple[block.Carr
     first = types_of_one(carry)
     rows = jax.eval_shape(type(strategy).ask, strategy, first.state)[0]
     size = devices.size_in_bytes((first, rows)) + len(rows) * facts.bytes_per_member
-    if placement.is_cpu(stack.mesh) and facts.work_per_member == math.inf:
-        # One run's episodes fill a core's lanes, and under `vmap` all would wait for the longest.
-        size = 2**62
+    # One run's episodes fill a core's lanes, and under `vmap` all would wait for the longest.
+    is_long = placement.is_cpu(stack.mesh) and facts.work_per_member == math.inf
+    if is_long or stack.setup.task.takes_turns:
+        size = placement.ONE_AT_A_TIME
     return _map_runs(one, stack, (carry, orders), size)
 
 

@@ -31,6 +31,7 @@ class _Facts(NamedTuple):
     init_is_random: bool
     bytes_per_member: int
     work_per_member: float
+    factorises: bool
 
     def is_light(self, pop_size: float, mesh: Mesh) -> bool:
         work = self.work_per_member + _WORK_PER_GENE * self.layout.dim
@@ -87,6 +88,11 @@ class Task(Node):
     def layout(self) -> Layout:
         return self.facts.layout
 
+    @property
+    def takes_turns(self) -> bool:
+        """Whether members are scored one at a time, for the reason of `unbatched_on_cpu`."""
+        return self.facts.factorises and placement.is_cpu(self.mesh)
+
     def inside(self, genomes: Any) -> Array:
         """Map genomes into the bounds."""
         return genomes if self.box is None else bounds.mirror(genomes, *self.box)
@@ -140,6 +146,8 @@ class Task(Node):
             row = jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype)
             score = functools.partial(self._score_rows, key, stats, centre)
             size = self.problem._bytes_per_member(score, row)
+        if self.takes_turns:
+            size = placement.ONE_AT_A_TIME
         value, behavior, observed = placement.map_rows(
             score_rows, rows, (self, key, stats, centre), self.mesh, size
         )
@@ -167,7 +175,11 @@ class Task(Node):
         def score_keys(keys: Array, shared: Any) -> Array:
             task, genomes, stats = shared
             params = task.layout.unflatten(task.inside(genomes))
-            return _as_float(task.problem._score_repeats(keys, params, stats))
+            score = functools.partial(task.problem._score_repeats, keys)
+            if not task.takes_turns:
+                return _as_float(score(params, stats))
+            singles = jax.tree.map(lambda x: x[:, None], (params, stats))
+            return _as_float(jax.lax.map(lambda x: score(*x)[:, 0], singles).swapaxes(0, 1))
 
         size = len(genomes) * self.facts.bytes_per_member
         values = placement.map_rows(score_keys, keys, (self, genomes, stats), self.mesh, size)
@@ -227,7 +239,7 @@ def _study(shell: capture.Shell, arrays: tuple[Any, ...]) -> _Facts:
         is_random, stats = reads(jaxpr.jaxpr, 0), problem.init_stats()
         size = problem._bytes_per_member(lambda x: problem.score_batch(key, x, stats), params)
         work = problem._work_per_member(key, params, stats)
-        facts.append(_Facts(Layout.of(params), is_random, size, work))
+        facts.append(_Facts(Layout.of(params), is_random, size, *work))
 
     jax.eval_shape(trace, list(arrays))
     devices.require_memory(

@@ -150,8 +150,8 @@ class GymnaxProblem(NetworkProblem):
         episode = self._step(self._policy.bind(params, stats), self._start(key, is_search=True))
         return episode, self._behavior(episode)
 
-    def _work_per_member(self, key: Array, params: Params, stats: Stats) -> float:
-        return float("inf")  # Episodes are loops, so there is no need to trace them to know.
+    def _work_per_member(self, key: Array, params: Params, stats: Stats) -> tuple[float, bool]:
+        return float("inf"), False  # Episodes are loops, and are always played side by side.
 
     def _bytes_per_member(self, score: Callable[[Any], Any], member: Any) -> int:
         episode = jax.eval_shape(lambda: self._start(jax.random.key(0), is_search=True))

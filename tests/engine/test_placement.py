@@ -99,3 +99,44 @@ def test_an_idle_gpu_is_reported_unless_the_cpu_was_chosen(tmp_path, monkeypatch
         el.evolve(el.GA(pop_size=21), Landscape(), generations=1)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     el.evolve(el.GA(pop_size=21), Landscape(), generations=1)
+
+
+def log_determinant(x):
+    return jnp.log(jnp.diag(jnp.linalg.cholesky(jnp.diag(jnp.exp(x))))).sum()
+
+
+@pytest.fixture
+def lapack_batches(monkeypatch):
+    """Collect how many matrices each LAPACK call takes, in the programs that the engine runs."""
+    if jax.default_backend() != "cpu":
+        pytest.skip("Accelerators factorise in batches.")
+    sizes, compiled = [], programs.compiled
+
+    class Watched:
+        def __init__(self, *args, **options):
+            self.program = compiled(*args, **options)
+            self.trace = self.program.trace
+
+        def __call__(self, *args):
+            calls = re.findall(
+                r"@lapack_.* : \(tensor<([\dx]*)f", self.program.lower(*args).as_text()
+            )
+            sizes.extend(np.prod([int(x) for x in call.split("x")[:-3]]) for call in calls)
+            return self.program(*args)
+
+    monkeypatch.setattr(programs, "compiled", Watched)
+    return sizes
+
+
+@pytest.mark.parametrize(
+    ("strategy", "fn"), [(el.CMAES(pop_size=6), sphere), (el.GA(pop_size=6), log_determinant)]
+)
+def test_a_cpu_takes_one_matrix_at_a_time_as_batches_can_deadlock(strategy, fn, lapack_batches):
+    def noisy(x, key):
+        return fn(x) + 1e-6 * jax.random.normal(key)
+
+    problem = el.FunctionProblem(noisy, np.zeros(3), direction="minimize", stochastic=True)
+    runs = el.sweep(strategy, problem, seeds=4, generations=3, show_progress=False)
+    assert set(lapack_batches) == {1}
+    for run in runs:
+        assert run.value == pytest.approx(float(fn(run.solution.params)), abs=1e-4)
