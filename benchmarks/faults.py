@@ -126,7 +126,9 @@ def survives(strategy, build):
         assert_finite(result)
         return result
 
-    if (is_neat and build in (function, host)) or (strategy._uses_behavior and build is supervised):
+    if (is_neat and build in (function, host)) or (
+        strategy.traits().needs_behavior and build is supervised
+    ):
         with pytest.raises(ValueError, match=r"NEATNetwork|needs behaviours"):
             run(fault())
         return False

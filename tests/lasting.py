@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 import evojax_lab as el
-from evojax_lab.core.replay import equations
+from evojax_lab.accel.replay import equations
 from evojax_lab.engine import block
 from tests.helpers import assert_same, new_run
 

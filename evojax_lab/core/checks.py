@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from evojax_lab.core.node import Default
+
 T = TypeVar("T")
 
 
@@ -47,6 +49,8 @@ def real(
         low = f"[{minimum:g}" if above is None else f"({above:g}"
         high = f"{maximum:g}" + (")" if maximum == math.inf else "]")
         raise ValueError(f"{name} must be a finite number in {low}, {high}, got {value!r}.")
+    if isinstance(value, Default):
+        return value
     return float(x) if x.ndim == 0 else x.astype(float)
 
 

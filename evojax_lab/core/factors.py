@@ -88,7 +88,7 @@ class Factoring:
         return jnp.concatenate([total(offset) for offset in self.offsets(rows)])
 
 
-class Centre(NamedTuple):
+class Center(NamedTuple):
     """What turns a row into a member."""
 
     mean: Array  # [dim]

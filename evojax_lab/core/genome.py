@@ -117,3 +117,37 @@ class Layout:
 
     def __str__(self) -> str:
         return str(jax.tree.unflatten(self.treedef, self.shapes))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Encoding:
+    """Params that are no free numbers, such as a topology, and that noise would ruin.
+
+    Once one is made, a problem whose params hold its structure anywhere is refused by any strategy
+    whose `Traits` lack it, and the reverse.
+
+    Attributes:
+        name: what such params are, for error messages.
+        like: a pytree of their structure.
+        fix: what an error should advise.
+
+    >>> moves = el.Encoding("a list of moves", like={"moves": 0, "length": 0}, fix="Use Tabu.")
+    >>> el.Traits(encoding=moves).encoding.name
+    'a list of moves'
+    """
+
+    name: str
+    like: Any
+    fix: str
+
+    def __post_init__(self) -> None:
+        _ENCODINGS[jax.tree.structure(self.like)] = self
+
+
+_ENCODINGS: dict[Any, Encoding] = {}
+
+
+def encoding_of(treedef: Any) -> Encoding | None:
+    """Return the encoding that a structure of params holds, at any depth."""
+    inner = (encoding_of(child) for child in treedef.children())
+    return _ENCODINGS.get(treedef) or next(filter(None, inner), None)

@@ -17,6 +17,10 @@ def static(*, default: Any = dataclasses.MISSING) -> Any:
     return dataclasses.field(default=default, metadata={"static": True})
 
 
+class Default(float):
+    """A field's default that adapts to the problem, as the same number, if given, does not."""
+
+
 def _is_static(field: dataclasses.Field[Any]) -> bool:
     # An annotation may be a type or its text, so its words are what both have in common.
     words = set(re.findall(r"\w+", str(field.type)))
@@ -41,15 +45,21 @@ class Node:
         del cls.__setattr__, cls.__delattr__
         fixed = [f.name for f in fields if _is_static(f)]
         traced = [f.name for f in fields if f.name not in fixed]
+        # The flags are traced too, so that a number in place of a default compiles nothing.
+        adaptive = [f.name for f in fields if isinstance(f.default, Default)]
+        flags = [f"_{name}_is_default" for name in adaptive]
 
         def flatten(node: Node) -> tuple[list[Any], tuple[Any, ...]]:
-            children = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in traced]
+            values = [getattr(node, name) for name in traced]
+            values = [float(x) if isinstance(x, Default) else x for x in values]
+            keys = map(jax.tree_util.GetAttrKey, traced + flags)
+            children = list(zip(keys, [*values, *map(node._is_default, adaptive)], strict=True))
             return children, (cls, *(getattr(node, name) for name in fixed))
 
         def unflatten(aux: tuple[Any, ...], children: Any) -> Node:
             # Skips `__post_init__`: its checks are for users' values, not for JAX's placeholders.
             node = object.__new__(cls)
-            node._set(**dict(zip(fixed + traced, [*aux[1:], *children], strict=True)))
+            node._set(**dict(zip(fixed + traced + flags, [*aux[1:], *children], strict=True)))
             return node
 
         jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
@@ -59,7 +69,15 @@ class Node:
 
     def replace(self, **changes: Any) -> Self:
         """Return a copy with some fields changed, and checked again."""
-        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+        node = dataclasses.replace(self, **changes)  # type: ignore[type-var]
+        for name in vars(node).keys() - changes.keys():
+            if (flag := f"_{name}_is_default") in vars(self):
+                node._set(**{flag: vars(self)[flag]})
+        return node
+
+    def _is_default(self, name: str) -> Any:
+        """Whether a field holds a `Default`. Under `jit` this is a traced boolean."""
+        return vars(self).get(f"_{name}_is_default", isinstance(getattr(self, name), Default))
 
     def _set(self, **values: Any) -> None:
         """Store the cleaned values of fields, from `__post_init__`."""

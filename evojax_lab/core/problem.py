@@ -10,14 +10,14 @@ import jax
 from jax import Array
 from jax.extend import core
 
+from evojax_lab.accel.lapack import is_lapack_batch
+from evojax_lab.accel.low_rank import Around
+from evojax_lab.accel.replay import equations
 from evojax_lab.core import checks, devices
-from evojax_lab.core.algebra import is_lapack_batch
 from evojax_lab.core.genome import Params
-from evojax_lab.core.low_rank import Around
-from evojax_lab.core.replay import equations
 
 if TYPE_CHECKING:
-    from evojax_lab.core.policy import Policy
+    from evojax_lab.policy.policy import Policy
 
 Stats = Any
 
@@ -48,7 +48,7 @@ class Problem(abc.ABC):
     bounds: Any = None
 
     # How a solution turns an input into an output, for the problems that have a network.
-    _policy: "Policy | None" = None
+    policy: "Policy | None" = None
 
     @abc.abstractmethod
     def init(self, key: Array) -> Params:

@@ -1,6 +1,7 @@
 """The strategy contract, and the checks that every strategy gets by subclassing it."""
 
 import abc
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,7 +12,9 @@ import numpy as np
 from jax import Array
 
 from evojax_lab.core import devices
-from evojax_lab.core.factors import Centre
+from evojax_lab.core.code import is_library_code
+from evojax_lab.core.factors import Center
+from evojax_lab.core.genome import Encoding
 from evojax_lab.core.node import Node, keep_if, with_fixed_dtype
 from evojax_lab.core.space import Space
 
@@ -28,6 +31,30 @@ class Scores(NamedTuple):
     behavior: Array | None = None
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Traits:
+    """What a strategy tells the engine about itself, through `Strategy.traits`.
+
+    Attributes:
+        needs_behavior: it selects on behaviours. A member whose behaviour is not finite fails,
+            and restarts do not wait for the fitness to improve.
+        handles_failures: `tell` itself ignores a generation that failed whole. That spares the
+            choice between the old state and the new, which would copy a large archive.
+        no_restarts: why `restarts` would do harm, if so, such as `"would lose its archive"`.
+        warnings: what a run should say, once, when the metric of that name is not zero.
+        encoding: the `Encoding` of its genomes, if they are not free numbers.
+
+    >>> el.MAPElites().traits().no_restarts
+    'would lose its archive'
+    """
+
+    needs_behavior: bool = False
+    handles_failures: bool = False
+    no_restarts: str = ""
+    warnings: dict[str, str] = dataclasses.field(default_factory=dict)
+    encoding: Encoding | None = None
+
+
 class Strategy(Node, abc.ABC):
     """A search algorithm, as pure functions of its state.
 
@@ -40,17 +67,9 @@ class Strategy(Node, abc.ABC):
     every member failed, the result of `tell` is dropped. `ask` and `tell` are jitted.
     """
 
-    # If so, the engine counts a member whose behaviour is not finite as failed.
-    _uses_behavior = False
-    # If so, `tell` itself ignores a generation that failed whole. Choosing between the old state
-    # and the new would copy an archive that is otherwise updated in place.
-    _ignores_failures = False
-    # Why `restarts` would do harm, if so.
-    _no_restarts = ""
-
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        for name, guard in (("init", _guard_init), ("ask", jax.jit), ("tell", _guard_tell)):
+        for name, guard in (("init", _guard_init), ("ask", _jitted), ("tell", _guard_tell)):
             if name in vars(cls):
                 setattr(cls, name, guard(vars(cls)[name]))
 
@@ -90,13 +109,15 @@ class Strategy(Node, abc.ABC):
         """Return the shape of one member's fitness. To take `m` objectives, return `(m,)`."""
         return ()
 
-    def _centre(self, state: State) -> Centre | None:
+    def low_rank_center(self, state: State) -> Center | None:
         """Return what the rows are low-rank offsets from, so that they are scored as they are."""
         return None
 
-    def _warnings(self) -> dict[str, str]:
-        """Return what a run should say, once, when the metric of that name is not zero."""
-        return {}
+    def traits(self) -> Traits:
+        """Return what the engine should know. By default, a strategy among the fields says."""
+        parts = jax.tree.leaves(vars(self), is_leaf=lambda x: isinstance(x, Strategy))
+        inner = next((x.traits() for x in parts if isinstance(x, Strategy)), Traits())
+        return dataclasses.replace(inner, handles_failures=False)
 
 
 def no_score() -> Array:
@@ -126,10 +147,31 @@ def checked_behavior(strategy: Strategy, scores: Scores, size: int | None) -> Ar
     return scores.behavior
 
 
+# Programs of users' code, by the strategy's name. `init` drops them: the code may have changed.
+_own_programs: dict[str, dict[Any, Any]] = {}
+
+
+def _jitted(method: Callable[..., Any]) -> Callable[..., Any]:
+    """As `jax.jit`, but no search inherits a trace of a user's code from an earlier one."""
+    shared = jax.jit(method)
+
+    @functools.wraps(method)
+    def call(self: Strategy, *args: Any, **kwargs: Any) -> Any:
+        if is_library_code(jax.tree.structure(self)):
+            return shared(self, *args, **kwargs)
+        fresh = jax.jit(lambda *args, **kwargs: method(*args, **kwargs))
+        if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((args, kwargs))):
+            fresh = _own_programs.setdefault(type(self).__name__, {}).setdefault(method, fresh)
+        return fresh(self, *args, **kwargs)
+
+    return call
+
+
 def _guard_init(method: Callable[..., State]) -> Callable[..., State]:
     @functools.wraps(method)
     def init(self: Strategy, key: Array, space: Any) -> State:
         name = type(self).__name__
+        _own_programs.pop(name, None)
         space = space if isinstance(space, Space) else Space(space)
         if space.num_objectives > 1 and type(self).fitness_shape is Strategy.fitness_shape:
             raise ValueError(
@@ -154,9 +196,9 @@ def _guard_init(method: Callable[..., State]) -> Callable[..., State]:
 
 
 def _guard_tell(method: Callable[..., State]) -> Callable[..., State]:
-    @jax.jit
+    @_jitted
     def checked(self: Strategy, state: State, population: Array, scores: Scores) -> State:
-        name, asked = type(self).__name__, jax.eval_shape(type(self).ask, self, state)[0]
+        name, asked = type(self).__name__, jax.eval_shape(lambda: self.ask(state))[0]
         if population.shape != asked.shape:
             raise ValueError(
                 f"{name}.tell needs the whole population of ask, {asked.shape}; got "
@@ -171,7 +213,7 @@ def _guard_tell(method: Callable[..., State]) -> Callable[..., State]:
                 f"got {jax.tree.structure(told)}. Give every entry an array in init."
             )
         told = jax.tree.map(_cast_like, told, state)
-        if self._ignores_failures:
+        if self.traits().handles_failures:
             return told
         return keep_if(jnp.isfinite(scores.fitness).any(), told, state)
 

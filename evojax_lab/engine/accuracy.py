@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array
 
 from evojax_lab.core import checks
-from evojax_lab.core.policy import Head, Policy, squeezed
-from evojax_lab.core.sequences import SourceToTarget
 from evojax_lab.engine.given import given_solution
 from evojax_lab.engine.task import Task
+from evojax_lab.policy.policy import Head, Policy, squeezed
+from evojax_lab.policy.sequences import SourceToTarget
 from evojax_lab.problems import data
 from evojax_lab.problems.supervised import SupervisedProblem
 
@@ -35,7 +35,7 @@ def accuracy(problem: SupervisedProblem, solution: Any, x: Any, y: Any) -> float
             "Accuracy is for classifiers, and this problem's loss is 'mse'. For the loss on other "
             "data, evaluate the solution on a SupervisedProblem of that data."
         )
-    task, policy = Task.of(problem, devices=jax.local_devices()[:1]), problem._policy
+    task, policy = Task.of(problem, devices=jax.local_devices()[:1]), problem.policy
     genomes, stats = given_solution(task, solution)
     x, y = problem._prepared(type(policy), *data.examples(x, y, problem.pad_token))
     policy.check(x)

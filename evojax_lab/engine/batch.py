@@ -6,17 +6,18 @@ from typing import Any
 import jax
 import numpy as np
 
+from evojax_lab.accel import placement, programs
 from evojax_lab.core import devices
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.random import Stream, stream_keys
-from evojax_lab.engine import block, identity, placement, preparation, programs, snapshot, stacked
-from evojax_lab.engine.elites import Elites
-from evojax_lab.engine.history import History
+from evojax_lab.engine import block, identity, preparation, stacked
 from evojax_lab.engine.identity import Identity
 from evojax_lab.engine.options import Options
 from evojax_lab.engine.result import Result, verdict
 from evojax_lab.engine.run import Entry
-from evojax_lab.engine.snapshot import Arrays, Snapshot
+from evojax_lab.io import snapshot
+from evojax_lab.io.history import History
+from evojax_lab.io.snapshot import Arrays, Snapshot
 
 
 class Batch:
@@ -139,7 +140,7 @@ class Batch:
                     **verdict(self.task, contest, retest, self._options.repeats),
                     **entry._asdict(),
                     history={name: x[:generations, i] for name, x in history.items()},
-                    elites=None if archive is None else Elites._of(self.task, *archive, stats),
+                    elites=None if archive is None else self.task.elites(*archive, stats),
                     generations=generations,
                     evaluations=generations * self.pop_size,
                     stop_reason=reasons[i],

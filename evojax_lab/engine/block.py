@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from evojax_lab.core import rows
+from evojax_lab.accel import placement, rows
 from evojax_lab.core.errors import warn
 from evojax_lab.core.node import Node
 from evojax_lab.core.problem import Stats
 from evojax_lab.core.random import Stream, as_key
 from evojax_lab.core.strategy import Scores, State, Strategy
-from evojax_lab.engine import placement, stall, winner
+from evojax_lab.engine import stall, winner
 from evojax_lab.engine.proposal import Proposal
 from evojax_lab.engine.task import Task
 
@@ -55,7 +55,7 @@ def start(setup: Setup, members: Array | None, stats: Stats) -> Carry:
     space = task.space(as_key(setup.keys[Stream.PARAMS]), members)
     state = setup.strategy.init(as_key(setup.keys[Stream.STRATEGY]), space)
     stats = task.stats(stats)
-    contest = winner.begin(task, space.x0, stats, setup.strategy._centre(state) is not None)
+    contest = winner.begin(task, space.x0, stats, setup.strategy.low_rank_center(state) is not None)
     watch = stall.begin() if setup.has_restarts else None
     return Carry(jnp.int32(0), state, stats, contest, jnp.int32(0), watch)
 
@@ -145,7 +145,7 @@ def absorb(
     """The half that comes after it."""
     strategy, task = setup.strategy, setup.task
     population, state = proposal
-    if strategy._uses_behavior and scores.behavior is not None:
+    if strategy.traits().needs_behavior and scores.behavior is not None:
         is_finite = jnp.isfinite(scores.behavior).all(axis=1)
         scores = scores._replace(fitness=jnp.where(is_finite, scores.fitness, -jnp.inf))
 
@@ -172,7 +172,7 @@ def absorb(
     watch = carry.watch
     if watch is not None:
         # A search for novelty is not meant to improve the fitness, so it never waits in vain.
-        wait = math.inf if strategy._uses_behavior else task.layout.dim / len(population)
+        wait = math.inf if strategy.traits().needs_behavior else task.layout.dim / len(population)
         is_rounded = stall.is_at_rounding(population.astype(task.layout.dtype))
         watch = stall.observe(watch, best, mean, strategy.converged(state), is_rounded, wait)
     return Carry(carry.generation + 1, state, stats, contest, failed_in_a_row, watch), entry
@@ -218,7 +218,7 @@ def _generation(setup: Setup, carry: Carry) -> tuple[Carry, Log]:
 
 def _validate(setup: Setup, carry: Carry, stream: Array) -> winner.Contest:
     field, keys = challengers(setup, carry, stream)
-    if setup.strategy._centre(carry.state) is None:
+    if setup.strategy.low_rank_center(carry.state) is None:
         values = setup.task.repeat(keys, field.genome, field.stats)
     else:
         # The last evaluation is of the winner alone, who comes first.

@@ -4,9 +4,9 @@ import math
 import time
 from typing import Protocol
 
+from evojax_lab.accel.distributed import Hosts
 from evojax_lab.core.errors import warn
 from evojax_lab.engine.block import MAX_BLOCK
-from evojax_lab.engine.hosts import Hosts
 from evojax_lab.engine.options import Options
 
 # Each block maps its working memory afresh, which for a large population takes as long as a

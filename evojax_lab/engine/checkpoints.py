@@ -11,18 +11,18 @@ from typing import TYPE_CHECKING
 import jax
 import numpy as np
 
+from evojax_lab.accel.distributed import Hosts
 from evojax_lab.core.errors import warn
 from evojax_lab.engine import identity
-from evojax_lab.engine.hosts import Hosts
 from evojax_lab.engine.options import Options
 from evojax_lab.engine.result import as_text
-from evojax_lab.engine.snapshot import Snapshot, to_arrays
-from evojax_lab.engine.storage import Path
+from evojax_lab.io.snapshot import Snapshot, to_arrays
+from evojax_lab.io.storage import Path
 
 if TYPE_CHECKING:
     from evojax_lab.engine.batch import Batch
-    from evojax_lab.engine.checkpoint_files import Directory, Saved
     from evojax_lab.engine.run import Run
+    from evojax_lab.io.checkpoint_files import Directory, Saved
 
 _LEAST_SECONDS = 10.0
 _RUN_PER_SAVE = 50  # So saving takes at most 2% of the time, however slow the disk is.
@@ -119,7 +119,7 @@ def checkpointing(options: Options, hosts: Hosts) -> Iterator[Checkpoints | None
             "process has to itself cannot be saved. For separate runs, do not call "
             "jax.distributed.initialize()."
         )
-    from evojax_lab.engine.checkpoint_files import Directory  # Orbax is slow to import.
+    from evojax_lab.io.checkpoint_files import Directory  # Orbax is slow to import.
 
     directory = Directory(path)
     checkpoints = Checkpoints(directory, options.checkpoint_seconds, hosts)

@@ -10,19 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from evojax_lab.accel import placement, programs
+from evojax_lab.accel.distributed import Hosts
 from evojax_lab.core import checks
-from evojax_lab.core.factors import Centre
+from evojax_lab.core.factors import Center
 from evojax_lab.core.problem import Problem, Stats
 from evojax_lab.core.random import Stream, as_key, stream_key
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, State, Strategy
-from evojax_lab.engine import hosted, placement, programs
-from evojax_lab.engine.elites import Elites
+from evojax_lab.engine import hosted
 from evojax_lab.engine.given import given_solution
-from evojax_lab.engine.hosts import Hosts
 from evojax_lab.engine.proposal import Proposal
-from evojax_lab.engine.solution import Solution
 from evojax_lab.engine.task import Task
+from evojax_lab.io.elites import Elites
+from evojax_lab.io.solution import Solution
 from evojax_lab.problems.host import HostProblem, seed_of
 
 Asked = tuple[Strategy, State]
@@ -83,7 +84,7 @@ class Evaluator:
     def solution(self, genome: Any, stats: Stats = None) -> Solution:
         """Return a genome `[dim]` as a solution that can act and be saved."""
         genome = self._task.inside(self._genomes("genome", genome, ndim=1))
-        return Solution._of(self._task, genome, self._task.stats(stats))
+        return self._task.solution(genome, self._task.stats(stats))
 
     def _genomes(self, name: str, x: Any, ndim: int) -> Array:
         layout = self._task.layout
@@ -143,7 +144,7 @@ def reevaluate(
     checks.instance("elites", elites, Elites, "result.elites")
     evaluator = Evaluator(problem, devices=devices)
     task, stacked = evaluator._task, elites._stacked
-    stacked._require_fit(task.problem._policy)
+    stacked._require_fit(task.problem.policy)
     genomes = jax.device_put(task.genomes(elites.params, "elites"))
     totals: list[Any] = [0.0, 0.0]
     counts: list[Any] = [0, 0]
@@ -174,7 +175,7 @@ def _space(task: Task, root: Array) -> Space:
 
 
 def _score(
-    task: Task, key: Array, population: Array, stats: Stats, centre: Centre | None
+    task: Task, key: Array, population: Array, stats: Stats, centre: Center | None
 ) -> tuple[Scores, Stats]:
     return task.score(key, population, task.stats(stats), centre)
 

@@ -15,7 +15,7 @@ from evojax_lab.engine.options import Options
 from evojax_lab.engine.restarts import IPOP, check_restarts
 from evojax_lab.engine.result import Result
 from evojax_lab.engine.run import Entry, Run
-from evojax_lab.engine.storage import Path
+from evojax_lab.io.storage import Path
 from evojax_lab.problems.host import HostProblem
 
 

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from evojax_lab.core import tables
 from evojax_lab.core.errors import warn
+from evojax_lab.core.genome import encoding_of
 from evojax_lab.core.problem import Stats
-from evojax_lab.engine.elites import Elites
 from evojax_lab.engine.result import Result
-from evojax_lab.engine.solution import Solution
 from evojax_lab.engine.task import Task
+from evojax_lab.io.elites import Elites
+from evojax_lab.io.solution import Solution
 
 
 def given_members(task: Task, given: Any, name: str) -> tuple[np.ndarray, Stats]:
@@ -26,9 +26,9 @@ def given_members(task: Task, given: Any, name: str) -> tuple[np.ndarray, Stats]
     if isinstance(given, Solution):
         given = [given]
     if isinstance(given, list | tuple) and given and all(isinstance(x, Solution) for x in given):
-        if tables.are_in(task.layout):  # Tables for other inputs and outputs can be as long.
+        if encoding_of(task.layout.treedef):  # Tables for other inputs and outputs can be as long.
             for solution in given:
-                solution._require_fit(task.problem._policy)
+                solution._require_fit(task.problem.policy)
         return np.concatenate([task.genomes(x.params, name) for x in given]), given[0].stats
     return task.genomes(given, name), None
 
@@ -37,7 +37,7 @@ def given_solution(task: Task, given: Any) -> tuple[np.ndarray, Stats]:
     """Return the genome `[1, dim]` and the stats of a candidate that is to act as it did before."""
     given = given.solution if isinstance(given, Result) else given
     if isinstance(given, Solution):
-        given._require_fit(task.problem._policy)
+        given._require_fit(task.problem.policy)
     genomes, stats = given_members(task, given, "solution")
     if len(genomes) != 1:
         raise ValueError(f"Expected one solution, got {len(genomes)}. Make a call for each.")

@@ -11,12 +11,12 @@ import jax
 import numpy as np
 from jax import Array
 
+from evojax_lab.accel.distributed import Hosts
 from evojax_lab.core import devices
 from evojax_lab.core.problem import Evaluation
 from evojax_lab.core.random import Stream
 from evojax_lab.core.strategy import Scores, State
 from evojax_lab.engine import block, winner
-from evojax_lab.engine.hosts import Hosts
 from evojax_lab.engine.proposal import Proposal
 from evojax_lab.engine.result import Result
 from evojax_lab.engine.run import Run

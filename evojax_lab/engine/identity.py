@@ -34,7 +34,7 @@ def describe(problem: Problem, task: Task, options: Options, init: Any, **others
         "problem": type(problem),
         "problem.direction": problem.direction,
         "problem.stochastic": bool(problem.stochastic),
-        "problem.network": problem._policy and problem._policy.network,
+        "problem.network": problem.policy and problem.policy.network,
     }
     return dict(x for item in (others | named | settings).items() for x in _lines(*item))
 

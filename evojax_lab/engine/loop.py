@@ -10,14 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from evojax_lab.accel import placement
+from evojax_lab.accel.distributed import Hosts
 from evojax_lab.core import devices
 from evojax_lab.core.errors import EvolutionError, warn
-from evojax_lab.engine import identity, placement
+from evojax_lab.engine import identity
 from evojax_lab.engine.batch import Batch
 from evojax_lab.engine.block import MAX_FAILED
 from evojax_lab.engine.budget import Budget
 from evojax_lab.engine.checkpoints import Checkpoints, checkpointing
-from evojax_lab.engine.hosts import Hosts
 from evojax_lab.engine.options import Options
 from evojax_lab.engine.progress import Status, progress_bar
 from evojax_lab.engine.result import Result
@@ -100,7 +101,7 @@ class _Loop:
 
     def search(self) -> str:
         """Run blocks and restarts until there is a reason to stop, and return it."""
-        run, unsaid = self.run, self.run.strategy._warnings() | {"failed": _FAILURE_WARNING}
+        run, unsaid = self.run, self.run.strategy.traits().warnings | {"failed": _FAILURE_WARNING}
         title = run.title + (f", resumed at generation {run.generation}" if run.generation else "")
         _log.info(title)
         self.budget.warn_if_overspent(run)

@@ -7,7 +7,7 @@ from typing import Any
 from evojax_lab.core import checks
 from evojax_lab.engine.restarts import IPOP
 from evojax_lab.engine.result import Result
-from evojax_lab.engine.storage import Path
+from evojax_lab.io.storage import Path
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -5,15 +5,16 @@ import math
 import jax
 import numpy as np
 
+from evojax_lab.accel import placement
 from evojax_lab.core import checks
+from evojax_lab.core.genome import encoding_of
 from evojax_lab.core.problem import Problem, Stats
 from evojax_lab.core.random import stream_keys
 from evojax_lab.core.strategy import Strategy
-from evojax_lab.engine import block, placement
+from evojax_lab.engine import block
 from evojax_lab.engine.given import given_members
 from evojax_lab.engine.options import Options
 from evojax_lab.engine.task import Task
-from evojax_lab.strategies import neat
 
 _SMALL_POPULATION = 32  # stands in for a size that follows from the dimension
 
@@ -25,7 +26,11 @@ def task_and_start(
     # The runs of a sweep exchange nothing, so no work is too light to share.
     members = math.inf if is_sweep else getattr(strategy, "pop_size", None) or _SMALL_POPULATION
     task = Task.of(problem, options.devices, members)
-    neat.check_pairing(strategy, task.layout)
+    name, wanted = type(strategy).__name__, strategy.traits().encoding
+    if (found := encoding_of(task.layout.treedef)) and not wanted:
+        raise ValueError(f"{name} would add noise to {found.name}. {found.fix}")
+    if wanted and not found:
+        raise ValueError(f"{name} evolves {wanted.name}, and these params are not. {wanted.fix}")
     return task, (None, None) if options.init is None else given_members(task, options.init, "init")
 
 

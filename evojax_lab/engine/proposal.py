@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 from jax import Array
 
-from evojax_lab.core.factors import Centre
+from evojax_lab.core.factors import Center
 from evojax_lab.core.strategy import State, Strategy
 
 
@@ -17,7 +17,7 @@ class Proposal(NamedTuple):
         """Build every member, `[pop, dim]`."""
         return jax.vmap(strategy.genome, (None, 0))(self.state, self.population)
 
-    def to_score(self, strategy: Strategy) -> tuple[Array, Centre | None]:
+    def to_score(self, strategy: Strategy) -> tuple[Array, Center | None]:
         """Return low-rank rows and their centre, or else genomes."""
-        centre = strategy._centre(self.state)
+        centre = strategy.low_rank_center(self.state)
         return self.genomes(strategy) if centre is None else self.population, centre

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from evojax_lab.core import checks
+from evojax_lab.core.node import Default
 from evojax_lab.core.strategy import Strategy
 
 _MAX_GROWTH = 512
@@ -70,7 +71,7 @@ class BIPOP(IPOP):
 def check_restarts(restarts: Any, strategy: Strategy) -> None:
     """Refuse what could not restart, before the run has cost anything."""
     checks.instance("restarts", restarts, IPOP, "IPOP() or BIPOP()")
-    if reason := _searcher(strategy)._no_restarts:
+    if reason := _searcher(strategy).traits().no_restarts:
         raise ValueError(f"{type(_searcher(strategy)).__name__} {reason}. Leave restarts out.")
     if "pop_size" not in vars(_searcher(strategy)):
         raise TypeError(
@@ -88,7 +89,11 @@ def for_stage(strategy: Strategy, stage: Stage) -> Strategy:
     """Return the first stage's `strategy`, changed for a later one."""
     if strategy is not _searcher(strategy):
         return strategy.replace(inner=for_stage(vars(strategy)["inner"], stage))
-    scaled = {"sigma": strategy.sigma * stage.sigma_factor} if "sigma" in vars(strategy) else {}  # type: ignore[attr-defined]
+    scaled = {}
+    if (sigma := vars(strategy).get("sigma")) is not None:
+        scaled["sigma"] = sigma * stage.sigma_factor
+        if strategy._is_default("sigma"):
+            scaled["sigma"] = Default(scaled["sigma"])
     return strategy.replace(pop_size=stage.pop_size, **scaled)
 
 

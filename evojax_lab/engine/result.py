@@ -9,13 +9,13 @@ import numpy as np
 from evojax_lab.core import devices
 from evojax_lab.core.problem import Stats
 from evojax_lab.core.strategy import State, Strategy
-from evojax_lab.engine.elites import Elites
-from evojax_lab.engine.history import write_csv
 from evojax_lab.engine.proposal import Proposal
-from evojax_lab.engine.solution import Solution
-from evojax_lab.engine.storage import Path
 from evojax_lab.engine.task import Task
 from evojax_lab.engine.winner import Contest
+from evojax_lab.io.elites import Elites
+from evojax_lab.io.history import write_csv
+from evojax_lab.io.solution import Solution
+from evojax_lab.io.storage import Path
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -82,7 +82,7 @@ def verdict(task: Task, contest: Contest, retest: Any, repeats: int) -> dict[str
     has_winner = np.isfinite(fitness) & np.isfinite(incumbent.fitness)
     value = np.where(has_winner, task.flip(fitness), np.nan)
     return {
-        "solution": Solution._of(task, incumbent.genome, incumbent.stats),
+        "solution": task.solution(incumbent.genome, incumbent.stats),
         "value": value if value.ndim else float(value),
         "failure_rate": int(failures) / (repeats if task.stochastic else 1),
         "hardware": devices.as_text(task.mesh.devices),

@@ -8,19 +8,20 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from evojax_lab.accel import placement, programs
+from evojax_lab.accel.distributed import Hosts
 from evojax_lab.core import devices
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.random import Stream, stream_key
 from evojax_lab.core.strategy import State, Strategy
-from evojax_lab.engine import block, identity, placement, preparation, programs, restarts, snapshot
-from evojax_lab.engine.elites import Elites
-from evojax_lab.engine.history import History
-from evojax_lab.engine.hosts import Hosts
+from evojax_lab.engine import block, identity, preparation, restarts
 from evojax_lab.engine.identity import Identity
 from evojax_lab.engine.options import Options
 from evojax_lab.engine.restarts import Stage
 from evojax_lab.engine.result import Result, verdict
-from evojax_lab.engine.snapshot import Arrays, Snapshot
+from evojax_lab.io import snapshot
+from evojax_lab.io.history import History
+from evojax_lab.io.snapshot import Arrays, Snapshot
 
 _POPULATION_COPIES = 16  # that a restart leaves memory for
 
@@ -152,7 +153,7 @@ class Run:
             **verdict(self.task, contest, retest, self._options.repeats),
             **self._entry._replace(strategy=self.strategy)._asdict(),
             history=self._history.first(self.generation),
-            elites=None if archive is None else Elites._of(self.task, *archive, carry.stats),
+            elites=None if archive is None else self.task.elites(*archive, carry.stats),
             generations=self.generation,
             evaluations=self.evaluations,
             stop_reason=stop_reason,

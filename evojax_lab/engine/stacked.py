@@ -10,10 +10,11 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
+from evojax_lab.accel import placement
 from evojax_lab.core import devices
 from evojax_lab.core.node import Node, static
 from evojax_lab.core.strategy import Strategy
-from evojax_lab.engine import block, placement
+from evojax_lab.engine import block
 
 BLOCK = 64  # Under `vmap` each generation copies the log, so it is kept short.
 _COPIES = 3  # of the states: before a block, in its loop, and after it

@@ -19,11 +19,11 @@ from evojax_lab.engine.budget import require_one_generation
 from evojax_lab.engine.checkpoints import local_path
 from evojax_lab.engine.evolve import begin, evolve
 from evojax_lab.engine.grid import expand
-from evojax_lab.engine.history import flat_columns
 from evojax_lab.engine.interrupt import deferred_signals
 from evojax_lab.engine.options import Options
 from evojax_lab.engine.result import Result
 from evojax_lab.engine.run import Entry
+from evojax_lab.io.history import flat_columns
 from evojax_lab.problems.host import HostProblem
 
 

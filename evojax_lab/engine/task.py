@@ -12,16 +12,19 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.tree_util import Partial
 
+from evojax_lab.accel import capture, placement
+from evojax_lab.accel.low_rank import Around
+from evojax_lab.accel.replay import reads
 from evojax_lab.core import bounds, checks, devices
-from evojax_lab.core.factors import Centre
+from evojax_lab.core.factors import Center
 from evojax_lab.core.genome import Layout, Params, as_params
-from evojax_lab.core.low_rank import Around
 from evojax_lab.core.node import Node, static, with_fixed_dtype
 from evojax_lab.core.problem import Evaluation, Problem, Stats, signs
-from evojax_lab.core.replay import reads
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, with_failures
-from evojax_lab.engine import capture, placement
+from evojax_lab.io.elites import Elites
+from evojax_lab.io.solution import Solution, on_device
+from evojax_lab.policy.policy import policy_of
 
 _WORK_PER_GENE = 10  # Drawing its noise is about as much work as this many other numbers.
 
@@ -128,7 +131,7 @@ class Task(Node):
         )
 
     def score(
-        self, key: Array, rows: Array, stats: Stats, centre: Centre | None = None
+        self, key: Array, rows: Array, stats: Stats, centre: Center | None = None
     ) -> tuple[Scores, Stats]:
         """Score `rows` on one key, and update the stats with what they observed.
 
@@ -157,7 +160,7 @@ class Task(Node):
         return scores, self.problem.update_stats(stats, observed)
 
     def _score_rows(
-        self, key: Array, stats: Stats, centre: Centre | None, rows: Array
+        self, key: Array, stats: Stats, centre: Center | None, rows: Array
     ) -> Evaluation:
         if centre is not None and self.box is None:
             around, offsets = Around(centre.mean, self.layout), centre.factoring.offsets(rows)
@@ -185,6 +188,19 @@ class Task(Node):
         values = placement.map_rows(score_keys, keys, (self, genomes, stats), self.mesh, size)
         self._checked(Evaluation(values[0]), len(genomes))
         return values
+
+    def solution(self, genome: Any, stats: Stats) -> Solution:
+        params = self.layout.unflatten(np.asarray(genome))
+        return Solution(on_device(params), on_device(stats), policy_of(self.problem))
+
+    def elites(self, genomes: Any, scores: Scores, stats: Stats) -> Elites:
+        genomes, box = jax.device_get((genomes, self.box))
+        # Mirroring compiles for each number of elites, and an archive's are inside already.
+        if box is not None and ((genomes < box[0]) | (genomes > box[1])).any():
+            genomes = self.inside(genomes)
+        stacked = self.solution(genomes, stats)
+        fitness, behavior = jax.device_get(scores)
+        return Elites(stacked.params, self.flip(fitness), behavior, stacked, self.signs)
 
     def flip(self, x: Any) -> Any:
         """Turn values into fitness, or back."""

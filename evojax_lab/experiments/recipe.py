@@ -7,8 +7,8 @@ from typing import Any
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.strategy import Strategy
 from evojax_lab.engine.accuracy import accuracy
-from evojax_lab.engine.solution import Solution
 from evojax_lab.experiments.datasets import Examples
+from evojax_lab.io.solution import Solution
 from evojax_lab.problems.supervised import SupervisedProblem
 
 

@@ -9,7 +9,7 @@ from flax import nnx
 from jax import Array
 
 from evojax_lab.core.genome import Params
-from evojax_lab.core.sequences import generates
+from evojax_lab.policy.sequences import generates
 
 
 def from_nnx(model: nnx.Module | Callable[[nnx.Rngs], nnx.Module]) -> "Adapter":

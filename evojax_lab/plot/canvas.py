@@ -10,7 +10,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 
-from evojax_lab.engine.storage import Path, write_atomically
+from evojax_lab.io.storage import Path, write_atomically
 
 T = TypeVar("T")
 Place = Path | Axes | None

@@ -13,10 +13,10 @@ from PIL import Image, ImageDraw
 from evojax_lab.core import checks
 from evojax_lab.core.random import Stream, as_key, stream_key
 from evojax_lab.engine.given import given_solution
-from evojax_lab.engine.storage import Path
 from evojax_lab.engine.task import Task
+from evojax_lab.io.storage import Path
 from evojax_lab.plot import canvas
-from evojax_lab.problems.gymnax import GymnaxProblem
+from evojax_lab.problems.envs.gymnax import GymnaxProblem
 
 
 def episode(problem: GymnaxProblem, solution: Any, path: Path, *, seed: int = 0) -> pathlib.Path:

@@ -15,7 +15,7 @@ from evojax_lab.engine.result import Result
 from evojax_lab.plot import canvas
 from evojax_lab.plot.canvas import Place
 from evojax_lab.plot.environment import played
-from evojax_lab.problems.gymnax import GymnaxProblem
+from evojax_lab.problems.envs.gymnax import GymnaxProblem
 from evojax_lab.strategies.novelty import NoveltySearch
 
 
@@ -25,7 +25,7 @@ def maze(problem: GymnaxProblem, results: Result | Sequence[Result], path: Place
     A list of results, from `evolve(callback=frames.append)`, gives the populations of up to 100 of
     them, coloured by generation. An archive of positions is added in grey.
     """
-    from evojax_lab.problems.maze_robot import Maze  # It starts JAX's backend.
+    from evojax_lab.problems.envs.maze_robot import Maze  # It starts JAX's backend.
 
     checks.instance("problem", problem, GymnaxProblem, "the one that was evolved on")
     checks.instance("The problem's environment", problem.env, Maze, "maze('hard')")

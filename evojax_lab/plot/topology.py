@@ -8,10 +8,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import FancyArrowPatch
 
-from evojax_lab.core.tables import Tables
 from evojax_lab.engine.result import Result
-from evojax_lab.engine.solution import Solution
-from evojax_lab.networks import NEATNetwork
+from evojax_lab.io.solution import Solution
+from evojax_lab.neat.network import NEATNetwork
+from evojax_lab.neat.tables import Tables
 from evojax_lab.plot import canvas
 from evojax_lab.plot.canvas import Place
 

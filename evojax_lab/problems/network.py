@@ -4,17 +4,17 @@ import flax.linen as nn
 from jax import Array
 
 from evojax_lab.core.genome import Params
-from evojax_lab.core.policy import Policy
 from evojax_lab.core.problem import Problem
+from evojax_lab.policy.policy import Policy
 
 
 class NetworkProblem(Problem):
-    _policy: Policy
+    policy: Policy
 
     @property
     def network(self) -> nn.Module:
         """The network, with its output size filled in."""
-        return self._policy.network
+        return self.policy.network
 
     def init(self, key: Array) -> Params:
-        return self._policy.init(key)
+        return self.policy.init(key)

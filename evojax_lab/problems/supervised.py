@@ -13,9 +13,9 @@ from jax import Array
 
 from evojax_lab.core import checks
 from evojax_lab.core.genome import Params
-from evojax_lab.core.policy import Head, Policy
 from evojax_lab.core.problem import Evaluation, Stats
-from evojax_lab.core.sequences import EachStep, LastStep, SourceToTarget, generates
+from evojax_lab.policy.policy import Head, Policy
+from evojax_lab.policy.sequences import EachStep, LastStep, SourceToTarget, generates
 from evojax_lab.problems import data
 from evojax_lab.problems.network import NetworkProblem
 
@@ -83,22 +83,22 @@ class SupervisedProblem(NetworkProblem):
             classes = max((*policy.sized(None).head.shape[-1:], output_shape[-1]))
             policy = dataclasses.replace(policy, head=Head("raw", (*output_shape[:-1], classes)))
         # A user's loss may want other outputs than targets, such as a mean and a variance.
-        self._policy = policy.sized(None if callable(loss) else f"{loss} with y of shape {y.shape}")
+        self.policy = policy.sized(None if callable(loss) else f"{loss} with y of shape {y.shape}")
 
         self.batch_size = None if batch_size is None else checks.count("batch_size", batch_size)
         self.stochastic = self.batch_size is not None and self.batch_size < len(x)
         self.x, self.y = jax.device_put((x, y))
 
     def init_stats(self) -> Stats:
-        return self._policy.init_stats()
+        return self.policy.init_stats()
 
     def score(self, key: Array, params: Params, stats: Stats) -> Evaluation:
         x, y = self.x, self.y
         if self.stochastic and self.batch_size:
             rows = jax.random.randint(key, (self.batch_size,), 0, len(x))
             x, y = x[rows], y[rows]
-        weights = self._policy.bind(params, stats)
-        outputs = jax.vmap(self._policy.outputs, (None, 0, 0))(weights, x, y)
+        weights = self.policy.bind(params, stats)
+        outputs = jax.vmap(self.policy.outputs, (None, 0, 0))(weights, x, y)
         losses = checks.lookup("loss", self.loss, _LOSSES)(outputs, y)
         if self.pad_token is None:
             return Evaluation(jnp.mean(losses))

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
-from evojax_lab.core import checks, random, rows
+from evojax_lab.accel import rows
+from evojax_lab.core import checks, random
 from evojax_lab.core.space import Space
 from evojax_lab.strategies.es import ES
 from evojax_lab.strategies.operators.sigma import Limits

@@ -6,12 +6,13 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from evojax_lab.core import checks, mirroring
+from evojax_lab.core import checks
 from evojax_lab.core.algebra import dot
 from evojax_lab.core.node import static
 from evojax_lab.core.strategy import Scores
 from evojax_lab.strategies import operators
 from evojax_lab.strategies.gradient import GradientES, GradientState
+from evojax_lab.strategies.operators import mirroring
 from evojax_lab.strategies.operators.ranks import by_rank
 
 

@@ -6,8 +6,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
+from evojax_lab.accel.lapack import unbatched_on_cpu
 from evojax_lab.core import devices
-from evojax_lab.core.algebra import dot, unbatched_on_cpu
+from evojax_lab.core.algebra import dot
 from evojax_lab.core.space import Space
 from evojax_lab.strategies import adaptive
 from evojax_lab.strategies.adaptive import AdaptiveState

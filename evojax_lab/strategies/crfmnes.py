@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 from scipy.special import lambertw
 
-from evojax_lab.core import mirroring, random
+from evojax_lab.core import random
 from evojax_lab.core.algebra import dot
 from evojax_lab.core.strategy import Scores
 from evojax_lab.strategies import adaptive
 from evojax_lab.strategies.adaptive import AdaptiveES, AdaptiveState, accumulate
+from evojax_lab.strategies.operators import mirroring
 from evojax_lab.strategies.operators.ranks import by_rank, log_weights
 
 

@@ -5,8 +5,9 @@ from typing import Any
 import jax
 from jax import Array
 
-from evojax_lab.core import checks, mirroring, random
+from evojax_lab.core import checks, random
 from evojax_lab.core.strategy import Strategy
+from evojax_lab.strategies.operators import mirroring
 from evojax_lab.strategies.operators import sigma as step_size
 
 

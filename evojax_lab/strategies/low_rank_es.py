@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from evojax_lab.core import checks, mirroring
-from evojax_lab.core.factors import Centre, Factoring
+from evojax_lab.core import checks
+from evojax_lab.core.factors import Center, Factoring
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores
 from evojax_lab.strategies.gradient import SHAPINGS, GradientES
+from evojax_lab.strategies.operators import mirroring
 
 
 class LowRankState(NamedTuple):
@@ -77,7 +78,7 @@ class LowRankES(GradientES):
         return self._ascend(state, offset / state.sigma)
 
     def genome(self, state: LowRankState, row: Array) -> Array:
-        return self._centre(state).genome(row)
+        return self.low_rank_center(state).genome(row)
 
-    def _centre(self, state: LowRankState) -> Centre:
-        return Centre(state.mean, state.factoring)
+    def low_rank_center(self, state: LowRankState) -> Center:
+        return Center(state.mean, state.factoring)

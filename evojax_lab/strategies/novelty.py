@@ -7,18 +7,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from evojax_lab.core import checks, random, rows
-from evojax_lab.core.factors import Centre
+from evojax_lab.accel import rows
+from evojax_lab.core import checks, random
 from evojax_lab.core.node import keep_if
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import (
     Scores,
     State,
-    Strategy,
+    Traits,
     checked_behavior,
     needs_behavior,
     no_score,
 )
+from evojax_lab.core.wrapper import StrategyWrapper
 from evojax_lab.strategies.operators import centered_ranks, novelty
 from evojax_lab.strategies.quality_diversity import QualityDiversity
 
@@ -45,7 +46,7 @@ class NoveltyState(NamedTuple):
     stalled: Array  # generations since the best fitness rose, or the weight fell
 
 
-class NoveltySearch(Strategy):
+class NoveltySearch(StrategyWrapper):
     """Tells `inner` each member's novelty in place of its fitness, or a blend of the two.
 
     The recommendation is the fittest member so far, and a failed member ranks last. Around `OpenES`
@@ -67,7 +68,6 @@ class NoveltySearch(Strategy):
             with each new best fitness, and loses it after `patience` generations without one.
     """
 
-    inner: Strategy = dataclasses.field(kw_only=False)
     num_neighbors: int = 15
     archive_capacity: int = 0
     archive_probability: float = 0.05
@@ -78,10 +78,8 @@ class NoveltySearch(Strategy):
     fitness_weight_step: float = 0.05
     patience: int = 50
 
-    _uses_behavior = True
-
     def __post_init__(self) -> None:
-        checks.instance("inner", self.inner, Strategy, "GA(pop_size=128)")
+        super().__post_init__()
         self._set(
             num_neighbors=checks.count("num_neighbors", self.num_neighbors),
             archive_capacity=checks.count("archive_capacity", self.archive_capacity, minimum=0),
@@ -109,9 +107,8 @@ class NoveltySearch(Strategy):
                 "archive_admission='threshold' needs an archive. Give an archive_capacity."
             )
 
-    @property
-    def pop_size(self) -> int:
-        return self.inner.pop_size  # type: ignore[attr-defined]
+    def inner_state(self, state: NoveltyState) -> State:
+        return state.inner
 
     def init(self, key: Array, space: Space) -> NoveltyState:
         key, inner_key = jax.random.split(key)
@@ -182,14 +179,8 @@ class NoveltySearch(Strategy):
     def recommend(self, state: NoveltyState) -> Array:
         return state.best
 
-    def converged(self, state: NoveltyState) -> Array:
-        return self.inner.converged(state.inner)
-
-    def genome(self, state: NoveltyState, row: Array) -> Array:
-        return self.inner.genome(state.inner, row)
-
-    def _centre(self, state: NoveltyState) -> Centre | None:
-        return self.inner._centre(state.inner)
+    def elites(self, state: NoveltyState) -> None:
+        """Return None: what `inner` keeps is scored on novelty."""
 
     def metrics(self, state: NoveltyState) -> dict[str, Array]:
         metrics = self.inner.metrics(state.inner) | {"novelty": state.mean_novelty}
@@ -201,8 +192,8 @@ class NoveltySearch(Strategy):
             metrics["fitness_weight"] = state.fitness_weight
         return metrics
 
-    def _warnings(self) -> dict[str, str]:
-        return self.inner._warnings()
+    def traits(self) -> Traits:
+        return dataclasses.replace(super().traits(), needs_behavior=True)
 
     def _choose(self, key: Array, archive: Archive, novelties: Array) -> tuple[Array, Archive]:
         """Return who may enter the archive `[pop]`, and the archive with its next threshold."""

@@ -10,7 +10,7 @@ from jax import Array
 
 from evojax_lab.core import checks
 from evojax_lab.core.space import Space
-from evojax_lab.core.strategy import Scores, Strategy, no_score
+from evojax_lab.core.strategy import Scores, Strategy, Traits, no_score
 from evojax_lab.strategies import operators
 from evojax_lab.strategies.operators import pareto
 from evojax_lab.strategies.operators import sigma as step_size
@@ -54,8 +54,6 @@ class NSGA2(Strategy):
     mutation_probability: float | None = None
     sigma: float | Array | None = None
     initializer: str = "problem"
-
-    _no_restarts = "would lose its front"
 
     def __post_init__(self) -> None:
         self._set(
@@ -134,6 +132,9 @@ class NSGA2(Strategy):
 
     def fitness_shape(self, state: NSGA2State) -> tuple[int, ...]:
         return state.fitness.shape[1:] if state.fitness.shape[1] > 1 else ()
+
+    def traits(self) -> Traits:
+        return Traits(no_restarts="would lose its front")
 
     def _operators(self) -> list[Callable[..., Array]]:
         cross = {"simulated_binary": partial(operators.simulated_binary, eta=self.crossover_eta)}

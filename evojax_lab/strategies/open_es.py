@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 from jax import Array
 
-from evojax_lab.core import checks, mirroring
+from evojax_lab.core import checks
 from evojax_lab.core.algebra import dot
 from evojax_lab.core.strategy import Scores
 from evojax_lab.strategies.gradient import SHAPINGS, GradientES, GradientState
+from evojax_lab.strategies.operators import mirroring
 
 
 class OpenES(GradientES):

@@ -7,12 +7,13 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from evojax_lab.core import checks, mirroring
+from evojax_lab.core import checks
 from evojax_lab.core.algebra import dot
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores
 from evojax_lab.strategies import operators
 from evojax_lab.strategies.gradient import SHAPINGS, GradientES
+from evojax_lab.strategies.operators import mirroring
 from evojax_lab.strategies.operators import sigma as step_size
 
 

@@ -9,7 +9,14 @@ from jax import Array, lax
 
 from evojax_lab.core import bounds, checks, random
 from evojax_lab.core.space import Space
-from evojax_lab.core.strategy import Scores, Strategy, checked_behavior, needs_behavior, no_score
+from evojax_lab.core.strategy import (
+    Scores,
+    Strategy,
+    Traits,
+    checked_behavior,
+    needs_behavior,
+    no_score,
+)
 from evojax_lab.strategies.archives import Archive, CVTArchive, GridArchive
 from evojax_lab.strategies.operators import sigma as step_size
 from evojax_lab.strategies.operators.start import INITIALIZERS, first_population
@@ -49,10 +56,6 @@ class QualityDiversity(Strategy):
     min_fitness: float | None = None
     initializer: str = "problem"
 
-    _uses_behavior = True
-    _ignores_failures = True
-    _no_restarts = "would lose its archive"
-
     def __post_init__(self) -> None:
         self._set(
             pop_size=checks.count("pop_size", self.pop_size, minimum=2),
@@ -83,14 +86,21 @@ class QualityDiversity(Strategy):
         rows = np.argsort(-fitness, kind="stable")[:size]
         return genome[rows], Scores(fitness[rows], behavior[rows])
 
-    def _warnings(self) -> dict[str, str]:
-        if self.archive is None or self.archive.lower is None:
-            return {}  # Only members that are worth nothing lie beyond a range that grows.
-        return {
-            "out_of_range": "Some behaviours were beyond the archive's bounds. They compete in the "
-            "outermost cells, and are counted in history['out_of_range']. Widen the bounds to tell "
-            "them apart."
-        }
+    def traits(self) -> Traits:
+        warnings = {}
+        # Only members that are worth nothing lie beyond a range that grows.
+        if self.archive is not None and self.archive.lower is not None:
+            warnings["out_of_range"] = (
+                "Some behaviours were beyond the archive's bounds. They compete in the outermost "
+                "cells, and are counted in history['out_of_range']. Widen the bounds to tell them "
+                "apart."
+            )
+        return Traits(
+            needs_behavior=True,
+            handles_failures=True,
+            no_restarts="would lose its archive",
+            warnings=warnings,
+        )
 
     def _start(self, key: Array, space: Space) -> QDState:
         """Return the first state, but for its `search`."""

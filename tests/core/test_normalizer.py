@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from evojax_lab.core import normalizer
+from evojax_lab.policy import normalizer
 from tests.helpers import gaussian
 
 

@@ -14,7 +14,7 @@ import pytest
 
 import evojax_lab as el
 from benchmarks import kills
-from evojax_lab.engine import checkpoint_files
+from evojax_lab.io import checkpoint_files
 from tests.helpers import DIM, Landscape, assert_same, sphere
 from tests.lasting import assert_resumes, whole
 

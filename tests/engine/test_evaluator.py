@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import evojax_lab as el
-from evojax_lab.engine import evaluator, placement
+from evojax_lab.accel import placement
+from evojax_lab.engine import evaluator
 from evojax_lab.engine.task import Task
 from tests.helpers import DIM, KEY, Landscape, gaussian, sphere
 

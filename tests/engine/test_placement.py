@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import evojax_lab as el
+from evojax_lab.accel import placement, programs
 from evojax_lab.core import devices
-from evojax_lab.engine import block, placement, programs
+from evojax_lab.engine import block
 from tests.helpers import Landscape, gaussian, new_run, sphere
 from tests.lasting import assert_lowers
 

@@ -7,8 +7,8 @@ import pytest
 from gymnax.wrappers.purerl import StickyActionWrapper
 
 import evojax_lab as el
-from evojax_lab.core.policy import Head
-from evojax_lab.problems import lanes
+from evojax_lab.accel import lanes
+from evojax_lab.policy.policy import Head
 from tests.helpers import KEY, Memory, gaussian
 from tests.problems import oracle
 

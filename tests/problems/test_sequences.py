@@ -19,7 +19,7 @@ PADDED = el.Transformer(4, hidden_sizes=(), pad_token=0)
 
 
 def drawn(problem):
-    return el.Solution(random_params(problem.init), {}, problem._policy)
+    return el.Solution(random_params(problem.init), {}, problem.policy)
 
 
 def value(problem, solution):

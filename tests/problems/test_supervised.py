@@ -8,7 +8,7 @@ from scipy.special import expit, softmax
 from sklearn.metrics import log_loss, mean_absolute_error, mean_squared_error
 
 import evojax_lab as el
-from evojax_lab.engine import placement, programs
+from evojax_lab.accel import placement, programs
 from evojax_lab.engine.task import Task
 from tests.helpers import KEY, assert_same, gaussian
 
@@ -52,7 +52,7 @@ def test_losses_equal_scikit_learn(loss, y, expected):
 def test_data_as_users_bring_it(x, y, loss):
     clean, brought = (el.SupervisedProblem(LINEAR, *d, loss=loss) for d in ((X, CLASSES), (x, y)))
     assert_same((clean.x, clean.y), (brought.x, brought.y))
-    assert clean._policy == brought._policy
+    assert clean.policy == brought.policy
 
 
 def test_minibatches_follow_the_key_and_average_to_the_whole():

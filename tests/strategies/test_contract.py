@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import evojax_lab as el
-from evojax_lab.core.replay import equations
+from evojax_lab.accel.replay import equations
 from tests.helpers import DIM, KEY, Landscape, assert_same, gaussian, is_finite, sphere
 from tests.lasting import assert_fits_accelerators, assert_resumes
 

@@ -10,8 +10,9 @@ import pytest
 from flax import nnx
 
 import evojax_lab as el
-from evojax_lab.core.replay import equations
-from evojax_lab.engine import block, placement
+from evojax_lab.accel import placement
+from evojax_lab.accel.replay import equations
+from evojax_lab.engine import block
 from evojax_lab.engine.run import Run
 from tests.helpers import KEY, gaussian, new_run, sphere
 
@@ -146,7 +147,9 @@ def test_chunks_share_one_product_and_the_run_learns(monkeypatch):
     assert el.accuracy(problem, result, x, x[:, 0] > 0) > 0.95
 
     rows, state = strategy.ask(result.state)
-    traced = jax.make_jaxpr(evaluator._task.score)(KEY, rows, {}, strategy._centre(state)).jaxpr
+    traced = jax.make_jaxpr(evaluator._task.score)(
+        KEY, rows, {}, strategy.low_rank_center(state)
+    ).jaxpr
     names = [(eqn.primitive.name, eqn.outvars[0].aval.shape) for eqn in traced.eqns]
     assert ("dot_general", (32, 13)) in names and "scan" in dict(names)
     with pytest.raises(ValueError, match=r"asked=\(strategy, state\)"):
@@ -159,7 +162,9 @@ def test_a_narrow_layer_is_built_unless_the_members_share_its_input():
     problem = el.SupervisedProblem(el.MLP(9), gaussian(128, 8), gaussian(128, 3), loss="mse")
     strategy, evaluator = el.LowRankES(pop_size=7), el.Evaluator(problem, devices=1)
     rows, state = strategy.ask(strategy.init(KEY, evaluator.space))
-    traced = jax.make_jaxpr(evaluator._task.score)(KEY, rows, {}, strategy._centre(state)).jaxpr
+    traced = jax.make_jaxpr(evaluator._task.score)(
+        KEY, rows, {}, strategy.low_rank_center(state)
+    ).jaxpr
     shapes = {var.aval.shape for eqn in equations(traced) for var in eqn.outvars}
     assert (7, 9, 3) in shapes and (7, 8, 9) not in shapes
 

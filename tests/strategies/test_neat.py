@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import evojax_lab as el
-from evojax_lab.core import tables as numbering
-from evojax_lab.core.tables import Tables
-from evojax_lab.strategies.neat import genes, species
+from evojax_lab.neat import genes, species
+from evojax_lab.neat import tables as numbering
+from evojax_lab.neat.tables import Tables
 from tests.helpers import KEY, assert_same, gaussian, is_finite
 from tests.lasting import assert_fits_accelerators, assert_resumes
 
@@ -201,7 +201,7 @@ def test_members_beyond_the_last_species_join_the_nearest_and_are_counted():
     state = first_state()._replace(threshold=np.float32(1e-3))
     population, state = NEAT.ask(state)
     assert NEAT.tell(state, population, gaussian(POP)).full_species == POP - 8
-    assert "max_species" in NEAT.replace(target_species=None)._warnings()["full_species"]
+    assert "max_species" in NEAT.replace(target_species=None).traits().warnings["full_species"]
 
 
 @pytest.mark.parametrize(
@@ -303,7 +303,7 @@ def test_under_novelty_in_an_environment_and_through_a_file(tmp_path):
 
 def test_the_drawing_has_each_node_and_connection(tmp_path):
     member = grown()[-1][0].take(0)
-    policy = el.SupervisedProblem(NETWORK, gaussian(2, 3), gaussian(2, 2), loss="mse")._policy
+    policy = el.SupervisedProblem(NETWORK, gaussian(2, 3), gaussian(2, 2), loss="mse").policy
     solution = el.Solution({"params": member.as_params()}, None, policy)
     (axes,) = el.plot.network(solution, tmp_path / "network.png").axes
     assert len(axes.collections[0].get_offsets()) == np.count_nonzero(member.node)

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from evojax_lab.core.tables import Tables
-from evojax_lab.strategies.neat import genes
+from evojax_lab.neat import genes
+from evojax_lab.neat.tables import Tables
 
 
 class Species(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from evojax_lab.engine.storage import Path, write_atomically
+from evojax_lab.io.storage import Path, write_atomically
 
 
 class History:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from evojax_lab.core.policy import Policy, squeezed
+from evojax_lab.policy.policy import Policy, squeezed
 
 
 class LastStep(Policy):

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from evojax_lab.engine import placement
+from evojax_lab.accel import placement
 
 # Without this, XLA uses half the width of AVX-512.
 _CPU: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}

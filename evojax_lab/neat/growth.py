@@ -8,7 +8,7 @@ from jax import Array
 
 from evojax_lab.core import random
 from evojax_lab.core.node import keep_if
-from evojax_lab.core.tables import Tables, innovation_number
+from evojax_lab.neat.tables import Tables, innovation_number
 
 _TRIES = 8  # pairs of nodes that are drawn to find one that can be joined
 _SPLIT_ROWS = 3

@@ -6,14 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from evojax_lab.core import checks, random, tables
-from evojax_lab.core.genome import Layout
+from evojax_lab.core import checks, random
 from evojax_lab.core.node import keep_if
 from evojax_lab.core.space import Space
-from evojax_lab.core.strategy import Scores, Strategy, no_score
-from evojax_lab.core.tables import Tables
-from evojax_lab.strategies.neat import genes, growth, species
-from evojax_lab.strategies.neat.species import Species
+from evojax_lab.core.strategy import Scores, Strategy, Traits, no_score
+from evojax_lab.neat import genes, growth, species, tables
+from evojax_lab.neat.species import Species
+from evojax_lab.neat.tables import Tables
 from evojax_lab.strategies.operators import centered_ranks
 from evojax_lab.strategies.operators.start import first_population
 
@@ -73,8 +72,6 @@ class NEAT(Strategy):
     target_species: float | None = 10.0
     max_species: int = 64
     patience: int = 15
-
-    _no_restarts = "replaces its stagnant species by itself"
 
     def __post_init__(self) -> None:
         for name, value in list(vars(self).items()):
@@ -199,7 +196,7 @@ class NEAT(Strategy):
             "full_species": state.full_species,
         }
 
-    def _warnings(self) -> dict[str, str]:
+    def traits(self) -> Traits:
         said = {
             "full_tables": "Some networks could not grow, as their tables are full. They stay as "
             "they were, and are counted in history['full_tables']. For larger networks, start "
@@ -208,8 +205,10 @@ class NEAT(Strategy):
             "the nearest, and are counted in history['full_species']. Raise max_species or "
             "compatibility_threshold.",
         }
-        # A threshold that adapts soon makes room by itself.
-        return said if self.target_species is None else {"full_tables": said["full_tables"]}
+        if self.target_species is not None:  # A threshold that adapts soon makes room by itself.
+            del said["full_species"]
+        no_restarts = "replaces its stagnant species by itself"
+        return Traits(no_restarts=no_restarts, warnings=said, encoding=tables.ENCODING)
 
     def _breed(
         self,
@@ -234,16 +233,3 @@ class NEAT(Strategy):
             crossover_key, members.take(fitter), members.take(other), is_crossed & ~is_champion
         )
         return children, is_champion
-
-
-def check_pairing(strategy: Strategy, layout: Layout) -> None:
-    """Refuse a `NEATNetwork` without `NEAT`, whose tables noise would ruin, and the reverse."""
-    parts = jax.tree.leaves(strategy, is_leaf=lambda x: isinstance(x, NEAT))
-    has_neat, has_tables = any(isinstance(x, NEAT) for x in parts), tables.are_in(layout)
-    if has_neat and not has_tables:
-        raise ValueError(_NEEDS_TABLES)
-    if has_tables and not has_neat:
-        raise ValueError(
-            f"{type(strategy).__name__} would add noise to the topology of a NEATNetwork. "
-            "Use NEAT, or a network of a fixed shape, such as MLP()."
-        )

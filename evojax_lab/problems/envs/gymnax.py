@@ -8,18 +8,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from evojax_lab.core import checks, devices, normalizer
+from evojax_lab.accel.low_rank import Around
+from evojax_lab.accel.rollout import Episode, Step, play
+from evojax_lab.core import checks, devices
 from evojax_lab.core.genome import Params
-from evojax_lab.core.low_rank import Around
 from evojax_lab.core.node import keep_if
-from evojax_lab.core.policy import Policy
 from evojax_lab.core.problem import Evaluation, Stats
 from evojax_lab.core.random import as_key
-from evojax_lab.core.sequences import generates
-from evojax_lab.problems import environment
+from evojax_lab.policy import normalizer
+from evojax_lab.policy.policy import Policy
+from evojax_lab.policy.sequences import generates
 from evojax_lab.problems.behavior import OverSteps, as_vector
+from evojax_lab.problems.envs import environment
 from evojax_lab.problems.network import NetworkProblem
-from evojax_lab.problems.rollout import Episode, Step, play
 
 
 class _Data(NamedTuple):
@@ -99,12 +100,12 @@ class GymnaxProblem(NetworkProblem):
                 "first, and then the state."
             )
         head, purpose = environment.action_head(self.env, self.env_params)
-        self._policy = Policy(network, x.shape, x.dtype.name, head, observe).sized(purpose)
+        self.policy = Policy(network, x.shape, x.dtype.name, head, observe).sized(purpose)
         if type(self) is GymnaxProblem:  # A subclass may draw numbers of its own.
             self.stochastic = environment.is_random(self.env, self.env_params, head)
 
     def init_stats(self) -> Stats:
-        return self._policy.init_stats(self.normalize_obs)
+        return self.policy.init_stats(self.normalize_obs)
 
     def update_stats(self, stats: Stats, observed: Any) -> Stats:
         if observed is None:
@@ -115,7 +116,7 @@ class GymnaxProblem(NetworkProblem):
         return stats | {"observations": normalizer.pool(groups)}
 
     def score_batch(self, key: Array, params: Params, stats: Stats) -> Evaluation:
-        weights = jax.vmap(self._policy.bind, (0, None))(params, stats)
+        weights = jax.vmap(self.policy.bind, (0, None))(params, stats)
         return self._score_members(key, self._step, weights)
 
     def _score_offsets(self, key: Array, centre: Around, offsets: Any, stats: Stats) -> Evaluation:
@@ -123,7 +124,7 @@ class GymnaxProblem(NetworkProblem):
             return super()._score_offsets(key, centre, offsets, stats)
 
         def step(offsets: Any, episode: Episode) -> Episode:
-            return centre(lambda x: self._step(self._policy.bind(x, stats), episode), offsets)
+            return centre(lambda x: self._step(self.policy.bind(x, stats), episode), offsets)
 
         return self._score_members(key, step, offsets)
 
@@ -141,13 +142,13 @@ class GymnaxProblem(NetworkProblem):
         if type(self).score_batch is not GymnaxProblem.score_batch:
             return super()._score_repeats(keys, params, stats)
         episode_keys = jax.vmap(lambda key: jax.random.split(key, self.episodes))(keys)
-        weights = jax.vmap(self._policy.bind)(params, stats)
+        weights = jax.vmap(self.policy.bind)(params, stats)
         ended = self._play(self._step, weights, episode_keys.ravel(), is_search=False)
         return ended.data.total_reward.reshape(-1, len(keys), self.episodes).mean(axis=2).T
 
     def _sketch(self, key: Array, params: Params, stats: Stats) -> Any:
         """One step shows all that a whole rollout would, and is far quicker to trace."""
-        episode = self._step(self._policy.bind(params, stats), self._start(key, is_search=True))
+        episode = self._step(self.policy.bind(params, stats), self._start(key, is_search=True))
         return episode, self._behavior(episode)
 
     def _work_per_member(self, key: Array, params: Params, stats: Stats) -> tuple[float, bool]:
@@ -160,7 +161,7 @@ class GymnaxProblem(NetworkProblem):
 
     def _watch(self, key: Array, params: Params, stats: Stats) -> Iterator[tuple[Any, Any]]:
         """Yield the state and the return so far at each step of the first episode of `key`."""
-        weights, step = self._policy.bind(params, stats), jax.jit(self._step)
+        weights, step = self.policy.bind(params, stats), jax.jit(self._step)
         episode = self._start(jax.random.split(key, self.episodes)[0], is_search=False)
         while True:
             yield jax.device_get((episode.data.state, episode.data.total_reward))
@@ -180,19 +181,19 @@ class GymnaxProblem(NetworkProblem):
             jax.random.key_data(key)[-2:],
             observation,
             state,
-            carry=self._policy.initial_carry(),
+            carry=self.policy.initial_carry(),
             total_reward=jnp.zeros((), jnp.float32),
             accumulated=jnp.zeros(1)
             if is_search and isinstance(self.behavior, OverSteps)
             else None,
-            moments=normalizer.empty(self._policy.input_shape) if is_watched else None,
+            moments=normalizer.empty(self.policy.input_shape) if is_watched else None,
         )
         return Episode(jnp.array(True), jnp.int32(0), data)
 
     def _step(self, weights: Any, episode: Episode) -> Episode:
         is_running, steps, data = episode
-        x = self._policy.see(data.observation)
-        carry, action = self._policy.act(weights, data.carry, x)
+        x = self.policy.see(data.observation)
+        carry, action = self.policy.act(weights, data.carry, x)
         key = jax.random.fold_in(as_key(data.key), steps + 1)
         observation, state, reward, has_ended = environment.step(
             self.env, self.env_params, key, data.state, action
@@ -204,7 +205,7 @@ class GymnaxProblem(NetworkProblem):
             accumulated = self.behavior._add(accumulated, steps, state, action)
         moments = None if data.moments is None else normalizer.add(data.moments, x)
         total_reward = data.total_reward + jnp.where(
-            self._policy.head.failed(action), jnp.nan, reward
+            self.policy.head.failed(action), jnp.nan, reward
         )
         stepped = Episode(
             ~has_ended & (steps + 1 < self.max_steps),

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from evojax_lab.accel import lanes
 from evojax_lab.core import devices
-from evojax_lab.problems import lanes
 
 _FIRST_ROUND = 16  # steps; gathering and scattering a tile costs a few
 _LANES = 48  # Wider tiles spread a step's overhead; narrower ones waste less on survivors.
@@ -112,3 +112,8 @@ def _looped(step: Step) -> Callable[[Any, Episode, Array], Episode]:
         )[0]
 
     return advance
+
+
+def rollout(is_running: Callable[[Any], Any], step: Callable[[Any], Any], carry: Any) -> Any:
+    """Return `carry` after `step` has been applied for as long as `is_running(carry)`."""
+    return lax.while_loop(is_running, step, carry)

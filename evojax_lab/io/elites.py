@@ -10,11 +10,8 @@ import numpy as np
 from jax import Array
 
 from evojax_lab.core.genome import Params
-from evojax_lab.core.problem import Stats
-from evojax_lab.core.strategy import Scores
-from evojax_lab.engine import solution, storage
-from evojax_lab.engine.solution import Solution
-from evojax_lab.engine.task import Task
+from evojax_lab.io import solution, storage
+from evojax_lab.io.solution import Solution
 
 _MAX_SLICES = 10**6
 
@@ -37,16 +34,6 @@ class Elites:
     behavior: np.ndarray | None
     _stacked: Solution
     _signs: tuple[int, ...] = (1,)
-
-    @classmethod
-    def _of(cls, task: Task, genomes: Any, scores: Scores, stats: Stats) -> "Elites":
-        genomes, box = jax.device_get((genomes, task.box))
-        # Mirroring compiles for each number of elites, and an archive's are inside already.
-        if box is not None and ((genomes < box[0]) | (genomes > box[1])).any():
-            genomes = task.inside(genomes)
-        stacked = Solution._of(task, genomes, stats)
-        fitness, behavior = jax.device_get(scores)
-        return cls(stacked.params, task.flip(fitness), behavior, stacked, task.signs)
 
     def __len__(self) -> int:
         return len(self.value)

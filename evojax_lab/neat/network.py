@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from evojax_lab.core import checks, random
-from evojax_lab.core.tables import Tables
+from evojax_lab.neat.tables import Tables
 from evojax_lab.networks import fields
 
 _MAX_HIDDEN = 256

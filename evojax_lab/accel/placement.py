@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from evojax_lab.accel.hoist import hoisted
+from evojax_lab.accel.rows import AXIS, num_shares, padded, spread, spread_over
 from evojax_lab.core import checks
 from evojax_lab.core import devices as hardware
-from evojax_lab.core.rows import AXIS, num_shares, padded, spread, spread_over
-from evojax_lab.engine.hoist import hoisted
 
 ONE_AT_A_TIME = 2**62  # As `bytes_per_row`, it makes each row a chunk.
 _LIGHT_WORK = 10**6  # numbers computed in a generation; some hundred microseconds on a core

@@ -15,8 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from evojax_lab.core import checks, normalizer
+from evojax_lab.core import checks
 from evojax_lab.core.genome import Params
+from evojax_lab.policy import normalizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -189,3 +190,9 @@ class Policy:
 
 def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(size for size in shape if size != 1)
+
+
+def policy_of(problem: Any) -> Policy | None:
+    """Return a problem's policy. Users' problems may keep something else under that name."""
+    policy = getattr(problem, "policy", None)
+    return policy if isinstance(policy, Policy) else None

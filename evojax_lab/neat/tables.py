@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from evojax_lab.core.genome import Layout
+from evojax_lab.core.genome import Encoding
 
 _WHOLE = 2**24  # float32 holds every whole number up to here
 
@@ -79,14 +79,12 @@ class Tables(NamedTuple):
         return jax.tree.map(lambda column: column[members], self)
 
 
-def are_in(layout: Layout) -> bool:
-    """Whether params hold the tables of a `NEATNetwork`, anywhere."""
-    own = jax.tree.structure(Tables(*range(7)).as_params())
-
-    def search(tree: Any) -> bool:
-        return tree == own or any(map(search, tree.children()))
-
-    return search(layout.treedef)
+ENCODING = Encoding(
+    "the tables of a NEATNetwork",
+    like=Tables(*range(7)).as_params(),  # type: ignore[arg-type]
+    fix="Use NEAT with NEATNetwork() as the whole network, or another strategy with a network of "
+    "a fixed shape, such as MLP().",
+)
 
 
 def innovation_number(count: Array) -> Array:

@@ -11,14 +11,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from evojax_lab.core import sequences
 from evojax_lab.core.genome import Layout, Params
-from evojax_lab.core.policy import Head, Policy
 from evojax_lab.core.problem import Stats
-from evojax_lab.engine import storage
-from evojax_lab.engine.storage import Path
-from evojax_lab.engine.task import Task
-from evojax_lab.networks import BUILT_IN
+from evojax_lab.io import storage
+from evojax_lab.io.storage import Path
+from evojax_lab.neat.network import NEATNetwork
+from evojax_lab.networks.cnn import CNN
+from evojax_lab.networks.mlp import MLP
+from evojax_lab.networks.polynomial import Polynomial
+from evojax_lab.networks.recurrent import GRU, LSTM, RNN
+from evojax_lab.networks.transformer import Transformer
+from evojax_lab.policy import sequences
+from evojax_lab.policy.policy import Head, Policy
+
+# The networks that a saved solution can rebuild, under the names that files hold.
+BUILT_IN = {
+    kind.__name__: kind for kind in (MLP, Polynomial, RNN, LSTM, GRU, CNN, Transformer, NEATNetwork)
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -33,11 +42,6 @@ class Solution:
     params: Params
     stats: Stats = None
     _policy: Policy | None = None
-
-    @classmethod
-    def _of(cls, task: Task, genome: Any, stats: Stats) -> "Solution":
-        params = task.layout.unflatten(np.asarray(genome))
-        return cls(on_device(params), on_device(stats), task.problem._policy)
 
     @property
     def network(self) -> nn.Module | None:

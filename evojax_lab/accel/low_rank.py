@@ -15,9 +15,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 
+from evojax_lab.accel.replay import bind, replay, rescan, scan_inputs
 from evojax_lab.core.factors import Factors, outer_sum
 from evojax_lab.core.genome import Layout, Params
-from evojax_lab.core.replay import bind, replay, rescan, scan_inputs
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from evojax_lab.core import checks
-from evojax_lab.problems.environment import import_gymnax
+from evojax_lab.problems.envs.environment import import_gymnax
 
 RADIUS, GOAL_RADIUS = 8.0, 5.0
 
@@ -48,7 +48,7 @@ def maze(walls: Any = "hard", *, start: Any = None, goal: Any = None) -> Any:
     """
     # Importing gymnax starts JAX's backend, which importing this package must not.
     import_gymnax()
-    from evojax_lab.problems.maze_robot import Maze, clearance
+    from evojax_lab.problems.envs.maze_robot import Maze, clearance
 
     if isinstance(walls, str):
         walls, *own = _MAZES[checks.one_of("maze", walls, _MAZES)]

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from evojax_lab.core.replay import Values, bind, needed
+from evojax_lab.accel.replay import Values, bind, needed
 
 _PRODUCTS = ("dot_general", "conv_general_dilated")
 

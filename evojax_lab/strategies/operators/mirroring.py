@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from evojax_lab.core import random, rows
+from evojax_lab.accel import rows
+from evojax_lab.core import random
 
 
 def normal(key: Array, shape: tuple[int, int], dtype: Any, scales: Array | None = None) -> Array:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from evojax_lab.core import random
-from evojax_lab.core.tables import Tables
+from evojax_lab.neat.tables import Tables
 
 _STAYS_DISABLED = 0.75
 

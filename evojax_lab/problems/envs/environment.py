@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from evojax_lab.accel.replay import equations, reads
 from evojax_lab.core import checks
-from evojax_lab.core.policy import Head
-from evojax_lab.core.replay import equations, reads
+from evojax_lab.policy.policy import Head
 
 
 def import_gymnax() -> Any:

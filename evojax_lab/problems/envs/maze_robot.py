@@ -10,7 +10,7 @@ from flax import struct
 from gymnax.environments import environment, spaces
 from jax import Array
 
-from evojax_lab.problems.mazes import GOAL_RADIUS, RADIUS
+from evojax_lab.problems.envs.mazes import GOAL_RADIUS, RADIUS
 
 _RAYS = np.radians([-90, -45, 0, 45, 90, 180]).astype(np.float32)
 

@@ -1,0 +1,1 @@
+"""What is stored: solutions, archives, histories and checkpoints."""

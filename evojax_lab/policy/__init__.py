@@ -1,0 +1,1 @@
+"""A network with what surrounds it: observing, normalising and acting."""
