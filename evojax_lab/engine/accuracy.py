@@ -78,5 +78,5 @@ def _is_right(loss: Any, outputs: np.ndarray, y: np.ndarray, shape: tuple[int, .
 
 @functools.partial(jax.jit, static_argnums=0)
 def _predict(policy: Policy, params: Any, stats: Any, x: Array) -> Array:
-    predict = functools.partial(policy.predict, policy.bind(params, stats))
+    predict = functools.partial(policy.predict, params, stats)
     return jax.lax.map(predict, x, batch_size=_BATCH)

@@ -165,12 +165,12 @@ def _on_host(y: Array) -> Any:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _predict(policy: Policy, params: Params, stats: Stats, example: Any) -> Array:
-    return policy.predict(policy.bind(params, stats), example)
+    return policy.predict(params, stats, example)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _step(policy: Policy, params: Params, stats: Stats, carry: Any, x: Any) -> tuple[Any, Array]:
-    return policy.act(policy.bind(params, stats), carry, policy.see(x))
+    return policy.act(params, stats, carry, policy.see(x))
 
 
 def _shaped_like(params: Params, like: Params, path: Path) -> Params:

@@ -46,7 +46,7 @@ class NEATNetwork(nn.Module):
         if self.is_initializing():
             for name, table in self._minimal(len(x)).as_params().items():
                 self.put_variable("params", name, table)
-        wiring = self.variables.get("wiring") or self._prepared(self.variables)["wiring"]
+        wiring = self._wiring(Tables.of_params(self.variables["params"]))
         if len(x) != len(wiring["kernel"]):
             raise ValueError(f"These params are for {len(wiring['kernel'])} inputs, got {len(x)}.")
 
@@ -59,13 +59,13 @@ class NEATNetwork(nn.Module):
         return lax.scan(fire, sums, wiring["hidden"], unroll=16)[0][: self.out_features]
 
     @nn.nowrap
-    def _prepared(self, variables: Any) -> dict[str, Any]:
+    def _wiring(self, tables: Tables) -> dict[str, Any]:
         """Return the weights as matrices, to hidden nodes in order and then to outputs.
 
         The sums move up a place as each hidden node fires, so its row starts at the node after it.
-        A policy makes the matrices once for an episode.
+        They depend on the params alone, so a rollout makes them once for an episode.
         """
-        tables, outputs = Tables.of_params(variables["params"]), fields.filled(self)
+        outputs = fields.filled(self)
         sources = len(tables.node) - outputs - self.max_hidden
         slot, place = jnp.arange(len(tables.node)), tables.position.astype(jnp.int32) - 1
         row = jnp.where(tables.is_hidden, sources + place, slot)
@@ -74,11 +74,8 @@ class NEATNetwork(nn.Module):
         column -= jnp.maximum(row - sources + 1, 0)
         matrix = jnp.zeros((sources + self.max_hidden, self.max_hidden + outputs), jnp.float32)
         matrix = matrix.at[row, column].add(tables.enabled * tables.weight)
-        parts = {"kernel": matrix[: sources - 1], "bias": matrix[sources - 1]}
-        return {
-            "wiring": parts
-            | {"hidden": (tables.is_hidden[len(slot) - self.max_hidden :], matrix[sources:])}
-        }
+        hidden = tables.is_hidden[len(slot) - self.max_hidden :], matrix[sources:]
+        return {"kernel": matrix[: sources - 1], "bias": matrix[sources - 1], "hidden": hidden}
 
     @nn.nowrap
     def _minimal(self, inputs: int) -> Tables:

@@ -136,41 +136,35 @@ class Policy:
             )
         return x.reshape(self.input_shape)
 
-    def bind(self, params: Params, stats: dict[str, Any] | None) -> Any:
-        """Return the weights that `act` needs, so that a rollout prepares them only once."""
-        stats = stats or {}
-        affine = normalizer.affine(stats["observations"]) if "observations" in stats else None
-        variables = {**params, **stats.get("constants", {})}
-        return getattr(self.network, "_prepared", dict)(variables), affine
-
-    def act(self, weights: Any, carry: Any, x: Array) -> tuple[Any, Array]:
+    def act(self, params: Params, stats: Any, carry: Any, x: Array) -> tuple[Any, Array]:
         """Return `(carry, y)` for an `x` from `see`."""
-        variables, affine = weights
-        if affine is not None:
-            x = (x - affine[0]) * affine[1]
+        if "observations" in (stats or {}):
+            shift, scale = normalizer.affine(stats["observations"])
+            x = (x - shift) * scale
         if self.is_recurrent:
-            carry, outputs = self._apply(variables, carry, x)
+            carry, outputs = self._apply(params, stats, carry, x)
         else:
-            outputs = self._apply(variables, x)
+            outputs = self._apply(params, stats, x)
         return carry, self.head(outputs)
 
     def check(self, example: np.ndarray) -> None:
         """Refuse an example whose values, which a compiled program cannot test, are wrong."""
 
-    def predict(self, weights: Any, example: Any) -> Array:
+    def predict(self, params: Params, stats: Any, example: Any) -> Array:
         """Return what a solution answers to one whole example."""
         if self.is_recurrent:
             raise TypeError(
                 "This policy has memory, which a plain call would lose. Start each episode with "
                 "carry = solution.initial_carry(), then call carry, y = solution.step(carry, x)."
             )
-        return self.act(weights, None, self.see(example))[1]
+        return self.act(params, stats, None, self.see(example))[1]
 
-    def outputs(self, weights: Any, example: Array, target: Array) -> Array:
+    def outputs(self, params: Params, stats: Any, example: Array, target: Array) -> Array:
         """Return what a loss compares with the example's `target`."""
-        return self.predict(weights, example)
+        return self.predict(params, stats, example)
 
-    def _apply(self, variables: Any, *inputs: Any, **options: Any) -> Any:
+    def _apply(self, params: Params, stats: Any, *inputs: Any, **options: Any) -> Any:
+        variables = {**params, **(stats or {}).get("constants", {})}
         try:
             return self.network.apply(variables, *inputs, **options)
         except (flax.errors.InvalidRngError, flax.errors.ModifyScopeVariableError) as error:

@@ -9,16 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from evojax_lab.core.genome import Params
 from evojax_lab.policy.policy import Policy, squeezed
 
 
 class LastStep(Policy):
     """A recurrent network that reads a sequence, and then answers. `input_shape` is one step's."""
 
-    def predict(self, weights: Any, example: Any) -> Array:
-        return self._run(weights, example)[-1]
+    def predict(self, params: Params, stats: Any, example: Any) -> Array:
+        return self._run(params, stats, example)[-1]
 
-    def _run(self, weights: Any, example: Any) -> Array:
+    def _run(self, params: Params, stats: Any, example: Any) -> Array:
         xs = jnp.asarray(example)
         if not xs.size or not xs.ndim or squeezed(xs.shape[1:]) != squeezed(self.input_shape):
             raise ValueError(
@@ -27,7 +28,7 @@ class LastStep(Policy):
             )
 
         def step(carry: Any, x: Array) -> tuple[Any, Array]:
-            return self.act(weights, carry, self.see(x))
+            return self.act(params, stats, carry, self.see(x))
 
         # Wider inputs widen the carry, and a loop's types must not change.
         carry = self.initial_carry()
@@ -39,8 +40,8 @@ class LastStep(Policy):
 class EachStep(LastStep):
     """A recurrent network that answers at each step of a sequence. `head` is one step's too."""
 
-    def predict(self, weights: Any, example: Any) -> Array:
-        return self._run(weights, example)
+    def predict(self, params: Params, stats: Any, example: Any) -> Array:
+        return self._run(params, stats, example)
 
 
 class SourceToTarget(Policy):
@@ -80,11 +81,11 @@ class SourceToTarget(Policy):
             )
         return source.ravel().astype(jnp.int32)
 
-    def act(self, weights: Any, carry: Any, x: Array) -> tuple[Any, Array]:
-        return carry, self._apply(weights[0], x, self.head.shape[0], method="generate")
+    def act(self, params: Params, stats: Any, carry: Any, x: Array) -> tuple[Any, Array]:
+        return carry, self._apply(params, stats, x, self.head.shape[0], method="generate")
 
-    def outputs(self, weights: Any, example: Array, target: Array) -> Array:
-        return self.head(self._apply(weights[0], example, target))
+    def outputs(self, params: Params, stats: Any, example: Array, target: Array) -> Array:
+        return self.head(self._apply(params, stats, example, target))
 
     def _arguments(self, x: Array) -> tuple[Any, ...]:
         return x, jnp.zeros(self.head.shape[0], jnp.int32)

@@ -97,8 +97,7 @@ class SupervisedProblem(NetworkProblem):
         if self.stochastic and self.batch_size:
             rows = jax.random.randint(key, (self.batch_size,), 0, len(x))
             x, y = x[rows], y[rows]
-        weights = self.policy.bind(params, stats)
-        outputs = jax.vmap(self.policy.outputs, (None, 0, 0))(weights, x, y)
+        outputs = jax.vmap(self.policy.outputs, (None, None, 0, 0))(params, stats, x, y)
         losses = checks.lookup("loss", self.loss, _LOSSES)(outputs, y)
         if self.pad_token is None:
             return Evaluation(jnp.mean(losses))

@@ -1,5 +1,6 @@
 """The mean return of a policy in a gymnax environment."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -8,11 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from evojax_lab.accel.low_rank import Around
-from evojax_lab.accel.rollout import Episode, Step, play
-from evojax_lab.core import checks, devices
+from evojax_lab.accel.rollout import rollout
+from evojax_lab.core import checks
 from evojax_lab.core.genome import Params
-from evojax_lab.core.node import keep_if
 from evojax_lab.core.problem import Evaluation, Stats
 from evojax_lab.core.random import as_key
 from evojax_lab.policy import normalizer
@@ -23,7 +22,9 @@ from evojax_lab.problems.envs import environment
 from evojax_lab.problems.network import NetworkProblem
 
 
-class _Data(NamedTuple):
+class _Episode(NamedTuple):
+    is_running: Array
+    steps: Array
     key: Array  # as plain integers, which can lie in lanes
     observation: Any
     state: Any
@@ -115,108 +116,72 @@ class GymnaxProblem(NetworkProblem):
         )
         return stats | {"observations": normalizer.pool(groups)}
 
-    def score_batch(self, key: Array, params: Params, stats: Stats) -> Evaluation:
-        weights = jax.vmap(self.policy.bind, (0, None))(params, stats)
-        return self._score_members(key, self._step, weights)
+    def score(self, key: Array, params: Params, stats: Stats) -> Evaluation:
+        def play(key: Array) -> Evaluation:
+            step = functools.partial(self._step, params, stats)
+            ended = rollout(lambda episode: episode.is_running, step, self._start(key))
+            return Evaluation(ended.total_reward, self._behavior(ended), ended.moments)
 
-    def _score_offsets(self, key: Array, centre: Around, offsets: Any, stats: Stats) -> Evaluation:
-        if type(self).score_batch is not GymnaxProblem.score_batch:
-            return super()._score_offsets(key, centre, offsets, stats)
-
-        def step(offsets: Any, episode: Episode) -> Episode:
-            return centre(lambda x: self._step(self.policy.bind(x, stats), episode), offsets)
-
-        return self._score_members(key, step, offsets)
-
-    def _score_members(self, key: Array, step: Step, members: Any) -> Evaluation:
-        ended = self._play(step, members, jax.random.split(key, self.episodes), is_search=True)
-        behavior = jax.vmap(jax.vmap(self._behavior))(ended)
+        value, behavior, observed = jax.vmap(play)(jax.random.split(key, self.episodes))
         return Evaluation(
-            value=ended.data.total_reward.mean(axis=1),
-            behavior=None if behavior is None else behavior.mean(axis=1),
-            observed=jax.vmap(normalizer.pool)(ended.data.moments) if self.normalize_obs else None,
+            value.mean(),
+            None if behavior is None else behavior.mean(axis=0),
+            observed and normalizer.pool(observed),
         )
-
-    def _score_repeats(self, keys: Array, params: Params, stats: Stats) -> Array:
-        """One rollout for all keys, which fills the tiles that a few members alone would not."""
-        if type(self).score_batch is not GymnaxProblem.score_batch:
-            return super()._score_repeats(keys, params, stats)
-        episode_keys = jax.vmap(lambda key: jax.random.split(key, self.episodes))(keys)
-        weights = jax.vmap(self.policy.bind)(params, stats)
-        ended = self._play(self._step, weights, episode_keys.ravel(), is_search=False)
-        return ended.data.total_reward.reshape(-1, len(keys), self.episodes).mean(axis=2).T
-
-    def _sketch(self, key: Array, params: Params, stats: Stats) -> Any:
-        """One step shows all that a whole rollout would, and is far quicker to trace."""
-        episode = self._step(self.policy.bind(params, stats), self._start(key, is_search=True))
-        return episode, self._behavior(episode)
-
-    def _work_per_member(self, key: Array, params: Params, stats: Stats) -> tuple[float, bool]:
-        return float("inf"), False  # Episodes are loops, and are always played side by side.
-
-    def _bytes_per_member(self, score: Callable[[Any], Any], member: Any) -> int:
-        episode = jax.eval_shape(lambda: self._start(jax.random.key(0), is_search=True))
-        own, played = devices.size_in_bytes(member), devices.size_in_bytes(episode)
-        return 2 * own + 3 * self.episodes * played
 
     def _watch(self, key: Array, params: Params, stats: Stats) -> Iterator[tuple[Any, Any]]:
         """Yield the state and the return so far at each step of the first episode of `key`."""
-        weights, step = self.policy.bind(params, stats), jax.jit(self._step)
-        episode = self._start(jax.random.split(key, self.episodes)[0], is_search=False)
+        step = jax.jit(functools.partial(self._step, params, stats))
+        episode = self._start(jax.random.split(key, self.episodes)[0])
         while True:
-            yield jax.device_get((episode.data.state, episode.data.total_reward))
+            yield jax.device_get((episode.state, episode.total_reward))
             if not episode.is_running:
                 return
-            episode = step(weights, episode)
+            episode = step(episode)
 
-    def _play(self, step: Step, members: Any, keys: Array, is_search: bool) -> Episode:
-        starts = jax.vmap(lambda key: self._start(key, is_search))(keys)
-        return play(step, members, starts)
-
-    def _start(self, key: Array, is_search: bool) -> Episode:
+    def _start(self, key: Array) -> _Episode:
         """Step `t` of an episode uses `fold_in(key, t)`, and the reset is step 0."""
         observation, state = self.env.reset(jax.random.fold_in(key, 0), self.env_params)
-        is_watched = is_search and self.normalize_obs
-        data = _Data(
+        return _Episode(
+            jnp.array(True),
+            jnp.int32(0),
             jax.random.key_data(key)[-2:],
             observation,
             state,
             carry=self.policy.initial_carry(),
             total_reward=jnp.zeros((), jnp.float32),
-            accumulated=jnp.zeros(1)
-            if is_search and isinstance(self.behavior, OverSteps)
-            else None,
-            moments=normalizer.empty(self.policy.input_shape) if is_watched else None,
+            accumulated=jnp.zeros(1) if isinstance(self.behavior, OverSteps) else None,
+            moments=normalizer.empty(self.policy.input_shape) if self.normalize_obs else None,
         )
-        return Episode(jnp.array(True), jnp.int32(0), data)
 
-    def _step(self, weights: Any, episode: Episode) -> Episode:
-        is_running, steps, data = episode
-        x = self.policy.see(data.observation)
-        carry, action = self.policy.act(weights, data.carry, x)
-        key = jax.random.fold_in(as_key(data.key), steps + 1)
+    def _step(self, params: Params, stats: Stats, episode: _Episode) -> _Episode:
+        x, steps = self.policy.see(episode.observation), episode.steps
+        carry, action = self.policy.act(params, stats, episode.carry, x)
+        key = jax.random.fold_in(as_key(episode.key), steps + 1)
         observation, state, reward, has_ended = environment.step(
-            self.env, self.env_params, key, data.state, action
+            self.env, self.env_params, key, episode.state, action
         )
-        environment.require_steady("observation", data.observation, observation)
-        environment.require_steady("state", data.state, state)
-        accumulated = data.accumulated
+        environment.require_steady("observation", episode.observation, observation)
+        environment.require_steady("state", episode.state, state)
+        accumulated = episode.accumulated
         if accumulated is not None and isinstance(self.behavior, OverSteps):
             accumulated = self.behavior._add(accumulated, steps, state, action)
-        moments = None if data.moments is None else normalizer.add(data.moments, x)
-        total_reward = data.total_reward + jnp.where(
-            self.policy.head.failed(action), jnp.nan, reward
-        )
-        stepped = Episode(
+        reward = jnp.where(self.policy.head.failed(action), jnp.nan, reward)
+        return _Episode(
             ~has_ended & (steps + 1 < self.max_steps),
             steps + 1,
-            _Data(data.key, observation, state, carry, total_reward, accumulated, moments),
+            episode.key,
+            observation,
+            state,
+            carry,
+            episode.total_reward + reward,
+            accumulated,
+            episode.moments and normalizer.add(episode.moments, x),
         )
-        return keep_if(is_running, stepped, episode)
 
-    def _behavior(self, ended: Episode) -> Array | None:
+    def _behavior(self, ended: _Episode) -> Array | None:
         if isinstance(self.behavior, OverSteps):
-            return self.behavior._finish(ended.data.accumulated, ended.steps)
+            return self.behavior._finish(ended.accumulated, ended.steps)
         if callable(self.behavior):
-            return as_vector(self.behavior(ended.data.state))
-        return None if self.behavior is None else as_vector(ended.data.observation)
+            return as_vector(self.behavior(ended.state))
+        return None if self.behavior is None else as_vector(ended.observation)
