@@ -69,32 +69,48 @@ class Space:
     def dim(self) -> int:
         return self.x0.shape[-1]
 
+    @property
+    def scale(self) -> Array:
+        """Half of each axis's range `[dim]`, and 1 where there is none.
+
+        Bounds of 1e30 around a start of 0, or 1e14 times any other start, stand for "no limit".
+        """
+        lower, upper, has_range = self._ranges()
+        return jnp.where(has_range, upper / 2 - lower / 2, 1)
+
     def sample(self, key: Array, sigma: Any = 1.0) -> Array:
         """Draw a starting genome `[dim]`.
 
         It comes from the `sample` argument if there was one. Otherwise it is uniform on the axes
-        that have two bounds, and `x0` plus noise of scale `sigma` on the others.
+        that have a range, and `x0` plus noise of scale `sigma` on the others.
         """
         if self._sample is not None:
             return self._sample(key)
         noise = random.normal(key, self.x0.shape, self.x0.dtype)
-        if self.lower is None or self.upper is None:
+        if self.lower is None:
             return self.x0 + sigma * noise
-        width = self.upper - self.lower
-        inside = self.lower + width * jax.scipy.special.ndtr(noise)
-        genome = jnp.where(jnp.isfinite(width), inside, self.x0 + sigma * noise)
-        return bounds.mirror(genome, self.lower, self.upper)
+        lower, upper, has_range = self._ranges()
+        inside = lower + (upper - lower) * jax.scipy.special.ndtr(noise)
+        return bounds.mirror(jnp.where(has_range, inside, self.x0 + sigma * noise), lower, upper)
 
-    def _finite_box(self) -> tuple[Array, Array]:
-        """Return the bounds `[dim]`, with a distant wall on each open side.
+    def finite_bounds(self, sigma: Any = 1.0) -> tuple[Array, Array]:
+        """Return the bounds `[dim]`, with a wall far beyond `x0` and `sigma` on each open side.
 
         On flat ground, a search that steps by its members' differences spreads without end.
         """
-        far = jnp.full_like(self.x0, jnp.finfo(self.x0.dtype).max ** 0.5 / 1024)
-        far = jnp.maximum(far, 4 * jnp.abs(self.x0))
-        if self.lower is None or self.upper is None:
-            return -far, far
-        return jnp.maximum(self.lower, -far), jnp.minimum(self.upper, far)
+        lower, upper, has_range = self._ranges()
+        size, largest = jnp.abs(self.x0), float(jnp.finfo(self.x0.dtype).max)
+        far = jnp.clip(2.0**20 * jnp.maximum(size, sigma), largest**0.5 / 1024, largest / 16)
+        far = jnp.where(has_range, jnp.inf, jnp.maximum(far, size)).astype(size.dtype)
+        return jnp.maximum(lower, -far), jnp.minimum(upper, far)
+
+    def _ranges(self) -> tuple[Array, Array, Array]:
+        """Return the bounds, and on which axes they tell how large the parameter is."""
+        lower = self._vector(-math.inf) if self.lower is None else self.lower
+        upper = self._vector(math.inf) if self.upper is None else self.upper
+        no_limit = jnp.where(self.x0 == 0, 0.999e30, 1e14 * jnp.maximum(jnp.abs(self.x0), 1))
+        is_near = jnp.maximum(-lower, upper) < no_limit
+        return lower, upper, is_near & (lower < upper) & jnp.isfinite(upper - lower)
 
     def _vector(self, x: Any) -> Array:
         return jnp.broadcast_to(jnp.asarray(x, self.x0.dtype), self.x0.shape)

@@ -8,6 +8,7 @@ from jax import Array
 
 from evojax_lab.accel import rows
 from evojax_lab.core import checks, random
+from evojax_lab.core.node import Default
 from evojax_lab.core.space import Space
 from evojax_lab.strategies.es import ES
 from evojax_lab.strategies.operators.sigma import Limits
@@ -26,7 +27,7 @@ class AdaptiveES(ES):
     """Draws `mean + sigma * y`, where `y` is standard normal noise `z` in the model's shape."""
 
     pop_size: int | None = None
-    sigma: float | Array = 0.5
+    sigma: float | Array = Default(0.5)
 
     def __post_init__(self) -> None:
         if self.pop_size is not None:
@@ -35,7 +36,7 @@ class AdaptiveES(ES):
 
     def init(self, key: Array, space: Space) -> AdaptiveState:
         key, model_key = jax.random.split(key)
-        sigma, limits = Limits.around(self.sigma, space)
+        sigma, limits = Limits.of(self, space)
         return AdaptiveState(key, key, space.x0, sigma, limits, self._model(model_key, space.x0))
 
     def ask(self, state: AdaptiveState) -> tuple[Array, AdaptiveState]:

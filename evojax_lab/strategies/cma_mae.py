@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from evojax_lab.core import checks
-from evojax_lab.core.node import keep_if
+from evojax_lab.core.node import Default, keep_if
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores
 from evojax_lab.strategies import cma_es
 from evojax_lab.strategies.adaptive import AdaptiveState
 from evojax_lab.strategies.cma import CMA
+from evojax_lab.strategies.operators.sigma import Limits
 from evojax_lab.strategies.quality_diversity import QDState, QualityDiversity, low_end
 from evojax_lab.strategies.sep_cma_es import SepCMAES
 
@@ -48,7 +49,7 @@ class CMAMAE(QualityDiversity):
     """
 
     pop_size: int = 144
-    sigma: float | Array = 0.5
+    sigma: float | Array = Default(0.5)
     num_emitters: int | None = None
     learning_rate: float = 0.01
     separable: bool = False
@@ -73,6 +74,8 @@ class CMAMAE(QualityDiversity):
         state = self._start(key, space)
         one = Space(space.x0, lower=space.lower, upper=space.upper)
         fresh = self._emitter().init(key, one)
+        sigma, limits = Limits.of(self, space)
+        fresh = fresh._replace(sigma=sigma, limits=limits)
         emitters = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), fresh)
         samples = state.starts[0].reshape(count, -1, space.dim)
         search = Search(emitters, fresh, samples, jnp.ones(count, bool), state.cells.fitness)

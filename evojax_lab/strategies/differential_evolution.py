@@ -8,6 +8,7 @@ from jax import Array
 
 from evojax_lab.core import bounds, checks, random
 from evojax_lab.core.algebra import dot
+from evojax_lab.core.node import Default
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, Strategy, no_score
 from evojax_lab.strategies.operators import sigma as step_size
@@ -44,7 +45,7 @@ class DifferentialEvolution(Strategy):
     base: str = "random"
     differential_weight: float = 0.6
     crossover_probability: float = 0.9
-    sigma: float | Array = 1.0
+    sigma: float | Array = Default(1.0)
     initializer: str = "problem"
 
     def __post_init__(self) -> None:
@@ -63,12 +64,12 @@ class DifferentialEvolution(Strategy):
 
     def init(self, key: Array, space: Space) -> DEState:
         key, start_key = jax.random.split(key)
-        sigma = step_size.initial(self.sigma, space)
+        sigma = step_size.first(self, space)
         members = first_population(
             start_key, space, pop_size=self.pop_size, initializer=self.initializer, sigma=sigma
         )
-        box, unscored = space._finite_box(), jnp.full(self.pop_size, no_score())
-        _, limits = step_size.Limits.around(sigma, space)
+        box, unscored = space.finite_bounds(sigma), jnp.full(self.pop_size, no_score())
+        _, limits = step_size.Limits.of(self, space)
         return DEState(key, bounds.mirror(members, *box), unscored, jnp.array(True), box, limits)
 
     def ask(self, state: DEState) -> tuple[Array, DEState]:

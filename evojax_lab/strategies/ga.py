@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from evojax_lab.core import checks, random
+from evojax_lab.core.node import Default
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, Strategy
 from evojax_lab.strategies import operators
@@ -24,6 +25,7 @@ class GAState(NamedTuple):
     best: Array  # [dim], the fittest member of the last generation
     sigma: Array
     is_first: Array
+    scale: Array  # the unit of sigma
 
 
 class GA(Strategy):
@@ -54,7 +56,7 @@ class GA(Strategy):
     crossover: str | Callable[..., Array] | None = "uniform"
     mutation: str | Callable[..., Array] = "gaussian"
     mutation_probability: float = 1.0
-    sigma: float | Array = 0.1
+    sigma: float | Array = Default(0.1)
     sigma_decay: float = 1.0
     sigma_min: float = 0.0
     num_elites: int = 1
@@ -79,17 +81,20 @@ class GA(Strategy):
 
     def init(self, key: Array, space: Space) -> GAState:
         key, start_key = jax.random.split(key)
-        sigma = step_size.initial(self.sigma, space)
+        sigma, scale = step_size.initial(self.sigma, space), step_size.scale(self, space)
         members = first_population(
             start_key, space, pop_size=self.pop_size, initializer=self.initializer, sigma=sigma
         )
-        return GAState(key, members, members[0], sigma, is_first=jnp.array(True))
+        return GAState(key, members, members[0], sigma, jnp.array(True), scale)
 
     def ask(self, state: GAState) -> tuple[Array, GAState]:
         *_, mutate = self._operators()
         key, mutation_key = jax.random.split(state.key)
         mutants = mutate(
-            mutation_key, state.members, sigma=state.sigma, probability=self.mutation_probability
+            mutation_key,
+            state.members,
+            sigma=state.sigma * state.scale,
+            probability=self.mutation_probability,
         )
         is_spared = state.is_first | (jnp.arange(self.pop_size) < self.num_elites)
         population = jnp.where(is_spared[:, None], state.members, mutants)
@@ -111,14 +116,14 @@ class GA(Strategy):
         mothers, fathers = gather(population, couples)
         members = jnp.where(is_kept[:, None], mothers, cross(crossover_key, mothers, fathers))
 
-        sigma = step_size.decayed(self, state.sigma)
-        return GAState(key, members, population[elites[0]], sigma, state.is_first)
+        sigma = step_size.decayed(self, state.sigma, state.scale)
+        return state._replace(key=key, members=members, best=population[elites[0]], sigma=sigma)
 
     def recommend(self, state: GAState) -> Array:
         return state.best
 
     def metrics(self, state: GAState) -> dict[str, Array]:
-        return {"sigma": state.sigma.mean()}
+        return {"sigma": step_size.average(state.sigma, state.scale)}
 
     def _operators(self) -> list[Callable[..., Array]]:
         selections: dict[str, Callable[..., Array]] = {

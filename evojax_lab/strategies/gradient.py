@@ -69,7 +69,7 @@ class GradientES(ScheduledES):
         )
         return state._replace(
             mean=state.mean + updates,
-            sigma=step_size.decayed(self, state.sigma),
+            sigma=step_size.decayed(self, state.sigma, jnp.ones(())),
             optimizer_state=optimizer_state,
         )
 

@@ -46,7 +46,7 @@ class MAPElites(QualityDiversity):
 
     def ask(self, state: QDState) -> tuple[Array, QDState]:
         key, mating_key, crossover_key, noise_key = jax.random.split(state.key, 4)
-        cross, sigma = self._crossover(), state.search
+        cross, sigma = self._crossover(), state.search * state.scale
         is_alone = cross is operators.no_crossover
         couples = self._draw(mating_key, state, (1 if is_alone else 2, self.pop_size))
         parents = gather(state.cells.genome, couples)
@@ -58,7 +58,7 @@ class MAPElites(QualityDiversity):
         return self._archived(state, population, scores)[0]
 
     def metrics(self, state: QDState) -> dict[str, Array]:
-        return super().metrics(state) | {"sigma": state.search.mean()}
+        return super().metrics(state) | {"sigma": step_size.average(state.search, state.scale)}
 
     def _crossover(self) -> Callable[..., Array]:
         crossovers = CROSSOVERS | {"line": partial(operators.line, sigma=self.crossover_sigma)}

@@ -80,7 +80,7 @@ class NSGA2(Strategy):
             start_key, space, pop_size=self.pop_size, initializer=self.initializer, sigma=sigma
         )
         unscored = jnp.full((self.pop_size, space.num_objectives), no_score())
-        box = space._finite_box()
+        box = space.finite_bounds(sigma)
         return NSGA2State(key, members, unscored, jnp.int32(0), sigma, box, jnp.array(True))
 
     def ask(self, state: NSGA2State) -> tuple[Array, NSGA2State]:

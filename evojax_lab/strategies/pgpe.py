@@ -55,7 +55,7 @@ class PGPE(GradientES):
         )
 
     def init(self, key: Array, space: Space) -> PGPEState:
-        sigma, limits = step_size.Limits.around(self.sigma, space)
+        sigma, limits = step_size.Limits.of(self, space)
         return PGPEState(key, space.x0, sigma, self._optimizer().init(space.x0), limits)
 
     def tell(self, state: PGPEState, population: Array, scores: Scores) -> PGPEState:

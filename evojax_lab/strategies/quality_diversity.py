@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from evojax_lab.core import bounds, checks, random
+from evojax_lab.core.node import Default
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import (
     Scores,
@@ -44,6 +45,7 @@ class QDState(NamedTuple):
     box: tuple[Array, Array]  # of the genomes
     min_fitness: Array
     out_of_range: Array  # members of the last generation
+    scale: Array  # the unit of sigma
     search: Any  # what the subclass adds
 
 
@@ -52,7 +54,7 @@ class QualityDiversity(Strategy):
 
     pop_size: int = 128
     archive: Archive | None = None
-    sigma: float | Array = 0.1
+    sigma: float | Array = Default(0.1)
     min_fitness: float | None = None
     initializer: str = "problem"
 
@@ -126,11 +128,12 @@ class QualityDiversity(Strategy):
             space,
             pop_size=rounds * self.pop_size,
             initializer=self.initializer,
-            sigma=step_size.initial(self.sigma, space),
+            sigma=step_size.first(self, space),
         ).reshape(rounds, self.pop_size, space.dim)
         floor = jnp.asarray(0 if self.min_fitness is None else self.min_fitness, dtype)
         zero = jnp.int32(0)
-        return QDState(key, cells, starts, zero, space._finite_box(), floor, zero, search=None)
+        box, scale = space.finite_bounds(self.sigma), step_size.scale(self, space)
+        return QDState(key, cells, starts, zero, box, floor, zero, scale, search=None)
 
     def _next(self, state: QDState, children: Array) -> tuple[Array, QDState]:
         """Return the `children`, or else starting members while there are any left."""

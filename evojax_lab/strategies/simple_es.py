@@ -34,4 +34,4 @@ class SimpleES(ScheduledES):
 
     def tell(self, state: SimpleESState, population: Array, scores: Scores) -> SimpleESState:
         best = rows.take(population, jnp.argmax(scores.fitness))
-        return SimpleESState(state.key, best, step_size.decayed(self, state.sigma))
+        return SimpleESState(state.key, best, step_size.decayed(self, state.sigma, jnp.ones(())))

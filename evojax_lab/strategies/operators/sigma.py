@@ -29,9 +29,29 @@ def initial(sigma: Any, space: Space) -> Array:
     return sigma
 
 
-def decayed(strategy: Any, sigma: Array) -> Array:
+def scale(strategy: Any, space: Space) -> Array:
+    """Return the unit of `strategy.sigma`: 1 if that was given, and else `space.scale`."""
+    one = jnp.ones((), space.x0.dtype)
+    return (
+        one if space.lower is None else jnp.where(strategy._is_default("sigma"), space.scale, one)
+    )
+
+
+def first(strategy: Any, space: Space) -> Array:
+    """Return the first sigma, a scalar or `[dim]`. By default it follows each axis's range."""
+    return initial(strategy.sigma, space) * scale(strategy, space)
+
+
+def average(sigma: Array, scale: Array) -> Array:
+    """Return the mean over the parameters of a `sigma` that is in units of `scale`."""
+    return sigma.mean() * jnp.where(jnp.all(scale == 1), 1, scale.mean())
+
+
+def decayed(strategy: Any, sigma: Array, scale: Array) -> Array:
     """Return the next sigma. Without `sigma_min` it ends at the first sigma's rounding error."""
-    floor = jnp.maximum(strategy.sigma_min, strategy.sigma * jnp.finfo(sigma.dtype).eps)
+    floor = jnp.maximum(
+        strategy.sigma_min / scale.max(), strategy.sigma * jnp.finfo(sigma.dtype).eps
+    )
     return jnp.maximum(sigma * strategy.sigma_decay, jnp.minimum(floor, sigma))
 
 
@@ -42,16 +62,18 @@ class Limits(NamedTuple):
     cap: Array
 
     @classmethod
-    def around(cls, sigma: Any, space: Space) -> tuple[Array, "Limits"]:
+    def of(cls, strategy: Any, space: Space) -> tuple[Array, "Limits"]:
         """Return the first sigma `[dim]`, and its limits."""
-        sigma, info = initial(sigma, space), jnp.finfo(space.x0.dtype)
-        widest = jnp.asarray(info.max**0.5)
+        sigma, info = first(strategy, space), jnp.finfo(space.x0.dtype)
+        widest = jnp.asarray(info.max * info.eps)  # It leaves room for a long run down a slope.
         if space.lower is not None and space.upper is not None:
             # Wider noise, mirrored back into the box, would say nothing about the mean.
             widest = jnp.minimum(widest, (space.upper - space.lower) / 3)
         sigma = jnp.clip(sigma, info.tiny, jnp.maximum(widest, info.tiny))
+        # Generous bounds must not keep the search from a small optimum.
+        least = jnp.minimum(sigma, initial(strategy.sigma, space))
         limits = cls(
-            floor=jnp.maximum(sigma * info.eps**2, info.tiny),
+            floor=jnp.maximum(least * info.eps**2, info.tiny),
             cap=jnp.minimum(sigma / info.eps, widest),
         )
         return jnp.broadcast_to(sigma, space.x0.shape), limits
