@@ -56,15 +56,18 @@ def map_lanes(fn: Callable[..., Any]) -> Callable[..., Any]:
     return mapped
 
 
-def suits_lanes(jaxpr: core.Jaxpr) -> bool:
-    """Whether a program is small enough to gain from lanes, and can run `in_one_kernel`."""
-
-    def suits(eqn: core.JaxprEqn) -> bool:
+def obstacle(jaxpr: core.Jaxpr) -> str | None:
+    """Say what makes a program too large to gain from lanes, or keeps it out of one kernel."""
+    for eqn in equations(jaxpr):
         name = eqn.primitive.name
-        known = name in _ELEMENTWISE or name in _FUSIBLE or name in CALLS or name in _RULES
-        return known and _can_unroll(eqn) and not eqn.effects
-
-    return all(map(suits, equations(jaxpr)))
+        if not (name in _ELEMENTWISE or name in _FUSIBLE or name in CALLS or name in _RULES):
+            return f"the step uses `{name}`, which has no place in one kernel"
+        if not _can_unroll(eqn):
+            shapes = " and ".join(atom.aval.str_short() for atom in eqn.invars)
+            limit = "a vector times a matrix, with" if name == "dot_general" else "reductions of"
+            limit += f" {_MAX_UNROLL} terms at most"
+            return f"the step has a `{name}` of {shapes} (lanes take {limit})"
+    return None
 
 
 def in_one_kernel(fn: Callable[..., Any], *args: Any) -> Any:

@@ -1,25 +1,84 @@
-"""Keeps a CPU from factorising a stack of matrices in one call, which can deadlock."""
+"""Keeps a CPU from factorising a stack of matrices in one call, which can deadlock.
+
+jaxlib 0.10 hands a batch of LAPACK calls to XLA's threads, and waits on one of them. When every
+thread does so at once, as with a device for each core, they wait for ever.
+"""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from jax import lax
+import jax
+from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 from jax.extend import core
+from jax.interpreters import partial_eval as pe
 
-_LAPACK = {
-    *("cholesky", "lu", "qr", "geqrf", "svd", "eig", "eigh", "schur", "hessenberg", "tridiagonal"),
-    *("householder_product", "triangular_solve", "tridiagonal_solve"),
-}
+from evojax_lab.accel.replay import bind, equations
+
+_LAPACK = frozenset(
+    """cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd
+    triangular_solve tridiagonal tridiagonal_solve""".split()  # noqa: SIM905
+)
+
+
+def one_matrix_at_a_time(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `fn`, with a loop on a CPU in place of each LAPACK call on a stack of matrices.
+
+    That holds at any depth, and under any `vmap` around the result. `fn` is traced once in each
+    call and must return arrays. What they do not need is dropped, inside rollouts too.
+    """
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        closed, shapes = jax.make_jaxpr(lambda: fn(*args, **kwargs), return_shape=True)()
+        jaxpr = closed.jaxpr
+        opened = jaxpr.replace(
+            constvars=[], invars=jaxpr.constvars, debug_info=jaxpr.debug_info.with_unknown_names()
+        )
+        jaxpr, _ = pe.dce_jaxpr(opened, [True] * len(jaxpr.outvars), instantiate=True)
+        outputs = core.jaxpr_as_fun(core.ClosedJaxpr(_rewritten(jaxpr), ()))(*closed.consts)
+        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+    return guarded
 
 
 def unbatched_on_cpu(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """Return `fn`, which under `vmap` on a CPU takes one matrix at a time.
-
-    jaxlib 0.10 hands a batch of LAPACK calls to XLA's threads, and waits on one of them. When every
-    thread does so at once, as with a device for each core, they wait for ever.
-    """
+    """Return `fn`, which under `vmap` on a CPU runs as a loop."""
     return lambda *args: lax.platform_dependent(*args, cpu=sequential_vmap(fn), default=fn)
+
+
+def _rewritten(x: Any) -> Any:
+    """Rewrite a jaxpr, or those in an equation's parameter. No type changes, so no caller does."""
+    if isinstance(x, tuple):  # the branches of a `cond`, or the parts of a linear solve
+        return getattr(x, "_make", tuple)(map(_rewritten, x)) if any(map(_has_lapack, x)) else x
+    if not _has_lapack(x):
+        return x
+    jaxpr = getattr(x, "jaxpr", x)
+    jaxpr = jaxpr.replace(eqns=[_rewritten_equation(eqn) for eqn in jaxpr.eqns])
+    return core.ClosedJaxpr(jaxpr, x.consts) if hasattr(x, "consts") else jaxpr
+
+
+def _has_lapack(x: Any) -> bool:
+    is_jaxpr = isinstance(x, core.Jaxpr | core.ClosedJaxpr)
+    return is_jaxpr and any(e.primitive.name in _LAPACK for e in equations(getattr(x, "jaxpr", x)))
+
+
+def _rewritten_equation(eqn: core.JaxprEqn) -> core.JaxprEqn:
+    if eqn.params.get("name") == "_each_matrix":  # It has been rewritten before.
+        return eqn
+    if eqn.primitive.name not in _LAPACK:
+        return eqn.replace(params={name: _rewritten(x) for name, x in eqn.params.items()})
+
+    def _each_matrix(*arrays: Array) -> list[Array]:
+        # Single matrices get this too, for the sake of a later `vmap`.
+        fn = unbatched_on_cpu(partial(bind, eqn))
+        for _ in range(max(x.ndim for x in arrays) - 2):
+            fn = jax.vmap(fn)
+        return fn(*arrays)
+
+    with eqn.ctx.manager:
+        (call,) = jax.make_jaxpr(jax.jit(_each_matrix))(*(atom.aval for atom in eqn.invars)).eqns
+    return call.replace(invars=eqn.invars, outvars=eqn.outvars)
 
 
 def is_lapack_batch(eqn: core.JaxprEqn) -> bool:

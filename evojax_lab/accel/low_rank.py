@@ -15,36 +15,38 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 
+from evojax_lab.accel import plain
 from evojax_lab.accel.replay import bind, replay, rescan, scan_inputs
+from evojax_lab.accel.rollout import roll_again
 from evojax_lab.core.factors import Factors, outer_sum
 from evojax_lab.core.genome import Layout, Params
 
 
 @dataclasses.dataclass(frozen=True)
 class _Sum:
-    centre: Array
+    center: Array
     offset: Factors
 
 
-class Around:
-    """Calls functions on the params of the genome `mean`, plus an offset for each leaf."""
+def call_factored(
+    fn: Callable[[Params], Any], mean: Array, layout: Layout, offsets: Sequence[Array | Factors]
+) -> Any:
+    """Return `fn(params)` for one member: the genome `mean`, plus an offset for each leaf."""
+    # Leaves get their own dtypes only once the offset is in, as those of a whole genome do.
+    wide = dataclasses.replace(layout, dtypes=(layout.dtype,) * len(layout.dtypes))
+    centers = jax.tree.leaves(wide.unflatten(mean))
 
-    def __init__(self, mean: Array, layout: Layout) -> None:
-        # Leaves get their own dtypes only once the offset is in, as those of a whole genome do.
-        wide = dataclasses.replace(layout, dtypes=(layout.dtype,) * len(layout.dtypes))
-        self._leaves, self._layout = jax.tree.leaves(wide.unflatten(mean)), layout
+    def on_leaves(*leaves: Array) -> Any:
+        return fn(jax.tree.unflatten(layout.treedef, map(jnp.astype, leaves, layout.dtypes)))
 
-    def __call__(self, fn: Callable[[Params], Any], offsets: Sequence[Array | Factors]) -> Any:
-        def on_leaves(*leaves: Array) -> Any:
-            cast = map(jnp.astype, leaves, self._layout.dtypes)
-            return fn(jax.tree.unflatten(self._layout.treedef, cast))
-
-        sums = [
-            _Sum(leaf, offset) if isinstance(offset, Factors) else leaf + offset
-            for leaf, offset in zip(self._leaves, offsets, strict=True)
-        ]
-        closed, shapes = jax.make_jaxpr(on_leaves, return_shape=True)(*self._leaves)
-        return jax.tree.unflatten(jax.tree.structure(shapes), _run(closed, sums))
+    sums = [
+        _Sum(center, offset) if isinstance(offset, Factors) else center + offset
+        for center, offset in zip(centers, offsets, strict=True)
+    ]
+    if plain.is_on():
+        return on_leaves(*map(_built, sums))
+    closed, shapes = jax.make_jaxpr(on_leaves, return_shape=True)(*centers)
+    return jax.tree.unflatten(jax.tree.structure(shapes), _run(closed, sums))
 
 
 def _run(closed: core.ClosedJaxpr, args: Sequence[Any]) -> list[Array]:
@@ -52,7 +54,7 @@ def _run(closed: core.ClosedJaxpr, args: Sequence[Any]) -> list[Array]:
 
 
 def _built(x: Any) -> Array:
-    return x.centre + x.offset.product() if isinstance(x, _Sum) else x
+    return x.center + x.offset.product() if isinstance(x, _Sum) else x
 
 
 def _apply(eqn: core.JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
@@ -72,7 +74,7 @@ def _dot(eqn: core.JaxprEqn, lhs: Any, rhs: Any) -> list[Array] | None:
         return None
     if _is_narrow(x, near, far):
         return None
-    (shared,) = bind(eqn, *((x, matrix.centre) if is_right else (matrix.centre, x)))
+    (shared,) = bind(eqn, *((x, matrix.center) if is_right else (matrix.center, x)))
     # In this order, the members' axis comes out first, and nothing has to be transposed.
     thin = jnp.tensordot(near, x, (axes, x_axes), precision=eqn.params["precision"])
     thin = jnp.moveaxis(thin, 0, -1)
@@ -96,22 +98,22 @@ def _take_rows(eqn: core.JaxprEqn, table: _Sum, indices: Array) -> list[Array] |
         offset_dims=(indices.ndim - 1,), collapsed_slice_dims=(0,), start_index_map=(0,)
     ):
         return None
-    (shared,) = bind(eqn, table.centre, indices)
+    (shared,) = bind(eqn, table.center, indices)
     (thin,) = bind(eqn, left, indices, slice_sizes=(1, left.shape[1]), fill_value=0)
     return [shared + outer_sum(thin, right)]
 
 
 def _transpose(eqn: core.JaxprEqn, x: _Sum) -> list[_Sum] | None:
     is_swap = tuple(eqn.params["permutation"]) == (1, 0)
-    return [_Sum(x.centre.T, Factors(*x.offset[::-1]))] if is_swap else None
+    return [_Sum(x.center.T, Factors(*x.offset[::-1]))] if is_swap else None
 
 
 def _convert(eqn: core.JaxprEqn, x: _Sum) -> list[_Sum] | None:
     """A narrower float would round the parts otherwise than their sum."""
     dtype = eqn.params["new_dtype"]
-    if dtype not in (x.centre.dtype, jnp.float64):
+    if dtype not in (x.center.dtype, jnp.float64):
         return None
-    return [_Sum(x.centre.astype(dtype), Factors(*(side.astype(dtype) for side in x.offset)))]
+    return [_Sum(x.center.astype(dtype), Factors(*(side.astype(dtype) for side in x.offset)))]
 
 
 def _scan(eqn: core.JaxprEqn, *inputs: Any) -> list[Array]:
@@ -121,10 +123,20 @@ def _scan(eqn: core.JaxprEqn, *inputs: Any) -> list[Array]:
     return rescan(eqn, lambda body, args: _run(body, [*consts, *args]), carry, xs)
 
 
+def _rollout(eqn: core.JaxprEqn, *inputs: Any) -> list[Array]:
+    """Pass on to the step those of its constants that all the episodes of a member share."""
+    count = len(eqn.params["step"].out_avals)
+    operands = [
+        _built(x) if i < count or eqn.params["axes"][i] else x for i, x in enumerate(inputs)
+    ]
+    return roll_again(eqn, _run, operands)
+
+
 _RULES: dict[str, Callable[..., Any]] = {
     "dot_general": _dot,
     "gather": _take_rows,
     "transpose": _transpose,
     "convert_element_type": _convert,
     "scan": _scan,
+    "rollout": _rollout,
 }

@@ -1,6 +1,8 @@
 """Running a traced function again, with rules of our own for some of its values."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
+from itertools import compress
 from typing import Any
 
 from jax import lax
@@ -90,6 +92,65 @@ def needed(jaxpr: core.Jaxpr) -> list[core.JaxprEqn]:
             live.update(id(atom) for atom in eqn.invars)
             kept.append(eqn)
     return kept[::-1]
+
+
+def without_fixed_work(
+    closed: core.ClosedJaxpr, args: Sequence[Any], outputs: Sequence[bool]
+) -> tuple[core.ClosedJaxpr, list[Any]]:
+    """Do now the work that needs only constants and the `args` that are not None.
+
+    Return the rest, which computes the chosen `outputs` from the other arguments and then from
+    some values, and those values. The equations are only rearranged: nothing is traced again.
+    """
+    given = {var: x for var, x in zip(closed.jaxpr.invars, args, strict=True) if x is not None}
+    free = [var for var in closed.jaxpr.invars if var not in given]
+    varying, eqns, inside = set(free), [], []
+
+    def add(closed: core.ClosedJaxpr, inputs: Sequence[Any]) -> list[Any]:
+        """Append a jaxpr's equations under new names, with those of its `jit`s in line."""
+        constvars = [core.Var(var.aval) for var in closed.jaxpr.constvars]
+        given.update(zip(constvars, closed.consts, strict=True))
+        own = [*closed.jaxpr.constvars, *closed.jaxpr.invars]
+        names = dict(zip(own, [*constvars, *inputs], strict=True))
+
+        def renamed(atoms: Sequence[Any]) -> list[Any]:
+            return [x if isinstance(x, core.Literal) else names[x] for x in atoms]
+
+        for eqn in needed(closed.jaxpr):
+            invars = renamed(eqn.invars)
+            variables = {x for x in invars if not isinstance(x, core.Literal)} - literal
+            if eqn.primitive.name == "jit" and variables & varying and variables - varying:
+                names.update(zip(eqn.outvars, add(eqn.params["jaxpr"], invars), strict=True))
+                continue
+            outvars = [core.Var(var.aval) for var in eqn.outvars]
+            names.update(zip(eqn.outvars, outvars, strict=True))
+            eqns.append(eqn.replace(invars=invars, outvars=outvars))
+            if variables & varying:
+                varying.update(outvars)
+            elif not variables:
+                literal.update(outvars)
+            # XLA folds literals into what reads them, and a broadcast is cheaper than its result.
+            if variables & varying or not variables or _size(outvars) > _size(invars):
+                inside.append(eqns[-1])
+        return renamed(closed.jaxpr.outvars)
+
+    def part(invars: list[Any], outvars: list[Any], eqns: list[Any]) -> core.Jaxpr:
+        info = closed.jaxpr.debug_info.with_unknown_names()
+        return core.Jaxpr([], invars, outvars, eqns, debug_info=info)
+
+    literal: set[core.Var] = set()
+    outvars = list(compress(add(closed, list(closed.jaxpr.invars)), outputs))
+    inside = needed(part([], outvars, inside))
+    made = {*free, *(var for eqn in inside for var in eqn.outvars)}
+    read = [*(x for eqn in inside for x in eqn.invars), *outvars]
+    fixed = list(dict.fromkeys(x for x in read if isinstance(x, core.Var) and x not in made))
+    before = part(list(given), fixed, needed(part([], fixed, eqns)))
+    values = core.jaxpr_as_fun(core.ClosedJaxpr(before, ()))(*given.values())
+    return core.ClosedJaxpr(part(free + fixed, outvars, inside), ()), values
+
+
+def _size(atoms: Sequence[Any]) -> int:
+    return sum(math.prod(atom.aval.shape) for atom in atoms)
 
 
 def reads(jaxpr: core.Jaxpr, argument: int) -> bool:

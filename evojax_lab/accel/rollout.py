@@ -1,119 +1,228 @@
-"""Plays many episodes to their ends, paying only for those that are still running.
+"""`rollout`: a `while` loop whose copies under `vmap` end one by one.
 
-Episodes advance in rounds that double in length. Each round gathers the running ones into tiles
-of a fixed width, and a tile stops once all its episodes have. So the step is compiled once,
-a tile's weights stay in cache, and one long episode holds up one tile, not the population.
+It is a primitive. Each `vmap` around it adds an axis to one grid of `Episodes`, and only when a
+program is lowered for a platform does `tiles` choose how to lay them out.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import compress
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+from jax.interpreters import partial_eval as pe
 
-from evojax_lab.accel import lanes
-from evojax_lab.core import devices
+from evojax_lab.accel import plain, tiles
+from evojax_lab.accel.replay import without_fixed_work
+from evojax_lab.accel.tiles import Episodes
 
-_FIRST_ROUND = 16  # steps; gathering and scattering a tile costs a few
-_LANES = 48  # Wider tiles spread a step's overhead; narrower ones waste less on survivors.
-_CPU_TILE_BYTES = 2**22
-_ACCELERATOR_TILE = 2**16
+Carry = TypeVar("Carry")
 
-
-class Episode(NamedTuple):
-    is_running: Array
-    steps: Array
-    data: Any
+_primitive = core.Primitive("rollout")
+_primitive.multiple_results = True
 
 
-Step = Callable[[Any, Episode], Episode]
+def rollout(
+    is_running: Callable[[Carry], Any], step: Callable[[Carry], Carry], carry: Carry
+) -> Carry:
+    """Play one episode: apply `step` to `carry` for as long as `is_running(carry)`.
 
+    The result is that of `jax.lax.while_loop`, up to rounding. But where that, under `jax.vmap`,
+    steps every episode until the longest has ended, this drops those that are over, and on a CPU
+    runs a small step as one kernel. Work on closed-over values alone is done once, before the loop.
 
-def play(step: Step, members: Any, starts: Episode) -> Episode:
-    """Let each member play from each start, and return the ended episodes `[members, starts]`.
+    Args:
+        is_running: maps a carry to one boolean. If it is false at the start, no step is taken.
+        step: maps a carry to the next. It may close over params, keys and data. One with side
+            effects, such as `jax.debug.print`, runs in a plain `while_loop`.
+        carry: a pytree of arrays, keys and numbers. Each leaf is cast and broadcast to the type
+            that `step` gives it, so `0` can start a sum of float vectors.
 
-    `step(member, episode)` advances one episode. It must leave an ended one as it is, and end
-    every episode eventually.
+    >>> def doublings(x):
+    ...     return el.rollout(lambda c: c[0] < 100, lambda c: (2 * c[0], c[1] + 1), (x, 0))[1]
+    >>> jax.vmap(doublings)(np.array([1, 30, 500])).tolist()
+    [7, 2, 0]
     """
-    num_members, num_starts = len(jax.tree.leaves(members)[0]), len(starts.steps)
-    total = num_members * num_starts
-    step = jax.jit(step)  # It is traced once, and the trace serves every use below.
-    starts = _in_stepped_types(step, members, starts)
-    width, advance = _plan(step, members, starts, total)
-
-    def one_round(loop: tuple[Episode, Array]) -> tuple[Episode, Array]:
-        episodes, length = loop
-        (running,) = jnp.nonzero(episodes.is_running, size=total + width, fill_value=total)
-        num_tiles = -(-episodes.is_running.sum() // width)
-        length = jnp.where(num_tiles > 1, length, 2**30)  # The last tile has nothing to wait for.
-
-        def one_tile(i: Array, episodes: Episode) -> Episode:
-            rows = lax.dynamic_slice_in_dim(running, i * width, width)
-            tile = _take(episodes, rows)
-            tile = tile._replace(is_running=rows < total)
-            tile = advance(_take(members, rows // num_starts), tile, length)
-            return jax.tree.map(lambda x, new: x.at[rows].set(new, mode="drop"), episodes, tile)
-
-        episodes = lax.fori_loop(0, num_tiles, one_tile, episodes)
-        return episodes, jnp.minimum(episodes.steps.max(), 2**30)
-
-    episodes = jax.tree.map(lambda x: jnp.tile(x, (num_members,) + (1,) * (x.ndim - 1)), starts)
-    episodes, _ = lax.while_loop(
-        lambda loop: loop[0].is_running.any(), one_round, (episodes, jnp.int32(_FIRST_ROUND))
-    )
-    return jax.tree.map(lambda x: x.reshape(num_members, num_starts, *x.shape[1:]), episodes)
+    if jax.config.jax_disable_jit:
+        while is_running(carry):
+            carry = step(jax.tree.map(jnp.asarray, carry))
+        return carry
+    traced, carry = _trace(is_running, step, carry)
+    leaves, treedef = jax.tree.flatten(carry)
+    starts = jnp.asarray(is_running(carry))
+    if plain.is_on() or traced.effects or any(map(_varies_over_devices, traced.out_avals)):
+        return treedef.unflatten(_while_loop(traced, starts, *leaves))
+    # A leaf that is only handed on is a constant, which episodes can share.
+    changes = [
+        x is not y for x, y in zip(traced.jaxpr.invars, traced.jaxpr.outvars[1:], strict=True)
+    ]
+    fixed = [None if change else leaf for change, leaf in zip(changes, leaves, strict=True)]
+    jaxpr, constants = without_fixed_work(traced, fixed, [True, *changes])
+    operands = [starts, *compress(leaves, changes), *constants]
+    ended = iter(_primitive.bind(*operands, step=jaxpr, shape=(), axes=((),) * len(operands)))
+    return treedef.unflatten([next(ended) if x is None else x for x in fixed])
 
 
-def _take(tree: Any, rows: Array) -> Any:
-    return jax.tree.map(lambda x: x.at[rows].get(mode="clip"), tree)
+def is_rollout(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation is a `rollout`. Its params are the fields of `Episodes`."""
+    return eqn.primitive is _primitive
 
 
-def _types(tree: Any, skip: int = 0) -> Any:
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[skip:], x.dtype), tree)
+def describe(eqn: core.JaxprEqn, platform: str) -> str:
+    """Say which layout a rollout's episodes get on a platform, why, and what would be faster."""
+    episodes = Episodes(**eqn.params)
+    width, obstacle = tiles.choose_layout(episodes, platform)
+    total = math.prod(episodes.shape)
+    start = "1 episode runs" if total == 1 else f"{total:,} episodes run"
+    if obstacle is None:
+        return f"{start} in lanes, {width} at a time in one kernel, which is the fastest layout."
+    text = f"{start} in tiles of {width:,} under vmap, as {obstacle}."
+    if platform == "cpu":
+        return f"{text} A small step without that would run in lanes, often several times as fast."
+    return f"{text} More episodes at once make better use of the device."
 
 
-def _in_stepped_types(step: Step, members: Any, starts: Episode) -> Episode:
-    """Give the starts the types that stepping leads to: a reset's `0` may become a float vector."""
-    before, after = None, _types(starts, skip=1)
-    while before != after:
-        before, after = after, _types(jax.eval_shape(step, _types(members, skip=1), after))
+def roll_again(eqn: core.JaxprEqn, run: Callable[..., list[Any]], inputs: Sequence[Any]) -> Any:
+    """Loop as a rollout does, with `run(jaxpr, [*carry, *constants])` for each step."""
+    episodes = Episodes(**eqn.params)
+    count = episodes.num_changing
 
-    def convert(x: Array, like: Any) -> Array:
-        return jax.vmap(lambda x: jnp.broadcast_to(x.astype(like.dtype), like.shape))(x)
+    def one(*operands: Any) -> list[Array]:
+        def step(state: list[Array]) -> list[Array]:
+            return run(episodes.step, [*state[1:], *operands[count:]])
 
-    return jax.tree.map(convert, starts, after)
+        return rollout(lambda state: state[0], step, list(operands[:count]))[1:]
 
-
-def _plan(step: Step, members: Any, starts: Episode, total: int) -> tuple[int, Callable[..., Any]]:
-    """Choose the width of a tile, and how `advance(members, tile, steps)` lays it out."""
-    one = _types((members, starts), skip=1)
-    if jax.default_backend() != "cpu":
-        return min(total, _ACCELERATOR_TILE), _looped(jax.vmap(step))
-    if not lanes.suits_lanes(jax.make_jaxpr(step)(*one).jaxpr):
-        width = min(max(_CPU_TILE_BYTES // devices.size_in_bytes(one), 4), 128)
-        # Equal tiles waste least on the padding of the last one.
-        return -(-total // -(-total // width)), _looped(jax.vmap(step))
-
-    def advance(members: Any, tile: Episode, length: Array) -> Episode:
-        members, tile = jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), (members, tile))
-        tile = lanes.in_one_kernel(_looped(lanes.map_lanes(step)), members, tile, length)
-        return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), tile)
-
-    return min(_LANES, total + -total % 16), advance
+    return _over_grid(one, episodes)(*inputs)
 
 
-def _looped(step: Step) -> Callable[[Any, Episode, Array], Episode]:
-    def advance(members: Any, tile: Episode, length: Array) -> Episode:
-        return lax.while_loop(
-            lambda loop: (loop[1] > 0) & loop[0].is_running.any(),
-            lambda loop: (step(members, loop[0]), loop[1] - 1),
-            (tile, length),
-        )[0]
+def _trace(
+    is_running: Callable[[Any], Any], step: Callable[[Any], Any], carry: Any
+) -> tuple[core.ClosedJaxpr, Any]:
+    """Trace a step and the test after it, and give the carry the types that stepping leads to."""
+    paths, treedef = jax.tree.flatten_with_path(carry)
+    names = [f"carry{jax.tree_util.keystr(path)}" for path, _ in paths]
+    leaves = [leaf for _, leaf in paths]
 
-    return advance
+    def flat_step(*leaves: Array) -> list[Any]:
+        stepped = step(treedef.unflatten(leaves))
+        if (structure := jax.tree.structure(stepped)) != treedef:
+            raise TypeError(f"step must return a carry like its own, {treedef}, got {structure}.")
+        goes_on = is_running(stepped)
+        if jax.tree.map(lambda x: (jnp.shape(x), jnp.result_type(x)), goes_on) != ((), bool):
+            got = jax.tree.map(jax.typeof, goes_on)
+            raise TypeError(f"is_running must return one boolean, got {got}.")
+        return [goes_on, *jax.tree.leaves(stepped)]
+
+    # In each pass, a new type reaches at least one more leaf.
+    for attempt in range(len(leaves) + 3):
+        traced = jax.make_jaxpr(flat_step)(*leaves)
+        pairs = zip(traced.in_avals, traced.out_avals[1:], strict=True)
+        changed = [
+            (i, x, y) for i, (x, y) in enumerate(pairs) if (x.shape, x.dtype) != (y.shape, y.dtype)
+        ]
+        if not changed:
+            return traced, treedef.unflatten(leaves)
+        for i, old, new in changed:
+            complaint = (
+                f"step turns {names[i]} from {old.str_short()} into {new.str_short()}. "
+                "Each leaf of the carry must keep one shape and dtype from step to step."
+            )
+            # As in `while_loop`, a Python number is first promoted.
+            promotes = attempt == 0 and old.weak_type
+            try:
+                dtype = jnp.result_type(leaves[i], new.dtype) if promotes else new.dtype
+                leaves[i] = jnp.broadcast_to(jnp.asarray(leaves[i]).astype(dtype), new.shape)
+            except (TypeError, ValueError):
+                raise TypeError(complaint) from None
+    raise TypeError(complaint)
 
 
-def rollout(is_running: Callable[[Any], Any], step: Callable[[Any], Any], carry: Any) -> Any:
-    """Return `carry` after `step` has been applied for as long as `is_running(carry)`."""
-    return lax.while_loop(is_running, step, carry)
+def _varies_over_devices(aval: Any) -> bool:
+    """Whether a `shard_map` is checking this type, which the loops over tiles would not pass."""
+    return bool(aval.manual_axis_type.varying)
+
+
+def _while_loop(step: core.ClosedJaxpr, *operands: Array) -> list[Array]:
+    """Play one episode in the plain way, which defines the result."""
+    count = len(step.out_avals)
+    return lax.while_loop(
+        lambda state: state[0],
+        lambda state: core.jaxpr_as_fun(step)(*state[1:], *operands[count:]),
+        list(operands[:count]),
+    )[1:]
+
+
+def _over_grid(one: Callable[..., Any], episodes: Episodes) -> Callable[..., Any]:
+    for axis, size in reversed(list(enumerate(episodes.shape))):
+        in_axes = [0 if axis in axes else None for axes in episodes.axes]
+        one = jax.vmap(one, in_axes, axis_size=size)
+    return one
+
+
+@_primitive.def_impl
+def _run_eagerly(*operands: Array, **params: Any) -> list[Array]:
+    with jax.disable_jit(False):
+        return jax.jit(partial(_primitive.bind, **params))(*operands)
+
+
+@_primitive.def_abstract_eval
+def _output_types(*_: Any, step: core.ClosedJaxpr, shape: tuple[int, ...], axes: Any) -> list[Any]:
+    avals = step.out_avals[1:]
+    for size in reversed(shape):
+        avals = [core.unmapped_aval(size, 0, aval) for aval in avals]
+    return avals
+
+
+def _batch(operands: Sequence[Array], dims: Sequence[int | None], **params: Any) -> Any:
+    """Add an outermost axis to the grid. No operand is broadcast."""
+    step, shape, axes = Episodes(**params)
+    moved, shifted = list(operands), [tuple(axis + 1 for axis in own) for own in axes]
+    for i, dim in enumerate(dims):
+        if dim is not None:
+            moved[i], shifted[i] = jnp.moveaxis(moved[i], dim, 0), (0, *shifted[i])
+            size = len(moved[i])
+    outputs = _primitive.bind(*moved, step=step, shape=(size, *shape), axes=tuple(shifted))
+    return outputs, [0] * len(outputs)
+
+
+def _differentiate(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
+    loop = _over_grid(partial(_while_loop, params["step"]), Episodes(**params))
+    moving = {i: x for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
+
+    def of_moving(values: dict[int, Array]) -> list[Array]:
+        return loop(*(values.get(i, x) for i, x in enumerate(primals)))
+
+    return jax.jvp(of_moving, ({i: primals[i] for i in moving},), (moving,))
+
+
+def _prune(used: list[bool], eqn: core.JaxprEqn) -> tuple[list[bool], core.JaxprEqn | None]:
+    """Drop the leaves of the carry that neither the loop nor anything after it reads."""
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    step, shape, axes = Episodes(**eqn.params)
+    constants, live = [False] * (len(step.in_avals) - len(used)), None
+    while live != used:
+        live = used
+        jaxpr, read = pe.dce_jaxpr(step.jaxpr, [True, *live], instantiate=live + constants)
+        used = read[: len(live)]
+    kept = [True, *read]
+    pruned = Episodes(core.ClosedJaxpr(jaxpr, ()), shape, tuple(compress(axes, kept)))
+    invars, outvars = list(compress(eqn.invars, kept)), list(compress(eqn.outvars, used))
+    return kept, eqn.replace(invars=invars, outvars=outvars, params=pruned._asdict())
+
+
+def _lowering(platform: str) -> Any:
+    return mlir.lower_fun(lambda *args, **params: tiles.play(Episodes(**params), args, platform))
+
+
+batching.primitive_batchers[_primitive] = _batch
+ad.primitive_jvps[_primitive] = _differentiate
+pe.dce_rules[_primitive] = _prune
+mlir.register_lowering(_primitive, _lowering("cpu"), platform="cpu")
+mlir.register_lowering(_primitive, _lowering("accelerator"))

@@ -11,7 +11,6 @@ from jax import Array
 from jax.extend import core
 
 from evojax_lab.accel.lapack import is_lapack_batch
-from evojax_lab.accel.low_rank import Around
 from evojax_lab.accel.replay import equations
 from evojax_lab.core import checks, devices
 from evojax_lab.core.genome import Params
@@ -103,7 +102,7 @@ class Problem(abc.ABC):
 
         return jax.lax.map(on_key, keys)
 
-    def _score_offsets(self, key: Array, centre: Around, offsets: Any, stats: Stats) -> Evaluation:
+    def _score_offsets(self, key: Array, centre: Any, offsets: Any, stats: Stats) -> Evaluation:
         """As `score_batch`, for members given by their offsets, most of them `Factors`."""
         return jax.vmap(partial(centre, lambda params: self._score_alone(key, params, stats)))(
             offsets

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jax.tree_util import Partial
 
 from evojax_lab.accel import capture, placement
-from evojax_lab.accel.low_rank import Around
+from evojax_lab.accel.low_rank import call_factored
 from evojax_lab.accel.replay import reads
 from evojax_lab.core import bounds, checks, devices
 from evojax_lab.core.factors import Center
@@ -163,7 +163,11 @@ class Task(Node):
         self, key: Array, stats: Stats, centre: Center | None, rows: Array
     ) -> Evaluation:
         if centre is not None and self.box is None:
-            around, offsets = Around(centre.mean, self.layout), centre.factoring.offsets(rows)
+            offsets = centre.factoring.offsets(rows)
+
+            def around(fn: Any, offsets: Any) -> Any:
+                return call_factored(fn, centre.mean, self.layout, offsets)
+
             return self._checked(
                 self.problem._score_offsets(key, around, offsets, stats), len(rows)
             )

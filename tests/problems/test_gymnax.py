@@ -123,8 +123,8 @@ def test_small_environments_run_in_lanes(monkeypatch):
             lanes, "in_one_kernel", lambda *args, n=name: in_lanes.add(n) or original(*args)
         )
         problem = el.GymnaxProblem(name, el.MLP())
-        evaluation = jax.eval_shape(lambda key, p=problem: p.score(key, p.init(key), {}), KEY)
-        assert evaluation.value.shape == ()
+        evaluation = jax.jit(lambda key, p=problem: p.score(key, p.init(key), {})).lower(KEY)
+        assert evaluation.out_info.value.shape == ()
     assert in_lanes == small
 
 

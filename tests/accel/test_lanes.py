@@ -32,7 +32,7 @@ def awkward(x, w):
 @pytest.mark.parametrize(("fn", "suits"), [(small, True), (awkward, False)])
 def test_equals_vmap(fn, suits):
     x, w = gaussian(4, 16), gaussian(4, 3, 16, seed=1)
-    assert lanes.suits_lanes(jax.make_jaxpr(fn)(x[..., 0], w[..., 0]).jaxpr) == suits
+    assert (lanes.obstacle(jax.make_jaxpr(fn)(x[..., 0], w[..., 0]).jaxpr) is None) == suits
     mapped = lanes.map_lanes(fn)
     actual = jax.jit((lambda *args: lanes.in_one_kernel(mapped, *args)) if suits else mapped)(x, w)
     for a, b in zip(actual, jax.jit(jax.vmap(fn, -1, -1))(x, w), strict=True):

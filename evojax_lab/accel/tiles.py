@@ -1,0 +1,154 @@
+"""Plays many episodes to their ends, paying only for those that are still running.
+
+Episodes advance in rounds that double in length. Each round gathers the running ones into tiles
+of a fixed width, and a tile stops once all its episodes have. So the step is compiled once,
+a tile's weights stay in cache, and one long episode holds up one tile, not the population.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend import core
+
+from evojax_lab.accel import lanes
+from evojax_lab.accel.lapack import one_matrix_at_a_time
+from evojax_lab.core import devices
+
+_FIRST_ROUND = 16  # steps; gathering and scattering a tile costs a few
+_LANES = 48  # Wider tiles spread a step's overhead; narrower ones waste less on survivors.
+_CPU_TILE_BYTES = 2**22
+_ACCELERATOR_TILE = 2**16
+
+
+class Episodes(NamedTuple):
+    """A grid of episodes, in no layout yet. Its operands are `[is_running, *carry, *constants]`.
+
+    Attributes:
+        step: maps one episode's `[*carry, *constants]` to its next `[is_running, *carry]`.
+        shape: the size of each axis of the grid, the outermost `vmap` first.
+        axes: for each operand, the axes of the grid along which it varies. They lead its shape.
+    """
+
+    step: core.ClosedJaxpr
+    shape: tuple[int, ...]
+    axes: tuple[tuple[int, ...], ...]
+
+    @property
+    def num_changing(self) -> int:
+        """How many of the operands are not constants."""
+        return len(self.step.out_avals)
+
+    def take(self, operand: Array, axes: tuple[int, ...], episodes: Array) -> Array:
+        """Return an operand's value in each of the `episodes`, which count through the grid."""
+        rows = jnp.zeros_like(episodes)
+        for axis in axes:
+            stride, size = math.prod(self.shape[axis + 1 :]), self.shape[axis]
+            rows = rows * size + lax.rem(lax.div(episodes, jnp.int32(stride)), jnp.int32(size))
+        return _flattened(operand, len(axes)).at[rows].get(mode="clip")
+
+
+class Layout(NamedTuple):
+    """How many episodes a tile holds, and what keeps them out of lanes, if anything."""
+
+    width: int
+    obstacle: str | None
+
+
+def choose_layout(episodes: Episodes, platform: str) -> Layout:
+    """Choose how the episodes are laid out on a platform, such as `"cpu"`."""
+    total, count = max(math.prod(episodes.shape), 1), episodes.num_changing
+    if platform != "cpu":
+        return Layout(min(total, _ACCELERATOR_TILE), "lanes are for CPUs")
+    if (obstacle := lanes.obstacle(episodes.step.jaxpr)) is None:
+        return Layout(min(_LANES, total + -total % 16), None)
+    constants = zip(episodes.step.in_avals[count - 1 :], episodes.axes[count:], strict=True)
+    size = devices.size_in_bytes([episodes.step.out_avals, [x for x, axes in constants if axes]])
+    width = min(max(_CPU_TILE_BYTES // size, 4), 128)
+    # Equal tiles waste least on the padding of the last one.
+    return Layout(-(-total // -(-total // width)), obstacle)
+
+
+def play(episodes: Episodes, operands: Sequence[Array], platform: str) -> list[Array]:
+    """Return the last carry of every episode, with the axes of the grid in front."""
+    total, count = math.prod(episodes.shape), episodes.num_changing
+    width, obstacle = choose_layout(episodes, platform)
+    # Keys travel as plain integers, which can lie in lanes.
+    arrays = [_key_data(x) for x in operands]
+    own = [i for i in range(count, len(arrays)) if episodes.axes[i]]
+
+    def step(constants: list[Array], state: list[Array]) -> list[Array]:
+        inputs = (
+            dict(enumerate(arrays))
+            | dict(enumerate(state))
+            | dict(zip(own, constants, strict=True))
+        )
+        _, *args = map(_typed, inputs.values(), operands)
+        stepped = map(_key_data, core.jaxpr_as_fun(episodes.step)(*args))
+        return [jnp.where(state[0], new, old) for new, old in zip(stepped, state, strict=True)]
+
+    def advance(constants: list[Array], tile: list[Array], length: Array) -> list[Array]:
+        if obstacle is not None:
+            batched = one_matrix_at_a_time(jax.vmap(step)) if platform == "cpu" else jax.vmap(step)
+            return _looped(batched)(constants, tile, length)
+        constants, tile = jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), (constants, tile))
+        tile = lanes.in_one_kernel(_looped(lanes.map_lanes(step)), constants, tile, length)
+        return [jnp.moveaxis(x, -1, 0) for x in tile]
+
+    def one_round(loop: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
+        state, elapsed = loop
+        (running,) = jnp.nonzero(state[0], size=total + width, fill_value=total)
+        num_tiles = -(-state[0].sum() // width)
+        # The last tile has nothing to wait for.
+        length = jnp.where(num_tiles > 1, jnp.maximum(elapsed, _FIRST_ROUND), 2**30)
+
+        def one_tile(i: Array, state: list[Array]) -> list[Array]:
+            rows = lax.dynamic_slice_in_dim(running, i * width, width).astype(jnp.int32)
+            tile = [rows < total, *(x.at[rows].get(mode="clip") for x in state[1:])]
+            constants = [episodes.take(arrays[i], episodes.axes[i], rows) for i in own]
+            tile = advance(constants, tile, length)
+            return [x.at[rows].set(new, mode="drop") for x, new in zip(state, tile, strict=True)]
+
+        return lax.fori_loop(0, num_tiles, one_tile, state), jnp.minimum(elapsed + length, 2**29)
+
+    state = [_in_every_episode(arrays[i], episodes.axes[i], episodes.shape) for i in range(count)]
+    if total:
+        state, _ = lax.while_loop(lambda loop: loop[0][0].any(), one_round, (state, jnp.int32(0)))
+    ended = [x.reshape(episodes.shape + x.shape[1:]) for x in state]
+    return list(map(_typed, ended, operands))[1:]
+
+
+def _looped(step: Callable[..., list[Array]]) -> Callable[..., list[Array]]:
+    def advance(constants: list[Array], tile: list[Array], length: Array) -> list[Array]:
+        return lax.while_loop(
+            lambda loop: (loop[1] > 0) & loop[0][0].any(),
+            lambda loop: (step(constants, loop[0]), loop[1] - 1),
+            (tile, length),
+        )[0]
+
+    return advance
+
+
+def _in_every_episode(x: Array, axes: tuple[int, ...], grid: tuple[int, ...]) -> Array:
+    shape = grid + x.shape[len(axes) :]
+    x = lax.broadcast_in_dim(x, shape, (*axes, *range(len(grid), len(shape))))
+    return _flattened(x, len(grid))
+
+
+def _flattened(x: Array, num_axes: int) -> Array:
+    return x.reshape(math.prod(x.shape[:num_axes]), *x.shape[num_axes:])
+
+
+def _is_key(x: Any) -> bool:
+    return jax.dtypes.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key)
+
+
+def _key_data(x: Array) -> Array:
+    return jax.random.key_data(x) if _is_key(x) else x
+
+
+def _typed(x: Array, like: Array) -> Array:
+    return jax.random.wrap_key_data(x, impl=jax.random.key_impl(like)) if _is_key(like) else x

@@ -1,0 +1,101 @@
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import evojax_lab as el
+from evojax_lab.accel import plain
+from evojax_lab.accel.lapack import one_matrix_at_a_time
+from tests.helpers import gaussian
+
+MATRICES = gaussian(2, 5, 3, 3) + 4 * np.eye(3, dtype=np.float32)
+
+
+def ranks(fn, *args, platform="cpu"):
+    """Return the most axes of a result of each call of LAPACK, in the lowered program."""
+    text = jax.jit(fn).trace(*args).lower(lowering_platforms=(platform,)).as_text()
+    results = re.findall(r"custom_call @(?:lapack|cu)\w+.*-> (.*)", text)
+    return [max(x.count("x") for x in re.findall(r"tensor<([\dx]*)", line)) for line in results]
+
+
+def solve(a):
+    return jnp.linalg.solve(a, a.mT)
+
+
+@jax.custom_jvp
+def root(a):
+    return jnp.linalg.cholesky(a @ a.mT)
+
+
+root.defjvp(lambda primals, tangents: (root(*primals), *tangents))
+
+
+def in_rollout(a):
+    return el.rollout(lambda c: c[0] < 2, lambda c: (c[0] + 1, solve(c[1]) + a), (0, a))[1]
+
+
+def nested(a):
+    scanned = lax.scan(lambda c, _: (root(c), None), a, length=2)[0]
+    looped = lax.while_loop(lambda c: c[0] < 1, lambda c: (c[0] + 1, solve(c[1])), (0, a))[1]
+    chosen = lax.cond(a.sum() > 0, jax.checkpoint(jnp.linalg.inv), jnp.negative, a)
+    slope = jax.grad(lambda a: jnp.linalg.slogdet(a)[1].sum())(a)
+    return scanned + looped + chosen + slope + in_rollout(a)
+
+
+def each_kind(a):
+    packed, scales = jnp.linalg.qr(a, mode="raw")
+    return (
+        lax.linalg.qr(a, pivoting=True),
+        jnp.linalg.eigh(a),
+        jnp.linalg.eig(a),
+        jnp.linalg.svd(a),
+        lax.linalg.schur(a),
+        lax.linalg.hessenberg(a),
+        lax.linalg.tridiagonal(a),
+        lax.linalg.householder_product(packed, scales),
+        lax.linalg.ormqr(packed, scales, a),
+        lax.linalg.tridiagonal_solve(a[..., 0], a[..., 1], a[..., 2], a),
+    )
+
+
+@pytest.mark.parametrize("fn", [nested, each_kind])
+def test_no_call_takes_a_stack_even_under_a_later_vmap(fn):
+    assert max(ranks(jax.vmap(fn), MATRICES)) == 4
+    assert set(ranks(jax.vmap(one_matrix_at_a_time(fn)), MATRICES)) == {2}
+
+
+def test_single_matrices_stay_single_under_a_later_vmap_and_in_plain_mode(monkeypatch):
+    monkeypatch.setenv(plain.VARIABLE, "1")
+    assert set(ranks(jax.vmap(one_matrix_at_a_time(in_rollout)), MATRICES[0])) == {2}
+
+
+def test_a_rollout_guards_its_own_step():
+    assert set(ranks(jax.vmap(in_rollout), MATRICES)) == {2}
+
+
+def test_accelerators_keep_their_batches():
+    assert max(ranks(one_matrix_at_a_time(solve), MATRICES, platform="cuda")) == 4
+
+
+def test_results_are_numpys():
+    def fn(a, *, name):
+        return {name: (solve(a), root(a))}
+
+    actual = jax.jit(jax.vmap(lambda a: one_matrix_at_a_time(fn)(a, name="x")))(MATRICES)["x"]
+    turned = MATRICES.swapaxes(-1, -2)
+    expected = np.linalg.solve(MATRICES, turned), np.linalg.cholesky(MATRICES @ turned)
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+def test_a_function_without_lapack_is_traced_once_and_left_as_it_is():
+    calls = []
+
+    def fn(x):
+        calls.append(x)
+        return jnp.tanh(x @ x)
+
+    guarded = jax.make_jaxpr(one_matrix_at_a_time(fn))(MATRICES)
+    assert len(calls) == 1 and str(guarded) == str(jax.make_jaxpr(fn)(MATRICES))
