@@ -2,7 +2,10 @@
 
 import contextlib
 import json
+import os
 import pathlib
+import re
+import shutil
 import tempfile
 import zlib
 from collections.abc import Iterator
@@ -16,7 +19,11 @@ import orbax.checkpoint as ocp
 FORMAT, VERSION = "evojax_lab.checkpoint", 1
 
 _KEPT = 3
-_PREFIX = "evojax_generation"  # Orbax prunes whatever has such a name, so no user should pick it.
+_PREFIX = "evojax_generation"
+# A step is written as a draft, is whole once it is new, and then takes the place of any older one.
+_NEW, _DRAFT = ".evojax-new", ".orbax-checkpoint-tmp"
+_STEP = re.compile(rf"{_PREFIX}_(0|[1-9][0-9]*)({re.escape(_NEW)})?({re.escape(_DRAFT)})?")
+_MARKS, _ITEMS = ("_CHECKPOINT_METADATA", "commit_success.txt"), ("arrays", "manifest")
 
 
 class Saved(NamedTuple):
@@ -35,9 +42,12 @@ class Directory:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other runs out. The system frees the lock if this process is killed."""
-        lock = filelock.FileLock(self.path / "lock", blocking=False)
+        file = self.path / "lock"
         try:
             self.path.mkdir(parents=True, exist_ok=True)
+            if file.is_symlink() or file.is_dir() or (file.exists() and file.stat().st_size):
+                file = self.path / "evojax_lock"  # Ours is an empty file, so that is the user's.
+            lock = filelock.FileLock(file, blocking=False)
             lock.acquire()
         except filelock.Timeout:
             raise BlockingIOError(
@@ -53,7 +63,7 @@ class Directory:
             lock.release()
 
     def write(self, step: int, arrays: dict[str, np.ndarray], info: dict[str, Any]) -> None:
-        """Add a step, whole or not at all, and then drop the oldest."""
+        """Add or replace a step, whole or not at all, and then drop the oldest."""
         types = [[name, x.dtype.name, x.shape] for name, x in arrays.items()]
         manifest = {"format": FORMAT, "version": VERSION, "info": info, "arrays": types}
         manifest["crc32"] = _checksum(manifest, arrays)
@@ -63,10 +73,22 @@ class Directory:
             "manifest": ocp.args.JsonSave(manifest),
             "arrays": ocp.args.PyTreeSave({"bytes": data}),
         }
+        name = f"{_PREFIX}_{step}"
+        if os.path.lexists(place := self.path / name) and (
+            place.is_symlink() or not _is_step(place)
+        ):
+            raise FileExistsError(f"{place} is in the way of a checkpoint. Move or rename it.")
         try:
-            with self._manager() as manager:
-                manager.save(step, args=ocp.args.Composite(**items), force=True)
+            self._tidy()
+            with _plain_name(self.path) as path, _checkpointer() as checkpointer:
+                checkpointer.save(path / (name + _NEW), args=ocp.args.Composite(**items))
+            self._tidy()
+            for old, folder in sorted(self._steps().items())[:-_KEPT]:
+                if old != step and not folder.is_symlink():
+                    _remove(folder)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as the latter.
+            with contextlib.suppress(OSError):
+                self._tidy()
             raise OSError(
                 f"Could not write a checkpoint to {self.path}; the earlier ones are whole. Make "
                 f"room there, and run again. The cause: {error}"
@@ -75,10 +97,10 @@ class Directory:
     def read(self) -> Saved | None:
         """Return the newest step that is whole, or None if there are no steps."""
         damaged: dict[int, str] = {}
-        with self._manager() as manager:
-            for step in sorted(manager.all_steps(), reverse=True):
+        for step, folder in sorted(self._steps().items(), reverse=True):
+            with _plain_name(self.path) as path:
                 try:
-                    return Saved(step, *self._read(manager, step), damaged)
+                    return Saved(step, *self._read(path / folder.name), damaged)
                 except (_TooNew, MemoryError):
                     raise
                 except Exception as error:  # Orbax's errors have no common class.
@@ -92,13 +114,33 @@ class Directory:
 
     def set_aside(self, step: int) -> pathlib.Path:
         """Move a damaged step out of the way of the one that will replace it."""
+        self._tidy()
         name = f"{_PREFIX}_{step}"
         folder = pathlib.Path(tempfile.mkdtemp(prefix="damaged_", dir=self.path))
         return (self.path / name).rename(folder / name)
 
-    def _read(self, manager: Any, step: int) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    def _named(self) -> list[tuple[pathlib.Path, re.Match[str]]]:
+        """Return the folders that are named as ours are; a new step comes after its older one."""
+        folders = sorted(self.path.iterdir()) if self.path.is_dir() else []
+        return [(x, match) for x in folders if (match := _STEP.fullmatch(x.name)) and x.is_dir()]
+
+    def _steps(self) -> dict[int, pathlib.Path]:
+        return {int(match[1]): x for x, match in self._named() if not match[3] and _is_step(x)}
+
+    def _tidy(self) -> None:
+        """Drop drafts, and put new steps in their places. A kill at any point loses nothing."""
+        for folder, match in self._named():
+            if match[3] and not folder.is_symlink():
+                shutil.rmtree(folder)
+            elif match[2] and not match[3]:
+                if (place := self.path / f"{_PREFIX}_{match[1]}").exists():
+                    _remove(place, others_to=folder)
+                folder.rename(place)
+
+    def _read(self, folder: pathlib.Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         def item(name: str, args: Any) -> Any:
-            return manager.restore(step, args=ocp.args.Composite(**{name: args}))[name]
+            with _checkpointer() as checkpointer:
+                return checkpointer.restore(folder, args=ocp.args.Composite(**{name: args}))[name]
 
         manifest = item("manifest", ocp.args.JsonRestore())
         if manifest["version"] > VERSION:
@@ -114,26 +156,67 @@ class Directory:
             raise ValueError("its checksum is wrong")
         return arrays, manifest["info"]
 
-    def _manager(self) -> Any:
-        alone = ocp.options.MultiprocessingOptions(active_processes={0})
-        options = ocp.CheckpointManagerOptions(
-            preservation_policy=ocp.checkpoint_managers.LatestN(_KEPT),
-            step_prefix=_PREFIX,
-            create=False,
-            cleanup_tmp_directories=True,
-            enable_async_checkpointing=False,
-            lightweight_initialize=True,
-            multiprocessing_options=alone,
-        )
-        handlers = {
-            "manifest": ocp.JsonCheckpointHandler(multiprocessing_options=alone),
-            "arrays": ocp.PyTreeCheckpointHandler(multiprocessing_options=alone),
-        }
-        return ocp.CheckpointManager(self.path, options=options, item_handlers=handlers)
-
 
 class _TooNew(ValueError):
     pass
+
+
+def _checkpointer() -> Any:
+    """Not Orbax's manager, which deletes whatever is named like a step or a draft."""
+    alone = ocp.options.MultiprocessingOptions(active_processes={0})
+    registry = ocp.handlers.create_default_handler_registry(
+        manifest=ocp.JsonCheckpointHandler(multiprocessing_options=alone),
+        arrays=ocp.PyTreeCheckpointHandler(multiprocessing_options=alone),
+    )
+    handler = ocp.CompositeCheckpointHandler(
+        composite_options=ocp.CompositeOptions(multiprocessing_options=alone),
+        handler_registry=registry,
+    )
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+@contextlib.contextmanager
+def _plain_name(path: pathlib.Path) -> Iterator[pathlib.Path]:
+    """Yield `path`, or a link to it if Orbax might take a part of it for a pattern or a URL."""
+
+    def is_plain(path: pathlib.Path) -> bool:
+        return all(
+            re.fullmatch(r"[\w.-]+", part, re.ASCII) and _DRAFT not in part
+            for part in path.parts[1:]
+        )
+
+    if is_plain(path := path.absolute()):
+        yield path
+        return
+    scratch = pathlib.Path(tempfile.gettempdir())
+    scratch = (
+        scratch if is_plain(scratch) or not os.access("/tmp", os.W_OK) else pathlib.Path("/tmp")
+    )
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        with contextlib.suppress(OSError):  # Windows may allow no links.
+            (link := pathlib.Path(folder, "run")).symlink_to(path, target_is_directory=True)
+            path = link
+        yield path
+
+
+def _is_step(folder: pathlib.Path) -> bool:
+    """Whether a folder with the name of a step holds one, or what is left of one."""
+    return folder.is_dir() and (
+        any((folder / x).is_dir() for x in _ITEMS) or set(os.listdir(folder)) <= set(_MARKS)
+    )
+
+
+def _remove(step: pathlib.Path, others_to: pathlib.Path | None = None) -> None:
+    """Delete a step, but not what a user has put in its folder."""
+    for name in _MARKS:
+        (step / name).unlink(missing_ok=True)
+    for entry in list(step.iterdir()):
+        if entry.name in _ITEMS:
+            shutil.rmtree(entry)
+        elif others_to is not None:
+            entry.rename(others_to / entry.name)
+    if not any(step.iterdir()):
+        step.rmdir()
 
 
 def _bytes(x: np.ndarray) -> np.ndarray:

@@ -44,6 +44,12 @@ def flat_columns(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 def write_csv(history: dict[str, np.ndarray], path: Path) -> None:
     columns = {"generation": np.arange(len(history["best"])) + 1} | flat_columns(history)
+    # A spreadsheet runs a cell that begins like a formula, unless an apostrophe marks it as text.
+    starts = "=", "+", "-", "@"
+    names = [
+        f"'{x}" if x.startswith(("\t", "\r", "\n")) or x.lstrip().startswith(starts) else x
+        for x in map(str, columns)
+    ]
     text = io.StringIO()
-    csv.writer(text).writerows([list(columns), *zip(*columns.values(), strict=True)])
+    csv.writer(text).writerows([names, *zip(*columns.values(), strict=True)])
     write_atomically(path, lambda file: file.write(text.getvalue().encode()))

@@ -33,6 +33,17 @@ class _Foreign:
         return cls(names[0], dict(zip(names[1:], children, strict=True)))
 
 
+class _Entries(dict[str, Any]):
+    """A part of a file. Any key that a reader asks for should be there."""
+
+    def __init__(self, path: Path, entries: dict[str, Any]) -> None:
+        super().__init__(entries)
+        self.path = path
+
+    def __missing__(self, key: str) -> Any:
+        raise _damaged(self.path, f"it has no {key!r}")
+
+
 def write(path: Path, trees: dict[str, Any], info: dict[str, Any]) -> None:
     """Store named pytrees of arrays, and `info`, which JSON must be able to hold."""
     arrays: dict[str, Any] = {}
@@ -65,7 +76,7 @@ def write_atomically(path: Path, fill: Callable[[BinaryIO], Any]) -> None:
 
 
 def read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the `trees` and `info` that `write` stored."""
+    """Return the `trees` and `info` that `write` stored. A key that they lack is a `ValueError`."""
     if (path := pathlib.Path(path).expanduser()).is_dir():
         raise IsADirectoryError(
             f"{path} is a directory, but a saved solution is one file. If it holds checkpoints, "
@@ -76,22 +87,36 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
             arrays = np.lib.npyio.NpzFile(file)
             manifest = json.loads(arrays["manifest"].tobytes())
             if manifest["format"] != FORMAT:
-                raise KeyError("format")
+                raise ValueError(f"its format is {manifest['format']!r}")
             if (version := manifest["version"]) <= VERSION:
                 trees = {name: _decode(tree, arrays) for name, tree in manifest["trees"].items()}
-                return trees, manifest["info"]
+                if "elites" in trees:  # The other trees are the user's own, and stay plain.
+                    trees["elites"] = _Entries(path, trees["elites"])
+                return _Entries(path, trees), _entries(path, dict(manifest["info"]))
+        except KeyError as error:
+            raise _damaged(path, f"a key is missing: {error}") from error
         except _DAMAGE as error:
-            raise ValueError(
-                f"{path} is damaged, cut short, or not a saved solution ({error!r}). "
-                "Restore it from a copy, or save it again."
-            ) from error
+            raise _damaged(path, repr(error)) from error
     raise ValueError(
         f"{path} has format version {version}, but this evojax_lab reads up to {VERSION}. "
         "Upgrade evojax_lab."
     )
 
 
-_DAMAGE = (zipfile.BadZipFile, EOFError, KeyError, OSError, RuntimeError, TypeError, ValueError)
+_DAMAGE = zipfile.BadZipFile, AttributeError, EOFError, OSError, RuntimeError, TypeError, ValueError
+
+
+def _damaged(path: Path, cause: str) -> ValueError:
+    return ValueError(
+        f"{path} is damaged, cut short, or not a saved solution ({cause}). "
+        "Restore it from a copy, or save it again."
+    )
+
+
+def _entries(path: Path, node: Any) -> Any:
+    if not isinstance(node, dict):
+        return node
+    return _Entries(path, {key: _entries(path, child) for key, child in node.items()})
 
 
 def unknown_classes(tree: Any) -> list[str]:
