@@ -1,6 +1,8 @@
 """The history of one run or of several."""
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,11 +11,14 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from evojax_lab.core import checks
+from evojax_lab.core.node import Node
 from evojax_lab.engine.result import Result
 from evojax_lab.plot import canvas
 from evojax_lab.plot.canvas import Place
 
 Runs = Result | Sequence[Result]
+
+_LONGEST_VALUE = 24  # characters in a legend
 
 
 def history(
@@ -24,18 +29,16 @@ def history(
     Several runs are compared by their best values. In a dict, the runs under one name, such as the
     seeds of a recipe, share a colour. Positive values that span decades get a log scale.
     """
-    groups: Mapping[str, Any] = (
+    named: Mapping[str, Any] = (
         results if isinstance(results, Mapping) else {metric or "best": results}
     )
-    groups = {str(k): list(v) if isinstance(v, Sequence) else [v] for k, v in groups.items()}
-    runs = [run for group in groups.values() for run in group]
-    for run in runs or [None]:
-        checks.instance("Each run", run, Result, "what evolve returns")
-        checks.one_of("metric", metric or "best", run.history)
-    curves = [(k, [run.history[metric or "best"] for run in v]) for k, v in groups.items() if v]
+    groups = [(str(k), list(v) if isinstance(v, Sequence) else [v]) for k, v in named.items()]
+    runs = [run for _, group in groups for run in group]
+    _check(runs, metric or "best")
+    curves = [(k, [run.history[metric or "best"] for run in v]) for k, v in groups]
     if len(runs) == 1 and metric is None:
         curves.append(("mean", [runs[0].history["mean"]]))
-    labels, series = zip(*(x for curve in curves for x in _by_objective(*curve)), strict=True)
+    labels, series = _by_objective(curves)
 
     def draw(axes: Axes) -> None:
         handles = []
@@ -44,7 +47,7 @@ def history(
                 (line,) = axes.plot(
                     np.arange(1, len(values) + 1),
                     values,
-                    color=f"C{i}",
+                    **_style(i),
                     alpha=1 if len(group) == 1 else 0.6,
                     marker="." if len(values) < 30 else None,
                 )
@@ -57,19 +60,17 @@ def history(
 def sweep(results: Sequence[Result], path: Place = None, *, metric: str = "best") -> Figure:
     """Plot each setting's median over the seeds, with bands for the quartiles and for the range.
 
-    A run that ended early counts with its last value from there on.
+    Runs share a band if they have the same strategy, in all its fields, so the results of several
+    sweeps can be joined. A run that ended early counts with its last value from there on.
     """
-    groups: dict[str, list[np.ndarray]] = {}
     runs: Any = results if isinstance(results, Sequence) else [results]
-    for run in runs or [None]:
-        checks.instance("Each run", run, Result, "what sweep returns")
-        name = ", ".join(f"{key}={_short(x)}" for key, x in run.settings.items()) or metric
-        groups.setdefault(name, []).append(
-            run.history[checks.one_of("metric", metric, run.history)]
-        )
-    labels, series = zip(
-        *(x for group in groups.items() for x in _by_objective(*group)), strict=True
-    )
+    _check(runs, metric)
+    groups: dict[Hashable, list[Result]] = {}
+    for run in runs:
+        groups.setdefault(_identity([_fields(run), run.settings]), []).append(run)
+    names = [name or metric for name in _names([group[0] for group in groups.values()])]
+    curves = [[run.history[metric] for run in group] for group in groups.values()]
+    labels, series = _by_objective(list(zip(names, curves, strict=True)))
 
     def draw(axes: Axes) -> None:
         handles = []
@@ -78,8 +79,8 @@ def sweep(results: Sequence[Result], path: Place = None, *, metric: str = "best"
             rows = np.array([np.pad(x, (0, length - len(x)), "edge") for x in runs], float)
             rows[:, np.isnan(rows).all(axis=0)] = np.inf  # leaves a gap, where NaN would warn
             low, first, third, high = np.nanquantile(rows, [0, 0.25, 0.75, 1], 0, method="nearest")
-            x, style = np.arange(1, length + 1), ("-", "--", ":", "-.")[i // 10 % 4]
-            handles += axes.plot(x, np.nanmedian(rows, axis=0), style, color=f"C{i}")
+            x = np.arange(1, length + 1)
+            handles += axes.plot(x, np.nanmedian(rows, axis=0), **_style(i))
             axes.fill_between(x, first, third, color=f"C{i}", alpha=0.25, linewidth=0)
             axes.fill_between(x, low, high, color=f"C{i}", alpha=0.08, linewidth=0)
         _finish(axes, [x for runs in series for x in runs], handles, labels, metric)
@@ -87,8 +88,68 @@ def sweep(results: Sequence[Result], path: Place = None, *, metric: str = "best"
     return canvas.still(draw, path)
 
 
+def _check(runs: Sequence[Any], metric: str) -> None:
+    for run in runs or [None]:
+        checks.instance("Each run", run, Result, "what evolve or sweep returns")
+        checks.one_of("metric", metric, run.history)
+
+
+def _fields(run: Result) -> dict[str, Any]:
+    """Return the class and the fields of a run's strategy, and of its parts, by dotted names."""
+
+    def walk(name: str, node: Any) -> dict[str, Any]:
+        if not isinstance(node, Node):
+            return {name: node}
+        found = {name: type(node)}
+        for field in (x.name for x in dataclasses.fields(node)):  # type: ignore[arg-type]
+            value = "default" if node._is_default(field) else getattr(node, field)
+            found |= walk(f"{name}.{field}".lstrip("."), value)
+        return found
+
+    fields = walk("", run.strategy)
+    if "restarts" in run.history:  # Restarts change these two, in each seed to other values.
+        fields = {k: x for k, x in fields.items() if k.split(".")[-1] not in ("pop_size", "sigma")}
+        fields |= {"pop_size": run.history["pop_size"][:1].sum(), "restarts": True}
+    return fields
+
+
+def _identity(value: Any) -> Hashable:
+    """Return a key that tells apart values that print alike."""
+    if isinstance(value, Mapping):
+        return frozenset((key, _identity(x)) for key, x in value.items())
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return type(value), _identity([getattr(value, x.name) for x in dataclasses.fields(value)])
+    if hasattr(value, "tolist") and not isinstance(value, type):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return tuple(map(_identity, value))
+    return value if isinstance(value, Hashable) else id(value)
+
+
+def _names(runs: list[Result]) -> list[str]:
+    """Name each run by its settings, and by whatever else sets its strategy apart."""
+    fields, names = [_fields(run) for run in runs], []
+    keys = [{name: _identity(x) for name, x in own.items()} for own in fields]
+    for run, own, key in zip(runs, fields, keys, strict=True):
+        kin = [other for other in keys if other[""] is key[""]]
+        shown = {k: x for k, x in own.items() if any(y.get(k, key[k]) != key[k] for y in kin)}
+        if "restarts" in own and not all("restarts" in other for other in kin):
+            shown["restarts"] = True
+        words = [f"{name}={_short(x)}" for name, x in (shown | run.settings).items()]
+        names.append(", ".join([own[""].__name__] * (len(kin) < len(runs)) + words))
+    counts = Counter(names)
+    return [x + f" ({names[: i + 1].count(x)})" * (counts[x] > 1) for i, x in enumerate(names)]
+
+
 def _short(value: Any) -> str:
-    return f"{value:g}" if isinstance(value, float) else getattr(value, "__name__", str(value))
+    value = type(value) if isinstance(value, Node) else value
+    text = f"{value:g}" if isinstance(value, float) else getattr(value, "__name__", str(value))
+    text = " ".join(text.split())
+    return text if len(text) <= _LONGEST_VALUE else text[: _LONGEST_VALUE - 3] + "..."
+
+
+def _style(i: int) -> dict[str, Any]:
+    return {"color": f"C{i}", "linestyle": ("-", "--", ":", "-.")[i // 10 % 4]}
 
 
 def _finish(axes: Axes, curves: list[np.ndarray], handles: Any, labels: Any, name: str) -> None:
@@ -110,7 +171,14 @@ def _finish(axes: Axes, curves: list[np.ndarray], handles: Any, labels: Any, nam
         text.set(text=label, parse_math=False)
 
 
-def _by_objective(name: str, runs: list[np.ndarray]) -> list[tuple[str, list[np.ndarray]]]:
-    if runs[0].ndim == 1:
-        return [(name, runs)]
-    return [(f"{name}, objective {i}", [x[:, i] for x in runs]) for i in range(runs[0].shape[1])]
+def _by_objective(curves: list[tuple[str, list[np.ndarray]]]) -> tuple[list[str], list[Any]]:
+    """Return labels, and for each the runs' columns `[generations]`, one for each objective."""
+    series: dict[tuple[int, str], list[np.ndarray]] = {}
+    for i, (name, runs) in enumerate(curves):
+        for run in filter(len, runs):
+            for j, column in enumerate(run.reshape(len(run), -1).T):
+                label = f"{name}, objective {j}" if run.ndim > 1 else name
+                series.setdefault((i, label), []).append(column)
+    if not series:
+        raise ValueError("There is nothing to plot: no run has finished a generation.")
+    return [label for _, label in series], list(series.values())

@@ -46,6 +46,64 @@ def test_names_stay_text(result, tmp_path):
     assert pyplot.get_fignums() == []
 
 
+def legend(figure):
+    return [text.get_text() for text in figure.axes[0].get_legend().get_texts()]
+
+
+def test_history_keeps_apart_names_that_print_alike_and_any_number_of_objectives(result):
+    pair = dataclasses.replace(result, history={"best": np.ones((3, 2))})
+    figure = el.plot.history({1: result, "1": [result, pair]}, Figure().subplots())
+    assert legend(figure) == ["1", "1", "1, objective 0", "1, objective 1"]
+
+
+LONG = np.ones(2000)
+
+
+@pytest.mark.parametrize(
+    ("strategies", "field", "labels"),
+    [
+        ([el.GA(), el.SNES()], None, ["GA", "SNES"]),
+        ([el.GA(pop_size=8), el.GA(pop_size=9)], None, ["pop_size=8", "pop_size=9"]),
+        ([el.GA(), el.GA(sigma=0.1)], None, ["sigma=default", "sigma=0.1"]),
+        ([el.NoveltySearch(x) for x in (el.GA(), el.SNES())], None, ["inner=GA", "inner=SNES"]),
+        (
+            [el.GA(selection=x) for x in (lambda key, f: f, lambda key, f: -f)],
+            "selection",
+            ["selection=<lambda> (1)", "selection=<lambda> (2)"],
+        ),
+        (
+            [el.GA(sigma=x) for x in (LONG, LONG + np.eye(1, 2000, 1000)[0])],
+            "sigma",
+            [f"sigma=[1. 1. 1. ... 1. 1. 1.] ({i})" for i in (1, 2)],
+        ),
+    ],
+)
+def test_sweep_has_a_band_for_each_strategy_and_setting(strategies, field, labels, result):
+    runs = [
+        dataclasses.replace(
+            result,
+            strategy=strategy.replace(),
+            settings={field: getattr(strategy, field)} if field else {},
+            history={"best": np.full(3, 10.0 * i + seed)},
+        )
+        for seed in range(3)
+        for i, strategy in enumerate(strategies)
+    ]
+    figure = el.plot.sweep(runs, Figure().subplots())
+    assert [line.get_ydata()[0] for line in figure.axes[0].lines] == [1, 11]
+    assert all(x.startswith(y) for x, y in zip(legend(figure), labels, strict=True))
+
+
+def test_seeds_that_restarted_differently_share_a_band_and_names_stay_text(result, tmp_path):
+    name = r"_$\nonsense$"
+    history = {name: np.ones(2), "restarts": np.zeros(2), "pop_size": np.full(2, 8)}
+    runs = [
+        dataclasses.replace(result, strategy=el.GA(pop_size=n, sigma=1 / n), history=history)
+        for n in (8, 16)
+    ]
+    assert legend(el.plot.sweep(runs, tmp_path / "s.png", metric=name)) == [name]
+
+
 def test_fit_draws_the_population_and_animates(tmp_path):
     x = np.linspace(0, 1, 9)
     problem, frames = el.SupervisedProblem(el.Polynomial(), x, 2 * x, loss="mse"), []
