@@ -8,6 +8,7 @@ import time
 import diversity_speed
 import lasting
 import networks
+import own_simulator
 import strategies
 import workloads
 from new_process import figures, prepare
@@ -15,7 +16,7 @@ from new_process import figures, prepare
 SECONDS = 3  # of repeated calls, after the first
 WORKLOADS = {
     name: workload
-    for module in (workloads, strategies, networks, diversity_speed, lasting)
+    for module in (workloads, strategies, networks, diversity_speed, lasting, own_simulator)
     for name, workload in module.WORKLOADS.items()
 }
 

@@ -28,6 +28,8 @@ LABELS = {
     "neat": "neat-python",
     "neat-pool": "neat-python, a worker for each core",
     "singles": "evojax_lab, one run after another",
+    "own-environment": "evojax_lab, a user's Environment",
+    "own-problem": "evojax_lab, a user's Problem",
     "one-device": "evojax_lab, on one device",
 }
 EVOSAX, PYCMA = ["ours", "evosax", "sharded"], ["ours", "evosax", "pycma", "pycma-serial"]
@@ -54,6 +56,7 @@ COMPARED = {
     "neighbors": ("Novelty of 4,096 against 65,536", ["ours"]),
     "sweep": ("32 seeds of regression", ["ours", "singles"]),
     "devices": ("Score 1,024 full-length episodes", ["ours", "one-device"]),
+    "own": ("The same, on a simulator of one's own", ["ours", "own-environment", "own-problem"]),
     "full-65k": ("Score 65,536 full-length episodes", EVOSAX),
 }
 SCALING = {"": "1,024 members", "-10k": "10,240", "-100k": "102,400"}

@@ -38,10 +38,15 @@ from .networks.recurrent import GRU as GRU
 from .networks.recurrent import LSTM as LSTM
 from .networks.recurrent import RNN as RNN
 from .networks.transformer import Transformer as Transformer
+from .policy.policy import Policy as Policy
+from .policy.spaces import Box as Box
+from .policy.spaces import Discrete as Discrete
 from .problems import functions as functions
 from .problems.behavior import OverSteps as OverSteps
+from .problems.envs.environment import Environment as Environment
 from .problems.envs.gymnax import GymnaxProblem as GymnaxProblem
 from .problems.envs.mazes import maze as maze
+from .problems.envs.problem import EnvironmentProblem as EnvironmentProblem
 from .problems.function import FunctionProblem as FunctionProblem
 from .problems.host import HostProblem as HostProblem
 from .problems.supervised import SupervisedProblem as SupervisedProblem

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import compress
 from typing import Any
 
+import jax
 from jax import lax
 from jax.extend import core
 
@@ -164,3 +165,9 @@ def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
     yield from jaxpr.eqns
     for inner in core.subjaxprs(jaxpr):
         yield from equations(inner)
+
+
+def is_random(fn: Callable[[Any], Any]) -> bool:
+    """Whether `fn(key)` may differ from call to call: it reads its key, or calls back to Python."""
+    jaxpr = jax.make_jaxpr(lambda key: fn(key))(jax.random.key(0)).jaxpr  # Never a cached trace.
+    return reads(jaxpr, 0) or any("callback" in eqn.primitive.name for eqn in equations(jaxpr))

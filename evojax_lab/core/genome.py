@@ -1,6 +1,7 @@
 """Between a user's params, which are any pytree of floats, and flat genomes."""
 
 import dataclasses
+import datetime
 import math
 import numbers
 from typing import Any
@@ -12,6 +13,8 @@ from jax import Array
 
 Params = Any
 
+_TIMES = datetime.date, datetime.timedelta, np.datetime64, np.timedelta64
+
 
 def as_params(x: Any, name: str = "params") -> Params:
     """Return `x` as a pytree of finite float arrays.
@@ -20,15 +23,17 @@ def as_params(x: Any, name: str = "params") -> Params:
     refused: it is more likely an index or a step count than a weight.
     """
     if _is_table(x):
-        x = np.asarray(x, dtype=float)
+        x = _as_floats(as_array(x, name), name)
     elif hasattr(x, "__array__"):
-        x = x if isinstance(x, jax.Array) else np.asarray(x)
-        x = x.astype(float) if x.dtype.kind in "iub" else x
+        x = x if isinstance(x, jax.Array) else as_array(x, name)
+        x = _as_floats(x, name) if x.dtype.kind in "iub" else x
 
     def convert(path: Any, leaf: Any) -> Array:
         where = name + jax.tree_util.keystr(path)
         if isinstance(leaf, int | float):
-            leaf = np.float64(leaf)
+            leaf = _as_floats(np.asarray(leaf), where)
+        elif hasattr(leaf, "__array__") and not isinstance(leaf, jax.Array):
+            leaf = as_array(leaf, where)
         if not hasattr(leaf, "dtype") or not jnp.issubdtype(leaf.dtype, jnp.floating):
             raise ValueError(
                 f"{where} is {getattr(leaf, 'dtype', type(leaf).__name__)}, but only floats can be "
@@ -46,6 +51,56 @@ def as_params(x: Any, name: str = "params") -> Params:
     if not any(leaf.size for leaf in jax.tree.leaves(params)):
         raise ValueError(f"{name} holds no numbers, so there is nothing to evolve.")
     return params
+
+
+def as_array(x: Any, name: str) -> np.ndarray:
+    """Return numbers as a NumPy array, and refuse what NumPy would misread in silence."""
+    if _is_masked(x):
+        raise ValueError(
+            f"{name} has masked values. Drop them, or fill them in with numpy.ma.filled."
+        )
+    try:
+        array = np.asarray(x)
+        kinds = set(map(type, array.flat)) if array.dtype == object else {array.dtype.type}
+        if any(issubclass(kind, _TIMES) for kind in kinds):
+            raise TypeError("it holds dates or durations, so give (t - t.min()) / a unit of time")
+        if array.dtype == object and array.ndim == 1:  # such as a Series of images
+            array = as_array(array.tolist(), name) if np.ndim(array[0]) else np.array([*array])
+        if array.dtype.kind not in "iub" and not jnp.issubdtype(array.dtype, jnp.floating):
+            array = array.astype(float, casting="unsafe" if array.dtype == object else "same_kind")
+    except (TypeError, ValueError, IndexError) as error:
+        raise ValueError(
+            f"{name} must be numbers, in rows of equal length ({error}). Encode text as numbers, "
+            "fill or drop missing values, and pad sequences; a Transformer with a pad_token "
+            "pads them itself."
+        ) from error
+    return array
+
+
+def copied(tree: Any) -> Any:
+    """Return `tree` with NumPy arrays of its own, which its giver cannot change later."""
+    if not any(isinstance(x, np.ndarray) for x in jax.tree.leaves(tree)):
+        return tree
+    return jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, tree)
+
+
+def _is_masked(x: Any) -> bool:
+    if not isinstance(x, list | tuple):
+        return isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x)
+    return not set(map(type, x)) <= {int, float} and any(map(_is_masked, x))
+
+
+def _as_floats(x: Any, name: str) -> Any:
+    """Return integers as floats. One with more digits than a float keeps is refused."""
+    dtype = jax.dtypes.canonicalize_dtype(float)
+    if isinstance(x, np.ndarray) and x.dtype.kind in "iu":
+        for number in x[np.abs(x, dtype=float) > 2**24].tolist():
+            if number not in (int(rounded := dtype.type(number)), float(str(rounded))):
+                raise ValueError(
+                    f"{name} has the integer {number}, which is {int(rounded)} in {dtype}. Search "
+                    "for an offset from it, or write it as a float if the rounding does no harm."
+                )
+    return x.astype(float)
 
 
 def _is_table(x: Any) -> bool:
@@ -103,17 +158,22 @@ class Layout:
                 if found.shapes == tuple(lead + shape for shape in self.shapes):
                     rows = [np.asarray(x, self.dtype).reshape(math.prod(lead), -1) for x in leaves]
                     return np.concatenate(rows, axis=1)
+        missing = [path for path in self._paths() if path not in found._paths()]
+        lacks = f"lacks {missing[0]}, and " if missing and missing[0] else ""
         raise ValueError(
-            f"{name} does not fit this problem: it has shapes {found}, but the problem's params "
-            f"have {self}. Use the network or x0 that it was made with."
+            f"{name} does not fit this problem: it {lacks}has shapes {found}, but the problem's "
+            f"params have {self}. Use the network or x0 that it was made with."
         )
 
     def name(self, index: int) -> str:
         """Return a place in the genome as a person would find it in the params."""
         ends = np.cumsum([math.prod(shape) for shape in self.shapes])
-        paths = jax.tree.leaves_with_path(jax.tree.unflatten(self.treedef, ends))
-        path = next(jax.tree_util.keystr(path) for path, end in paths if index < end)
+        path = next(path for path, end in zip(self._paths(), ends, strict=True) if index < end)
         return f"parameter {index}" + (f", in {path}," if path else "")
+
+    def _paths(self) -> list[str]:
+        tree = jax.tree.unflatten(self.treedef, range(len(self.shapes)))
+        return [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
 
     def __str__(self) -> str:
         return str(jax.tree.unflatten(self.treedef, self.shapes))

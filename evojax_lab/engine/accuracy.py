@@ -1,6 +1,5 @@
 """How often a classifier is right, on data that it was not evolved on."""
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -11,8 +10,11 @@ from jax import Array
 from evojax_lab.core import checks
 from evojax_lab.engine.given import given_solution
 from evojax_lab.engine.task import Task
-from evojax_lab.policy.policy import Head, Policy, squeezed
+from evojax_lab.io.solution import in_order, program
+from evojax_lab.policy import columns
+from evojax_lab.policy.policy import Policy, squeezed
 from evojax_lab.policy.sequences import SourceToTarget
+from evojax_lab.policy.spaces import Head
 from evojax_lab.problems import data
 from evojax_lab.problems.supervised import SupervisedProblem
 
@@ -27,7 +29,12 @@ def accuracy(problem: SupervisedProblem, solution: Any, x: Any, y: Any) -> float
 
     Args:
         problem: the problem that it was evolved on.
-        x, y: examples, in any form that the problem takes.
+        x, y: examples, in any form that the problem takes. DataFrames are read by their names.
+
+    >>> x, y = [-1, 1], [0, 1]
+    >>> problem = el.SupervisedProblem(el.Polynomial(), x, y, loss="binary_cross_entropy")
+    >>> el.accuracy(problem, {"params": {"coefficients": np.array([0.0, 1.0])}}, [-2, 3], [0, 0])
+    0.5
     """
     checks.instance("problem", problem, SupervisedProblem, "the one that was evolved on")
     if problem.loss == "mse":
@@ -35,10 +42,13 @@ def accuracy(problem: SupervisedProblem, solution: Any, x: Any, y: Any) -> float
             "Accuracy is for classifiers, and this problem's loss is 'mse'. For the loss on other "
             "data, evaluate the solution on a SupervisedProblem of that data."
         )
-    task, policy = Task.of(problem, devices=jax.local_devices()[:1]), problem.policy
+    task, policy = Task.of(problem, devices=jax.local_devices()[:1]), problem._acting
     genomes, stats = given_solution(task, solution)
-    x, y = problem._prepared(type(policy), *data.examples(x, y, problem.pad_token))
-    policy.check(x)
+    names = columns.of_table(x), columns.of_table(y)
+    x, y = data.examples(x, y, problem.pad_token)
+    x, y = in_order(policy, "x", x, names[0]), in_order(policy, "y", y, names[1])
+    x, y = problem._cleaned(type(policy), x, y)
+    policy._check(x)
     if type(policy) is Policy and squeezed(x.shape[1:]) != squeezed(policy.input_shape):
         raise ValueError(
             f"x has examples of shape {x.shape[1:]}, but the problem's have shape "
@@ -46,8 +56,9 @@ def accuracy(problem: SupervisedProblem, solution: Any, x: Any, y: Any) -> float
         )
     if isinstance(policy, SourceToTarget):
         head = Head("raw", (y.shape[1], policy.head.shape[1]))
-        policy = dataclasses.replace(policy, head=head)
-    outputs = np.asarray(_predict(policy, task.layout.unflatten(genomes[0]), task.stats(stats), x))
+        policy = policy._replace(head=head)
+    params = task.layout.unflatten(genomes[0])
+    outputs = np.asarray(program(_predict, policy)(params, task.stats(stats), x))
 
     if isinstance(policy, SourceToTarget):
         return float(np.all((outputs == y) | (y == problem.pad_token), axis=1).mean())
@@ -76,7 +87,6 @@ def _is_right(loss: Any, outputs: np.ndarray, y: np.ndarray, shape: tuple[int, .
     return (outputs.argmax(axis=-1) == y) & ~np.isnan(outputs).any(axis=-1)
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def _predict(policy: Policy, params: Any, stats: Any, x: Array) -> Array:
-    predict = functools.partial(policy.predict, params, stats)
+    predict = functools.partial(policy._predict, params, stats)
     return jax.lax.map(predict, x, batch_size=_BATCH)

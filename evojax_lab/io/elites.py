@@ -27,6 +27,11 @@ class Elites:
         value: `[n]`, or `[n, m]` for several objectives, in the problem's own signs. These are the
             scores that won them their places; on a stochastic problem, see `reevaluate`.
         behavior: `[n, b]` or None.
+
+    >>> problem = el.HostProblem(lambda x: (x[0], -x[0]), [0.0], direction=("minimize",) * 2)
+    >>> elites = el.evolve(el.NSGA2(pop_size=4), problem, generations=1).elites
+    >>> elites[np.argmin(elites.value[:, 0])]
+    Solution(1 parameters)
     """
 
     params: Params
@@ -84,7 +89,13 @@ def load_elites(
     like: Params = None,
     observe: Callable[[Any], Array] | None = None,
 ) -> Elites:
-    """Read the archive or front that `Result.save` wrote. The options are those of `load`."""
+    """Read the archive or front that `Result.save` wrote. The arguments are those of `load`.
+
+    >>> problem = el.HostProblem(lambda x: (x[0], -x[0]), [0.0], direction=("minimize",) * 2)
+    >>> el.evolve(el.NSGA2(pop_size=4), problem, generations=1).save("front")
+    >>> el.load_elites("front").value.shape[1]
+    2
+    """
     trees, info = storage.read(path)
     if "elites" not in trees:
         raise ValueError(
@@ -92,8 +103,7 @@ def load_elites(
             "keeps an archive or a front."
         )
     winner, saved = solution.from_file(path, trees, info, network, like, observe), trees["elites"]
-    found = storage.by_name(saved["params"])
-    leaves = [found[name] for name in storage.by_name(winner.params)]
+    leaves = solution.entries(path, saved["params"], winner.params)
     params = jax.tree.unflatten(jax.tree.structure(winner.params), leaves)
     params, stats = solution.on_device((params, saved["stats"]))
     stacked = dataclasses.replace(winner, params=params, stats=stats)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from evojax_lab.core.genome import Layout, Params
+from evojax_lab.core.code import is_library_code
+from evojax_lab.core.genome import Layout, Params, as_array, copied
 from evojax_lab.core.problem import Stats
 from evojax_lab.io import storage
 from evojax_lab.io.storage import Path
@@ -21,8 +22,9 @@ from evojax_lab.networks.mlp import MLP
 from evojax_lab.networks.polynomial import Polynomial
 from evojax_lab.networks.recurrent import GRU, LSTM, RNN
 from evojax_lab.networks.transformer import Transformer
-from evojax_lab.policy import sequences
-from evojax_lab.policy.policy import Head, Policy
+from evojax_lab.policy import columns, normalizer, sequences
+from evojax_lab.policy.policy import Policy
+from evojax_lab.policy.spaces import Head
 
 # The networks that a saved solution can rebuild, under the names that files hold.
 BUILT_IN = {
@@ -34,30 +36,49 @@ BUILT_IN = {
 class Solution:
     """Params, with all that is needed to use them.
 
+    If its problem has a `Policy`, it acts: by `solution(x)`, or by `initial_carry` and `step` if it
+    has memory. As `jax.jit` does, it traces the network at its first use, and keeps that program.
+
     Attributes:
         params: the candidate as the problem's pytree; for a network, what `network.apply` takes.
         stats: the running statistics that it was scored under.
+
+    >>> el.Solution({"w": np.ones(3)})
+    Solution(3 parameters)
     """
 
     params: Params
     stats: Stats = None
     _policy: Policy | None = None
 
+    def __post_init__(self) -> None:
+        vars(self).update(params=copied(self.params), stats=copied(self.stats))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
     @property
     def network(self) -> nn.Module | None:
+        """The network, with its sizes filled in; None for plain params."""
         return None if self._policy is None else self._policy.network
 
     def __call__(self, x: Any) -> Any:
-        """Return the action, prediction, logits or tokens for one input, in NumPy."""
-        return _on_host(_predict(self._acting(), self.params, self.stats, self._input(x)))
+        """Return the action, prediction, logits or tokens for one input, in NumPy.
 
-    def initial_carry(self) -> Any:
-        """Return the memory at the start of an episode; None for a policy that has none."""
-        return self._acting().initial_carry()
+        After a search on a DataFrame, a Series, a dict or a frame of one row is read by its names.
+        """
+        return _on_host(self._predict(self.params, self.stats, self._input(x)))
+
+    def initial_carry(self, key: Array | None = None) -> Any:
+        """Return the memory at the start of an episode; None for a policy that has none.
+
+        A network that starts from a random memory draws it from `key`.
+        """
+        return self._acting().initial_carry(key)
 
     def step(self, carry: Any, x: Any) -> tuple[Any, Any]:
         """Return `(carry, y)` for one observation, for any policy."""
-        carry, y = _step(self._acting(), self.params, self.stats, carry, self._input(x))
+        carry, y = self._step(self.params, self.stats, carry, self._input(x))
         return carry, _on_host(y)
 
     def save(self, path: Path) -> None:
@@ -68,25 +89,41 @@ class Solution:
         network = "" if self.network is None else f" of {type(self.network).__name__}"
         return f"Solution({Layout.of(self.params).dim} parameters{network})"
 
-    def _require_fit(self, policy: Policy | None) -> None:
-        """Refuse a problem that would run these weights through another network than their own."""
-        if self._policy is None or policy is None:
+    @functools.cached_property
+    def _predict(self) -> Callable[..., Any]:
+        return program(type(self._acting())._predict, self._acting())
+
+    @functools.cached_property
+    def _step(self) -> Callable[..., Any]:
+        return program(type(self._acting()).step, self._acting())
+
+    def _require_fit(self, policy: Any) -> None:
+        """Refuse a problem that would run these weights through another network or columns."""
+        if self._policy is None or not isinstance(policy, Policy):
             return
-        own, other = (
-            [_describe(p)[x] for x in ("network", "fields")] for p in (self._policy, policy)
-        )
+        own, other = _describe_network(self._policy), _describe_network(policy)
         if own != other:
             raise ValueError(
                 f"The solution's network is {own}, but the problem's is {other}. Build the problem "
                 "with solution.network."
             )
+        for name, found, wanted in zip("xy", policy._columns, self._policy._columns, strict=True):
+            if columns.order(f"The problem's {name}", found, wanted, _is_sequence(policy)):
+                raise ValueError(
+                    f"The problem's {name} has its columns in the order {found}, but the solution "
+                    f"was evolved on {wanted}. Build the problem with them in that order."
+                )
 
     def _input(self, x: Any) -> Any:
         policy = self._acting()
-        is_table = isinstance(x, list) or (isinstance(x, tuple) and policy.observe is None)
-        if (is_table or hasattr(x, "__array__")) and not isinstance(x, jax.core.Tracer):
-            x = np.asarray(x)
-            policy.check(x)
+        if policy._columns[0] is not None and (names := columns.of_row(x)) is not None:
+            x = as_array([*x.values()], "x").T if isinstance(x, Mapping) else x
+            x = in_order(policy, "x", x, names)
+        if isinstance(x, list) or (isinstance(x, tuple) and policy.observe is None):
+            x = as_array(x, "x")
+        x = jax.tree.map(_exact, x)
+        if hasattr(x, "__array__") and not isinstance(x, jax.core.Tracer):
+            policy._check(np.asarray(x))
         return x
 
     def _acting(self) -> Policy:
@@ -97,7 +134,41 @@ class Solution:
     def _save(self, path: Path, history: dict[str, np.ndarray], elites: Any = None) -> None:
         trees = {"params": self.params, "stats": self.stats, "history": history}
         trees |= {} if elites is None else {"elites": elites}
-        storage.write(path, trees, {"policy": self._policy and _describe(self._policy)})
+        head = Head("raw", ()) if self._policy is None else self._policy.head
+        # A reader of version 1 would decode these actions as others, and say nothing.
+        version = 2 if head.kind == "integer" or (head.kind == "argmax" and head.low) else 1
+        storage.write(path, trees, {"policy": self._policy and _describe(self._policy)}, version)
+
+
+def program(fn: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
+    """Return `fn(policy, ...)` jitted. A user's code may have changed, so it is traced anew."""
+    jit = _shared_program if is_library_code(policy) else _shared_program.__wrapped__
+    return jit(fn, policy)
+
+
+@functools.lru_cache(maxsize=64)
+def _shared_program(fn: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
+    return jax.jit(lambda *args: fn(policy, *args))
+
+
+def in_order(policy: Policy, name: str, values: Any, found: columns.Columns) -> Any:
+    """Return the `values` of `"x"` or `"y"` with their columns as the policy's search had them."""
+    wanted = policy._columns["xy".index(name)]
+    order = columns.order(name, found, wanted, _is_sequence(policy))
+    return values if order is None else as_array(values, name)[..., order]
+
+
+def _is_sequence(policy: Policy) -> bool:
+    return isinstance(policy, sequences.LastStep | sequences.SourceToTarget)
+
+
+def _exact(x: Any) -> Any:
+    """Return part of an input as an array that JAX reads rightly, and nobody else can change."""
+    if isinstance(x, jax.Array | float):
+        return x
+    array = as_array(x, "x")
+    narrow = array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+    return array.astype(float) if array.dtype.kind in "iu" and (narrow != array).any() else narrow
 
 
 def load(
@@ -113,6 +184,10 @@ def load(
         network: the module, if it is your own or has an activation of your own.
         like: params of the same structure, if they hold containers other than dict, list and tuple.
         observe: the problem's `observe` function, if it had one.
+
+    >>> el.Solution({"w": np.ones(3)}).save("best")
+    >>> el.load("best").params["w"].tolist()
+    [1.0, 1.0, 1.0]
     """
     return from_file(path, *storage.read(path), network, like, observe)
 
@@ -121,12 +196,14 @@ def from_file(
     path: Path, trees: dict[str, Any], info: Any, network: Any, like: Params, observe: Any
 ) -> Solution:
     """Return the solution in what `storage.read` gave."""
-    params = trees["params"]
-    policy = info["policy"] and _rebuild(info["policy"], network, observe)
+    params, stats = trees["params"], trees["stats"]
+    policy = info["policy"] and _rebuild(info["policy"], stats, network, observe)
     if policy is None and (network is not None or observe is not None):
         raise ValueError(
             f"{path} holds plain params, with no policy. Leave out network and observe."
         )
+    if policy is not None and policy.normalize_obs:
+        entries(path, stats, {"observations": jax.eval_shape(policy.init_observed)})
     if like is None and policy is not None:
         like = jax.eval_shape(lambda: policy.init(jax.random.key(0)))
     if like is not None:
@@ -136,11 +213,17 @@ def from_file(
             f"The params in {path} were held in {classes[0]}. Pass like=, params of the same "
             "structure, such as the problem's x0."
         )
-    return Solution(on_device(params), on_device(trees["stats"]), policy)
+    return Solution(on_device(params), on_device(stats), policy)
 
 
 def load_history(path: Path) -> dict[str, np.ndarray]:
-    """Read the history that `Result.save` wrote."""
+    """Read the history that `Result.save` wrote at `path`.
+
+    >>> problem = el.HostProblem(lambda x: float(x @ x), [1.0, 1.0], direction="minimize")
+    >>> el.evolve(el.SimpleES(), problem, generations=2).save("run")
+    >>> el.load_history("run")["best"].shape
+    (2,)
+    """
     history = storage.read(path)[0]["history"]
     if not history:
         raise ValueError(f"{path} holds a solution but no history. Result.save writes both.")
@@ -151,7 +234,7 @@ def on_device(tree: Any) -> Any:
     """Return arrays that any device may take. Float64 stays in NumPy if JAX would round it."""
 
     def convert(leaf: Any) -> Any:
-        leaf = np.asarray(leaf)
+        leaf = np.array(leaf)  # A copy, as a CPU device may share the memory that it is given.
         is_exact = jax.dtypes.canonicalize_dtype(leaf.dtype) == leaf.dtype
         return jax.device_put(leaf) if is_exact else leaf
 
@@ -163,14 +246,15 @@ def _on_host(y: Array) -> Any:
     return y if isinstance(y, jax.core.Tracer) else np.array(y)[()]
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _predict(policy: Policy, params: Params, stats: Stats, example: Any) -> Array:
-    return policy.predict(params, stats, example)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _step(policy: Policy, params: Params, stats: Stats, carry: Any, x: Any) -> tuple[Any, Array]:
-    return policy.act(params, stats, carry, policy.see(x))
+def entries(path: Path, tree: Any, like: Any) -> list[Any]:
+    """Return the leaves of a file's `tree` that have the names of those of `like`, in its order."""
+    found, wanted = storage.by_name(tree), storage.by_name(like)
+    if missing := [name for name in wanted if name not in found]:
+        raise ValueError(
+            f"{path} is damaged: it has no {'/'.join(missing[0])!r}. Restore it from a copy, or "
+            "save it again."
+        )
+    return [found[name] for name in wanted]
 
 
 def _shaped_like(params: Params, like: Params, path: Path) -> Params:
@@ -185,16 +269,26 @@ def _shaped_like(params: Params, like: Params, path: Path) -> Params:
     return jax.tree.unflatten(jax.tree.structure(like), [found[name] for name in wanted])
 
 
-def _describe(policy: Policy) -> dict[str, Any]:
+def _describe_network(policy: Policy) -> dict[str, Any]:
     network = policy.network
     names = [f.name for f in dataclasses.fields(network) if f.name not in ("parent", "name")]
     fields = {name: getattr(network, name) for name in names}
     name = type(network).__name__
     can_rebuild = BUILT_IN.get(name) is type(network) and not any(map(callable, fields.values()))
-    return {
-        "kind": next(name for name, kind in sequences.KINDS.items() if kind is type(policy)),
-        "network": name,
-        "fields": fields if can_rebuild else None,
+    return {"network": name, "fields": fields if can_rebuild else None}
+
+
+def _describe(policy: Policy) -> dict[str, Any]:
+    kinds = {kind: name for name, kind in sequences.KINDS.items()}
+    if type(policy) not in kinds:
+        raise TypeError(
+            f"A file cannot hold {type(policy).__name__}, a subclass of Policy. Put its code in "
+            "the network or in observe; or save only the numbers, as Solution(params, stats)."
+        )
+    return _describe_network(policy) | {
+        "kind": kinds[type(policy)],
+        "columns": policy._columns,
+        "normalize_obs": policy.normalize_obs,
         "input_shape": policy.input_shape,
         "input_dtype": policy.input_dtype,
         "head": dataclasses.asdict(policy.head),
@@ -202,7 +296,9 @@ def _describe(policy: Policy) -> dict[str, Any]:
     }
 
 
-def _rebuild(saved: dict[str, Any], network: nn.Module | None, observe: Any) -> Policy:
+def _rebuild(
+    saved: dict[str, Any], stats: Stats, network: nn.Module | None, observe: Any
+) -> Policy:
     if network is None:
         if saved["fields"] is None or saved["network"] not in BUILT_IN:
             raise ValueError(
@@ -217,5 +313,8 @@ def _rebuild(saved: dict[str, Any], network: nn.Module | None, observe: Any) -> 
         )
     head = Head(saved["head"]["kind"], *(tuple(saved["head"][x]) for x in ("shape", "low", "high")))
     kind = sequences.KINDS[saved.get("kind", "one_input")]
-    policy = kind(network, tuple(saved["input_shape"]), saved["input_dtype"], head, observe)
-    return policy.sized("the saved solution")
+    normalize_obs = saved.get("normalize_obs", normalizer.moments_in(stats) is not None)
+    names = tuple(x and tuple(x) for x in saved.get("columns", (None, None)))
+    options = {"observe": observe, "normalize_obs": normalize_obs, "_columns": names}
+    policy = kind._of(network, tuple(saved["input_shape"]), saved["input_dtype"], head, **options)
+    return policy._sized("the saved solution")

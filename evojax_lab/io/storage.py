@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-FORMAT, VERSION = "evojax_lab.solution", 1
+FORMAT, VERSION = "evojax_lab.solution", 2
 
 Path = str | os.PathLike[str]
 
@@ -44,10 +44,10 @@ class _Entries(dict[str, Any]):
         raise _damaged(self.path, f"it has no {key!r}")
 
 
-def write(path: Path, trees: dict[str, Any], info: dict[str, Any]) -> None:
+def write(path: Path, trees: dict[str, Any], info: dict[str, Any], version: int = 1) -> None:
     """Store named pytrees of arrays, and `info`, which JSON must be able to hold."""
     arrays: dict[str, Any] = {}
-    manifest = {"format": FORMAT, "version": VERSION, "info": info}
+    manifest = {"format": FORMAT, "version": version, "info": info}
     manifest["trees"] = {name: _encode(tree, arrays) for name, tree in trees.items()}
     arrays["manifest"] = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
     write_atomically(path, lambda file: np.savez(file, **arrays))

@@ -24,6 +24,10 @@ class NEATNetwork(nn.Module):
             the start, from each input to each output, and six more for each hidden node.
         activation: of hidden nodes: `"tanh"`, `"relu"`, `"sigmoid"` or a function.
         out_features: the number of outputs; None lets the problem fill it in.
+
+    >>> problem = el.SupervisedProblem(el.NEATNetwork(max_hidden=4), [[0, 1]], [1], loss="mse")
+    >>> jax.eval_shape(problem.init, jax.random.key(0))["params"]["nodes"]["position"].shape
+    (8,)
     """
 
     max_hidden: int = 16

@@ -24,6 +24,10 @@ class CNN(nn.Module):
         hidden_sizes: the width of each hidden dense layer.
         activation: `"relu"`, `"tanh"`, `"sigmoid"` or a function.
         out_features: the number of outputs; None lets the problem fill it in.
+
+    >>> network, image = el.CNN(channels=(4,), out_features=10), np.ones((8, 8))
+    >>> jax.eval_shape(network.init_with_output, jax.random.key(0), image)[0].shape
+    (10,)
     """
 
     channels: Sequence[int] = (8, 16)

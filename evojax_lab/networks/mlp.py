@@ -16,6 +16,11 @@ class MLP(nn.Module):
         hidden_sizes: the width of each hidden layer; `()` gives a linear model.
         activation: `"tanh"`, `"relu"`, `"sigmoid"` or a function.
         out_features: the number of outputs; None lets the problem fill it in.
+
+    >>> network = el.MLP(hidden_sizes=(8, 8), out_features=2)
+    >>> outputs, params = jax.eval_shape(network.init_with_output, jax.random.key(0), np.ones(4))
+    >>> outputs.shape
+    (2,)
     """
 
     hidden_sizes: Sequence[int] = (16,)

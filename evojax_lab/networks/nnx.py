@@ -18,6 +18,12 @@ def from_nnx(model: nnx.Module | Callable[[nnx.Rngs], nnx.Module]) -> "Adapter":
     Args:
         model: a model, whose weights are where the search starts; or a function that builds one
             from `nnx.Rngs`, so that each seed, and each member of a GA, gets its own.
+
+    >>> from flax import nnx
+    >>> network = el.from_nnx(lambda rngs: nnx.Linear(1, 1, rngs=rngs))
+    >>> weights = {"kernel": np.array([[2.0]]), "bias": np.zeros(1)}
+    >>> network.to_nnx({"params": {"model": weights}}).kernel.shape
+    (1, 1)
     """
     is_built = isinstance(model, nnx.Module)
     if not is_built and (isinstance(model, type | nn.Module) or not callable(model)):

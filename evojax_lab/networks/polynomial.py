@@ -10,7 +10,15 @@ from evojax_lab.core import checks
 
 
 class Polynomial(nn.Module):
-    """`c[0] + c[1] x + ... + c[degree] x^degree`, whose `coefficients` start as N(0, 1) draws."""
+    """`c[0] + c[1] x + ... + c[degree] x^degree`, whose `coefficients` start as N(0, 1) draws.
+
+    Attributes:
+        degree: the highest power.
+
+    >>> params = {"params": {"coefficients": np.array([1.0, 0.0, 3.0])}}
+    >>> el.Polynomial(degree=2).apply(params, 2.0).tolist()
+    [13.0]
+    """
 
     degree: int = 1
 

@@ -46,6 +46,10 @@ class RNN(_Recurrent):
         hidden_sizes: the units of each cell; a cell reads the output of the one before.
         out_features: the number of outputs; None lets the problem fill it in.
         activation: `f`, which is `"tanh"`, `"relu"`, `"sigmoid"` or a function.
+
+    >>> carry = el.RNN(hidden_sizes=(8,)).initialize_carry(jax.random.key(0), (4,))
+    >>> jax.tree.map(jnp.shape, carry)
+    ((8,),)
     """
 
     activation: fields.Activation = "tanh"
@@ -60,7 +64,16 @@ class RNN(_Recurrent):
 
 
 class LSTM(_Recurrent):
-    """Long short-term memory, with a forget gate. `hidden_sizes` and `out_features` as in `RNN`."""
+    """Long short-term memory, with a forget gate.
+
+    Attributes:
+        hidden_sizes: the units of each cell; a cell reads the output of the one before.
+        out_features: the number of outputs; None lets the problem fill it in.
+
+    >>> carry = el.LSTM(hidden_sizes=(8,)).initialize_carry(jax.random.key(0), (4,))
+    >>> jax.tree.map(jnp.shape, carry)
+    (((8,), (8,)),)
+    """
 
     @nn.nowrap
     def _cell(self, size: int, **options: Any) -> Any:
@@ -68,7 +81,16 @@ class LSTM(_Recurrent):
 
 
 class GRU(_Recurrent):
-    """Gated recurrent units (Cho et al. 2014). `hidden_sizes` and `out_features` as in `RNN`."""
+    """Gated recurrent units (Cho et al. 2014).
+
+    Attributes:
+        hidden_sizes: the units of each cell; a cell reads the output of the one before.
+        out_features: the number of outputs; None lets the problem fill it in.
+
+    >>> carry = el.GRU(hidden_sizes=(8,)).initialize_carry(jax.random.key(0), (4,))
+    >>> jax.tree.map(jnp.shape, carry)
+    ((8,),)
+    """
 
     @nn.nowrap
     def _cell(self, size: int, **options: Any) -> Any:

@@ -24,6 +24,11 @@ class Transformer(nn.Module):
         pad_token: the token that fills up short sequences. Nothing attends to it.
         vocab_size: the number of source tokens; None lets the problem fill it in.
         out_features: the number of target tokens; None lets the problem fill it in.
+
+    >>> sources, targets = [[1, 2, 3], [4]], [[3, 2, 1], [4]]
+    >>> network = el.Transformer(embed_size=4, pad_token=0)
+    >>> el.SupervisedProblem(network, sources, targets, loss="cross_entropy").network.vocab_size
+    5
     """
 
     embed_size: int = 16

@@ -17,15 +17,30 @@ from evojax_lab.engine.task import Task
 from evojax_lab.io.storage import Path
 from evojax_lab.plot import canvas
 from evojax_lab.problems.envs.gymnax import GymnaxProblem
+from evojax_lab.problems.envs.problem import EnvironmentProblem, Player
 
 
-def episode(problem: GymnaxProblem, solution: Any, path: Path, *, seed: int = 0) -> pathlib.Path:
+def episode(
+    problem: EnvironmentProblem, solution: Any, path: Path, *, seed: int = 0
+) -> pathlib.Path:
     """Write a GIF of one fresh episode, in at most 100 frames, and return its path.
 
-    It draws what gymnax can draw, and any environment whose `render(state, params)` returns a
-    matplotlib `(figure, axes)`, or one artist. For others it raises a ValueError.
+    It draws what gymnax can draw, and any environment whose `render` returns a matplotlib
+    `(figure, axes)`, or one artist: `render(state)` for an `Environment`, and
+    `render(state, params)` for one of gymnax. For others it raises a ValueError.
+
+    Args:
+        problem: the problem that it was evolved on.
+        solution: a `Solution`, a `Result` or params.
+        path: where to write it, ending in `.gif`.
+        seed: chooses the episode.
+
+    >>> problem = el.GymnaxProblem(el.maze(), el.MLP(()), max_steps=1)
+    >>> weights = {"kernel": np.zeros((10, 2)), "bias": np.ones(2)}
+    >>> el.plot.episode(problem, {"params": {"Dense_0": weights}}, "maze.gif").name
+    'maze.gif'
     """
-    checks.instance("problem", problem, GymnaxProblem, "the one that was evolved on")
+    checks.instance("problem", problem, EnvironmentProblem, "the GymnaxProblem that was evolved on")
     canvas.gif_path(path)
     steps = played(problem, solution, seed)
     shown = canvas.spaced(len(steps))
@@ -35,17 +50,35 @@ def episode(problem: GymnaxProblem, solution: Any, path: Path, *, seed: int = 0)
         ImageDraw.Draw(picture).text((8, 6), caption, fill="black", font_size=16)
         return picture
 
-    pictures = _pictures(problem.env, problem.env_params, [steps[i][0] for i in shown])
+    states = [steps[i][0] for i in shown]
+    if isinstance(problem, GymnaxProblem):
+        pictures = _pictures(problem.env, problem.env_params, states)
+    else:
+        pictures = _rendered(problem._environment(), states)
     canvas.write_gif(starmap(captioned, zip(shown, pictures, strict=True)), path, milliseconds=80)
     return pathlib.Path(path)
 
 
-def played(problem: GymnaxProblem, solution: Any, seed: int) -> list[tuple[Any, Any]]:
+def played(problem: EnvironmentProblem, solution: Any, seed: int) -> list[tuple[Any, Any]]:
     """Return the state and the return so far at each step of a fresh episode."""
     task = Task.of(problem, jax.local_devices())
     genomes, stats = given_solution(task, solution)
     key = jax.random.fold_in(as_key(stream_key(seed, Stream.EVALUATE)), 0)
-    return list(problem._watch(key, task.layout.unflatten(genomes[0]), task.stats(stats)))
+    player = Player.of(problem, task.layout.unflatten(genomes[0]), task.stats(stats))
+    return list(player.watch(jax.random.split(key, problem.episodes)[0]))
+
+
+def _rendered(env: Any, states: list[Any], *params: Any) -> Iterator[Image.Image]:
+    from matplotlib import pyplot
+
+    for state in states:
+        drawn = env.render(state, *params) if hasattr(env, "render") else None
+        figure = getattr(drawn[0] if isinstance(drawn, tuple) else drawn, "figure", None)
+        try:
+            yield _picture(env, figure)
+        finally:
+            if figure is not None:
+                pyplot.close(figure)
 
 
 def _pictures(env: Any, params: Any, states: list[Any]) -> Iterator[Image.Image]:
@@ -56,14 +89,7 @@ def _pictures(env: Any, params: Any, states: list[Any]) -> Iterator[Image.Image]
     while hasattr(states[0], "env_state"):
         states = [state.env_state for state in states]
     if hasattr(env, "render"):
-        for state in states:
-            drawn = env.render(state, params)
-            figure = getattr(drawn[0] if isinstance(drawn, tuple) else drawn, "figure", None)
-            try:
-                yield _picture(env, figure)
-            finally:
-                if figure is not None:
-                    pyplot.close(figure)
+        yield from _rendered(env, states, params)
     elif env.name in vis_gym.SUPPORTED_GYM_ENVS:
         yield from _from_gymnasium(env.name, params, states)
     else:
@@ -80,9 +106,11 @@ def _pictures(env: Any, params: Any, states: list[Any]) -> Iterator[Image.Image]
 
 def _picture(env: Any, figure: Any) -> Image.Image:
     if figure is None or not any(axes.has_data() or axes.texts for axes in figure.axes):
+        name, arguments = getattr(env, "name", type(env).__name__), "state"
+        arguments += ", params" * hasattr(env, "step_env")
         raise ValueError(
-            f"{env.name} cannot be drawn: its picture is empty. Give it a method "
-            "render(state, params) that draws the state, and returns a matplotlib (figure, axes)."
+            f"{name} cannot be drawn: its picture is empty. Give it a method render({arguments}) "
+            "that draws the state, and returns a matplotlib (figure, axes)."
         )
     return canvas.snapshot(figure)
 

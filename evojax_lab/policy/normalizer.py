@@ -4,6 +4,9 @@ Moments are a dict of `count`, `mean` and `m2`, the sum of squared deviations. T
 float, so it cannot overflow.
 """
 
+from collections.abc import Mapping
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -13,6 +16,12 @@ Moments = dict[str, Array]
 def empty(shape: tuple[int, ...]) -> Moments:
     zeros = jnp.zeros(shape, jnp.float32)
     return {"count": jnp.zeros((), jnp.float32), "mean": zeros, "m2": zeros}
+
+
+def moments_in(stats: Any) -> Moments | None:
+    """Return the moments in a problem's stats, which may be anything of a user's own."""
+    moments = stats.get("observations") if isinstance(stats, Mapping) else None
+    return dict(moments) if isinstance(moments, Mapping) and "m2" in moments else None
 
 
 def add(moments: Moments, x: Array) -> Moments:

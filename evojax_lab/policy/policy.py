@@ -5,7 +5,7 @@ Problems score through a policy, and solutions act through the same one, so the 
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import flax.errors
@@ -17,46 +17,33 @@ from jax import Array
 
 from evojax_lab.core import checks
 from evojax_lab.core.genome import Params
-from evojax_lab.policy import normalizer
+from evojax_lab.policy import normalizer, spaces
+from evojax_lab.policy.columns import Columns
+from evojax_lab.policy.spaces import Head
 
 
-@dataclasses.dataclass(frozen=True)
-class Head:
-    """Turns raw outputs of the given `shape` into what the user wants.
-
-    `kind` is `"raw"` (predictions or logits), `"argmax"` (a discrete action, or -1 for NaN
-    outputs) or `"box"` (a continuous action between `low` and `high`, which are flat).
-    """
-
-    kind: str
-    shape: tuple[int, ...]
-    low: tuple[float, ...] = ()
-    high: tuple[float, ...] = ()
-
-    def __call__(self, outputs: Array) -> Array:
-        outputs = outputs.reshape(self.shape)
-        if self.kind == "argmax":
-            return jnp.where(jnp.isnan(outputs).any(), -1, jnp.argmax(outputs)).astype(jnp.int32)
-        if self.kind == "raw":
-            return outputs
-        low, high = (np.reshape(side, self.shape) for side in (self.low, self.high))
-        # Environments write the largest float, or thereabouts, for "no limit".
-        is_closed = high - low < 1e30
-        start, stop = np.where(is_closed, low, 0), np.where(is_closed, high, 0)
-        squashed = (start + stop) / 2 + (stop - start) / 2 * jnp.tanh(outputs)
-        return jnp.clip(jnp.where(is_closed, squashed, outputs), low, high).astype(jnp.float32)
-
-    def failed(self, y: Array) -> Array:
-        """Whether `y` came from NaN outputs, which an environment might swallow."""
-        return y < 0 if self.kind == "argmax" else jnp.isnan(y).any()
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, init=False, eq=False, repr=False)
 class Policy:
-    """A Flax module for inputs of `input_shape`, between `observe` and `head`.
+    """A network that acts: it turns observations into actions from a space.
 
-    Its stats are a dict that may hold `"observations"`, the moments of its inputs, and
-    `"constants"`, the module's collections other than `params`, which are not evolved.
+    A problem that keeps one in its attribute `policy`, and whose params are those of `init`, gets
+    a `Solution` that acts, saves and loads. To normalise, the problem also returns `init_stats()`
+    as its stats, gathers what each episode sees with `init_observed` and `add_observed`, returns
+    that as `Evaluation.observed`, and hands `update_stats` on. It may add keys to the stats.
+
+    Args:
+        network: a Flax module from one observation to raw outputs. An open `out_features` is
+            filled in, and `policy.network` is the result.
+        observation_space: anything with the `shape` and `dtype` of an observation, such as a `Box`.
+        action_space: a `Discrete` or a `Box`; those of gymnax and Gymnasium work too.
+        normalize_obs: whether inputs are standardised by the mean and variance in the stats.
+        observe: maps an observation to the array that the network sees.
+
+    >>> policy = el.Policy(el.MLP(), el.Box(-1, 1, (4,)), el.Box(0, 1, (2,)))
+    >>> params = jax.eval_shape(policy.init, jax.random.key(0))
+    >>> carry, action = jax.eval_shape(policy.step, params, None, None, np.zeros(4))
+    >>> action.shape
+    (2,)
     """
 
     network: nn.Module
@@ -64,14 +51,91 @@ class Policy:
     input_dtype: str
     head: Head
     observe: Callable[[Any], Array] | None = None
+    normalize_obs: bool = False
+    _columns: tuple[Columns, Columns] = None, None  # of the examples and of the targets
+    _has_constants: bool = False  # collections other than `params`, which are not evolved
 
-    def __post_init__(self) -> None:
-        example = "MLP(hidden_sizes=(16,)), or from_nnx(model) for an NNX model"
-        checks.instance("network", self.network, nn.Module, example)
+    def __init__(
+        self,
+        network: nn.Module,
+        observation_space: Any,
+        action_space: Any,
+        *,
+        normalize_obs: bool = False,
+        observe: Callable[[Any], Array] | None = None,
+    ) -> None:
+        x = spaces.example_of(observation_space)
+        if observe is not None:
+            x = jax.eval_shape(lambda x: jnp.asarray(observe(x)), x)
+        if not hasattr(x, "shape"):
+            raise ValueError(
+                f"Observations are a {type(x).__name__}, but a network takes one array. Pass "
+                "observe=, a function that builds it. A reset must return the observation first, "
+                "and then the state."
+            )
+        head, purpose = spaces.action_head(action_space)
+        options = {"observe": observe, "normalize_obs": bool(normalize_obs)}
+        policy = self._of(network, x.shape, x.dtype.name, head, **options)
+        vars(self).update(vars(policy._sized(purpose)))
+
+    def init(self, key: Array) -> Params:
+        """Return new params for the network."""
+        return {"params": self._init(key)[1]["params"]}
+
+    def initial_carry(self, key: Array | None = None) -> Any:
+        """Return the memory at the start of an episode; None for a network that has none."""
+        if not self._is_recurrent:
+            return None
+        key = jax.random.key(0) if key is None else key
+        return self.network.initialize_carry(key, self.input_shape)
+
+    def step(self, params: Params, stats: Any, carry: Any, observation: Any) -> tuple[Any, Array]:
+        """Return `(carry, action)` for one observation."""
+        x, moments = self._see(observation), normalizer.moments_in(stats)
+        if moments is not None:
+            shift, scale = normalizer.affine(moments)
+            x = (x - shift) * scale
+        elif self.normalize_obs:
+            raise ValueError(
+                "This policy has normalize_obs=True, but the stats lack its 'observations'. Let "
+                "the problem's init_stats return policy.init_stats(), with any keys of your own."
+            )
+        if not self._is_recurrent:
+            return carry, self.head(self._apply(params, stats, x))
+        carry, outputs = self._apply(params, stats, carry, x)
+        return carry, self.head(outputs)
+
+    def failed(self, action: Array) -> Array:
+        """Whether `action` came from NaN outputs, which a simulator might swallow."""
+        return self.head.failed(action)
+
+    def init_stats(self) -> dict[str, Any]:
+        """Return a dict of the normaliser's moments, and of variables that are not evolved."""
+        stats = {"observations": self.init_observed()} if self.normalize_obs else {}
+        return stats | {"constants": self._constants()} if self._has_constants else stats
+
+    def init_observed(self) -> Any:
+        """Return the moments of no observations; None without `normalize_obs`."""
+        return normalizer.empty(self.input_shape) if self.normalize_obs else None
+
+    def add_observed(self, observed: Any, observation: Any) -> Any:
+        """Return `observed` with one more observation in it."""
+        return observed and normalizer.add(observed, self._see(observation))
+
+    def update_stats(self, stats: Any, observed: Any) -> Any:
+        """Fold in `observed`, which may have leading axes, such as of members and episodes."""
+        if observed is None or not self.normalize_obs:
+            return stats
+        groups = jax.tree.map(
+            lambda old, new: jnp.concatenate([old[None], new.reshape(-1, *old.shape)]),
+            stats["observations"],
+            observed,
+        )
+        return stats | {"observations": normalizer.pool(groups)}
 
     def __eq__(self, other: object) -> bool:
         try:
-            return type(other) is type(self) and vars(self) == vars(other)
+            return type(other) is type(self) and self._fields() == other._fields()  # type: ignore[attr-defined]
         except (TypeError, ValueError):  # The modules hold different arrays.
             return False
 
@@ -79,21 +143,43 @@ class Policy:
         # The module is left to `==`: one with a list among its fields has no hash.
         return hash((type(self.network), self.input_shape, self.head))
 
-    def sized(self, purpose: str | None) -> Self:
+    def __repr__(self) -> str:
+        return f"Policy({type(self.network).__name__}, {self.input_shape} -> {self.head.shape})"
+
+    @classmethod
+    def _of(
+        cls, network: nn.Module, shape: tuple[int, ...], dtype: str, head: Head, **others: Any
+    ) -> Self:
+        """Build one from its parts, as data sets and files give them."""
+        example = "MLP(hidden_sizes=(16,)), or from_nnx(model) for an NNX model"
+        checks.instance("network", network, nn.Module, example)
+        parts = {"network": network, "input_shape": shape, "input_dtype": dtype, "head": head}
+        return object.__new__(cls)._replace(**parts, **others)
+
+    def _fields(self) -> list[Any]:
+        return [getattr(self, field.name) for field in dataclasses.fields(self)]
+
+    def _replace(self, **changes: Any) -> Self:
+        policy = object.__new__(type(self))
+        vars(policy).update(vars(self), **changes)
+        return policy
+
+    def _sized(self, purpose: str | None) -> Self:
         """Fill in an open `out_features`, and check that the outputs suit `purpose`, if any."""
         policy, size = self, self._out_features
         if getattr(self.network, "out_features", 0) is None:
-            policy = dataclasses.replace(self, network=self.network.clone(out_features=size))
+            policy = self._replace(network=self.network.clone(out_features=size))
         outputs, variables = jax.eval_shape(lambda: policy._init(jax.random.key(0)))
         if not jax.tree.leaves(variables.get("params")):
             raise ValueError("The network has no params, so there is nothing to evolve.")
-        outputs = outputs[1] if policy.is_recurrent else outputs
+        policy = policy._replace(_has_constants=len(variables) > 1)
+        outputs = outputs[1] if policy._is_recurrent else outputs
         if hasattr(outputs, "shape"):
             flat = (math.prod(self.head.shape),)
             if squeezed(outputs.shape) in (squeezed(self.head.shape), squeezed(flat)):
                 return policy
             if purpose is None:
-                return dataclasses.replace(policy, head=Head("raw", squeezed(outputs.shape)))
+                return policy._replace(head=Head("raw", squeezed(outputs.shape)))
         raise ValueError(
             f"The network's output has shape {jax.tree.map(jnp.shape, outputs)}, but "
             f"{purpose or 'the loss'} needs {self.head.shape or (1,)}. Give its last layer {size} "
@@ -101,32 +187,14 @@ class Policy:
         )
 
     @property
-    def is_recurrent(self) -> bool:
+    def _is_recurrent(self) -> bool:
         return hasattr(self.network, "initialize_carry")
 
     @property
     def _out_features(self) -> int:
         return math.prod(self.head.shape)
 
-    def init(self, key: Array) -> Params:
-        return {"params": self._init(key)[1]["params"]}
-
-    def init_stats(self, normalize: bool = False) -> dict[str, Any]:
-        stats = {"observations": normalizer.empty(self.input_shape)} if normalize else {}
-
-        def constants() -> dict[str, Any]:
-            variables = self._init(jax.random.key(0))[1]
-            return {name: tree for name, tree in variables.items() if name != "params"}
-
-        # Few networks have any, and outside `jit` an initialiser compiles for each operation.
-        return stats | {"constants": constants()} if jax.eval_shape(constants) else stats
-
-    def initial_carry(self) -> Any:
-        if not self.is_recurrent:
-            return None
-        return self.network.initialize_carry(jax.random.key(0), self.input_shape)
-
-    def see(self, observation: Any) -> Array:
+    def _see(self, observation: Any) -> Array:
         """Return the network's input, before normalisation."""
         x = jnp.asarray(observation if self.observe is None else self.observe(observation))
         if squeezed(x.shape) != squeezed(self.input_shape):
@@ -136,37 +204,33 @@ class Policy:
             )
         return x.reshape(self.input_shape)
 
-    def act(self, params: Params, stats: Any, carry: Any, x: Array) -> tuple[Any, Array]:
-        """Return `(carry, y)` for an `x` from `see`."""
-        if "observations" in (stats or {}):
-            shift, scale = normalizer.affine(stats["observations"])
-            x = (x - shift) * scale
-        if self.is_recurrent:
-            carry, outputs = self._apply(params, stats, carry, x)
-        else:
-            outputs = self._apply(params, stats, x)
-        return carry, self.head(outputs)
-
-    def check(self, example: np.ndarray) -> None:
+    def _check(self, example: np.ndarray) -> None:
         """Refuse an example whose values, which a compiled program cannot test, are wrong."""
 
-    def predict(self, params: Params, stats: Any, example: Any) -> Array:
+    def _predict(self, params: Params, stats: Any, example: Any) -> Array:
         """Return what a solution answers to one whole example."""
-        if self.is_recurrent:
+        if self._is_recurrent:
             raise TypeError(
                 "This policy has memory, which a plain call would lose. Start each episode with "
                 "carry = solution.initial_carry(), then call carry, y = solution.step(carry, x)."
             )
-        return self.act(params, stats, None, self.see(example))[1]
+        return self.step(params, stats, None, example)[1]
 
-    def outputs(self, params: Params, stats: Any, example: Array, target: Array) -> Array:
+    def _outputs(self, params: Params, stats: Any, example: Array, target: Array) -> Array:
         """Return what a loss compares with the example's `target`."""
-        return self.predict(params, stats, example)
+        return self._predict(params, stats, example)
 
     def _apply(self, params: Params, stats: Any, *inputs: Any, **options: Any) -> Any:
-        variables = {**params, **(stats or {}).get("constants", {})}
+        if not isinstance(params, Mapping) or "params" not in params:
+            raise ValueError(
+                "A policy's params are a dict with the key 'params', as policy.init(key) gives "
+                f"them; got {jax.tree.map(jnp.shape, params)}."
+            )
+        if self._has_constants:
+            given = stats.get("constants") if isinstance(stats, Mapping) else None
+            params = {**params, **(given or self._constants())}
         try:
-            return self.network.apply(variables, *inputs, **options)
+            return self.network.apply(params, *inputs, **options)
         except (flax.errors.InvalidRngError, flax.errors.ModifyScopeVariableError) as error:
             raise ValueError(
                 "A network must be a pure function of its weights, but this one draws random "
@@ -174,12 +238,16 @@ class Policy:
                 "BatchNorm use_running_average=True."
             ) from error
 
+    def _constants(self) -> dict[str, Any]:
+        variables = self._init(jax.random.key(0))[1]
+        return {name: tree for name, tree in variables.items() if name != "params"}
+
     def _init(self, key: Array) -> tuple[Any, Any]:
         x = jnp.zeros(self.input_shape, jax.dtypes.canonicalize_dtype(self.input_dtype))
         return self.network.init_with_output(key, *self._arguments(x))
 
     def _arguments(self, x: Array) -> tuple[Any, ...]:
-        return (self.initial_carry(), x) if self.is_recurrent else (x,)
+        return (self.initial_carry(), x) if self._is_recurrent else (x,)
 
 
 def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -187,6 +255,9 @@ def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def policy_of(problem: Any) -> Policy | None:
-    """Return a problem's policy. Users' problems may keep something else under that name."""
-    policy = getattr(problem, "policy", None)
-    return policy if isinstance(policy, Policy) else None
+    """Return a problem's policy. Users' problems may keep something else under that name.
+
+    So may their subclasses of a built-in problem, which then still has the policy that it made.
+    """
+    found = (getattr(problem, name, None) for name in ("policy", "_policy"))
+    return next((x for x in found if isinstance(x, Policy)), None)

@@ -1,6 +1,5 @@
 """Policies whose examples are sequences, of any length."""
 
-import dataclasses
 import inspect
 from typing import Any
 
@@ -16,7 +15,7 @@ from evojax_lab.policy.policy import Policy, squeezed
 class LastStep(Policy):
     """A recurrent network that reads a sequence, and then answers. `input_shape` is one step's."""
 
-    def predict(self, params: Params, stats: Any, example: Any) -> Array:
+    def _predict(self, params: Params, stats: Any, example: Any) -> Array:
         return self._run(params, stats, example)[-1]
 
     def _run(self, params: Params, stats: Any, example: Any) -> Array:
@@ -28,7 +27,7 @@ class LastStep(Policy):
             )
 
         def step(carry: Any, x: Array) -> tuple[Any, Array]:
-            return self.act(params, stats, carry, self.see(x))
+            return self.step(params, stats, carry, x)
 
         # Wider inputs widen the carry, and a loop's types must not change.
         carry = self.initial_carry()
@@ -40,7 +39,7 @@ class LastStep(Policy):
 class EachStep(LastStep):
     """A recurrent network that answers at each step of a sequence. `head` is one step's too."""
 
-    def predict(self, params: Params, stats: Any, example: Any) -> Array:
+    def _predict(self, params: Params, stats: Any, example: Any) -> Array:
         return self._run(params, stats, example)
 
 
@@ -54,17 +53,13 @@ class SourceToTarget(Policy):
         """Fill in an open `vocab_size`."""
         if getattr(self.network, "vocab_size", 0) is not None:
             return self
-        return dataclasses.replace(self, network=self.network.clone(vocab_size=size))
-
-    @property
-    def pad_token(self) -> int | None:
-        return getattr(self.network, "pad_token", None)
+        return self._replace(network=self.network.clone(vocab_size=size))
 
     @property
     def _out_features(self) -> int:
         return self.head.shape[-1]
 
-    def check(self, example: np.ndarray) -> None:
+    def _check(self, example: np.ndarray) -> None:
         size = getattr(self.network, "vocab_size", np.inf)
         if (wrong := example[~((example >= 0) & (example < size) & (example % 1 == 0))]).size:
             raise ValueError(
@@ -72,7 +67,7 @@ class SourceToTarget(Policy):
                 "For more of them, give the network a larger vocab_size before evolving it."
             )
 
-    def see(self, observation: Any) -> Array:
+    def _see(self, observation: Any) -> Array:
         source = jnp.asarray(observation)
         if not source.size or len(squeezed(source.shape)) > 1:
             raise ValueError(
@@ -81,10 +76,11 @@ class SourceToTarget(Policy):
             )
         return source.ravel().astype(jnp.int32)
 
-    def act(self, params: Params, stats: Any, carry: Any, x: Array) -> tuple[Any, Array]:
-        return carry, self._apply(params, stats, x, self.head.shape[0], method="generate")
+    def step(self, params: Params, stats: Any, carry: Any, observation: Any) -> tuple[Any, Array]:
+        source, length = self._see(observation), self.head.shape[0]
+        return carry, self._apply(params, stats, source, length, method="generate")
 
-    def outputs(self, params: Params, stats: Any, example: Array, target: Array) -> Array:
+    def _outputs(self, params: Params, stats: Any, example: Array, target: Array) -> Array:
         return self.head(self._apply(params, stats, example, target))
 
     def _arguments(self, x: Array) -> tuple[Any, ...]:

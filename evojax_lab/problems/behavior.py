@@ -20,6 +20,10 @@ class OverSteps:
     Attributes:
         fn: `(state, action) -> numbers`, called with each action and the state that it led to.
         reduce: `"mean"`, `"sum"`, `"min"` or `"max"`.
+
+    >>> reach = el.OverSteps(lambda state, action: abs(state.x), "max")
+    >>> el.GymnaxProblem("CartPole-v1", el.MLP(), behavior=reach).behavior.reduce
+    'max'
     """
 
     fn: Callable[[Any, Array], Any]

@@ -6,10 +6,15 @@ import jax
 import numpy as np
 
 from evojax_lab.core import devices
+from evojax_lab.core.genome import as_array
+
+_WHOLE = 2**24  # float32 holds every whole number up to here
+_SAMPLE = 10_000  # rows; among many more, ordinary numbers round to the same one by chance
 
 
 def examples(x: Any, y: Any, pad_token: int | None = None) -> tuple[np.ndarray, np.ndarray]:
     """Return `x` `[n, size, ...]` and `y` `[n, ...]`; short rows are padded, given a token."""
+    _require_aligned(x, y)
     x, y = _numbers("x", _padded(x, pad_token)), _numbers("y", _padded(y, pad_token))
     if len(x) != len(y):
         raise ValueError(
@@ -44,6 +49,17 @@ def tokens(name: str, sequences: np.ndarray) -> np.ndarray:
     return labels(name, sequences.reshape(len(sequences), -1), "A network that generates")
 
 
+def _require_aligned(x: Any, y: Any) -> None:
+    """Refuse pandas rows that pair up one way by position, and another by label."""
+    if not (hasattr(x, "iloc") and hasattr(y, "iloc")) or x.index.equals(y.index):
+        return
+    if x.index.isin(y.index).all() and y.index.isin(x.index).all() and len(x) == len(y):
+        raise ValueError(
+            "x and y have the same index in different orders. To pair their rows by label, pass "
+            "y.loc[x.index]; by position, y.to_numpy()."
+        )
+
+
 def _padded(rows: Any, pad_token: int | None) -> Any:
     is_ragged = isinstance(rows, list | tuple) or np.asarray(rows).dtype == object
     if pad_token is None or not is_ragged or np.ndim(getattr(rows, "columns", 0)):
@@ -55,27 +71,39 @@ def _padded(rows: Any, pad_token: int | None) -> Any:
 
 def _numbers(name: str, data: Any) -> np.ndarray:
     """Return `data` as a finite array `[n, ...]` in the dtype that the device will hold."""
-    try:
-        array = np.asarray(data)
-        if array.dtype == object and array.ndim == 1:  # such as a Series of images
-            array = np.asarray(array.tolist())
-        if array.dtype.kind not in "iuf":
-            array = array.astype(float, casting="same_kind" if array.dtype != object else "unsafe")
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"{name} must be numbers, in rows of equal length ({error}). Encode text as numbers, "
-            "fill or drop missing values, and pad sequences; a Transformer with a pad_token "
-            "pads them itself."
-        ) from error
+    array = as_array(data, name)
+    array = array.astype(float) if array.dtype.kind not in "iuf" else array
     if array.ndim == 0 or array.size == 0:
         raise ValueError(f"{name} must hold at least one example, got shape {array.shape}.")
-    if array.dtype.kind in "iu" and max(int(array.max()), -int(array.min())) >= 2**31:
-        array = array.astype(float)  # These would wrap around as int32.
-    with np.errstate(over="ignore"):
-        array = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+    largest, is_wide = (
+        max(float(array.max()), -float(array.min())),
+        jax.config.read("jax_enable_x64"),
+    )
+    if largest > _WHOLE and not is_wide:
+        _require_distinct(name, array[:_SAMPLE].reshape(min(len(array), _SAMPLE), -1))
+    # As integers, these would wrap around in int32, or be rounded to float32 by the network.
+    if array.dtype.kind in "iu" and largest >= (_WHOLE if is_wide else 2**31):
+        array = array.astype(float)
+    with np.errstate(over="ignore"):  # It is a copy: the device may share the memory that it gets.
+        array = array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
     if not (is_finite := np.isfinite(array).reshape(len(array), -1).all(axis=1)).all():
         raise ValueError(
             f"{name} has NaN or infinity in {np.sum(~is_finite)} row(s), the first being row "
             f"{np.argmin(is_finite)}. Fill or drop them."
         )
     return array
+
+
+def _require_distinct(name: str, rows: np.ndarray) -> None:
+    """Refuse a column of large numbers, such as timestamps, of which float32 merges over 1%."""
+    for i in np.flatnonzero(np.abs(rows, dtype=float).max(axis=0) > _WHOLE):
+        exact = np.unique(rows[:, i])
+        with np.errstate(over="ignore", invalid="ignore"):
+            merged = np.flatnonzero(np.diff(exact.astype(np.float32)) == 0)
+        if len(merged) > len(exact) / 100:
+            a, b = exact[merged[0] :][:2]
+            raise ValueError(
+                f"Column {i} of {name} has {a} and {b}, which are the same number in float32. "
+                "Subtract an offset, such as the first timestamp, and rescale; or turn on "
+                "jax_enable_x64."
+            )

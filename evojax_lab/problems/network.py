@@ -1,20 +1,56 @@
 """What the problems that evolve a network share."""
 
+from collections.abc import Callable
+from typing import Any, cast
+
 import flax.linen as nn
 from jax import Array
 
 from evojax_lab.core.genome import Params
-from evojax_lab.core.problem import Problem
-from evojax_lab.policy.policy import Policy
+from evojax_lab.core.problem import Problem, Stats
+from evojax_lab.policy.policy import Policy, policy_of
+
+
+class _Derived:
+    def __init__(self, method: Callable[[Any], Any]) -> None:
+        self.method, self.__doc__ = method, method.__doc__
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else self.method(instance)
+
+
+def derived(method: Callable[[Any], Any]) -> Any:
+    """As `property`, but an instance may be given a plain attribute in its place."""
+    return _Derived(method)
 
 
 class NetworkProblem(Problem):
-    policy: Policy
+    _policy: Policy
+
+    @derived
+    def policy(self) -> Policy:
+        """The `Policy` through which the problem scores, and its solutions act."""
+        return self._policy
+
+    @derived
+    def stats_move_objective(self) -> bool:
+        """False, as a normaliser travels with its candidate; unless a subclass updates stats."""
+        return getattr(self.update_stats, "__func__", None) is not NetworkProblem.update_stats
 
     @property
     def network(self) -> nn.Module:
         """The network, with its output size filled in."""
-        return self.policy.network
+        return self._acting.network
+
+    @property
+    def _acting(self) -> Policy:
+        return cast(Policy, policy_of(self))
 
     def init(self, key: Array) -> Params:
-        return self.policy.init(key)
+        return self._acting.init(key)
+
+    def init_stats(self) -> Stats:
+        return self._acting.init_stats()
+
+    def update_stats(self, stats: Stats, observed: Any) -> Stats:
+        return self._acting.update_stats(stats, observed)

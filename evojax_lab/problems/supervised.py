@@ -1,6 +1,5 @@
 """The loss of a network on a data set."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -14,8 +13,10 @@ from jax import Array
 from evojax_lab.core import checks
 from evojax_lab.core.genome import Params
 from evojax_lab.core.problem import Evaluation, Stats
-from evojax_lab.policy.policy import Head, Policy
+from evojax_lab.policy import columns
+from evojax_lab.policy.policy import Policy
 from evojax_lab.policy.sequences import EachStep, LastStep, SourceToTarget, generates
+from evojax_lab.policy.spaces import Head
 from evojax_lab.problems import data
 from evojax_lab.problems.network import NetworkProblem
 
@@ -48,6 +49,10 @@ class SupervisedProblem(NetworkProblem):
         batch_size: examples drawn, with replacement, for each generation; None for all of them.
         per_step: whether a recurrent network has a target at each step, or one after the last.
             By default, at each step if `y` is `[n, steps, ...]`.
+
+    >>> problem = el.SupervisedProblem(el.MLP(), [[0, 1], [1, 0]], [0, 2], loss="cross_entropy")
+    >>> problem.network.out_features, problem.stochastic
+    (3, False)
     """
 
     direction = "minimize"
@@ -65,39 +70,40 @@ class SupervisedProblem(NetworkProblem):
         checks.lookup("loss", loss, _LOSSES)
         self.loss = loss
         self.pad_token = getattr(network, "pad_token", None) if generates(network) else None
+        names = columns.of_table(x), columns.of_table(y)
         x, y = data.examples(x, y, self.pad_token)
         kind = self._kind(network, x, y, per_step)
-        x, y = self._prepared(kind, x, y)
+        x, y = self._cleaned(kind, x, y)
 
         output_shape = y.shape[2 if kind is EachStep else 1 :]
         has_classes = kind is SourceToTarget or (loss == "cross_entropy" and y.dtype.kind == "i")
         if has_classes:
             output_shape += (max(int(y.max()) + 1, (self.pad_token or 0) + 1, 2),)
         input_shape = x.shape[2:] or (1,) if issubclass(kind, LastStep) else x.shape[1:]
-        policy = kind(network, input_shape, x.dtype.name, Head("raw", output_shape))
+        head = Head("raw", output_shape)
+        policy = kind._of(network, input_shape, x.dtype.name, head, _columns=names)
         if isinstance(policy, SourceToTarget):
             policy = policy.with_vocabulary(max(int(x.max()), self.pad_token or 0) + 1)
-        policy.check(x)
+        policy._check(x)
         if has_classes and getattr(network, "out_features", 0) is not None:
             # The network may know classes that this data happens to lack.
-            classes = max((*policy.sized(None).head.shape[-1:], output_shape[-1]))
-            policy = dataclasses.replace(policy, head=Head("raw", (*output_shape[:-1], classes)))
+            classes = max((*policy._sized(None).head.shape[-1:], output_shape[-1]))
+            policy = policy._replace(head=Head("raw", (*output_shape[:-1], classes)))
         # A user's loss may want other outputs than targets, such as a mean and a variance.
-        self.policy = policy.sized(None if callable(loss) else f"{loss} with y of shape {y.shape}")
+        self._policy = policy._sized(
+            None if callable(loss) else f"{loss} with y of shape {y.shape}"
+        )
 
         self.batch_size = None if batch_size is None else checks.count("batch_size", batch_size)
         self.stochastic = self.batch_size is not None and self.batch_size < len(x)
         self.x, self.y = jax.device_put((x, y))
-
-    def init_stats(self) -> Stats:
-        return self.policy.init_stats()
 
     def score(self, key: Array, params: Params, stats: Stats) -> Evaluation:
         x, y = self.x, self.y
         if self.stochastic and self.batch_size:
             rows = jax.random.randint(key, (self.batch_size,), 0, len(x))
             x, y = x[rows], y[rows]
-        outputs = jax.vmap(self.policy.outputs, (None, None, 0, 0))(params, stats, x, y)
+        outputs = jax.vmap(self._acting._outputs, (None, None, 0, 0))(params, stats, x, y)
         losses = checks.lookup("loss", self.loss, _LOSSES)(outputs, y)
         if self.pad_token is None:
             return Evaluation(jnp.mean(losses))
@@ -133,7 +139,7 @@ class SupervisedProblem(NetworkProblem):
         is_each = has_steps and x.shape[1] > 1 if per_step is None else per_step
         return EachStep if is_each else LastStep
 
-    def _prepared(
+    def _cleaned(
         self, kind: type[Policy], x: np.ndarray, y: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return examples and targets as the loss takes them. Only classes are integers."""

@@ -27,9 +27,7 @@ el.use_all_cores()
 print(len(jax.devices("cpu")))
 el.use_all_cores()
 el.maze()
-assert "gymnax" in sys.modules and "seaborn" not in sys.modules
-pong = sys.modules["gymnax.environments.misc.pong"]
-assert pong.sns.color_palette is __import__("seaborn").color_palette
+assert "gymnax" in sys.modules
 """
 
 

@@ -46,8 +46,28 @@ def test_plain_numbers_become_one_float_array(x0):
         ([1.0, np.nan], "NaN"),
         ([1e300], "float32"),
         ([], "no numbers"),
+        (np.ma.masked_array([1.0, 2.0], [0, 1]), "masked"),
+        ({"a": np.ma.masked_array([1.0, 2.0], [0, 1])}, r"x0\['a'\] has masked"),
+        (np.array([1_700_000_001]), "1700000001, which is 1700000000"),
+        ({"t": 2**24 + 1}, r"x0\['t'\] has the integer"),
+        (np.array(["2020-01-01"], "datetime64[ns]"), "dates"),
+        (pd.Series([1, None], dtype="Int64"), "NaN|missing"),
     ],
 )
 def test_refusals_name_the_leaf(x0, message):
     with pytest.raises(ValueError, match=message):
         as_params(x0, "x0")
+
+
+def test_large_round_numbers_nullable_types_and_empty_masks_are_read():
+    x0 = {"a": 10**12, "b": pd.Series([0.5], dtype="Float64"), "c": np.ma.masked_array([2.0])}
+    assert_same(
+        as_params(x0), {"a": np.float32(1e12), "b": np.float32([0.5]), "c": np.float32([2])}
+    )
+    assert_same(as_params(np.array([3 * 10**9, 10**18])), np.float32([3e9, 1e18]))
+
+
+def test_a_missing_key_is_named():
+    layout = Layout.of({"a": np.ones(2), "b": np.ones(1)})
+    with pytest.raises(ValueError, match=r"init does not fit.*lacks \['b'\]"):
+        layout.stack({"a": np.ones(2)}, "init")

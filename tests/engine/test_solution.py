@@ -12,6 +12,7 @@ import pytest
 
 import evojax_lab as el
 from tests.helpers import Memory, assert_same, gaussian, sphere
+from tests.problems.oracle import dim_of
 
 FIXTURE = pathlib.Path(__file__).parents[1] / "fixtures" / "solution-v1.npz"
 
@@ -25,7 +26,7 @@ def agent(network, env="CartPole-v1", **options):
     problem = el.GymnaxProblem(env, network, **options)
     evaluator = el.Evaluator(problem)
     stats = jax.tree.map(lambda x: np.full(x.shape, 2, x.dtype), jax.eval_shape(problem.init_stats))
-    return evaluator.solution(gaussian(evaluator._task.layout.dim), stats)
+    return evaluator.solution(gaussian(dim_of(problem)), stats)
 
 
 def test_awkward_params_survive_a_run_and_a_file(path):
@@ -146,9 +147,9 @@ def test_damaged_and_foreign_files(path):
 
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
-    manifest = json.dumps({"format": "evojax_lab.solution", "version": 2}).encode()
+    manifest = json.dumps({"format": "evojax_lab.solution", "version": 3}).encode()
     np.savez(tmp_path / "new.npz", manifest=np.frombuffer(manifest, np.uint8))
-    with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
+    with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
         el.load(tmp_path / "new.npz")
 
 

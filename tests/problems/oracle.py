@@ -13,6 +13,10 @@ class Played(NamedTuple):
     actions: list
 
 
+def dim_of(problem):
+    return sum(x.size for x in jax.tree.leaves(jax.eval_shape(problem.init, jax.random.key(0))))
+
+
 def play(problem, solution, key):
     """Return each of the episodes that `key` stands for."""
     return [_episode(problem, solution, k) for k in jax.random.split(key, problem.episodes)]

@@ -9,6 +9,7 @@ import evojax_lab as el
 from evojax_lab.plot.environment import _pictures
 from tests.helpers import KEY, gaussian
 from tests.problems import oracle
+from tests.problems.oracle import dim_of
 
 NAMES = [name for name in gymnax.registered_envs if name != "MNISTBandit-bsuite"]
 # Other kinds of network, each where it suits.
@@ -29,7 +30,7 @@ DRAWN = (
 def test_returns_equal_those_of_gymnax_and_no_picture_is_empty(name):
     problem = el.GymnaxProblem(name, NETWORKS.get(name, el.MLP(())), max_steps=30, episodes=2)
     evaluator = el.Evaluator(problem, devices=1)
-    population = gaussian(4, evaluator._task.layout.dim)
+    population = gaussian(4, dim_of(problem))
     scores = evaluator(KEY, population)
     played = [oracle.play(problem, evaluator.solution(row), KEY) for row in population]
     returns, finals = (

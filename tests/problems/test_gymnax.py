@@ -8,9 +8,10 @@ from gymnax.wrappers.purerl import StickyActionWrapper
 
 import evojax_lab as el
 from evojax_lab.accel import lanes
-from evojax_lab.policy.policy import Head
+from evojax_lab.policy.spaces import Head
 from tests.helpers import KEY, Memory, gaussian
 from tests.problems import oracle
+from tests.problems.oracle import dim_of
 
 NETWORK = el.MLP((4,))
 
@@ -18,7 +19,7 @@ NETWORK = el.MLP((4,))
 def compare(problem, members, stats=None):
     """Score random members on the tuned path and by the oracle, and check that the two agree."""
     evaluator = el.Evaluator(problem)
-    population = gaussian(members, evaluator._task.layout.dim)
+    population = gaussian(members, dim_of(problem))
     stats = problem.init_stats() if stats is None else stats
     scores, new_stats = evaluator.score_and_update(KEY, population, stats)
     played = [oracle.play(problem, evaluator.solution(row, stats), KEY) for row in population]

@@ -52,7 +52,7 @@ def test_losses_equal_scikit_learn(loss, y, expected):
 def test_data_as_users_bring_it(x, y, loss):
     clean, brought = (el.SupervisedProblem(LINEAR, *d, loss=loss) for d in ((X, CLASSES), (x, y)))
     assert_same((clean.x, clean.y), (brought.x, brought.y))
-    assert clean.policy == brought.policy
+    assert clean.policy == brought.policy._replace(_columns=(None, None))
 
 
 def test_minibatches_follow_the_key_and_average_to_the_whole():

@@ -1,164 +1,91 @@
-"""One gymnax environment with its parameters, stepped without automatic resets."""
+"""The contract of a simulator."""
 
-import dataclasses
-import functools
-import importlib
-import sys
+import abc
 import types
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from evojax_lab.accel.replay import equations, reads
-from evojax_lab.core import checks
-from evojax_lab.policy.policy import Head
 
+class Environment(abc.ABC):
+    """A simulator of one episode, in pure JAX, for an `EnvironmentProblem`.
 
-def import_gymnax() -> Any:
-    """Import it on first use, as that starts JAX's backend, and put off its import of seaborn.
+    A subclass sets `action_space`, and writes `reset` and `step`. The state is any pytree whose
+    shapes stay the same. For `plot.episode`, it adds a `render(state)` that returns a matplotlib
+    `(figure, axes)`.
 
-    That is most of gymnax's import time, and only serves to draw a few environments.
+    Attributes:
+        action_space: a `Discrete` or a `Box`.
+        observation_space: a `Box` or a `Discrete`; None to take its shape from `reset`.
+        max_steps: the time limit; None leaves it to the problem.
+
+    >>> class Homing(el.Environment):
+    ...     action_space, max_steps = el.Box(-1, 1, (2,)), 20
+    ...
+    ...     def reset(self, key):
+    ...         x = jax.random.normal(key, (2,))
+    ...         return x, x
+    ...
+    ...     def step(self, key, state, action):
+    ...         x = state + 0.2 * action
+    ...         return x, x, -jnp.sum(x**2), False
+    >>> el.EnvironmentProblem(Homing(), el.MLP()).network.out_features
+    2
     """
 
-    def from_seaborn(name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        withdraw()
-        return getattr(importlib.import_module("seaborn"), name)
+    action_space: Any
+    observation_space: Any = None
+    max_steps: int | None = None
 
-    def withdraw() -> None:
-        if sys.modules.get("seaborn") is stand_in:
-            del sys.modules["seaborn"]
+    @abc.abstractmethod
+    def reset(self, key: Array) -> tuple[Any, Any]:
+        """Return the first `(observation, state)` of an episode."""
 
-    stand_in = types.ModuleType("seaborn")
-    vars(stand_in)["__getattr__"] = from_seaborn
-    sys.modules.setdefault("seaborn", stand_in)
-    try:
-        return importlib.import_module("gymnax")
-    finally:
-        withdraw()
+    @abc.abstractmethod
+    def step(self, key: Array, state: Any, action: Array) -> tuple[Any, Any, Any, Any]:
+        """Return `(observation, state, reward, done)`. It does not reset when it is done."""
 
 
-def make(env: Any, overrides: Any) -> tuple[Any, Any]:
-    """Return an environment and its params, from a name or an instance and their overrides."""
-    gymnax = import_gymnax()
-    if isinstance(env, str):
-        env, params = _registered(checks.one_of("environment", env, gymnax.registered_envs))
-    elif hasattr(env, "step_env") and not isinstance(env, type):
-        params = env.default_params
-    else:
-        hint = "Only JAX runs on the device: play a Gymnasium environment in a HostProblem."
-        if isinstance(env, tuple):
-            hint = "gymnax.make returns a pair: pass its second item as env_params."
-        elif isinstance(env, type):
-            hint = f"Pass an instance: {env.__name__}()."
-        raise TypeError(
-            f"env must be a name, such as 'CartPole-v1', or a gymnax Environment; got {env!r}. "
-            + hint
-        )
-    if isinstance(overrides, Mapping):
-        fields = [field.name for field in dataclasses.fields(params)]
-        return env, params.replace(
-            **{checks.one_of("key of env_params", name, fields): x for name, x in overrides.items()}
-        )
-    return env, params if overrides is None else overrides
+def is_environment(x: Any) -> bool:
+    return not isinstance(x, type) and hasattr(x, "reset") and hasattr(x, "step")
 
 
-@functools.cache
-def _registered(name: str) -> tuple[Any, Any]:
-    """One instance for each name, so that equal problems share their compiled programs."""
-    return import_gymnax().make(name)
+def renewed(env: Any, retype: Callable[[type], type] = lambda kind: kind) -> Any:
+    """Return a copy of `env`, and of the environments inside it, that JAX has never seen.
+
+    Simulators often jit their methods with a static `self`. JAX then gives the first trace of an
+    instance for ever, whatever has become of its attributes, or of the globals that it reads.
+    """
+    copies: dict[int, Any] = {}
+
+    def renew(x: Any) -> Any:
+        if isinstance(x, types.MethodType) and is_environment(x.__self__):
+            return types.MethodType(x.__func__, renew(x.__self__))
+        if type(x) in (list, tuple) and any(map(is_environment, x)):
+            return type(x)(map(renew, x))
+        if type(x) is dict and any(map(is_environment, x.values())):
+            return {name: renew(item) for name, item in x.items()}
+        if not (is_environment(x) and hasattr(x, "__dict__")):
+            return x
+        if id(x) not in copies:
+            kind = retype(type(x))
+            # A subclass is equal to nothing before it; but that of a pytree would be no pytree.
+            if kind.__hash__ not in (None, object.__hash__) and jax.tree_util.all_leaves([x]):
+                kind = type(kind.__name__, (kind,), _BY_IDENTITY)
+            try:
+                copies[id(x)] = new = object.__new__(kind)
+            except TypeError:  # It extends a built-in type, as a namespace or a module does.
+                return x
+            state: Any = object.__getstate__(x)  # `copy` recurses for ever in gymnax's wrappers.
+            slots = state[1] if isinstance(state, tuple) else {}
+            vars(new).update({name: renew(item) for name, item in vars(x).items()})
+            for name, item in slots.items():
+                object.__setattr__(new, name, renew(item))
+        return copies[id(x)]
+
+    return renew(env)
 
 
-def action_head(env: Any, params: Any) -> tuple[Head, str]:
-    """Return the decoder of the environment's actions, and their space in words."""
-    space = env.action_space(params)
-    if hasattr(space, "n"):
-        return Head("argmax", (int(space.n),)), f"the action space Discrete({space.n})"
-    if not hasattr(space, "low"):
-        raise ValueError(
-            f"Actions must be Discrete or a Box, got {type(space).__name__}. Let the environment "
-            "take one array, and split it in step_env."
-        )
-    shape = tuple(np.ravel(space.shape).astype(int).tolist())
-    low, high = (
-        tuple(np.nan_to_num(np.broadcast_to(np.asarray(side, np.float32), shape)).ravel().tolist())
-        for side in (space.low, space.high)
-    )
-    return Head("box", shape, low, high), f"the action space Box{shape}"
-
-
-def hides_final_state(env: Any) -> bool:
-    """Whether `env` has a `step` of its own, as wrappers do, which resets before it returns."""
-    return _is_overridden(env, "step")
-
-
-def _is_overridden(env: Any, method: str) -> bool:
-    from gymnax.environments.environment import Environment
-
-    return getattr(type(env), method, None) is not getattr(Environment, method)
-
-
-def is_random(env: Any, params: Any, head: Head) -> bool:
-    """Whether two episodes of one policy might differ."""
-    if hides_final_state(env) or _is_overridden(env, "reset"):
-        return True
-
-    def reset(key: Array) -> Any:
-        return env.reset_env(key, params)
-
-    def first_step(key: Array) -> Any:
-        action = head(jnp.zeros(head.shape))
-        return _step_env(env, params, key, reset(jax.random.key(0))[1], action)
-
-    jaxprs = (jax.make_jaxpr(fn)(jax.random.key(0)).jaxpr for fn in (reset, first_step))
-    return any(
-        reads(jaxpr, 0) or any("callback" in eqn.primitive.name for eqn in equations(jaxpr))
-        for jaxpr in jaxprs
-    )
-
-
-def step(env: Any, params: Any, key: Array, state: Any, action: Array) -> tuple[Any, ...]:
-    """Return `(observation, state, reward, has_ended)`, as `env.step` gives on the same key."""
-    if hides_final_state(env):
-        _, state, reward, terminated, truncated, info = env.step(key, state, action, params)
-        observation = info["final_observation"]
-    else:
-        # This skips the reset that `step` computes on every call.
-        key, _ = jax.random.split(key)
-        observation, state, reward, terminated = _step_env(env, params, key, state, action)
-        truncated = env.is_truncated(state, params)
-    has_ended = jnp.logical_or(terminated, truncated)
-    return observation, state, jnp.reshape(reward, ()), has_ended.reshape(())
-
-
-def _step_env(env: Any, params: Any, key: Array, state: Any, action: Array) -> tuple[Any, ...]:
-    outputs = env.step_env(key, state, action, params)
-    if len(outputs) != 5:
-        raise ValueError(
-            f"{type(env).__name__}.step_env must return (observation, state, reward, terminated, "
-            f"info), but gave {len(outputs)} values."
-        )
-    return outputs[:4]
-
-
-def require_steady(name: str, before: Any, after: Any) -> None:
-    """Refuse a step that changes a shape, beyond broadcasting it."""
-    for (path, x), y in zip(
-        jax.tree.leaves_with_path(before), jax.tree.leaves(after), strict=False
-    ):
-        old, new = jnp.shape(x), jnp.shape(y)
-        if not (_broadcasts(old, new) or _broadcasts(new, old)):
-            raise ValueError(
-                f"The environment's {name}{jax.tree_util.keystr(path)} changes from shape {old} to "
-                f"{new} in a step. Shapes must stay fixed; a Box action is an array, even of one."
-            )
-
-
-def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
-    pairs = zip(shape[::-1], to[::-1], strict=False)
-    return len(shape) <= len(to) and all(a in (1, b) for a, b in pairs)
+_BY_IDENTITY = {"__eq__": object.__eq__, "__hash__": object.__hash__}

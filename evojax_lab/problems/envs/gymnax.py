@@ -1,41 +1,34 @@
-"""The mean return of a policy in a gymnax environment."""
+"""The adapter for gymnax. That is imported on first use, as importing it starts JAX's backend."""
 
-import functools
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from evojax_lab.accel.rollout import rollout
 from evojax_lab.core import checks
-from evojax_lab.core.genome import Params
-from evojax_lab.core.problem import Evaluation, Stats
-from evojax_lab.core.random import as_key
-from evojax_lab.policy import normalizer
-from evojax_lab.policy.policy import Policy
-from evojax_lab.policy.sequences import generates
-from evojax_lab.problems.behavior import OverSteps, as_vector
-from evojax_lab.problems.envs import environment
-from evojax_lab.problems.network import NetworkProblem
+from evojax_lab.problems.behavior import OverSteps
+from evojax_lab.problems.envs.environment import Environment, is_environment, renewed
+from evojax_lab.problems.envs.problem import Behavior, EnvironmentProblem, unpacked
+from evojax_lab.problems.network import derived
+
+# What gymnax's `reset` and `step` call on their own environment.
+_PARTS = [
+    "reset_env",
+    "step_env",
+    "observe",
+    "get_obs",
+    "is_terminal",
+    "is_terminated",
+    "is_truncated",
+]
 
 
-class _Episode(NamedTuple):
-    is_running: Array
-    steps: Array
-    key: Array  # as plain integers, which can lie in lanes
-    observation: Any
-    state: Any
-    carry: Any
-    total_reward: Array
-    accumulated: Array | None
-    moments: normalizer.Moments | None
-
-
-class GymnaxProblem(NetworkProblem):
-    """Maximises the mean return of `network` over `episodes` episodes.
+class GymnaxProblem(EnvironmentProblem):
+    """Maximises the mean return of `network` over `episodes` episodes of a gymnax environment.
 
     A discrete action is the largest output; a continuous one is the output, squashed by tanh into
     the action space. An environment that draws no random numbers gives a deterministic problem.
@@ -50,10 +43,11 @@ class GymnaxProblem(NetworkProblem):
         behavior: `"final_observation"`, a function of the final state, an `OverSteps`, or None.
             It is averaged over the episodes.
         normalize_obs: whether inputs are standardised by their running mean and variance.
-    """
 
-    direction = "maximize"
-    stochastic = True
+    >>> problem = el.GymnaxProblem("CartPole-v1", el.MLP(), env_params={"gravity": 5.0})
+    >>> problem.max_steps, problem.network.out_features
+    (500, 2)
+    """
 
     def __init__(
         self,
@@ -64,124 +58,177 @@ class GymnaxProblem(NetworkProblem):
         max_steps: int | None = None,
         env_params: Any = None,
         observe: Callable[[Any], Array] | None = None,
-        behavior: str | Callable[[Any], Any] | OverSteps | None = "final_observation",
+        behavior: Behavior = "final_observation",
         normalize_obs: bool = False,
     ) -> None:
-        if generates(network):
-            raise ValueError(
-                f"{type(network).__name__} writes sequences of tokens, which is for a "
-                "SupervisedProblem. For a policy with memory, use GRU, LSTM or RNN."
-            )
-        self.env, self.env_params = environment.make(env, env_params)
-        self.episodes = checks.count("episodes", episodes)
-        limit = int(self.env_params.max_steps_in_episode)
-        self.max_steps = checks.count(
-            "max_steps", limit if max_steps is None else max_steps, maximum=2**31 - 1
+        env, env_params = _make(env, env_params)
+        limit = int(env_params.max_steps_in_episode)
+        super().__init__(
+            env,
+            network,
+            episodes=episodes,
+            max_steps=limit if max_steps is None else max_steps,
+            env_params=env_params,
+            observe=observe,
+            behavior=behavior,
+            normalize_obs=normalize_obs,
         )
         if self.max_steps > limit:
             self.env_params = self.env_params.replace(max_steps_in_episode=self.max_steps)
-        self.behavior, self.normalize_obs = behavior, normalize_obs
-        if not (callable(behavior) or isinstance(behavior, OverSteps | None)):
-            checks.one_of("behavior", behavior, ["final_observation"])
-        elif behavior is not None and environment.hides_final_state(self.env):
+
+    @derived
+    def stochastic(self) -> bool:
+        """Whether two episodes of one policy might differ. A subclass or a wrapper might draw."""
+        is_plain = all(getattr(type(self.env), x, None) is _stock(x) for x in ("reset", "step"))
+        return type(self) is not GymnaxProblem or not is_plain or super().stochastic
+
+    def _environment(self) -> Environment:
+        env = _wired(renewed(self.env), {})
+        reads_state = callable(self.behavior) or isinstance(self.behavior, OverSteps)
+        if reads_state and _owner(env, "step") is None:
             raise ValueError(
-                f"{type(self.env).__name__} has its own step, which resets before the final state "
+                f"{type(env).__name__} has its own step, which resets before the final state "
                 "can be read. Use behavior='final_observation', or move the change into step_env."
             )
+        return _Adapter(env, self.env_params, None if self.behavior is None else self.env)
 
-        def first_input() -> Any:
-            observation, _ = self.env.reset(jax.random.key(0), self.env_params)
-            return observation if observe is None else jnp.asarray(observe(observation))
 
-        x = jax.eval_shape(first_input)
-        if not hasattr(x, "shape"):
-            raise ValueError(
-                f"Observations are a {type(x).__name__}, but a network takes one array. "
-                "Pass observe=, a function that builds it. reset_env must return the observation "
-                "first, and then the state."
-            )
-        head, purpose = environment.action_head(self.env, self.env_params)
-        self.policy = Policy(network, x.shape, x.dtype.name, head, observe).sized(purpose)
-        if type(self) is GymnaxProblem:  # A subclass may draw numbers of its own.
-            self.stochastic = environment.is_random(self.env, self.env_params, head)
+def _make(env: Any, overrides: Any) -> tuple[Any, Any]:
+    """Return an environment and its params, from a name or an instance and their overrides."""
+    import gymnax
 
-    def init_stats(self) -> Stats:
-        return self.policy.init_stats(self.normalize_obs)
-
-    def update_stats(self, stats: Stats, observed: Any) -> Stats:
-        if observed is None:
-            return stats
-        groups = jax.tree.map(
-            lambda old, new: jnp.concatenate([old[None], new]), stats["observations"], observed
+    if isinstance(env, str):
+        env, params = gymnax.make(checks.one_of("environment", env, gymnax.registered_envs))
+    elif hasattr(env, "step_env") and not isinstance(env, type):
+        params = env.default_params
+    else:
+        hint = "Only JAX runs on the device: play a Gymnasium environment in a HostProblem."
+        if isinstance(env, tuple):
+            hint = "gymnax.make returns a pair: pass its second item as env_params."
+        elif isinstance(env, type):
+            hint = f"Pass an instance: {env.__name__}()."
+        elif isinstance(env, Environment):
+            hint = "For this one, use EnvironmentProblem."
+        raise TypeError(
+            f"env must be a name, such as 'CartPole-v1', or a gymnax Environment; got {env!r}. "
+            + hint
         )
-        return stats | {"observations": normalizer.pool(groups)}
-
-    def score(self, key: Array, params: Params, stats: Stats) -> Evaluation:
-        def play(key: Array) -> Evaluation:
-            step = functools.partial(self._step, params, stats)
-            ended = rollout(lambda episode: episode.is_running, step, self._start(key))
-            return Evaluation(ended.total_reward, self._behavior(ended), ended.moments)
-
-        value, behavior, observed = jax.vmap(play)(jax.random.split(key, self.episodes))
-        return Evaluation(
-            value.mean(),
-            None if behavior is None else behavior.mean(axis=0),
-            observed and normalizer.pool(observed),
+    if isinstance(overrides, Mapping):
+        fields = [field.name for field in dataclasses.fields(params)]
+        return env, params.replace(
+            **{checks.one_of("key of env_params", name, fields): x for name, x in overrides.items()}
         )
+    return env, params if overrides is None else overrides
 
-    def _watch(self, key: Array, params: Params, stats: Stats) -> Iterator[tuple[Any, Any]]:
-        """Yield the state and the return so far at each step of the first episode of `key`."""
-        step = jax.jit(functools.partial(self._step, params, stats))
-        episode = self._start(jax.random.split(key, self.episodes)[0])
-        while True:
-            yield jax.device_get((episode.state, episode.total_reward))
-            if not episode.is_running:
-                return
-            episode = step(episode)
 
-    def _start(self, key: Array) -> _Episode:
-        """Step `t` of an episode uses `fold_in(key, t)`, and the reset is step 0."""
-        observation, state = self.env.reset(jax.random.fold_in(key, 0), self.env_params)
-        return _Episode(
-            jnp.array(True),
-            jnp.int32(0),
-            jax.random.key_data(key)[-2:],
-            observation,
-            state,
-            carry=self.policy.initial_carry(),
-            total_reward=jnp.zeros((), jnp.float32),
-            accumulated=jnp.zeros(1) if isinstance(self.behavior, OverSteps) else None,
-            moments=normalizer.empty(self.policy.input_shape) if self.normalize_obs else None,
+@dataclasses.dataclass(eq=False)
+class _Adapter(Environment):
+    """Gives what gymnax's `reset` and `step` give on the same keys, up to an episode's end."""
+
+    env: Any
+    params: Any
+    original: Any  # what `env` is a copy of, if the final observation is wanted
+
+    @property
+    def action_space(self) -> Any:  # type: ignore[override]
+        return self.env.action_space(self.params)
+
+    def reset(self, key: Array) -> tuple[Any, Any]:
+        owner = _owner(self.env, "reset")
+        return (self.env.reset if owner is None else owner.reset_env)(key, self.params)
+
+    def step(self, key: Array, state: Any, action: Array) -> tuple[Any, Any, Any, Any]:
+        arguments, owner = (key, state, action, self.params), _owner(self.env, "step")
+        if owner is not None:  # This skips the reset that `step` computes on every call.
+            observation, state, reward, terminated, truncated, _ = _step_only(owner, *arguments)
+            return observation, state, reward, jnp.logical_or(terminated, truncated)
+        names = "observation", "state", "reward", "terminated", "truncated", "info"
+        outputs = unpacked(self.env, "step", self.env.step(*arguments), *names)
+        observation, state, reward, terminated, truncated, info = outputs
+        done = jnp.logical_or(terminated, truncated)
+        if self.original is not None:
+            final = _final_observation(self.original, arguments, observation, info)
+            observation = jax.tree.map(lambda x, y: jnp.where(done, x, y), final, observation)
+        return observation, state, reward, done
+
+
+def _stock(name: str) -> Any:
+    """Return a method as gymnax's base class has it."""
+    from gymnax.environments.environment import Environment
+
+    return getattr(Environment, name)
+
+
+def _owner(env: Any, name: str) -> Any:
+    """Return the environment whose stock `reset` or `step` this is; None if it was overridden."""
+    method = getattr(env, name)
+    return method.__self__ if getattr(method, "__func__", None) is _stock(name) else None
+
+
+def _step_only(env: Any, key: Array, state: Any, action: Array, params: Any = None) -> Any:
+    """gymnax's `step`, without its reset."""
+    params = env.default_params if params is None else params
+    outputs = env.step_env(jax.random.split(key)[0], state, action, params)
+    names = "observation", "state", "reward", "terminated", "info"
+    observation, state, reward, terminated, info = unpacked(env, "step_env", outputs, *names)
+    truncated = env.is_truncated(state, params)
+    ends = {"terminated": terminated, "truncated": truncated, "final_observation": observation}
+    return observation, state, reward, terminated, truncated, {**(info or {}), **ends}
+
+
+def _wrapped(env: Any) -> Any:
+    """Return the environment to which a wrapper forwards what it lacks, or None."""
+    inner = filter(is_environment, vars(env).values()) if hasattr(env, "__getattr__") else iter(())
+    return next(inner, None)
+
+
+def _wired(env: Any, outer: dict[str, Any]) -> Any:
+    """Make a copy of an environment call the parts that its wrappers override.
+
+    gymnax forwards a wrapper's `step` to the inner environment, which calls its own `step_env` and
+    not the wrapper's. Here it goes to a second copy of that, which has the wrapper's parts.
+    """
+    if (inner := _wrapped(env)) is not None:
+        own = {*dir(type(env)), *vars(env)}
+        if parts := {name: getattr(env, name) for name in _PARTS if name in own}:
+            second = _wired(renewed(inner), parts | outer)
+            forwarded = {"reset", "step", *_PARTS} - own
+            vars(env).update({name: getattr(second, name) for name in forwarded})
+        _wired(inner, outer)
+    vars(env).update(outer)
+    return env
+
+
+def _final_observation(env: Any, arguments: tuple[Any, ...], observation: Any, info: Any) -> Any:
+    """Return the observation of a step that ends an episode, where `step` gives the next one's.
+
+    `info` has it, but users' wrappers often change only the observation. So the step is taken
+    again on a copy that does not reset. XLA computes once what the two have in common.
+    """
+    from gymnax.environments.environment import Environment
+
+    layer, resets = env, []
+    while type(layer).__module__.startswith("gymnax."):
+        layer = _wrapped(layer)
+    if layer is not None:
+
+        def without_reset(kind: Any) -> Any:
+            def reset_env(*args: Any, **options: Any) -> Any:
+                resets.append(kind)
+                return kind.reset_env(*args, **options)
+
+            if not issubclass(kind, Environment):
+                return kind
+            base = type("WithoutReset", (Environment,), {"step": _step_only})
+            return type(kind.__name__, (kind, base), {"reset_env": reset_env})
+
+        final = _wired(renewed(env, without_reset), {}).step(*arguments)[0]
+        if not resets:
+            return final
+    final = info.get("final_observation")
+    if jax.tree.map(jnp.shape, final) != jax.tree.map(jnp.shape, observation):
+        raise ValueError(
+            f"{type(env).__name__}.step resets by itself, so info['final_observation'] must hold "
+            "the observation before that, in the same shape. Add it, or pass behavior=None."
         )
-
-    def _step(self, params: Params, stats: Stats, episode: _Episode) -> _Episode:
-        x, steps = self.policy.see(episode.observation), episode.steps
-        carry, action = self.policy.act(params, stats, episode.carry, x)
-        key = jax.random.fold_in(as_key(episode.key), steps + 1)
-        observation, state, reward, has_ended = environment.step(
-            self.env, self.env_params, key, episode.state, action
-        )
-        environment.require_steady("observation", episode.observation, observation)
-        environment.require_steady("state", episode.state, state)
-        accumulated = episode.accumulated
-        if accumulated is not None and isinstance(self.behavior, OverSteps):
-            accumulated = self.behavior._add(accumulated, steps, state, action)
-        reward = jnp.where(self.policy.head.failed(action), jnp.nan, reward)
-        return _Episode(
-            ~has_ended & (steps + 1 < self.max_steps),
-            steps + 1,
-            episode.key,
-            observation,
-            state,
-            carry,
-            episode.total_reward + reward,
-            accumulated,
-            episode.moments and normalizer.add(episode.moments, x),
-        )
-
-    def _behavior(self, ended: _Episode) -> Array | None:
-        if isinstance(self.behavior, OverSteps):
-            return self.behavior._finish(ended.accumulated, ended.steps)
-        if callable(self.behavior):
-            return as_vector(self.behavior(ended.state))
-        return None if self.behavior is None else as_vector(ended.observation)
+    return final

@@ -39,10 +39,7 @@ class MazeParams:
 
 @dataclasses.dataclass(frozen=True)
 class Maze(environment.Environment):
-    """Observes six ranges, and in which of four sectors the goal lies; acts on speed and turn rate.
-
-    Equal mazes are equal, so their problems share compiled programs.
-    """
+    """Observes six ranges, and in which of four sectors the goal lies; acts on speed and turn."""
 
     walls: tuple[tuple[float, ...], ...]
     start: tuple[float, ...]

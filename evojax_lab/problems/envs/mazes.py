@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from evojax_lab.core import checks
-from evojax_lab.problems.envs.environment import import_gymnax
 
 RADIUS, GOAL_RADIUS = 8.0, 5.0
 
@@ -45,9 +44,11 @@ def maze(walls: Any = "hard", *, start: Any = None, goal: Any = None) -> Any:
     Args:
         walls: `"medium"`, `"hard"`, or rows of `(x1, y1, x2, y2)`, the outer walls among them.
         start, goal: `(x, y)`. A named maze has its own.
+
+    >>> el.maze("medium").goal
+    (270.0, 100.0)
     """
     # Importing gymnax starts JAX's backend, which importing this package must not.
-    import_gymnax()
     from evojax_lab.problems.envs.maze_robot import Maze, clearance
 
     if isinstance(walls, str):

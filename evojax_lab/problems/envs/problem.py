@@ -1,0 +1,296 @@
+"""The mean return of a policy in an environment."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from evojax_lab.accel.replay import is_random
+from evojax_lab.accel.rollout import rollout
+from evojax_lab.core import checks
+from evojax_lab.core.genome import Params, copied
+from evojax_lab.core.problem import Evaluation, Problem, Stats
+from evojax_lab.core.random import as_key
+from evojax_lab.policy import normalizer
+from evojax_lab.policy.policy import Policy
+from evojax_lab.policy.sequences import generates
+from evojax_lab.problems.behavior import OverSteps, as_vector
+from evojax_lab.problems.envs.environment import Environment, is_environment, renewed
+from evojax_lab.problems.network import NetworkProblem, derived
+
+Behavior = str | Callable[[Any], Any] | OverSteps | None
+
+_CARRY = np.uint32(2**32 - 1)  # No step has this number.
+
+
+class EnvironmentProblem(NetworkProblem):
+    """Maximises the mean return of `network` over `episodes` episodes of a simulator.
+
+    A discrete action is the largest output; a continuous one is the output, squashed by tanh into
+    the action space. An environment that draws no random numbers gives a deterministic problem.
+
+    Args:
+        env: an `Environment`, or anything with its methods and attributes.
+        network: a Flax module from one observation to raw outputs.
+        episodes: episodes behind one score. All members of a generation play the same ones.
+        max_steps: the time limit, in place of the environment's own.
+        env_params: a dict of the environment's attributes to change, for this problem alone.
+        observe: maps an observation to the array that the network sees.
+        behavior: `"final_observation"`, a function of the final state, an `OverSteps`, or None.
+            It is averaged over the episodes.
+        normalize_obs: whether inputs are standardised by their running mean and variance.
+
+    >>> class Walk(el.Environment):
+    ...     action_space, stride = el.Discrete(2), 1.0
+    ...
+    ...     def reset(self, key):
+    ...         return 0.0, 0.0
+    ...
+    ...     def step(self, key, x, action):
+    ...         x += self.stride * action
+    ...         return x, x, -1.0, x >= 5
+    >>> problem = el.EnvironmentProblem(Walk(), el.MLP(), max_steps=20, env_params={"stride": 0.5})
+    >>> problem.stochastic
+    False
+    """
+
+    direction = "maximize"
+
+    def __init__(
+        self,
+        env: Any,
+        network: nn.Module,
+        *,
+        episodes: int = 1,
+        max_steps: int | None = None,
+        env_params: Any = None,
+        observe: Callable[[Any], Array] | None = None,
+        behavior: Behavior = "final_observation",
+        normalize_obs: bool = False,
+    ) -> None:
+        if generates(network):
+            raise ValueError(
+                f"{type(network).__name__} writes sequences of tokens, which is for a "
+                "SupervisedProblem. For a policy with memory, use GRU, LSTM or RNN."
+            )
+        if not (callable(behavior) or isinstance(behavior, OverSteps | None)):
+            checks.one_of("behavior", behavior, ["final_observation"])
+        self.env, self.env_params = env, copied(env_params)
+        self.episodes = checks.count("episodes", episodes)
+        self.behavior, self.normalize_obs = behavior, normalize_obs
+        simulator = self._environment()
+        if max_steps is not None or getattr(simulator, "max_steps", None) is None:
+            self.max_steps = _time_limit(max_steps)
+        space = getattr(simulator, "observation_space", None)
+        if space is None:
+            space = jax.eval_shape(lambda: _reset(simulator, jax.random.key(0))[0])
+        self._policy = Policy(
+            network, space, simulator.action_space, normalize_obs=normalize_obs, observe=observe
+        )
+
+    @derived
+    def policy(self) -> Policy:
+        """The `Policy` through which the problem scores, and its solutions act."""
+        return self._policy._replace(normalize_obs=bool(self.normalize_obs))
+
+    @derived
+    def max_steps(self) -> int:
+        """The time limit; by default, the environment's."""
+        return _time_limit(self._environment().max_steps)
+
+    @derived
+    def stochastic(self) -> bool:
+        """Whether two episodes of one policy might differ, as the environment is now."""
+        kind = type(self)
+        if (kind.score, kind.score_batch) != (EnvironmentProblem.score, Problem.score_batch):
+            return True  # A subclass may draw numbers of its own.
+        env, policy = self._environment(), self._acting
+
+        def first_step(key: Array) -> Any:
+            action = policy.head(jnp.zeros(policy.head.shape))
+            return env.step(key, _reset(env, jax.random.key(0))[1], action)
+
+        return any(
+            map(is_random, (functools.partial(_reset, env), first_step, policy.initial_carry))
+        )
+
+    def score(self, key: Array, params: Params, stats: Stats) -> Evaluation:
+        player = Player.of(self, params, stats)
+
+        def play(key: Array) -> Evaluation:
+            ended = rollout(lambda episode: episode.is_running, player.step, player.start(key))
+            return Evaluation(ended.total_reward, player.describe(ended), ended.observed)
+
+        value, behavior, observed = jax.vmap(play)(jax.random.split(key, self.episodes))
+        return Evaluation(
+            value.mean(),
+            None if behavior is None else behavior.mean(axis=0),
+            observed and normalizer.pool(observed),
+        )
+
+    def _environment(self) -> Environment:
+        """Return the environment as it is now, with `env_params` in force."""
+        if not is_environment(self.env) or hasattr(self.env, "step_env"):
+            raise TypeError(
+                "env must be an instance of an Environment, with reset(key) and step(key, state, "
+                f"action); got {self.env!r}. For one of gymnax, use GymnaxProblem."
+            )
+        if hasattr(self.env, "np_random"):
+            raise TypeError("Only JAX runs on the device: play Gymnasium's in a HostProblem.")
+        if callable(getattr(self.env, "action_space", callable)):
+            raise TypeError(
+                f"{type(self.env).__name__} must have an attribute action_space, such as "
+                "Discrete(2) or Box(-1, 1, (3,))."
+            )
+        env = renewed(self.env)
+        if self.env_params is not None:
+            checks.instance("env_params", self.env_params, Mapping, "{'gravity': 5.0}")
+            if env is self.env:
+                raise TypeError(f"A {type(env).__name__} takes no env_params. Build it with them.")
+            settings = [
+                name
+                for name in dir(env)
+                if name[0] != "_" and not hasattr(inspect.getattr_static(env, name), "__get__")
+            ]
+            for name, value in self.env_params.items():
+                vars(env)[checks.one_of("key of env_params", name, settings)] = value
+        return env
+
+
+class _Episode(NamedTuple):
+    is_running: Array
+    steps: Array
+    key: Array  # as plain integers, which can lie in lanes
+    observation: Any
+    state: Any
+    carry: Any
+    total_reward: Array
+    accumulated: Array | None
+    observed: Any
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Player:
+    """One member's way through an episode."""
+
+    env: Environment
+    policy: Policy
+    params: Params
+    stats: Stats
+    max_steps: int
+    behavior: Behavior
+
+    @classmethod
+    def of(cls, problem: EnvironmentProblem, params: Params, stats: Stats) -> "Player":
+        policy = problem._acting
+        stats = stats if jax.tree.leaves(stats) else policy.init_stats()
+        return cls(
+            problem._environment(), policy, params, stats, problem.max_steps, problem.behavior
+        )
+
+    def start(self, key: Array) -> _Episode:
+        """Step `t` of an episode uses `fold_in(key, t)`, and the reset is step 0."""
+        policy = self.policy
+        return _Episode(
+            jnp.array(True),
+            jnp.int32(0),
+            jax.random.key_data(key)[-2:],
+            *_reset(self.env, jax.random.fold_in(key, 0)),
+            carry=policy.initial_carry(jax.random.fold_in(key, _CARRY)),
+            total_reward=jnp.zeros((), jnp.float32),
+            accumulated=jnp.zeros(1) if isinstance(self.behavior, OverSteps) else None,
+            observed=policy.init_observed(),
+        )
+
+    def step(self, episode: _Episode) -> _Episode:
+        policy, steps = self.policy, episode.steps
+        carry, action = policy.step(self.params, self.stats, episode.carry, episode.observation)
+        key = jax.random.fold_in(as_key(episode.key), steps + 1)
+        outputs = self.env.step(key, episode.state, action)
+        observation, state, reward, done = unpacked(
+            self.env, "step", outputs, "observation", "state", "reward", "done"
+        )
+        _require_steady("observation", episode.observation, observation)
+        _require_steady("state", episode.state, state)
+        if jnp.size(reward) != 1 or jnp.size(done) != 1:
+            raise ValueError(
+                f"A step's reward and done must each be one number, got shapes {jnp.shape(reward)} "
+                f"and {jnp.shape(done)}. Sum the rewards, and take done.any()."
+            )
+        accumulated = episode.accumulated
+        if accumulated is not None and isinstance(self.behavior, OverSteps):
+            accumulated = self.behavior._add(accumulated, steps, state, action)
+        reward = jnp.where(policy.failed(action), jnp.nan, jnp.reshape(reward, ()))
+        return _Episode(
+            jnp.logical_not(done).reshape(()) & (steps + 1 < self.max_steps),
+            steps + 1,
+            episode.key,
+            observation,
+            state,
+            carry,
+            episode.total_reward + reward,
+            accumulated,
+            policy.add_observed(episode.observed, episode.observation),
+        )
+
+    def describe(self, ended: _Episode) -> Array | None:
+        """Return the behaviour of a whole episode."""
+        if isinstance(self.behavior, OverSteps):
+            return self.behavior._finish(ended.accumulated, ended.steps)
+        if callable(self.behavior):
+            return as_vector(self.behavior(ended.state))
+        return None if self.behavior is None else as_vector(ended.observation)
+
+    def watch(self, key: Array) -> Iterator[tuple[Any, Any]]:
+        """Yield the state and the return so far at each step of an episode."""
+        step, episode = jax.jit(self.step), self.start(key)
+        while True:
+            yield jax.device_get((episode.state, episode.total_reward))
+            if not episode.is_running:
+                return
+            episode = step(episode)
+
+
+def unpacked(env: Any, method: str, outputs: Any, *names: str) -> tuple[Any, ...]:
+    """Return what a method of `env` gave, if that is one value for each of `names`."""
+    if (count := len(outputs) if isinstance(outputs, tuple | list) else 1) != len(names):
+        raise ValueError(
+            f"{type(env).__name__}.{method} must return ({', '.join(names)}), but gave {count} "
+            "values."
+        )
+    return tuple(outputs)
+
+
+def _reset(env: Environment, key: Array) -> tuple[Any, Any]:
+    return jax.tree.map(jnp.asarray, unpacked(env, "reset", env.reset(key), "observation", "state"))
+
+
+def _time_limit(max_steps: Any) -> int:
+    if max_steps is None:
+        raise ValueError("The environment has no max_steps, so pass one, such as max_steps=1000.")
+    return checks.count("max_steps", max_steps, maximum=2**31 - 1)
+
+
+def _require_steady(name: str, before: Any, after: Any) -> None:
+    """Refuse a step that changes a shape, beyond broadcasting it."""
+    for (path, x), y in zip(
+        jax.tree.leaves_with_path(before), jax.tree.leaves(after), strict=False
+    ):
+        old, new = jnp.shape(x), jnp.shape(y)
+        if not (_broadcasts(old, new) or _broadcasts(new, old)):
+            raise ValueError(
+                f"The environment's {name}{jax.tree_util.keystr(path)} changes from shape {old} to "
+                f"{new} in a step. Shapes must stay fixed; a Box action is an array, even of one."
+            )
+
+
+def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
+    pairs = zip(shape[::-1], to[::-1], strict=False)
+    return len(shape) <= len(to) and all(a in (1, b) for a, b in pairs)
