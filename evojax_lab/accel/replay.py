@@ -1,6 +1,5 @@
 """Running a traced function again, with rules of our own for some of its values."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import compress
 from typing import Any
@@ -131,7 +130,7 @@ def without_fixed_work(
             elif not variables:
                 literal.update(outvars)
             # XLA folds literals into what reads them, and a broadcast is cheaper than its result.
-            if variables & varying or not variables or _size(outvars) > _size(invars):
+            if variables & varying or not variables or eqn.primitive.name == "broadcast_in_dim":
                 inside.append(eqns[-1])
         return renamed(closed.jaxpr.outvars)
 
@@ -148,10 +147,6 @@ def without_fixed_work(
     before = part(list(given), fixed, needed(part([], fixed, eqns)))
     values = core.jaxpr_as_fun(core.ClosedJaxpr(before, ()))(*given.values())
     return core.ClosedJaxpr(part(free + fixed, outvars, inside), ()), values
-
-
-def _size(atoms: Sequence[Any]) -> int:
-    return sum(math.prod(atom.aval.shape) for atom in atoms)
 
 
 def reads(jaxpr: core.Jaxpr, argument: int) -> bool:
