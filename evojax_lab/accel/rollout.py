@@ -38,8 +38,9 @@ def rollout(
 
     Args:
         is_running: maps a carry to one boolean. If it is false at the start, no step is taken.
-        step: maps a carry to the next. It may close over params, keys and data. One with side
-            effects, such as `jax.debug.print`, runs in a plain `while_loop`.
+        step: maps a carry to the next. It may close over params, keys and data. It runs in a plain
+            `while_loop` if it has side effects, such as `jax.debug.print`, is differentiated
+            (forwards only), or lies in a `shard_map` without `check_vma=False`.
         carry: a pytree of arrays, keys and numbers. Each leaf is cast and broadcast to the type
             that `step` gives it, so `0` can start a sum of float vectors.
 
@@ -49,13 +50,12 @@ def rollout(
     [7, 2, 0]
     """
     if jax.config.jax_disable_jit:
-        while is_running(carry):
-            carry = step(jax.tree.map(jnp.asarray, carry))
-        return carry
+        return lax.while_loop(is_running, step, carry)
     traced, carry = _trace(is_running, step, carry)
     leaves, treedef = jax.tree.flatten(carry)
     starts = jnp.asarray(is_running(carry))
-    if plain.is_on() or traced.effects or any(map(_varies_over_devices, traced.out_avals)):
+    # The loops over tiles would not pass the checks of `check_vma`.
+    if plain.is_on() or traced.effects or any(map(_device_axes, traced.out_avals)):
         return treedef.unflatten(_while_loop(traced, starts, *leaves))
     # A leaf that is only handed on is a constant, which episodes can share.
     changes = [
@@ -107,10 +107,10 @@ def _trace(
     """Trace a step and the test after it, and give the carry the types that stepping leads to."""
     paths, treedef = jax.tree.flatten_with_path(carry)
     names = [f"carry{jax.tree_util.keystr(path)}" for path, _ in paths]
-    leaves = [leaf for _, leaf in paths]
+    leaves = [jnp.asarray(leaf) for _, leaf in paths]
 
     def flat_step(*leaves: Array) -> list[Any]:
-        stepped = step(treedef.unflatten(leaves))
+        stepped = jax.tree.map(jnp.asarray, step(treedef.unflatten(leaves)))
         if (structure := jax.tree.structure(stepped)) != treedef:
             raise TypeError(f"step must return a carry like its own, {treedef}, got {structure}.")
         goes_on = is_running(stepped)
@@ -122,13 +122,11 @@ def _trace(
     # In each pass, a new type reaches at least one more leaf.
     for attempt in range(len(leaves) + 3):
         traced = jax.make_jaxpr(flat_step)(*leaves)
-        pairs = zip(traced.in_avals, traced.out_avals[1:], strict=True)
-        changed = [
-            (i, x, y) for i, (x, y) in enumerate(pairs) if (x.shape, x.dtype) != (y.shape, y.dtype)
-        ]
-        if not changed:
-            return traced, treedef.unflatten(leaves)
-        for i, old, new in changed:
+        complaint = None
+        for i, (old, new) in enumerate(zip(traced.in_avals, traced.out_avals[1:], strict=True)):
+            more_axes = _device_axes(new) - _device_axes(old)
+            if (old.shape, old.dtype) == (new.shape, new.dtype) and not more_axes:
+                continue
             complaint = (
                 f"step turns {names[i]} from {old.str_short()} into {new.str_short()}. "
                 "Each leaf of the carry must keep one shape and dtype from step to step."
@@ -137,15 +135,20 @@ def _trace(
             promotes = attempt == 0 and old.weak_type
             try:
                 dtype = jnp.result_type(leaves[i], new.dtype) if promotes else new.dtype
-                leaves[i] = jnp.broadcast_to(jnp.asarray(leaves[i]).astype(dtype), new.shape)
-            except (TypeError, ValueError):
+                leaf = leaves[i] if dtype == old.dtype else leaves[i].astype(dtype)
+                leaves[i] = lax.pcast(
+                    jnp.broadcast_to(leaf, new.shape), (*more_axes,), to="varying"
+                )
+            except (TypeError, ValueError, NotImplementedError):
                 raise TypeError(complaint) from None
+        if complaint is None:
+            return traced, treedef.unflatten(leaves)
     raise TypeError(complaint)
 
 
-def _varies_over_devices(aval: Any) -> bool:
-    """Whether a `shard_map` is checking this type, which the loops over tiles would not pass."""
-    return bool(aval.manual_axis_type.varying)
+def _device_axes(aval: Any) -> frozenset[str]:
+    """Return the axes along which a `shard_map` with `check_vma` lets a value vary."""
+    return frozenset(aval.manual_axis_type.varying)
 
 
 def _while_loop(step: core.ClosedJaxpr, *operands: Array) -> list[Array]:

@@ -20,6 +20,7 @@ from evojax_lab.core import devices
 
 _FIRST_ROUND = 16  # steps; gathering and scattering a tile costs a few
 _LANES = 48  # Wider tiles spread a step's overhead; narrower ones waste less on survivors.
+_CPU_TILE = 128
 _CPU_TILE_BYTES = 2**22
 _ACCELERATOR_TILE = 2**16
 
@@ -42,6 +43,12 @@ class Episodes(NamedTuple):
         """How many of the operands are not constants."""
         return len(self.step.out_avals)
 
+    @property
+    def constants(self) -> list[tuple[Any, tuple[int, ...]]]:
+        """The type of each constant in one episode, and its axes."""
+        count = self.num_changing
+        return list(zip(self.step.in_avals[count - 1 :], self.axes[count:], strict=True))
+
     def take(self, operand: Array, axes: tuple[int, ...], episodes: Array) -> Array:
         """Return an operand's value in each of the `episodes`, which count through the grid."""
         rows = jnp.zeros_like(episodes)
@@ -60,20 +67,23 @@ class Layout(NamedTuple):
 
 def choose_layout(episodes: Episodes, platform: str) -> Layout:
     """Choose how the episodes are laid out on a platform, such as `"cpu"`."""
-    total, count = max(math.prod(episodes.shape), 1), episodes.num_changing
+    if _has_large_groups(episodes):
+        return choose_layout(_one_group(episodes), platform)
+    total = max(math.prod(episodes.shape), 1)
     if platform != "cpu":
         return Layout(min(total, _ACCELERATOR_TILE), "lanes are for CPUs")
     if (obstacle := lanes.obstacle(episodes.step.jaxpr)) is None:
         return Layout(min(_LANES, total + -total % 16), None)
-    constants = zip(episodes.step.in_avals[count - 1 :], episodes.axes[count:], strict=True)
-    size = devices.size_in_bytes([episodes.step.out_avals, [x for x, axes in constants if axes]])
-    width = min(max(_CPU_TILE_BYTES // size, 4), 128)
+    own = [*episodes.step.out_avals, *(x for x, axes in episodes.constants if axes)]
+    width = min(max(_CPU_TILE_BYTES // devices.size_in_bytes(own), 4), _CPU_TILE)
     # Equal tiles waste least on the padding of the last one.
     return Layout(-(-total // -(-total // width)), obstacle)
 
 
 def play(episodes: Episodes, operands: Sequence[Array], platform: str) -> list[Array]:
     """Return the last carry of every episode, with the axes of the grid in front."""
+    if _has_large_groups(episodes):
+        return _play_each_group(episodes, operands, platform)
     total, count = math.prod(episodes.shape), episodes.num_changing
     width, obstacle = choose_layout(episodes, platform)
     # Keys travel as plain integers, which can lie in lanes.
@@ -119,6 +129,29 @@ def play(episodes: Episodes, operands: Sequence[Array], platform: str) -> list[A
         state, _ = lax.while_loop(lambda loop: loop[0][0].any(), one_round, (state, jnp.int32(0)))
     ended = [x.reshape(episodes.shape + x.shape[1:]) for x in state]
     return list(map(_typed, ended, operands))[1:]
+
+
+def _has_large_groups(episodes: Episodes) -> bool:
+    """Whether the first axis counts runs, each with large constants that all its members share.
+
+    Low-rank members share their run's matrices, which a tile of several runs would have to copy.
+    """
+    shared = devices.size_in_bytes([x for x, axes in episodes.constants if axes == (0,)])
+    has_members = any(axes[:1] == (0,) and axes[1:] for _, axes in episodes.constants)
+    return has_members and shared > _CPU_TILE_BYTES // _CPU_TILE
+
+
+def _one_group(episodes: Episodes) -> Episodes:
+    inner = tuple(tuple(axis - 1 for axis in axes if axis) for axes in episodes.axes)
+    return Episodes(episodes.step, episodes.shape[1:], inner)
+
+
+def _play_each_group(episodes: Episodes, operands: Sequence[Array], platform: str) -> list[Array]:
+    def one(own: dict[int, Array]) -> list[Array]:
+        return play(_one_group(episodes), [own.get(i, x) for i, x in enumerate(operands)], platform)
+
+    mapped = {i: x for i, x in enumerate(operands) if 0 in episodes.axes[i]}
+    return lax.map(one, mapped) if platform == "cpu" else jax.vmap(one)(mapped)
 
 
 def _looped(step: Callable[..., list[Array]]) -> Callable[..., list[Array]]:
