@@ -138,12 +138,16 @@ def _rows(x: Array, axis: int = 0) -> list[Array]:
 
 def _dense(eqn: core.JaxprEqn, x: Array, kernel: Array) -> Array:
     """A vector times a matrix, as unrolled multiply-adds."""
-    x, kernel = x.astype(_output(eqn).dtype), kernel.astype(_output(eqn).dtype)
+    dtype = _output(eqn).dtype
+    # XLA too sums narrow floats in float32, and rounds once.
+    is_narrow = dtype.itemsize < 4 and jnp.issubdtype(dtype, jnp.floating)
+    x, kernel = (side.astype(jnp.float32 if is_narrow else dtype) for side in (x, kernel))
+    add, times = (lax.bitwise_or, lax.bitwise_and) if dtype == bool else (lax.add, lax.mul)
     terms = (
-        lax.mul(lax.broadcast(x_i, row.shape[:-1]), row)
+        times(lax.broadcast(x_i, row.shape[:-1]), row)
         for x_i, row in zip(_rows(x), _rows(kernel), strict=True)
     )
-    return reduce(lax.add, terms)
+    return reduce(add, terms).astype(dtype)
 
 
 def _argmax(eqn: core.JaxprEqn, x: Array) -> Array:
