@@ -142,7 +142,7 @@ def _dense(eqn: core.JaxprEqn, x: Array, kernel: Array) -> Array:
     # XLA too sums narrow floats in float32, and rounds once.
     is_narrow = dtype.itemsize < 4 and jnp.issubdtype(dtype, jnp.floating)
     x, kernel = (side.astype(jnp.float32 if is_narrow else dtype) for side in (x, kernel))
-    add, times = (lax.bitwise_or, lax.bitwise_and) if dtype == bool else (lax.add, lax.mul)
+    add, times = (lax.bitwise_or, lax.bitwise_and) if dtype == np.bool_ else (lax.add, lax.mul)
     terms = (
         times(lax.broadcast(x_i, row.shape[:-1]), row)
         for x_i, row in zip(_rows(x), _rows(kernel), strict=True)

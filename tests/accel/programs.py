@@ -208,15 +208,21 @@ def operations(loop):
         "from the left": lambda d: d.params["matrix"] @ d(d.pick((5,), (5, 2), (2, 5, 3))),
         "transposed": lambda d: d((2, 5)) @ d.params["matrix"].T + d.params["matrix"][0, 0],
         "with itself": lambda d: d.params["matrix"].T @ d.params["matrix"],
-        "into heads": lambda d: jnp.einsum(d.pick("ai,ijk->ajk", "ia,ijk->kaj"), d((6, 6)), d.params["heads"]),
+        "into heads": lambda d: jnp.einsum(
+            d.pick("ai,ijk->ajk", "ia,ijk->kaj"), d((6, 6)), d.params["heads"]
+        ),
         "from heads": lambda d: jnp.einsum("ijk,kaj->ia", d.params["heads"], d((3, 4, 2))),
-        "one head": lambda d: jnp.einsum(d.pick("ijk,aj->aik", "ijk,ij->ik"), d.params["heads"], d((6, 2))),
-        "rows": lambda d: d.params["matrix"].at[d.index(d.shape())].get(mode=d.pick("clip", "fill")),
+        "one head": lambda d: jnp.einsum(
+            d.pick("ijk,aj->aik", "ijk,ij->ik"), d.params["heads"], d((6, 2))
+        ),
+        "rows": lambda d: (
+            d.params["matrix"].at[d.index(d.shape())].get(mode=d.pick("clip", "fill"))
+        ),
         "columns": lambda d: d.params["matrix"][:, d.index((2,))],
         "narrowed": lambda d: d((6,), jnp.bfloat16) @ d.params["matrix"].astype(jnp.bfloat16),
         "in a branch": lambda d: lax.cond(d(()) > 0, jnp.abs, jnp.negative, d.params["matrix"]),
         "recurrent": lambda d: recurrent(d, loop),
-    }  # fmt: skip
+    }
     return {"small": small, "others": others, "on matrices": on_matrices}
 
 

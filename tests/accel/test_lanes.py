@@ -8,6 +8,8 @@ from evojax_lab.accel import lanes
 from evojax_lab.accel.trig import sine
 from tests.helpers import gaussian
 
+pytestmark = pytest.mark.default_flags
+
 
 def small(x, w):
     key = jax.random.fold_in(jax.random.key(0), jnp.argmax(x))

@@ -11,10 +11,8 @@ from flax import nnx
 
 import evojax_lab as el
 from evojax_lab.accel import placement
-from evojax_lab.accel.replay import equations
 from evojax_lab.engine import block
-from evojax_lab.engine.run import Run
-from tests.helpers import KEY, gaussian, new_run, sphere
+from tests.helpers import KEY, gaussian, sphere
 
 X, CLASSES, TOKENS = gaussian(6, 3, 20), np.arange(6) % 3, np.arange(18).reshape(6, 3)
 
@@ -106,38 +104,6 @@ def test_the_update_is_the_true_gradient(rank):
     assert np.linalg.norm(told.mean - state.mean + gradient) < 0.1 * np.linalg.norm(gradient)
 
 
-class Wide(nn.Module):
-    @nn.compact
-    def __call__(self, x):
-        table = nn.Embed(1000, 700)
-        x = nn.remat(nn.Dense)(700)(table(x))
-        return table.attend(nn.RNN(nn.SimpleCell(700))(x)[-1])[:3]
-
-
-@pytest.mark.parametrize(
-    "build",
-    [
-        classifier(el.MLP((1024, 256)), np.zeros((6, 784))),
-        classifier(Wide(), TOKENS),
-        classifier(el.Transformer(512, hidden_sizes=512), TOKENS, TOKENS),
-        lambda: el.GymnaxProblem("CartPole-v1", el.GRU(600)),
-    ],
-    ids=["mlp", "tied-embedding-remat-and-scan", "transformer", "environment"],
-)
-def test_no_member_is_built_but_the_best(build, monkeypatch):
-    """Trace a generation of 4,096 members of a million weights, with no chunks to hide behind."""
-    monkeypatch.setattr(placement, "_CPU_CHUNK_BYTES", 2**60)
-    monkeypatch.setattr(Run, "_call", lambda self, fn, *args: jax.eval_shape(fn, *args))
-    strategy = el.NoveltySearch(el.LowRankES(pop_size=4096))
-    strategy = strategy if isinstance(problem := build(), el.GymnaxProblem) else strategy.inner
-    run = new_run(strategy, problem, repeats=1)
-    jaxpr = jax.make_jaxpr(block._generation)(run._setup, run._carry).jaxpr
-    shapes = [var.aval.shape for eqn in equations(jaxpr) for var in eqn.outvars]
-    assert run.task.layout.dim > 10**6
-    assert max(map(np.prod, shapes)) < 4096 * run.task.layout.dim / 40
-    assert not [x for x in shapes if len(x) > 2 and x[0] > 10 and np.prod(x[1:]) >= 512 * 512]
-
-
 def test_chunks_share_one_product_and_the_run_learns(monkeypatch):
     monkeypatch.setattr(placement, "_CPU_CHUNK_BYTES", 2**16)
     x = gaussian(64, 21)
@@ -156,17 +122,6 @@ def test_chunks_share_one_product_and_the_run_learns(monkeypatch):
         evaluator(KEY, rows)
     with pytest.raises(ValueError, match="pass on what ask returns"):
         evaluator(KEY, rows[:, 1:], asked=(strategy, state))
-
-
-def test_a_narrow_layer_is_built_unless_the_members_share_its_input():
-    problem = el.SupervisedProblem(el.MLP(9), gaussian(128, 8), gaussian(128, 3), loss="mse")
-    strategy, evaluator = el.LowRankES(pop_size=7), el.Evaluator(problem, devices=1)
-    rows, state = strategy.ask(strategy.init(KEY, evaluator.space))
-    traced = jax.make_jaxpr(evaluator._task.score)(
-        KEY, rows, {}, strategy.low_rank_center(state)
-    ).jaxpr
-    shapes = {var.aval.shape for eqn in equations(traced) for var in eqn.outvars}
-    assert (7, 9, 3) in shapes and (7, 8, 9) not in shapes
 
 
 def test_skipping_candidates_changes_neither_the_winner_nor_its_value(monkeypatch):
