@@ -22,7 +22,7 @@ from evojax_lab.networks.mlp import MLP
 from evojax_lab.networks.polynomial import Polynomial
 from evojax_lab.networks.recurrent import GRU, LSTM, RNN
 from evojax_lab.networks.transformer import Transformer
-from evojax_lab.policy import columns, normalizer, sequences
+from evojax_lab.policy import columns, sequences
 from evojax_lab.policy.policy import Policy
 from evojax_lab.policy.spaces import Head
 
@@ -313,7 +313,7 @@ def _rebuild(
         )
     head = Head(saved["head"]["kind"], *(tuple(saved["head"][x]) for x in ("shape", "low", "high")))
     kind = sequences.KINDS[saved.get("kind", "one_input")]
-    normalize_obs = saved.get("normalize_obs", normalizer.moments_in(stats) is not None)
+    normalize_obs = saved.get("normalize_obs", isinstance(stats, dict) and "observations" in stats)
     names = tuple(x and tuple(x) for x in saved.get("columns", (None, None)))
     options = {"observe": observe, "normalize_obs": normalize_obs, "_columns": names}
     policy = kind._of(network, tuple(saved["input_shape"]), saved["input_dtype"], head, **options)

@@ -6,7 +6,7 @@ Nodes lie in the order: inputs, a bias of 1, outputs, hidden. A connection leads
 higher `position`, so there is never a cycle.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -52,7 +52,7 @@ class Tables(NamedTuple):
         )
 
     @classmethod
-    def of_params(cls, params: dict[str, Any]) -> "Tables":
+    def of_params(cls, params: Mapping[str, Any]) -> "Tables":
         nodes = params["nodes"]
         return cls(**params["connections"], node=nodes["innovation"], position=nodes["position"])
 
@@ -81,7 +81,7 @@ class Tables(NamedTuple):
 
 ENCODING = Encoding(
     "the tables of a NEATNetwork",
-    like=Tables(*range(7)).as_params(),  # type: ignore[arg-type]
+    like=Tables(*range(7)).as_params(),
     fix="Use NEAT with NEATNetwork() as the whole network, or another strategy with a network of "
     "a fixed shape, such as MLP().",
 )

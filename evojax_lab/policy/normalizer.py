@@ -20,8 +20,9 @@ def empty(shape: tuple[int, ...]) -> Moments:
 
 def moments_in(stats: Any) -> Moments | None:
     """Return the moments in a problem's stats, which may be anything of a user's own."""
-    moments = stats.get("observations") if isinstance(stats, Mapping) else None
-    return dict(moments) if isinstance(moments, Mapping) and "m2" in moments else None
+    moments: Any = stats.get("observations") if isinstance(stats, Mapping) else None
+    is_whole = isinstance(moments, Mapping) and moments.keys() >= {"count", "mean", "m2"}
+    return moments if is_whole else None
 
 
 def add(moments: Moments, x: Array) -> Moments:

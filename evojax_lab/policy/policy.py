@@ -135,7 +135,7 @@ class Policy:
 
     def __eq__(self, other: object) -> bool:
         try:
-            return type(other) is type(self) and self._fields() == other._fields()  # type: ignore[attr-defined]
+            return type(other) is type(self) and self._fields() == other._fields()
         except (TypeError, ValueError):  # The modules hold different arrays.
             return False
 

@@ -150,8 +150,9 @@ def test_any_problem_with_a_policy_gets_an_agent_that_acts_saves_and_loads(tmp_p
     assert agent([2.0]) == pytest.approx(expected, rel=1e-5) and expected < 0
     for twin in pickle.loads(pickle.dumps(agent)), copy.deepcopy(agent):
         assert twin([2.0]) == agent([2.0])
-    with pytest.raises(ValueError, match=r"policy\.init_stats"):
-        Homing.policy.step(agent.params, None, None, [2.0])
+    for stats in None, {"observations": {"m2": moments["m2"]}}:
+        with pytest.raises(ValueError, match=r"policy\.init_stats"):
+            Homing.policy.step(agent.params, stats, None, [2.0])
 
 
 def test_constants_need_no_stats_and_a_users_stats_are_left_alone():

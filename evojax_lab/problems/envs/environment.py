@@ -75,9 +75,10 @@ def renewed(env: Any, retype: Callable[[type], type] = lambda kind: kind) -> Any
             if kind.__hash__ not in (None, object.__hash__) and jax.tree_util.all_leaves([x]):
                 kind = type(kind.__name__, (kind,), _BY_IDENTITY)
             try:
-                copies[id(x)] = new = object.__new__(kind)
+                new: Any = object.__new__(kind)
             except TypeError:  # It extends a built-in type, as a namespace or a module does.
                 return x
+            copies[id(x)] = new
             state: Any = object.__getstate__(x)  # `copy` recurses for ever in gymnax's wrappers.
             slots = state[1] if isinstance(state, tuple) else {}
             vars(new).update({name: renew(item) for name, item in vars(x).items()})

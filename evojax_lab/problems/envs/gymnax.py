@@ -130,7 +130,7 @@ class _Adapter(Environment):
     original: Any  # what `env` is a copy of, if the final observation is wanted
 
     @property
-    def action_space(self) -> Any:  # type: ignore[override]
+    def action_space(self) -> Any:
         return self.env.action_space(self.params)
 
     def reset(self, key: Array) -> tuple[Any, Any]:

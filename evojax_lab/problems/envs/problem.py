@@ -117,9 +117,8 @@ class EnvironmentProblem(NetworkProblem):
             action = policy.head(jnp.zeros(policy.head.shape))
             return env.step(key, _reset(env, jax.random.key(0))[1], action)
 
-        return any(
-            map(is_random, (functools.partial(_reset, env), first_step, policy.initial_carry))
-        )
+        parts: list[Any] = [functools.partial(_reset, env), first_step, policy.initial_carry]
+        return any(map(is_random, parts))
 
     def score(self, key: Array, params: Params, stats: Stats) -> Evaluation:
         player = Player.of(self, params, stats)
@@ -172,7 +171,7 @@ class _Episode(NamedTuple):
     state: Any
     carry: Any
     total_reward: Array
-    accumulated: Array | None
+    accumulated: Any
     observed: Any
 
 
