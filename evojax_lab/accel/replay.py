@@ -105,6 +105,7 @@ def without_fixed_work(
     given = {var: x for var, x in zip(closed.jaxpr.invars, args, strict=True) if x is not None}
     free = [var for var in closed.jaxpr.invars if var not in given]
     varying, eqns, inside = set(free), [], []
+    literal: set[core.Var] = set()  # made of literals alone
 
     def add(closed: core.ClosedJaxpr, inputs: Sequence[Any]) -> list[Any]:
         """Append a jaxpr's equations under new names, with those of its `jit`s in line."""
@@ -138,7 +139,6 @@ def without_fixed_work(
         info = closed.jaxpr.debug_info.with_unknown_names()
         return core.Jaxpr([], invars, outvars, eqns, debug_info=info)
 
-    literal: set[core.Var] = set()
     outvars = list(compress(add(closed, list(closed.jaxpr.invars)), outputs))
     inside = needed(part([], outvars, inside))
     made = {*free, *(var for eqn in inside for var in eqn.outvars)}

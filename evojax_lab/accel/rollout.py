@@ -49,14 +49,14 @@ def rollout(
     >>> jax.vmap(doublings)(np.array([1, 30, 500])).tolist()
     [7, 2, 0]
     """
-    if jax.config.jax_disable_jit:
+    if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
         return lax.while_loop(is_running, step, carry)
     traced, carry = _trace(is_running, step, carry)
     leaves, treedef = jax.tree.flatten(carry)
     starts = jnp.asarray(is_running(carry))
     # The loops over tiles would not pass the checks of `check_vma`.
     if plain.is_on() or traced.effects or any(map(_device_axes, traced.out_avals)):
-        return treedef.unflatten(_while_loop(traced, starts, *leaves))
+        return jax.tree.unflatten(treedef, _while_loop(traced, starts, *leaves))
     # A leaf that is only handed on is a constant, which episodes can share.
     changes = [
         x is not y for x, y in zip(traced.jaxpr.invars, traced.jaxpr.outvars[1:], strict=True)
@@ -65,7 +65,7 @@ def rollout(
     jaxpr, constants = without_fixed_work(traced, fixed, [True, *changes])
     operands = [starts, *compress(leaves, changes), *constants]
     ended = iter(_primitive.bind(*operands, step=jaxpr, shape=(), axes=((),) * len(operands)))
-    return treedef.unflatten([next(ended) if x is None else x for x in fixed])
+    return jax.tree.unflatten(treedef, [next(ended) if x is None else x for x in fixed])
 
 
 def is_rollout(eqn: core.JaxprEqn) -> bool:
@@ -110,8 +110,9 @@ def _trace(
     leaves = [jnp.asarray(leaf) for _, leaf in paths]
 
     def flat_step(*leaves: Array) -> list[Any]:
-        stepped = jax.tree.map(jnp.asarray, step(treedef.unflatten(leaves)))
-        if (structure := jax.tree.structure(stepped)) != treedef:
+        stepped = jax.tree.map(jnp.asarray, step(jax.tree.unflatten(treedef, leaves)))
+        structure: Any = jax.tree.structure(stepped)
+        if structure != treedef:
             raise TypeError(f"step must return a carry like its own, {treedef}, got {structure}.")
         goes_on = is_running(stepped)
         if jax.tree.map(lambda x: (jnp.shape(x), jnp.result_type(x)), goes_on) != ((), bool):
@@ -142,7 +143,7 @@ def _trace(
             except (TypeError, ValueError, NotImplementedError):
                 raise TypeError(complaint) from None
         if complaint is None:
-            return traced, treedef.unflatten(leaves)
+            return traced, jax.tree.unflatten(treedef, leaves)
     raise TypeError(complaint)
 
 
