@@ -34,7 +34,9 @@ class NSGA2State(NamedTuple):
 class NSGA2(Strategy):
     """Keeps the best half of parents and children: by Pareto front, then by the room around them.
 
-    A member keeps its scores until it is displaced, so on a noisy problem luck stays in the front.
+    Of members with the same fitness, the newest holds the place, and its twins rank after all the
+    others. A member keeps its scores until it is displaced, so on a noisy problem luck stays in
+    the front.
 
     Attributes:
         pop_size: members in a generation, and the most that the front can hold.
@@ -44,6 +46,10 @@ class NSGA2(Strategy):
         mutation_probability: the chance that a gene is mutated; by default `1 / dim`.
         sigma: the mean length of a mutation; a number, or one for each parameter. By default that
             of the paper, `(upper - lower) / (mutation_eta + 2)`, and 0.1 without two bounds.
+
+    >>> strategy = el.NSGA2(pop_size=50, mutation_eta=10)
+    >>> problem = el.FunctionProblem(lambda x: (x**2, (x - 2) ** 2), 0, direction=("minimize",) * 2)
+    >>> front = el.evolve(strategy, problem, generations=50).elites  # doctest: +SKIP
     """
 
     pop_size: int = 100
@@ -74,13 +80,14 @@ class NSGA2(Strategy):
         sigma: Any = _OPEN_SIGMA if self.sigma is None else self.sigma
         if self.sigma is None and space.lower is not None and space.upper is not None:
             width = space.upper - space.lower
-            sigma = jnp.where(jnp.isfinite(width), width / (self.mutation_eta + 2), sigma)
+            is_range = width <= 2 * space.scale  # unlike bounds that stand for no limit
+            sigma = jnp.where(is_range, width / (self.mutation_eta + 2), sigma)
         sigma = step_size.initial(sigma, space)
         members = first_population(
             start_key, space, pop_size=self.pop_size, initializer=self.initializer, sigma=sigma
         )
         unscored = jnp.full((self.pop_size, space.num_objectives), no_score())
-        box = space.finite_bounds(sigma)
+        box = _just_inside(*space.finite_bounds(sigma), sigma)
         return NSGA2State(key, members, unscored, jnp.int32(0), sigma, box, jnp.array(True))
 
     def ask(self, state: NSGA2State) -> tuple[Array, NSGA2State]:
@@ -96,7 +103,7 @@ class NSGA2(Strategy):
         chance = self.mutation_probability
         chance = 1 / children.shape[1] if chance is None else chance
         children = mutate(mutation_key, children, sigma=state.sigma, probability=chance)
-        # Fronts often lie on a bound, which clipping reaches exactly. A GA has no mean to drift.
+        # Fronts often lie on a bound, which clipping reaches at once. A GA has no mean to drift.
         population = jnp.clip(jnp.where(state.is_first, state.members, children), *state.box)
         return population, state._replace(key=key, is_first=jnp.array(False))
 
@@ -104,7 +111,8 @@ class NSGA2(Strategy):
         # Children come first, and so replace equal parents: the search can cross a plateau.
         fitness = scores.fitness.reshape(state.fitness.shape).astype(state.fitness.dtype)
         fitness = jnp.concatenate([fitness.clip(jnp.finfo(fitness.dtype).min), state.fitness])
-        front = pareto.fronts(fitness)
+        is_scored = fitness[:, 0] > jnp.finfo(fitness.dtype).min
+        front = jnp.where(is_scored, pareto.fronts(fitness), 2 * len(fitness) - 1)
         kept = jnp.lexsort((-pareto.crowding(fitness, front), front))[: self.pop_size]
         return state._replace(
             members=jnp.concatenate([population, state.members])[kept],
@@ -118,13 +126,13 @@ class NSGA2(Strategy):
         fitness = jnp.where(is_in_front[:, None], state.fitness, state.fitness[0]) / 16
         span = jnp.ptp(fitness, axis=0)
         shortfall = (fitness.max(axis=0) - fitness) / jnp.where(span > 0, span, 1)
-        return state.members[jnp.argmin(shortfall.max(axis=1))]
+        return jnp.clip(state.members[jnp.argmin(shortfall.max(axis=1))], *state.box)
 
     def metrics(self, state: NSGA2State) -> dict[str, Array]:
         return {"front_size": state.front_size, "sigma": state.sigma.mean()}
 
     def elites(self, state: NSGA2State) -> tuple[Any, Scores]:
-        """Return the first front, without twins, from the best in the first objective."""
+        """Return the first front, each genome once, from the best in the first objective."""
         members, fitness, size = jax.device_get((state.members, state.fitness, state.front_size))
         distinct = {member.tobytes(): i for i, member in enumerate(members[:size])}.values()
         rows = sorted(distinct, key=lambda i: -fitness[i, 0])
@@ -143,3 +151,14 @@ class NSGA2(Strategy):
             checks.lookup("crossover", self.crossover or "none", CROSSOVERS | cross),
             checks.lookup("mutation", self.mutation, MUTATIONS | mutate),
         ]
+
+
+def _just_inside(lower: Array, upper: Array, sigma: Array) -> tuple[Array, Array]:
+    """Return the bounds, each moved inwards by a rounding error. The paper's never reach them.
+
+    On a bound, a factor that should vanish may round to the wrong sign: in float32, cos(pi / 2) is
+    below 0. The worse such a member is, the better that objective, so that nothing dominates it.
+    """
+    eps, most = jnp.finfo(lower.dtype).eps, upper / 1024 - lower / 1024
+    low, high = (jnp.minimum(eps * (jnp.abs(x) + eps * sigma), most) for x in (lower, upper))
+    return lower + low, upper - high

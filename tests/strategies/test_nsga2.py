@@ -11,6 +11,7 @@ from pymoo.problems import get_problem
 from pymoo.util.nds.non_dominated_sorting import NonDominatedSorting
 
 import evojax_lab as el
+from benchmarks import dtlz
 from evojax_lab.strategies.operators import pareto
 from tests.helpers import KEY, gaussian, is_finite
 
@@ -38,7 +39,8 @@ class Tradeoff(el.Problem):
 @given(arrays(np.float32, (30, 3), elements=st.integers(-2, 2), fill=st.nothing()))
 def test_fronts_are_pymoos_with_ties_too(fitness):
     _, ranks = NonDominatedSorting().do(-fitness.astype(float), return_rank=True)
-    np.testing.assert_array_equal(fronts(fitness), ranks)
+    is_twin = ~np.isin(np.arange(30), np.unique(fitness + 0, axis=0, return_index=True)[1])
+    np.testing.assert_array_equal(fronts(fitness), ranks + 30 * is_twin)
 
 
 def test_crowding_is_pymoos():
@@ -147,6 +149,34 @@ def test_the_zdt_recipes_are_pymoos_problems(number):
     # Its front is a hundred points, which leave thin gaps.
     volume = HV(ref_point=np.full(2, 1.1))(peer.pareto_front())
     assert volume < recipe.reference[1] < volume + 0.006
+
+
+@pytest.mark.parametrize("number", [1, 2, 3, 4])
+def test_the_dtlz_problems_are_pymoos(number):
+    peer = dtlz.of_pymoo(number, 5)
+    x = np.random.default_rng(0).uniform(0.9, 1, (5, peer.n_var))
+    np.testing.assert_allclose([dtlz.objectives(number, 5, y) for y in x], peer.evaluate(x), 1e-3)
+
+
+def test_dtlz2_in_float32_ends_on_its_front():
+    value = el.evolve(el.NSGA2(), dtlz.problem(2, 3), generations=200).elites.value
+    distance, gap = dtlz.measures(2, value)  # pymoo has 0.009 and 0.072.
+    assert len(value) == 100 and distance < 0.02 and gap < 0.09
+
+
+def test_twins_give_way_to_distinct_members_but_not_to_failed_ones():
+    space = el.Space([0.5], lower=0, upper=1, num_objectives=2)
+    state = NSGA2.init(KEY, space)
+    for generation in range(30):
+        population, state = NSGA2.ask(state)
+        fitness = np.repeat(population, 2, axis=1)  # The objectives agree, and peak on a bound.
+        state = NSGA2.tell(state, population, fitness)
+        assert NSGA2.metrics(state)["front_size"] == 1, generation
+    assert len(np.unique(state.members)) == 21 and len(NSGA2.elites(state)[0]) == 1
+    assert 1 - 1e-6 < NSGA2.recommend(state)[0] <= 1
+    fitness = np.where(np.arange(21)[:, None] < 5, np.nan, np.ones((21, 2)))
+    told = NSGA2.tell(NSGA2.init(KEY, space), population, fitness)
+    assert told.front_size == 1 and (told.fitness[:16] == 1).all()
 
 
 def test_bad_input():
