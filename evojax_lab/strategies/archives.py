@@ -45,8 +45,11 @@ class Archive(Node, abc.ABC):
         """Return the number of cells for behaviours of that size, and what `_cell` needs."""
 
     @abc.abstractmethod
-    def _cell(self, layout: Any, unit: Array, varies: Array) -> Array:
-        """Return the cell `[n]` of each point `[n, b]` of the unit cube, given which axes vary."""
+    def _cell(self, layout: Any, unit: Array, varies: Array, error: Array) -> Array:
+        """Return the cell `[n]` of each point `[n, b]` of the unit cube.
+
+        `varies` says along which axes points differ, and `error` how far rounding may move them.
+        """
 
     def _box(self, size: int) -> Array:
         """Return the bounds as `[2, size]`."""
@@ -63,11 +66,16 @@ class Archive(Node, abc.ABC):
 class GridArchive(Archive):
     """A regular grid (Mouret and Clune 2015).
 
+    A behaviour on an edge, or within a few rounding errors of it, is in the cell that begins there.
+
     Attributes:
         shape: the cells along each axis of the behaviour, or one number for all axes. By default,
             as many as give at most 1,024 cells, but at least two.
         lower, upper: the bounds, each a number or one for each axis. Behaviours beyond them fall in
             the outermost cells. By default the range grows with the search.
+
+    >>> el.GridArchive(shape=[25, 10], lower=0, upper=[25, 1]).shape
+    (25, 10)
     """
 
     shape: int | tuple[int, ...] | None = None
@@ -96,9 +104,11 @@ class GridArchive(Archive):
             )
         return count, None
 
-    def _cell(self, layout: None, unit: Array, varies: Array) -> Array:
+    def _cell(self, layout: None, unit: Array, varies: Array, error: Array) -> Array:
         shape = self._shape(unit.shape[1])
-        places = (unit * jnp.array(shape, unit.dtype)).astype(jnp.int32)
+        counts = jnp.array(shape, unit.dtype)
+        # A point that has rounded to just below an edge belongs to the cell that begins there.
+        places = (unit * counts + jnp.minimum(error * counts, 0.25)).astype(jnp.int32)
         return jnp.ravel_multi_index(tuple(places.T), shape, mode="clip").astype(jnp.int32)
 
 
@@ -110,6 +120,9 @@ class CVTArchive(Archive):
     Attributes:
         num_cells: how many there are, at most 65,536.
         lower, upper: as in `GridArchive`.
+
+    >>> el.MAPElites(archive=el.CVTArchive(num_cells=500, lower=-1, upper=1)).archive.num_cells
+    500
     """
 
     num_cells: int = _DEFAULT_CELLS
@@ -121,7 +134,7 @@ class CVTArchive(Archive):
     def _layout(self, size: int) -> tuple[int, Array]:
         return self.num_cells, jnp.asarray(_centroids(self.num_cells, size))
 
-    def _cell(self, layout: Array, unit: Array, varies: Array) -> Array:
+    def _cell(self, layout: Array, unit: Array, varies: Array, error: Array) -> Array:
         # Constant axes would hand every point to the one centre that lies nearest on them.
         return nearest(unit.astype(layout.dtype) * varies, layout * varies)
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from evojax_lab.core import bounds, checks, random
 from evojax_lab.core.algebra import dot
@@ -15,6 +15,9 @@ from evojax_lab.strategies.operators import sigma as step_size
 from evojax_lab.strategies.operators.crossover import gather
 from evojax_lab.strategies.operators.start import INITIALIZERS, first_population
 
+_MAX_STRETCH = 12.0  # times the median weight
+_MARKED = 8  # genes
+
 
 class DEState(NamedTuple):
     key: Array
@@ -23,6 +26,7 @@ class DEState(NamedTuple):
     is_first: Array
     box: tuple[Array, Array]
     limits: step_size.Limits
+    marks: Array  # [pop], a checksum of each trial, by which `tell` knows whom it challenges
 
 
 class DifferentialEvolution(Strategy):
@@ -34,16 +38,21 @@ class DifferentialEvolution(Strategy):
         pop_size: members in a generation, 4 or more.
         base: what the difference is added to: `"random"`, a third member (DE/rand/1/bin), or
             `"best"` (DE/best/1/bin).
-        differential_weight: the paper's F, the difference's factor.
+        differential_weight: the paper's F, the difference's factor. By default each trial draws
+            its own, with a median of 0.6 and now and then a long one. With a fixed factor, the
+            population can shrink to a point before it has reached a distant optimum.
         crossover_probability: the paper's CR, the chance that a gene of the trial is new.
         sigma: the spread of the first population around `x0`, on axes without two bounds; a
             number, or one for each parameter.
         initializer: as in `GA`.
+
+    >>> el.DifferentialEvolution(pop_size=20, base="best").differential_weight
+    0.6
     """
 
     pop_size: int = 64
     base: str = "random"
-    differential_weight: float = 0.6
+    differential_weight: float = Default(0.6)
     crossover_probability: float = 0.9
     sigma: float | Array = Default(1.0)
     initializer: str = "problem"
@@ -70,7 +79,8 @@ class DifferentialEvolution(Strategy):
         )
         box, unscored = space.finite_bounds(sigma), jnp.full(self.pop_size, no_score())
         _, limits = step_size.Limits.of(self, space)
-        return DEState(key, bounds.mirror(members, *box), unscored, jnp.array(True), box, limits)
+        members = bounds.mirror(members, *box)
+        return DEState(key, members, unscored, jnp.array(True), box, limits, _marks(members))
 
     def ask(self, state: DEState) -> tuple[Array, DEState]:
         key, partner_key, crossover_key, gene_key = jax.random.split(state.key, 4)
@@ -79,19 +89,31 @@ class DifferentialEvolution(Strategy):
         if self.base == "best":
             partners = partners.at[0].set(jnp.argmax(state.fitness).astype(partners.dtype))
         base, plus, minus = gather(state.members, partners)
-        mutants = base + self.differential_weight * (plus - minus)  # (2)
-        # Differences between mirror images would mean nothing, so the members stay in the box.
-        mutants = bounds.mirror(mutants.astype(base.dtype), *state.box)
+        gene, luck = random.uniform(gene_key, (members, 2)).T[:, :, None]
+        stretch = 1 / jnp.sqrt(jnp.maximum(2 * luck, _MAX_STRETCH**-2))  # Pareto, of median 1
+        stretch = jnp.where(self._is_default("differential_weight"), stretch, 1).astype(base.dtype)
+        mutants = base + self.differential_weight * stretch * (plus - minus)  # (2)
 
         is_new = random.uniform(crossover_key, (members, dim)) <= self.crossover_probability
-        is_new |= jnp.arange(dim) == random.index(gene_key, (members, 1), dim)  # (4)
-        trials = jnp.where(is_new & ~state.is_first, mutants, state.members)
-        return trials, state._replace(key=key, is_first=jnp.array(False))
+        is_new |= jnp.arange(dim) == jnp.ceil(gene * dim).astype(jnp.int32) - 1  # (4)
+        trials = jnp.where(is_new & ~state.is_first, mutants.astype(base.dtype), state.members)
+        # Differences between mirror images would mean nothing, so the members stay in the box.
+        trials = bounds.mirror(trials, *state.box)
+        return trials, state._replace(key=key, is_first=jnp.array(False), marks=_marks(trials))
 
     def tell(self, state: DEState, population: Array, scores: Scores) -> DEState:
-        fitness = jnp.maximum(
-            scores.fitness.astype(state.fitness.dtype), jnp.finfo(state.fitness.dtype).min
-        )
+        marks = _marks(population)
+        asked, told = jnp.argsort(jnp.stack([state.marks, marks]))
+        order = told.at[asked].set(told)
+        # If rows were changed, each challenges the member in whose place it comes.
+        order = jnp.where(jnp.all(marks[order] == state.marks), order, jnp.arange(self.pop_size))
+        return self._select(state, population[order], scores.fitness[order])
+
+    def tell_as_asked(self, state: DEState, population: Array, scores: Scores) -> DEState:
+        return self._select(state, population, scores.fitness)
+
+    def _select(self, state: DEState, population: Array, fitness: Array) -> DEState:
+        fitness = fitness.astype(state.fitness.dtype).clip(jnp.finfo(state.fitness.dtype).min)
         wins = fitness >= state.fitness
         return state._replace(
             members=jnp.where(wins[:, None], population, state.members),
@@ -99,7 +121,7 @@ class DifferentialEvolution(Strategy):
         )
 
     def recommend(self, state: DEState) -> Array:
-        return state.members[jnp.argmax(state.fitness)]
+        return jnp.clip(state.members[jnp.argmax(state.fitness)], *state.box)
 
     def metrics(self, state: DEState) -> dict[str, Array]:
         return {"sigma": self._spread(state).mean()}
@@ -111,6 +133,12 @@ class DifferentialEvolution(Strategy):
         """Return each parameter's mean distance `[dim]` from the best member's."""
         distances = jnp.abs(state.members - self.recommend(state))
         return dot(jnp.full(self.pop_size, 1 / self.pop_size, distances.dtype), distances)
+
+
+def _marks(rows: Array) -> Array:
+    """Return the sum of the bits of some genes in each row."""
+    genes = rows[:, :: -(-rows.shape[1] // _MARKED)].astype(jnp.float32)
+    return lax.bitcast_convert_type(genes, jnp.uint32).sum(axis=1, dtype=jnp.uint32)
 
 
 def _three_others(key: Array, n: int) -> Array:

@@ -71,7 +71,7 @@ class QualityDiversity(Strategy):
             self._set(min_fitness=checks.real("min_fitness", self.min_fitness))
 
     def recommend(self, state: QDState) -> Array:
-        return state.cells.genome[jnp.argmax(state.cells.fitness)]
+        return jnp.clip(state.cells.genome[jnp.argmax(state.cells.fitness)], *state.box)
 
     def metrics(self, state: QDState) -> dict[str, Array]:
         cells = state.cells
@@ -166,7 +166,8 @@ class QualityDiversity(Strategy):
             # A range that followed ever worse members outwards would fold the good into one cell.
             counts = is_usable & ((fitness >= floor) | (cells.size == 0))
             cells = _widened(archive, cells, behavior, counts)
-        is_outside = ((behavior < cells.range[0]) | (behavior > cells.range[1])).any(axis=1)
+        (lower, upper), error = cells.range, _rounding(behavior, *cells.range)
+        is_outside = ((behavior < lower - error) | (behavior > upper + error)).any(axis=1)
         cell = locate(archive, cells, behavior)
         cells = _insert(cells, cell, population, fitness, behavior)
         outside = jnp.where(is_usable.any(), is_outside.sum(dtype=jnp.int32), 0)
@@ -179,9 +180,17 @@ class QualityDiversity(Strategy):
 def locate(archive: Archive, cells: Cells, behavior: Array) -> Array:
     """Return the cell `[n]` of each of `behavior` `[n, b]`."""
     lower, upper = cells.range / 16  # So that any span, and its reciprocal, is in range.
-    varies = upper > lower
-    unit = (behavior / 16 - lower) / jnp.where(varies, upper - lower, 1)
-    return archive._cell(cells.layout, jnp.where(varies, jnp.clip(unit, 0, 1), 0.5), varies)
+    varies, behavior = upper > lower, jnp.asarray(behavior, lower.dtype)
+    span = jnp.where(varies, upper - lower, 1)
+    unit = jnp.where(varies, jnp.clip((behavior / 16 - lower) / span, 0, 1), 0.5)
+    return archive._cell(cells.layout, unit, varies, _rounding(behavior, lower, upper) / span)
+
+
+def _rounding(behavior: Array, lower: Array, upper: Array) -> Array:
+    """Return a few rounding errors `[n, b]` at the scale of the range."""
+    is_single = behavior == lax.reduce_precision(behavior, 8, 23)  # as float32 is, under x64 too
+    eps = jnp.where(is_single, 2.0**-23, float(jnp.finfo(behavior.dtype).eps))
+    return 6 * eps * jnp.maximum(-lower, upper)
 
 
 def low_end(fitness: Array) -> Array:

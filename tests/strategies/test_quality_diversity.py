@@ -77,6 +77,34 @@ def test_each_cell_holds_the_first_of_the_fittest_that_fell_in_it(fitness, behav
         assert cells.fitness[cell] == np.float32(f) and np.array_equal(cells.genome[cell], x)
 
 
+@pytest.mark.parametrize(
+    ("lower", "width"),
+    [(0, 1), (0, 0.1), (100, 1), (-25, 1), (-0.7, 0.1), (0, 1e-20), (-1e29, 3e28)],
+)
+def test_a_behavior_on_an_edge_is_in_the_cell_that_begins_there(lower, width):
+    grid = el.GridArchive(shape=25, lower=lower, upper=lower + 25 * width)
+    strategy = el.MAPElites(pop_size=25, archive=grid)
+    first = jax.jit(el.MAPElites.init)(strategy, KEY, el.Space([0], behavior_size=1))
+    population, state = strategy.ask(first)
+    edges = lower + width * np.arange(25)
+    below = np.nextafter(np.nextafter(np.float32(edges), np.float32("-inf")), np.float32("-inf"))
+    for behavior in edges, below, edges + 0.999 * width:
+        after = strategy.tell(state, population, el.Scores(np.arange(25), behavior))
+        assert after.cells.fitness.tolist() == list(range(25)) and after.out_of_range == 0
+
+
+def test_a_host_problems_tenths_fill_their_cells_and_the_plot(tmp_path):
+    def tenths(x):
+        count = min(int(10 * x[0]), 9)
+        return count, [count * 0.1, 1 - (10 - count) / 10]
+
+    problem = el.HostProblem(tenths, [0.5], direction="maximize", bounds=(0, 1), behavior_size=2)
+    strategy = el.MAPElites(archive=el.GridArchive(shape=10, lower=0, upper=1))
+    result = el.evolve(strategy, problem, generations=1)
+    image = el.plot.archive(result, tmp_path / "map.png").axes[0].images[0].get_array()
+    assert image.count() == 10 and image.diagonal().tolist() == list(range(10))
+
+
 def test_thresholds_and_rankings_are_those_of_pyribs():
     scores, peer = random_scores(6), pyribs_archive(learning_rate=0.3, threshold_min=-9)
     state, asked = told(MAE, *scores[:-1])

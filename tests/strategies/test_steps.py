@@ -97,7 +97,9 @@ def test_crfmnes_equals_its_authors_package_on_the_same_noise(monkeypatch):
 
 @pytest.mark.parametrize("base", ["random", "best"])
 def test_differential_evolution(base):
-    de = el.DifferentialEvolution(pop_size=4, base=base, crossover_probability=1)
+    de = el.DifferentialEvolution(
+        pop_size=4, base=base, crossover_probability=1, differential_weight=0.6
+    )
     members, state = one_step(de, [0, 3, 1, 2])
     np.testing.assert_array_equal(members[0], X0)
     for _ in range(10):

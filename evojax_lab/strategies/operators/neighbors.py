@@ -16,17 +16,34 @@ def novelty(behavior: Array, *, num_neighbors: int, archive: Array | None = None
     Neighbours are the other rows of `behavior` `[pop, b]` and the rows of `archive` `[n, b]`; if
     there are fewer than `num_neighbors`, all of them. A row that is not finite is nobody's
     neighbour, and its own novelty is `-inf`.
+
+    Args:
+        behavior: the members' behaviours.
+        num_neighbors: how many distances are averaged.
+        archive: behaviours from the past, if any.
+
+    >>> el.operators.novelty(jnp.array([[0.0], [1.0], [3.0]]), num_neighbors=1).tolist()
+    [1.0, 1.0, 2.0]
     """
     points = jnp.concatenate([behavior] if archive is None else [behavior, archive])
     is_usable = jnp.isfinite(points).all(axis=1)
     k = min(num_neighbors, len(points))
+    # If all behaviours are tiny or all are huge, their squares would leave the range of floats.
+    sizes = jnp.abs(points[: len(behavior)].astype(jnp.result_type(points, float))).max(axis=1)
+    counts = jnp.isfinite(sizes) & (sizes > 0)
+    least, most = sizes.min(where=counts, initial=2.0**100), sizes.max(where=counts, initial=0)
+    unit = jnp.where(
+        counts.any(), jnp.select([most < 2**-30, least > 2.0**30], [most, least], 1), 1
+    )
+    limit = jnp.finfo(sizes.dtype).max
+    points = jnp.clip(points / unit, -limit, limit)
 
     def of_member(i: Array, squared: Array) -> Array:
         is_neighbor = is_usable & (jnp.arange(len(points)) != i)
         nearest = -jax.lax.top_k(jnp.where(is_neighbor, -squared, -jnp.inf), k)[0]
         found = jnp.isfinite(nearest)
         mean = jnp.sum(jnp.sqrt(nearest), where=found) / jnp.maximum(found.sum(), 1)
-        return jnp.where(is_usable[i], mean, -jnp.inf)
+        return jnp.where(is_usable[i], jnp.minimum(mean * unit, limit), -jnp.inf)
 
     return _in_tiles(of_member, points[: len(behavior)], points)
 
