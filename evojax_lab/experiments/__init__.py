@@ -54,12 +54,21 @@ _RECIPES: dict[str, Callable[..., Recipe]] = {
 def get(name: str, **settings: Any) -> Recipe:
     """Build a recipe.
 
-    `regression` takes a `degree`, `cartpole-memory` a `network`, the mazes a `maze` (`"hard"` or
-    `"medium"`), and `zdt` a `number` from 1 to 3.
+    Args:
+        name: one of `summaries()`.
+        settings: `regression` takes a `degree`, `cartpole-memory` a `network`, the mazes a `maze`
+            (`"hard"` or `"medium"`), and `zdt` a `number` from 1 to 3.
+
+    >>> el.experiments.get("zdt", number=2).options
+    {'generations': 250}
     """
     return _RECIPES[checks.one_of("recipe", name, _RECIPES)](**settings)
 
 
 def summaries() -> dict[str, str]:
-    """Return the name of each recipe, and a line about it."""
+    """Return the name of each recipe, and a line about it.
+
+    >>> el.experiments.summaries()["cartpole"]
+    'Balance CartPole with a GA.'
+    """
     return {name: (build.__doc__ or "").partition("\n")[0] for name, build in _RECIPES.items()}

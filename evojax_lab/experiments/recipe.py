@@ -17,11 +17,17 @@ class Recipe:
     """An experiment, ready for `evolve(recipe.strategy, recipe.problem, **recipe.options)`.
 
     Attributes:
+        strategy, problem, options: the arguments of `evolve`.
         reference: a name and a value to set the result beside.
         figures: the files that the command line draws, each named after a function of `plot`.
         held_out: `(x, y)` that the search never sees. The reference is then an accuracy on them.
         measure: the name and the function of a figure that says more of a `Result` than its value
             does. The reference is then for that.
+
+    >>> problem = el.FunctionProblem(el.functions.sphere, [1, 1], direction="minimize")
+    >>> recipe = el.experiments.Recipe(el.GA(), problem, {"generations": 5}, ("optimum", 0.0))
+    >>> el.evolve(recipe.strategy, recipe.problem, **recipe.options).generations
+    5
     """
 
     strategy: Strategy

@@ -28,6 +28,14 @@ def history(
 
     Several runs are compared by their best values. In a dict, the runs under one name, such as the
     seeds of a recipe, share a colour. Positive values that span decades get a log scale.
+
+    Args:
+        results: a `Result`, a list of them, or a dict of either under names for the legend.
+        path: a file to write, or matplotlib axes to draw on. Without it, a pyplot figure is made.
+        metric: a key of `result.history`.
+
+    >>> problem = el.FunctionProblem(el.functions.sphere, [1, 1], direction="minimize")
+    >>> figure = el.plot.history(el.evolve(el.GA(), problem, generations=5), "history.png")
     """
     named: Mapping[str, Any] = (
         results if isinstance(results, Mapping) else {metric or "best": results}
@@ -62,6 +70,15 @@ def sweep(results: Sequence[Result], path: Place = None, *, metric: str = "best"
 
     Runs share a band if they have the same strategy, in all its fields, so the results of several
     sweeps can be joined. A run that ended early counts with its last value from there on.
+
+    Args:
+        results: what `sweep` returns, or any list of results on one problem.
+        path: a file to write, or matplotlib axes to draw on. Without it, a pyplot figure is made.
+        metric: a key of `result.history`.
+
+    >>> problem = el.FunctionProblem(el.functions.sphere, [1, 1], direction="minimize")
+    >>> results = [el.evolve(el.GA(), problem, generations=5, seed=seed) for seed in range(3)]
+    >>> figure = el.plot.sweep(results, "sweep.png", metric="mean")
     """
     runs: Any = results if isinstance(results, Sequence) else [results]
     _check(runs, metric)

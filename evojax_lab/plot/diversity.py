@@ -15,7 +15,18 @@ from evojax_lab.strategies.novelty import NoveltySearch
 
 
 def novelty(problem: Problem, result: Result, path: Place = None, *, seed: int = 0) -> Figure:
-    """Score the population that a novelty search has reached, and plot novelty against value."""
+    """Score the population that a novelty search has reached, and plot novelty against value.
+
+    Args:
+        problem: the one that was evolved on.
+        result: of a run of `NoveltySearch`.
+        path: a file to write, or matplotlib axes to draw on. Without it, a pyplot figure is made.
+        seed: for the episodes or batches on which the population is scored.
+
+    >>> problem = el.FunctionProblem(jnp.sum, [0, 0], direction="maximize", behavior=jnp.tanh)
+    >>> result = el.evolve(el.NoveltySearch(el.GA()), problem, generations=5)  # doctest: +SKIP
+    >>> figure = el.plot.novelty(problem, result, "novelty.png")  # doctest: +SKIP
+    """
     checks.instance("result", result, Result, "what evolve returns")
     strategy = result.strategy
     if not isinstance(strategy, NoveltySearch):

@@ -24,6 +24,15 @@ def archive(
 
     Over more than two axes of behaviour, a grid shows the best value along the others. A CVT then
     shows its elites as dots, the best on top, as do bare `Elites`, which have no cells.
+
+    Args:
+        result: of a run of `MAPElites` or `CMAMAE`, or its `Elites`.
+        path: a file to write, or matplotlib axes to draw on. Without it, a pyplot figure is made.
+        dims: the two axes of behaviour that are shown.
+
+    >>> problem = el.FunctionProblem(jnp.sum, [0, 0], direction="maximize", behavior=jnp.tanh)
+    >>> result = el.evolve(el.MAPElites(), problem, generations=50)  # doctest: +SKIP
+    >>> figure = el.plot.archive(result, "archive.png")  # doctest: +SKIP
     """
     elites = _elites(result)
     if elites.behavior is None or elites.value.ndim > 1:
@@ -55,6 +64,15 @@ def front(
 
     A third objective is the colour. With more, each member is a line across the objectives, which
     are scaled to the front's range; `dims` picks two to plot instead.
+
+    Args:
+        result: of a run of `NSGA2`, or its `Elites`.
+        path: a file to write, or matplotlib axes to draw on. Without it, a pyplot figure is made.
+        dims: the two objectives on the axes; by default the first two.
+
+    >>> problem = el.FunctionProblem(lambda x: (x**2, (x - 2) ** 2), 0, direction=("minimize",) * 2)
+    >>> result = el.evolve(el.NSGA2(), problem, generations=50)  # doctest: +SKIP
+    >>> figure = el.plot.front(result, "front.png")  # doctest: +SKIP
     """
     value = _elites(result).value
     if value.ndim == 1:

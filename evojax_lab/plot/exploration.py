@@ -24,6 +24,15 @@ def maze(problem: GymnaxProblem, results: Result | Sequence[Result], path: Place
 
     A list of results, from `evolve(callback=frames.append)`, gives the populations of up to 100 of
     them, coloured by generation. An archive of positions is added in grey.
+
+    Args:
+        problem: a `GymnaxProblem` on one of `el.maze`.
+        results: a `Result`, or a list of them.
+        path: a file to write, or matplotlib axes to draw on. Without it, a pyplot figure is made.
+
+    >>> problem = el.GymnaxProblem(el.maze("medium"), el.MLP((8,)))  # doctest: +SKIP
+    >>> result = el.evolve(el.GA(), problem, generations=2)  # doctest: +SKIP
+    >>> figure = el.plot.maze(problem, result, "maze.png")  # doctest: +SKIP
     """
     from evojax_lab.problems.envs.maze_robot import Maze  # It starts JAX's backend.
 

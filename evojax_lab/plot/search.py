@@ -35,9 +35,16 @@ def landscape(
     makes a GIF if `path` ends in `.gif`.
 
     Args:
+        problem: one with two parameters and one objective.
+        shown: a `Result`, or a list of them.
+        path: a file to write, or matplotlib axes to draw on. Without it, a pyplot figure is made.
         limits: `((x_low, x_high), (y_low, y_high))`. By default the bounds, or else what holds
             `x0` and the search.
         resolution: grid points along each axis: 200, or 30 for a `HostProblem`.
+
+    >>> problem = el.FunctionProblem(el.functions.sphere, [1, 1], direction="minimize")
+    >>> result = el.evolve(el.GA(), problem, generations=5)
+    >>> figure = el.plot.landscape(problem, result, "landscape.png", resolution=20)
     """
     results = canvas.frames(shown)
     for result in results:

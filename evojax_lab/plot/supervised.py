@@ -27,6 +27,14 @@ def fit(problem: SupervisedProblem, shown: Shown | Sequence[Shown], path: Place 
     """Plot one-dimensional data, the winner's curve and, for a `Result`, its population's curves.
 
     A list of results, as `callback=frames.append` collects, makes a GIF.
+
+    Args:
+        problem: a `SupervisedProblem` with one feature and one target.
+        shown: a `Result` or a `Solution`, or a list of them.
+        path: a file to write, or matplotlib axes to draw on. Without it, a pyplot figure is made.
+
+    >>> problem = el.SupervisedProblem(el.Polynomial(1), [0, 1, 2], [1, 3, 5], loss="mse")
+    >>> figure = el.plot.fit(problem, el.Evaluator(problem).solution([1, 2]), "fit.png")
     """
     x, y = _data(problem, "fit", features=1)
     if y.ndim != 1:
@@ -58,6 +66,15 @@ def boundary(
     """Plot two-dimensional data over the regions in which the winner predicts each class.
 
     A list of results, as `callback=frames.append` collects, makes a GIF.
+
+    Args:
+        problem: a `SupervisedProblem` that classifies two features.
+        shown: a `Result` or a `Solution`, or a list of them.
+        path: a file to write, or matplotlib axes to draw on. Without it, a pyplot figure is made.
+
+    >>> problem = el.SupervisedProblem(el.MLP(()), np.eye(2), [0, 1], loss="binary_cross_entropy")
+    >>> solution = el.Evaluator(problem).solution([0, -1, 1])
+    >>> figure = el.plot.boundary(problem, solution, "boundary.png")
     """
     x, y = _data(problem, "boundary", features=2)
     labels = y if y.ndim == 1 else y.argmax(axis=1)

@@ -22,6 +22,14 @@ def network(solution: Result | Solution, path: Place = None) -> Figure:
     """Draw a `NEATNetwork` from its inputs, on the left, to its outputs.
 
     Positive weights are blue and negative ones red, wider with size. Disabled ones are dotted.
+
+    Args:
+        solution: a `Result` or a `Solution` whose network is a `NEATNetwork`.
+        path: a file to write, or matplotlib axes to draw on. Without it, a pyplot figure is made.
+
+    >>> problem = el.experiments.get("xor-neat").problem
+    >>> result = el.evolve(el.NEAT(), problem, generations=20)  # doctest: +SKIP
+    >>> figure = el.plot.network(result, "network.png")  # doctest: +SKIP
     """
     solution = solution.solution if isinstance(solution, Result) else solution
     if not isinstance(getattr(solution, "network", None), NEATNetwork):

@@ -29,12 +29,27 @@ __all__ = [
 
 
 def sphere(x: Any) -> Array:
-    """The squared length. Optimum at 0."""
+    """The squared length. Optimum at 0.
+
+    Args:
+        x: a point `[dim]`, or a batch `[..., dim]`.
+
+    >>> round(float(el.functions.sphere([3, 4])), 3)
+    25.0
+    """
     return jnp.sum(_points(x) ** 2, axis=-1)
 
 
 def ellipsoid(x: Any, *, condition: float = 1e6) -> Array:
-    """A bowl whose last axis is `condition` times as steep as its first. Optimum at 0."""
+    """A bowl whose last axis is `condition` times as steep as its first. Optimum at 0.
+
+    Args:
+        x: a point `[dim]`, or a batch `[..., dim]`.
+        condition: the ratio of the largest curvature to the smallest.
+
+    >>> round(float(el.functions.ellipsoid([1, 1], condition=100)), 3)
+    101.0
+    """
     x = _points(x)
     with jax.ensure_compile_time_eval():  # Or XLA may take the powers again for every member.
         scales = condition ** jnp.linspace(0, 1, x.shape[-1], dtype=x.dtype)
@@ -42,26 +57,54 @@ def ellipsoid(x: Any, *, condition: float = 1e6) -> Array:
 
 
 def rosenbrock(x: Any) -> Array:
-    """A narrow, bent valley. Optimum at the all-1 vector."""
+    """A narrow, bent valley. Optimum at the all-1 vector.
+
+    Args:
+        x: a point `[dim]`, or a batch `[..., dim]`.
+
+    >>> round(float(el.functions.rosenbrock([0, 0])), 3)
+    1.0
+    """
     a, b = _neighbors(x, "rosenbrock")
     return jnp.sum(100 * (b - a**2) ** 2 + (1 - a) ** 2, axis=-1)
 
 
 def rastrigin(x: Any) -> Array:
-    """A bowl with a local minimum near every point of the integer grid. Optimum at 0."""
+    """A bowl with a local minimum near every point of the integer grid. Optimum at 0.
+
+    Args:
+        x: a point `[dim]`, or a batch `[..., dim]`.
+
+    >>> round(float(el.functions.rastrigin([1, 2])), 3)
+    5.0
+    """
     x = _points(x)
     return jnp.sum(x**2 + 20 * _sin_pi(x) ** 2, axis=-1)
 
 
 def ackley(x: Any) -> Array:
-    """A rippled plain with one funnel. Optimum at 0."""
+    """A rippled plain with one funnel. Optimum at 0.
+
+    Args:
+        x: a point `[dim]`, or a batch `[..., dim]`.
+
+    >>> round(float(el.functions.ackley([1, 1])), 3)
+    3.625
+    """
     x = _points(x)
     funnel = jnp.expm1(-0.2 * jnp.sqrt(jnp.mean(x**2, axis=-1)))
     return -20 * funnel - jnp.e * jnp.expm1(-2 * jnp.mean(_sin_pi(x) ** 2, axis=-1))
 
 
 def griewank(x: Any) -> Array:
-    """A very wide bowl under a product of cosines. Optimum at 0."""
+    """A very wide bowl under a product of cosines. Optimum at 0.
+
+    Args:
+        x: a point `[dim]`, or a batch `[..., dim]`.
+
+    >>> round(float(el.functions.griewank([1, 1])), 3)
+    0.59
+    """
     x = _points(x)
     drops = 2 * jnp.sin(x / (2 * jnp.sqrt(jnp.arange(1, x.shape[-1] + 1, dtype=x.dtype)))) ** 2
     # 1 - prod(cos), by the rule 1 - (1 - a)(1 - b) = a + b - ab.
@@ -70,7 +113,14 @@ def griewank(x: Any) -> Array:
 
 
 def schaffer(x: Any) -> Array:
-    """Schaffer's second function, summed over neighbouring coordinates. Optimum at 0."""
+    """Schaffer's second function, summed over neighbouring coordinates. Optimum at 0.
+
+    Args:
+        x: a point `[dim]`, or a batch `[..., dim]`.
+
+    >>> round(float(el.functions.schaffer([1, 1])), 3)
+    0.002
+    """
     a, b = _neighbors(x, "schaffer")
     r = 0.001 * (a**2 + b**2)
     return jnp.sum((jnp.sin(a**2 - b**2) ** 2 + r * (1 + r / 2)) / (1 + r) ** 2, axis=-1)
@@ -84,8 +134,12 @@ def transform(
     Problems that differ only in the numbers of `shift` and `rotation` share one compiled program.
 
     Args:
+        fn: a function of a point `[dim]`.
         shift: a number or `[dim]`.
         rotation: `[dim, dim]`, such as `random_rotation` returns.
+
+    >>> float(el.functions.transform(el.functions.sphere, shift=[3, 4])([3, 4]))
+    0.0
     """
     checks.function("fn", fn)
     shift = jnp.squeeze(as_params(shift, "shift"))
@@ -100,7 +154,16 @@ def transform(
 
 
 def random_rotation(dim: int, seed: int = 0) -> np.ndarray:
-    """Return a rotation matrix `[dim, dim]`, drawn uniformly."""
+    """Return a rotation matrix `[dim, dim]`, drawn uniformly.
+
+    Args:
+        dim: its size, at most 16,384.
+        seed: which one is drawn.
+
+    >>> rotation = el.functions.random_rotation(3, seed=1)
+    >>> np.allclose(rotation @ rotation.T, np.eye(3))
+    True
+    """
     from scipy.stats import special_ortho_group  # A slow import, which few need.
 
     rng = np.random.default_rng(checks.count("seed", seed, minimum=0))

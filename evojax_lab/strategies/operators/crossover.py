@@ -11,24 +11,58 @@ from evojax_lab.core import random
 
 
 def one_point(key: Array, mothers: Array, fathers: Array) -> Array:
-    """Take the genes before a random cut from the mother, and the rest from the father."""
+    """Take the genes before a random cut from the mother, and the rest from the father.
+
+    Args:
+        key: a random key.
+        mothers, fathers: the parents of each child, `[n, dim]`.
+
+    >>> el.operators.one_point(jax.random.key(0), np.zeros((4, 3)), np.ones((4, 3))).shape
+    (4, 3)
+    """
     n, dim = mothers.shape
     cut = jax.random.randint(key, (n, 1), 1, max(dim, 2))
     return jnp.where(jnp.arange(dim) < cut, mothers, fathers)
 
 
 def uniform(key: Array, mothers: Array, fathers: Array) -> Array:
-    """Take each gene from either parent with equal probability."""
+    """Take each gene from either parent with equal probability.
+
+    Args:
+        key: a random key.
+        mothers, fathers: the parents of each child, `[n, dim]`.
+
+    >>> el.operators.uniform(jax.random.key(0), np.zeros((4, 3)), np.ones((4, 3))).shape
+    (4, 3)
+    """
     return jnp.where(random.uniform(key, mothers.shape) <= 0.5, mothers, fathers)
 
 
 def no_crossover(key: Array, mothers: Array, fathers: Array) -> Array:
-    """Copy the mother."""
+    """Copy the mother.
+
+    Args:
+        key: a random key.
+        mothers, fathers: the parents of each child, `[n, dim]`.
+
+    >>> el.operators.no_crossover(jax.random.key(0), np.zeros((4, 3)), np.ones((4, 3))).shape
+    (4, 3)
+    """
     return mothers
 
 
 def simulated_binary(key: Array, mothers: Array, fathers: Array, *, eta: ArrayLike = 15) -> Array:
-    """Move half of the genes to near either parent's (Deb and Agrawal 1995); nearer with `eta`."""
+    """Move half of the genes to near either parent's (Deb and Agrawal 1995); nearer with `eta`.
+
+    Args:
+        key: a random key.
+        mothers, fathers: the parents of each child, `[n, dim]`.
+        eta: the distribution index, 0 or more.
+
+    >>> parents = jnp.ones((4, 3))
+    >>> el.operators.simulated_binary(jax.random.key(0), parents, -parents, eta=5).shape
+    (4, 3)
+    """
     spread_key, side_key = jax.random.split(key)
     u, side = random.uniform(spread_key, mothers.shape), random.uniform(side_key, mothers.shape)
     # The child's distance from the parents' midpoint, over theirs. `u` can be 1, but not 0.
@@ -38,7 +72,17 @@ def simulated_binary(key: Array, mothers: Array, fathers: Array, *, eta: ArrayLi
 
 
 def line(key: Array, mothers: Array, fathers: Array, *, sigma: ArrayLike = 0.2) -> Array:
-    """Move along the line to the father, by a normal share (Vassiliades and Mouret 2018)."""
+    """Move along the line to the father, by a normal share (Vassiliades and Mouret 2018).
+
+    Args:
+        key: a random key.
+        mothers, fathers: the parents of each child, `[n, dim]`.
+        sigma: the spread of the share.
+
+    >>> parents = jnp.ones((4, 3))
+    >>> el.operators.line(jax.random.key(0), parents, -parents, sigma=0.1).shape
+    (4, 3)
+    """
     share = sigma * random.normal(key, (len(mothers), 1), mothers.dtype)
     return mothers + share.astype(mothers.dtype) * (fathers - mothers)
 
