@@ -35,18 +35,25 @@ def list_recipes() -> None:
 
 
 @app.command()
-def info() -> None:
-    """Show the versions, and the devices that a run uses."""
+def info(
+    name: Annotated[str, typer.Argument(help="The recipe whose path is shown.")] = "cartpole",
+) -> None:
+    """Show the versions, the devices, and the path that a run of a recipe takes on them."""
     import jax
 
     from evojax_lab.core import devices
 
     el.use_all_cores()
     typer.echo(f"{'python':12}{platform.python_version()}")
-    for name in ("evojax-lab", "jax", "jaxlib", "flax", "optax", "gymnax"):
-        typer.echo(f"{name:12}{version(name)}")
+    for package in ("evojax-lab", "jax", "jaxlib", "flax", "optax", "gymnax"):
+        typer.echo(f"{package:12}{version(package)}")
     typer.echo(f"{'devices':12}{devices.as_text(jax.devices())}")
     devices.warn_of_idle_gpu()
+    try:
+        recipe = el.experiments.get(name)
+    except (ImportError, ValueError) as error:
+        raise _refusal(str(error)) from error
+    typer.echo(f"\nThe recipe {name}:\n{el.explain(recipe.strategy, recipe.problem)}")
 
 
 @app.command()

@@ -6,9 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import evojax_lab as el
-from evojax_lab.engine.evolve import begin
 from evojax_lab.engine.options import Options
-from evojax_lab.engine.run import Entry
+from evojax_lab.engine.run import Entry, Run
 
 DIM = 10
 KEY = jax.random.key(0)
@@ -52,7 +51,7 @@ class Memory(nn.Module):
 def new_run(strategy, problem, **changes):
     """Return the engine's run, before its first generation."""
     options = el.evolve.__kwdefaults__ | {"generations": 1} | changes
-    return begin(Entry(strategy, options.pop("seed"), {}), problem, Options(**options))
+    return Run([Entry(strategy, options.pop("seed"), {})], problem, Options(**options))
 
 
 def sphere(x):

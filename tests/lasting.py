@@ -1,13 +1,11 @@
 """Checks that any pair of a strategy and a problem must pass, to last and to scale."""
 
-from unittest import mock
-
 import jax
 import numpy as np
 
 import evojax_lab as el
 from evojax_lab.accel.replay import equations
-from evojax_lab.engine import block
+from evojax_lab.engine import blocks
 from tests.helpers import assert_same, new_run
 
 
@@ -37,11 +35,10 @@ def assert_resumes(strategy, problem, folder, stops=(7, 23), **options):
 def assert_lowers(strategy, problem):
     """Lower a block for CUDA and TPU, along the path that the rollout takes there."""
     run = new_run(strategy, problem)
-    with mock.patch.object(jax, "default_backend", lambda: "gpu"):
-        advance = jax.jit(lambda *args: jax.tree.leaves(block.advance(*args)))
-        exported = jax.export.export(advance, platforms=["cuda", "tpu"])(
-            run._setup, run._carry, np.zeros(3, np.int32)
-        )
+    advance = jax.jit(lambda *args: jax.tree.leaves(blocks.advance(*args)))
+    exported = jax.export.export(advance, platforms=["cuda", "tpu"])(
+        run.blocks.setup, run.carry, np.zeros(3, np.int32)
+    )
     assert exported.platforms == ("cuda", "tpu")
     assert "stablehlo.while" in exported.mlir_module()
     return run
@@ -54,7 +51,7 @@ def assert_fits_accelerators(strategy, problem):
         population, state = strategy.ask(state)
         return strategy.tell(state, population, el.Scores(population[:, 0], population[:, :2]))
 
-    for eqn in equations(jax.make_jaxpr(generation)(run._carry.state).jaxpr):
+    for eqn in equations(jax.make_jaxpr(generation)(run.carry.state).jaxpr):
         if eqn.primitive.name == "dot_general":
             assert eqn.params["precision"] == (jax.lax.Precision.HIGHEST,) * 2
     run.advance(1)

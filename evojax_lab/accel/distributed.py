@@ -17,7 +17,7 @@ from evojax_lab.core.errors import EvolutionError
 
 T = TypeVar("T")
 
-_SHARED_ERRORS = EvolutionError, OSError, ValueError, TypeError
+_SHARED_ERRORS = EvolutionError, OSError, ValueError, TypeError, MemoryError
 
 
 class _Failure(NamedTuple):
@@ -25,9 +25,10 @@ class _Failure(NamedTuple):
     message: str
 
 
-class Hosts:
+class Processes:
     def __init__(self, mesh: Mesh) -> None:
         self.count = len({device.process_index for device in mesh.devices})
+        self.has_failed_together = False
         self.index = jax.process_index() if self.count > 1 else 0
 
     def gather(self, fn: Callable[[], T]) -> list[T]:
@@ -58,9 +59,11 @@ class Hosts:
         except Exception as error:
             kind = next((x for x in _SHARED_ERRORS if isinstance(error, x)), RuntimeError)
             sent(_Failure(kind, f"On process {self.index}: {error}"))
+            self.has_failed_together = True
             raise
         values = sent(value)
         for value in values:
             if isinstance(value, _Failure):
+                self.has_failed_together = True
                 raise value.kind(value.message)
         return values

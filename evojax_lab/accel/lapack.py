@@ -79,10 +79,3 @@ def _rewritten_equation(eqn: core.JaxprEqn) -> core.JaxprEqn:
     with eqn.ctx.manager:
         (call,) = jax.make_jaxpr(jax.jit(_each_matrix))(*(atom.aval for atom in eqn.invars)).eqns
     return call.replace(invars=eqn.invars, outvars=eqn.outvars)
-
-
-def is_lapack_batch(eqn: core.JaxprEqn) -> bool:
-    """Whether an equation factorises or solves a stack of matrices."""
-    return eqn.primitive.name in _LAPACK and any(
-        len(getattr(x.aval, "shape", ())) > 2 for x in eqn.invars
-    )

@@ -1,5 +1,6 @@
 """Spreads work over devices, in chunks that fit their memory."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -11,12 +12,14 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from evojax_lab.accel.hoist import hoisted
+from evojax_lab.accel import plain
+from evojax_lab.accel.replay import Values, bind, needed
 from evojax_lab.accel.rows import AXIS, num_shares, padded, spread, spread_over
 from evojax_lab.core import checks
 from evojax_lab.core import devices as hardware
 
 ONE_AT_A_TIME = 2**62  # As `bytes_per_row`, it makes each row a chunk.
+_PRODUCTS = ("dot_general", "conv_general_dilated")
 _LIGHT_WORK = 10**6  # numbers computed in a generation; some hundred microseconds on a core
 _CPU_CHUNK_BYTES = 2**23  # Near the size of the cache, which is faster than filling the memory.
 
@@ -74,7 +77,7 @@ def map_rows(
     fn: Callable[[Array, Any], Any], rows: Array, shared: Any, mesh: Mesh, bytes_per_row: int
 ) -> Any:
     """Return `fn(rows, shared)`, computed on slices of the rows, each device taking its share."""
-    local = functools.partial(_in_chunks, fn, max(_chunk_bytes(mesh) // max(bytes_per_row, 1), 1))
+    local = functools.partial(_in_chunks, fn, chunk_size(mesh, bytes_per_row))
     if mesh.size == 1:
         return local(rows, shared)
     split, whole = PartitionSpec(AXIS), PartitionSpec()
@@ -92,9 +95,16 @@ def keep_whole(tree: Any, mesh: Mesh) -> Any:
     return tree if mesh.size == 1 else lax.with_sharding_constraint(tree, whole)
 
 
+def chunk_size(mesh: Mesh, bytes_per_row: int) -> int:
+    """Return the most rows that a device takes at once."""
+    return max(_chunk_bytes(mesh) // max(bytes_per_row, 1), 1)
+
+
 def _chunk_bytes(mesh: Mesh) -> int:
     """Rounded, so that hosts whose free memory differs a little still compile the same program."""
-    return _CPU_CHUNK_BYTES if is_cpu(mesh) else 2 ** int(math.log2(hardware.device_memory() / 6))
+    if is_cpu(mesh) and not plain.is_on():
+        return _CPU_CHUNK_BYTES
+    return 2 ** int(math.log2(hardware.device_memory() / 6))
 
 
 def place_rows(rows: Array, mesh: Mesh) -> Array:
@@ -111,14 +121,43 @@ def _in_chunks(fn: Callable[[Array, Any], Any], limit: int, rows: Array, shared:
     size = -(-total // num_chunks)
     # The last chunk overlaps the one before, which needs neither padding nor a second program.
     starts = jnp.minimum(jnp.arange(num_chunks) * size, total - size)
-    on_chunk = hoisted(lambda chunk: fn(chunk, shared), rows[:size])
+
+    def on_chunk(chunk: Array) -> Any:
+        return fn(chunk, shared)
+
+    run = on_chunk if plain.is_on() else _hoisted(on_chunk, rows[:size])
 
     def one_chunk(start: Array) -> Any:
         # XLA would fuse a dynamic slice into the loops that read it, which then do not vectorise.
-        return on_chunk(rows.at[start + jnp.arange(size)].get(mode="promise_in_bounds"))
+        return run(rows.at[start + jnp.arange(size)].get(mode="promise_in_bounds"))
 
     chunks = lax.map(one_chunk, starts)
     overlap = num_chunks * size - total
     return jax.tree.map(
         lambda x: jnp.concatenate([x[:-1].reshape(-1, *x.shape[2:]), x[-1, overlap:]]), chunks
     )
+
+
+def _hoisted(fn: Callable[[Array], Any], example: Array) -> Callable[[Array], Any]:
+    """Return `fn`, with the matrix products that do not depend on its argument done now.
+
+    XLA does not take them out of the loop over chunks. Other shared values stay inside, where they
+    fuse with what reads them.
+    """
+    closed, shapes = jax.make_jaxpr(fn, return_shape=True)(example)
+    shared, inside = Values(closed, [None]), []
+    for eqn in needed(closed.jaxpr):
+        inputs = shared.read(eqn.invars)
+        is_own = bool(eqn.effects) or any(x is None for x in inputs)
+        shared.write(eqn, [None] * len(eqn.outvars) if is_own else bind(eqn, *inputs))
+        if is_own or eqn.primitive.name not in _PRODUCTS:
+            inside.append(eqn)
+
+    def rest(x: Array) -> Any:
+        values = copy.copy(shared)
+        values[closed.jaxpr.invars[0]] = x
+        for eqn in inside:
+            values.write(eqn, bind(eqn, *values.read(eqn.invars)))
+        return jax.tree.unflatten(jax.tree.structure(shapes), values.read(closed.jaxpr.outvars))
+
+    return rest

@@ -1,44 +1,155 @@
-"""Compiles the engine's programs."""
+"""Compiles the engine's programs, and keeps the latest ones for later runs.
 
-import functools
-import weakref
+A program is found by the fingerprint of its trace, so it cannot be stale. The trace itself is
+skipped only if its arguments hold nothing but the libraries' code and fingerprints taken just now.
+"""
+
+import collections
+import contextlib
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import jax
+from jax.extend.core import jaxpr_as_fun
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from evojax_lab.accel import placement
+from evojax_lab.accel import placement, plain
+from evojax_lab.accel.fingerprint import fingerprint
+from evojax_lab.core.code import is_library_code
 
 # Without this, XLA uses half the width of AVX-512.
 _CPU: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
 # XLA hands large reductions to a library, which is slow when they are a stack of tiny ones.
 _LIGHT = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 
-_started: weakref.WeakSet[Any] = weakref.WeakSet()
+# A program has up to two keys, and holds hundreds of memory maps, of which a process gets 65,530.
+_MAX_KEYS = 96
 
 
-@functools.cache
-def compiled(fn: Callable[..., Any], mesh: Mesh, is_light: bool = False) -> Callable[..., Any]:
-    """Return `fn` jitted for the mesh, with whole outputs on every device."""
-    options = _CPU | (_LIGHT if is_light else {}) if placement.is_cpu(mesh) else None
-    return jax.jit(fn, out_shardings=NamedSharding(mesh, PartitionSpec()), compiler_options=options)
+class _Program(NamedTuple):
+    executable: Future[Any]
+    outputs: list[Any]
+    treedef: Any
+
+    def run(self, leaves: list[Any]) -> Any:
+        return jax.tree.unflatten(self.treedef, self.executable.result()(*leaves))
 
 
-def compile_together(start: Any, advance: Any, setup: Any, given: Any, orders: jax.Array) -> None:
-    """Compile `start(setup, *given)` while `advance(setup, its carry, orders)` is being traced.
+_cache: collections.OrderedDict[Any, _Program] = collections.OrderedDict()
+_lock = threading.Lock()
 
-    XLA frees the interpreter while it compiles, and the calls then find both programs ready.
+
+class Programs:
+    """Calls functions on a mesh, with whole inputs and outputs on every device.
+
+    As with `jax.jit`, each is traced at its first call with given shapes, and then kept.
     """
-    first = start.trace(setup, *given)
-    if first.jaxpr in _started:
-        return
-    _started.add(first.jaxpr)
-    carry = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=orders.sharding), first.out_info
-    )
-    with ThreadPoolExecutor(1) as pool:
-        compiling = pool.submit(first.lower().compile)
-        advance.trace(setup, carry, orders).lower().compile()
-        compiling.result()
+
+    def __init__(self, mesh: Mesh, is_light: bool = False) -> None:
+        self._whole = NamedSharding(mesh, PartitionSpec())
+        self._is_plain = plain.is_on()
+        is_tuned = placement.is_cpu(mesh) and not self._is_plain
+        self._options = _CPU | (_LIGHT if is_light else {}) if is_tuned else {}
+        self._kept: dict[Any, Any] = {}
+
+    def __call__(self, fn: Callable[..., Any], *args: Any) -> Any:
+        leaves, treedef = jax.tree.flatten(args)
+        if is_traced(leaves) or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            # Compiler options belong to the outermost jit.
+            return self._kept.setdefault(fn, jax.jit(lambda *args: fn(*args)))(*args)
+        return self._find(fn, leaves, treedef).run(leaves)
+
+    def prepare(self, fn: Callable[..., Any], *args: Any) -> Any:
+        """Begin to compile, and return the outputs' types, so that the next can be traced."""
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            return self(fn, *args)
+        program = self._find(fn, *jax.tree.flatten(args))
+        return jax.tree.unflatten(program.treedef, program.outputs)
+
+    def _find(self, fn: Callable[..., Any], leaves: list[Any], treedef: Any) -> _Program:
+        signature = fn, treedef, types(leaves)
+        if (program := self._kept.get(signature)) is None:
+            settings = self._whole, repr((self._options, jax.config.values))
+            is_known = not self._is_plain and is_library_code(treedef)
+            program = _recall((signature, settings)) if is_known else None
+            program = program or self._trace(*signature, settings)
+            if is_known:
+                _remember((signature, settings), program)
+            self._kept[signature] = program
+        return program
+
+    def _trace(self, fn: Callable[..., Any], treedef: Any, inputs: Any, settings: Any) -> _Program:
+        found = []
+
+        def flat(*leaves: Any) -> list[Any]:
+            outputs, own = jax.tree.flatten(fn(*jax.tree.unflatten(treedef, leaves)))
+            found.append(own)
+            return outputs
+
+        flat.__name__ = flat.__qualname__ = fn.__name__
+        jitted = jax.jit(flat, out_shardings=self._whole, compiler_options=self._options)
+        traced = jitted.trace(
+            *(
+                jax.ShapeDtypeStruct(shape, dtype, weak_type=is_weak, sharding=self._whole)
+                for shape, dtype, is_weak in inputs
+            )
+        )
+        key = None if self._is_plain else (fingerprint([traced.jaxpr]), settings)
+        if program := _recall(key):
+            return program._replace(treedef=found[0])
+        pool = ThreadPoolExecutor(1)  # XLA frees the interpreter while it compiles.
+        program = _Program(pool.submit(traced.lower().compile), traced.out_info, found[0])
+        pool.shutdown(wait=False)
+        _remember(key, program)
+        return program
+
+
+def shared_jit(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """As `jax.jit` of a new function, but one whose trace has been seen compiles nothing."""
+    kept = {}
+
+    def call(*args: Any) -> Any:
+        leaves, treedef = jax.tree.flatten(args)
+        if (signature := (treedef, types(leaves))) not in kept:
+            closed, outputs = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*args)
+            key = None if plain.is_on() else fingerprint([closed])
+            if (program := _recall(key)) is None:
+                program = _Program(Future(), [], None)
+                program.executable.set_result(jax.jit(jaxpr_as_fun(closed)))
+                _remember(key, program)
+            kept[signature] = program._replace(treedef=jax.tree.structure(outputs))
+        return kept[signature].run(leaves)
+
+    return call
+
+
+def types(leaves: list[Any]) -> tuple[Any, ...]:
+    return tuple((x.shape, x.dtype, x.weak_type) for x in map(jax.typeof, leaves))
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
+
+
+def outside_trace(tree: Any) -> contextlib.AbstractContextManager[Any]:
+    """Step out of the caller's trace, unless `tree` belongs to it. What is kept must not."""
+    return contextlib.nullcontext() if is_traced(tree) else jax.core.eval_context()
+
+
+def _recall(key: Any) -> _Program | None:
+    with _lock:
+        program = _cache.pop(key, None)
+        if program is None or (program.executable.done() and program.executable.exception()):
+            return None
+        _cache[key] = program
+        return program
+
+
+def _remember(key: Any, program: _Program) -> None:
+    with _lock:
+        if key is not None:
+            _cache[key] = program
+        while len(_cache) > _MAX_KEYS:
+            _cache.popitem(last=False)

@@ -24,7 +24,10 @@ def is_library_code(x: Any) -> bool:
     if isinstance(x, type | types.FunctionType):
         # The module is asked, as `functools.wraps` and `exec` give code another's name.
         module = x.__module__ or ""
-        is_there = getattr(sys.modules.get(module), x.__qualname__, None) is x
+        found = sys.modules.get(module)
+        for name in x.__qualname__.split("."):
+            found = getattr(found, name, None)
+        is_there = found is x
         return x is types.NoneType or (module.partition(".")[0] in _LIBRARIES and is_there)
     if isinstance(x, jax.tree_util.PyTreeDef):
         return is_library_code((x.node_data(), *x.children()))

@@ -1,22 +1,27 @@
 """The error of a run that cannot go on, and warnings."""
 
+import contextlib
 import inspect
 import warnings
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from evojax_lab.engine.result import Result
+from collections.abc import Iterator
+from typing import Any
 
 
 class EvolutionError(RuntimeError):
     """A run could not go on.
 
     Attributes:
-        result: what the run had reached.
+        result: the `Result` that the run had reached.
         params: the member on which a `HostProblem`'s function failed, if that is the cause.
+
+    >>> try:
+    ...     el.evaluate(el.HostProblem(lambda x: 1 / 0, [1], direction="minimize"), [2])
+    ... except el.EvolutionError as error:
+    ...     error.params
+    array([2.])
     """
 
-    def __init__(self, message: str, result: "Result | None" = None, params: Any = None) -> None:
+    def __init__(self, message: str, result: Any = None, params: Any = None) -> None:
         super().__init__(message)
         self.result, self.params = result, params
 
@@ -24,6 +29,29 @@ class EvolutionError(RuntimeError):
 def warn(message: str, kind: type[Warning] = RuntimeWarning) -> None:
     """Give a warning that points at the user's own line."""
     frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").startswith("evojax_lab."):
+    while frame and frame.f_globals.get("__name__", "").startswith(("evojax_lab.", "contextlib")):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, kind, stacklevel=level)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    words = "RESOURCE_EXHAUSTED", "Out of memory"
+    is_xla = type(error).__module__.startswith("jax") and any(x in str(error) for x in words)
+    return isinstance(error, MemoryError) or is_xla
+
+
+@contextlib.contextmanager
+def explained_memory_errors() -> Iterator[None]:
+    """Say what to do when memory runs out. The error keeps its kind and its attributes."""
+    try:
+        yield
+    except (MemoryError, RuntimeError, ValueError) as error:
+        if not is_out_of_memory(error):
+            raise
+        explained = (MemoryError if isinstance(error, MemoryError) else type(error))(
+            f"The run is out of memory ({str(error)[:200] or 'on the host'}). Lower pop_size, "
+            "repeats, episodes or batch_size, or use a smaller network; "
+            "explain(strategy, problem) says what takes the memory."
+        )
+        vars(explained).update({x: y for x, y in vars(error).items() if x.startswith("result")})
+        raise explained from error

@@ -1,53 +1,48 @@
 """The problem contract."""
 
 import abc
-import math
-from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+import inspect
+from typing import Any
 
 import jax
 from jax import Array
-from jax.extend import core
 
-from evojax_lab.accel.lapack import is_lapack_batch
-from evojax_lab.accel.replay import equations
-from evojax_lab.core import checks, devices
+from evojax_lab.core import checks
 from evojax_lab.core.genome import Params
-
-if TYPE_CHECKING:
-    from evojax_lab.policy.policy import Policy
-
-Stats = Any
-
-
-class Evaluation(NamedTuple):
-    """A member's `value` in the user's sign, what it did, and what `update_stats` should see."""
-
-    value: Array
-    behavior: Array | None = None
-    observed: Any = None
+from evojax_lab.core.scorer import Evaluation, Members, Scorer, Stats
 
 
 class Problem(abc.ABC):
     """Something to score params on.
 
     A subclass sets `direction` and `stochastic`, and writes `init` and one of `score` and
-    `score_batch`, as pure JAX functions. Attributes that hold JAX arrays are passed to the
-    compiled program; all others are compiled in.
+    `score_batch`, as pure JAX functions, or else `scorer`. Attributes that hold JAX arrays are
+    passed to the compiled program; all others are compiled in.
 
     Attributes:
         direction: `"minimize"` or `"maximize"`; a tuple of them for several objectives.
         stochastic: whether a score depends on its key. If so, winners are validated.
         bounds: None or `(lower, upper)`, each a number, None, or shaped like the params.
+        policy: a `Policy`, if the params are a network's. The winner then acts through it.
+        stats_move_objective: whether `update_stats` changes what is good, as a curriculum does.
+            If so, candidates are compared under the newest stats. If not, as with a normaliser,
+            each keeps the stats that it was scored under.
+
+    >>> class Bowl(el.Problem):
+    ...     direction, stochastic = "minimize", False
+    ...     def init(self, key):
+    ...         return jnp.ones(2)
+    ...     def score(self, key, params, stats):
+    ...         return el.Evaluation(jnp.sum(params**2))
+    >>> el.evaluate(Bowl(), [3, 4], repeats=1).tolist()
+    [25.0]
     """
 
     direction: str | tuple[str, ...]
     stochastic: bool
     bounds: Any = None
-
-    # How a solution turns an input into an output, for the problems that have a network.
-    policy: "Policy | None" = None
+    policy: Any = None
+    stats_move_objective: bool = True
 
     @abc.abstractmethod
     def init(self, key: Array) -> Params:
@@ -55,13 +50,17 @@ class Problem(abc.ABC):
 
     def score(self, key: Array, params: Params, stats: Stats) -> Evaluation:
         """Score one member."""
-        if type(self).score_batch is Problem.score_batch:
-            raise TypeError(f"{type(self).__name__} must define score or score_batch.")
-        return self._score_alone(key, params, stats)
+        if not overrides(self, "score_batch"):
+            raise TypeError(f"{type(self).__name__} must define score, score_batch or scorer.")
+        return score_alone(self, key, params, stats)
 
     def score_batch(self, key: Array, params: Params, stats: Stats) -> Evaluation:
         """Score any slice of the population on one key; every leaf has a leading member axis."""
         return jax.vmap(self.score, in_axes=(None, 0, None))(key, params, stats)
+
+    def scorer(self) -> Scorer:
+        """Return a new `Scorer`, through which the engine scores. This one compiles the above."""
+        return CompiledScorer(self)
 
     def init_stats(self) -> Stats:
         """Return the running statistics before anything is observed."""
@@ -71,76 +70,38 @@ class Problem(abc.ABC):
         """Fold in a generation's `observed`, whose leaves have a leading member axis."""
         return stats
 
-    def _score_alone(self, key: Array, params: Params, stats: Stats) -> Evaluation:
-        """Score one member as `score_batch` would, which a subclass may have changed."""
-        if type(self).score_batch is Problem.score_batch:
-            return self.score(key, params, stats)
-        batch = self.score_batch(key, jax.tree.map(lambda x: x[None], params), stats)
-        return jax.tree.map(lambda x: x[0], batch)
 
-    def _traceable(self) -> "Problem":
-        """Return what stands for this problem in compiled programs."""
-        return self
+class CompiledScorer(Scorer):
+    """Scores with a problem's own `score_batch`."""
 
-    def _sketch(self, key: Array, params: Params, stats: Stats) -> Any:
-        """Compute anything that passes through all the user's code, to be traced and compared."""
-        evaluation = self.score_batch(key, jax.tree.map(lambda x: x[None], params), stats)
-        if not isinstance(evaluation, Evaluation):
-            raise TypeError(
-                f"{type(self).__name__} must score with Evaluation(value), "
-                f"got {type(evaluation).__name__}."
-            )
-        return evaluation, self.update_stats(stats, evaluation.observed)
+    is_compiled = True
 
-    def _score_repeats(self, keys: Array, params: Params, stats: Stats) -> Array:
-        """Return values `[keys, members]`, for members that each bring their own stats."""
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
 
-        def on_key(key: Array) -> Array:
-            if jax.tree.leaves(stats):
-                return jax.vmap(lambda p, s: self._score_alone(key, p, s).value)(params, stats)
-            return self.score_batch(key, params, stats).value
-
-        return jax.lax.map(on_key, keys)
-
-    def _score_offsets(self, key: Array, centre: Any, offsets: Any, stats: Stats) -> Evaluation:
-        """As `score_batch`, for members given by their offsets, most of them `Factors`."""
-        return jax.vmap(partial(centre, lambda params: self._score_alone(key, params, stats)))(
-            offsets
-        )
-
-    def _bytes_per_member(self, score: Callable[[Any], Any], member: Any) -> int:
-        """Estimate the working memory that one more `member` takes in `score(members)`."""
-        members = 1009  # A prime tells the member axis from the axes of shared data.
-        batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((members, *x.shape), x.dtype), member)
-        jaxpr = jax.make_jaxpr(score)(batch).jaxpr
-        avals = [var.aval for eqn in equations(jaxpr) for var in eqn.outvars]
-        sizes = [devices.size_in_bytes(x) for x in avals if _has_axis(x, members)]
-        # An operation holds its input and its output, and often one value more.
-        return 3 * max(sizes, default=0) // members
-
-    def _work_per_member(self, key: Array, params: Params, stats: Stats) -> tuple[float, bool]:
-        """Return about how many numbers a member computes, and whether it factorises matrices.
-
-        The count is infinite if it is open.
-        """
-        batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), params)
-        eqns = list(equations(jax.make_jaxpr(self.score_batch)(key, batch, stats).jaxpr))
-        return sum(map(_work, eqns)), any(map(is_lapack_batch, eqns))
+    def __call__(self, key: Array, members: Members, stats: Stats) -> Evaluation:
+        return self.problem.score_batch(key, members.params(), stats)
 
 
-def _work(eqn: core.JaxprEqn) -> float:
-    name = eqn.primitive.name
-    if name in ("while", "scan", "conv_general_dilated") or "callback" in name:
-        return math.inf
-    size = sum(math.prod(getattr(var.aval, "shape", ())) for var in eqn.outvars)
-    if name == "dot_general":  # A matrix product does many terms in the time of one other number.
-        (axes, _), _ = eqn.params["dimension_numbers"]
-        return size * math.prod(eqn.invars[0].aval.shape[axis] for axis in axes) / 16  # type: ignore[attr-defined]
-    return size
+def scorer_of(problem: Problem) -> Scorer:
+    """Return a problem's scorer. Users' problems may keep something else under that name."""
+    checks.instance("problem", problem, Problem, "FunctionProblem(fn, x0, direction=...)")
+    method = inspect.getattr_static(type(problem), "scorer")
+    is_ours = inspect.isfunction(method) and method.__code__.co_argcount <= 1
+    scorer = method(problem) if is_ours else None
+    return scorer if isinstance(scorer, Scorer) else CompiledScorer(problem)
 
 
-def _has_axis(aval: Any, length: int) -> bool:
-    return any(size % length == 0 for size in getattr(aval, "shape", ()))
+def overrides(problem: Problem, method: str) -> bool:
+    return getattr(getattr(problem, method), "__func__", None) is not getattr(Problem, method)
+
+
+def score_alone(problem: Problem, key: Array, params: Params, stats: Stats) -> Evaluation:
+    """Score one member as `score_batch` would, which a subclass may have changed."""
+    if not overrides(problem, "score_batch"):
+        return problem.score(key, params, stats)
+    batch = problem.score_batch(key, jax.tree.map(lambda x: x[None], params), stats)
+    return jax.tree.map(lambda x: x[0], batch)
 
 
 def signs(direction: Any) -> tuple[int, ...]:
@@ -148,3 +109,9 @@ def signs(direction: Any) -> tuple[int, ...]:
     names = direction if isinstance(direction, tuple | list) and direction else [direction]
     factors = {"minimize": -1, "maximize": 1}
     return tuple(factors[checks.one_of("direction", name, factors)] for name in names)
+
+
+def value_shape(direction: Any) -> tuple[int, ...]:
+    """Return the shape of one member's value."""
+    count = len(signs(direction))
+    return (count,) if count > 1 else ()

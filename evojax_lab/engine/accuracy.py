@@ -8,8 +8,7 @@ import numpy as np
 from jax import Array
 
 from evojax_lab.core import checks
-from evojax_lab.engine.given import given_solution
-from evojax_lab.engine.task import Task
+from evojax_lab.engine.scoring import Scoring
 from evojax_lab.io.solution import in_order, program
 from evojax_lab.policy import columns
 from evojax_lab.policy.policy import Policy, squeezed
@@ -42,8 +41,8 @@ def accuracy(problem: SupervisedProblem, solution: Any, x: Any, y: Any) -> float
             "Accuracy is for classifiers, and this problem's loss is 'mse'. For the loss on other "
             "data, evaluate the solution on a SupervisedProblem of that data."
         )
-    task, policy = Task.of(problem, devices=jax.local_devices()[:1]), problem._acting
-    genomes, stats = given_solution(task, solution)
+    scoring, policy = Scoring(problem, jax.local_devices()[:1]), problem._acting
+    task, (genomes, stats) = scoring.task, scoring.given_solution(solution)
     names = columns.of_table(x), columns.of_table(y)
     x, y = data.examples(x, y, problem.pad_token)
     x, y = in_order(policy, "x", x, names[0]), in_order(policy, "y", y, names[1])

@@ -1,22 +1,19 @@
 """The one call that runs any strategy on any problem."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 from evojax_lab.core import checks
-from evojax_lab.core.errors import EvolutionError
+from evojax_lab.core.errors import EvolutionError, explained_memory_errors
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.strategy import Strategy
 from evojax_lab.engine import loop
-from evojax_lab.engine.hosted import HostRun
-from evojax_lab.engine.interrupt import deferred_signals
 from evojax_lab.engine.options import Options
 from evojax_lab.engine.restarts import IPOP, check_restarts
-from evojax_lab.engine.result import Result
-from evojax_lab.engine.run import Entry, Run
+from evojax_lab.engine.run import Entry
+from evojax_lab.engine.stopping import deferred_signals
+from evojax_lab.io.result import Result
 from evojax_lab.io.storage import Path
-from evojax_lab.problems.host import HostProblem
 
 
 def evolve(
@@ -41,6 +38,8 @@ def evolve(
     """Run `strategy` on `problem` until a budget is spent. Ctrl-C returns the result so far.
 
     Args:
+        strategy: the search algorithm, such as `CMAES()`.
+        problem: what its members are scored on.
         generations: stop after this many.
         max_evaluations: stop before the search would score more members than this.
         max_seconds: stop after about this long, compilation included.
@@ -63,6 +62,10 @@ def evolve(
     Raises:
         EvolutionError: if values are nothing but NaN or infinite for long, or the function of a
             `HostProblem` raises an error.
+
+    >>> problem = el.FunctionProblem(el.functions.sphere, [1, 1], direction="minimize")
+    >>> el.evolve(el.GA(), problem, generations=50, target=0.01).stop_reason
+    'target'
     """
     checks.instance("strategy", strategy, Strategy, "GA(pop_size=128)")
     options = Options(
@@ -81,14 +84,10 @@ def evolve(
         devices=devices,
     )
     entry = Entry(strategy, checks.count("seed", seed, minimum=0), {})
-    with deferred_signals(with_sigterm=checkpoint_dir is not None) as signals:
-        (result,) = loop.drive(partial(begin, entry, problem, options), options, signals)
+    if restarts is not None:
+        check_restarts(restarts, strategy)
+    with deferred_signals(options) as signals, explained_memory_errors():
+        (result,) = loop.drive([entry], problem, options, signals, is_stacked=False)
     if cause := loop.lack_of_winner(result):
         raise EvolutionError(f"{cause} The run so far is in this error's .result.", result)
     return result
-
-
-def begin(entry: Entry, problem: Problem, options: Options) -> Run:
-    if options.restarts is not None:
-        check_restarts(options.restarts, entry.strategy)
-    return (HostRun if isinstance(problem, HostProblem) else Run)(entry, problem, options)

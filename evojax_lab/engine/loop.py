@@ -1,28 +1,29 @@
-"""The host's side of a run or of a sweep: all that happens between two compiled blocks."""
+"""The host's side of a run or of a sweep: all that happens between two blocks."""
 
+import contextlib
 import dataclasses
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from evojax_lab.accel import placement
-from evojax_lab.accel.distributed import Hosts
+from evojax_lab.accel import analysis, placement
+from evojax_lab.accel.distributed import Processes
 from evojax_lab.core import devices
-from evojax_lab.core.errors import EvolutionError, warn
-from evojax_lab.engine import identity
-from evojax_lab.engine.batch import Batch
-from evojax_lab.engine.block import MAX_FAILED
-from evojax_lab.engine.budget import Budget
-from evojax_lab.engine.checkpoints import Checkpoints, checkpointing
+from evojax_lab.core.errors import EvolutionError, is_out_of_memory, warn
+from evojax_lab.core.problem import Problem
+from evojax_lab.engine import resume
+from evojax_lab.engine.blocks import MAX_FAILED
 from evojax_lab.engine.options import Options
-from evojax_lab.engine.progress import Status, progress_bar
-from evojax_lab.engine.result import Result
-from evojax_lab.engine.run import Run
+from evojax_lab.engine.run import Entry, Run
+from evojax_lab.engine.stopping import Budget
+from evojax_lab.io import identity
+from evojax_lab.io.progress import Status, progress_bar
+from evojax_lab.io.result import Result
 
 _FAILURE_HINT = (
     "Look for a division by zero, the log or root of a negative number, or an overflow; "
@@ -32,38 +33,54 @@ _FAILURE_WARNING = (
     "Some values or behaviours were NaN or infinite. Those members rank last, and are counted in "
     f"history['failed']. {_FAILURE_HINT}"
 )
+_RUN_PER_CHECK = 20  # So looking for a callback's edits takes at most 5% of the time.
 _log = logging.getLogger("evojax_lab")
 
 
-def drive(begin: Callable[[], Run | Batch], options: Options, signals: set[int]) -> list[Result]:
-    """Take what `begin` makes, or its checkpoint, to its end, and return each run's result."""
-    hosts = Hosts(placement.make_mesh(options.devices))
-    budget = Budget(options, hosts)
+class _Edited(EvolutionError, ValueError):
+    """A callback has changed the problem."""
+
+
+def drive(
+    entries: Sequence[Entry],
+    problem: Problem,
+    options: Options,
+    signals: set[int],
+    is_stacked: bool,
+) -> list[Result]:
+    """Take runs from their start, or their checkpoint, to their end, and return their results."""
+    processes = Processes(placement.make_mesh(options.devices))
+    budget = Budget(options, processes)
     if options.devices is None:
         devices.warn_of_idle_gpu()
     with (
-        checkpointing(options, hosts) as checkpoints,
+        resume.checkpointing(options, processes) as checkpoints,
         progress_bar(options.show_progress if jax.process_index() == 0 else False) as draw,
     ):
-        run = begin()
-        if hosts.count > 1:
-            _require_same(hosts.gather(run.identity))
+        if checkpoints is not None:
+            old = {id(x.strategy): x.strategy for x in entries}
+            new = {key: checkpoints.with_its_defaults(x) for key, x in old.items()}
+            entries = [x._replace(strategy=new[id(x.strategy)]) for x in entries]
+        run = Run(entries, problem, options, is_stacked)
+        if processes.count > 1:
+            _require_same(processes.gather(lambda: resume.describe(run)))
         if checkpoints is not None:
             checkpoints.resume(run)
         try:
-            stop_reason = _Loop(run, options, budget, hosts, checkpoints, signals, draw).search()
-            if checkpoints is not None:  # Before the last validation, which a longer run lacks.
-                hosts.from_leader(checkpoints.save)
-            results = run.finish(stop_reason)
+            results = _Loop(run, budget, processes, checkpoints, signals, draw).finish()
         except KeyboardInterrupt:
-            if run.generation == 0 or hosts.count > 1:
+            if run.generation == 0 or processes.count > 1:
                 raise
             results = run.finish("interrupted")
-        except (EvolutionError, OSError) as error:
-            if getattr(error, "result", None) is None:
+        except Exception as error:
+            is_ours = isinstance(error, EvolutionError | OSError) or is_out_of_memory(error)
+            if is_ours and getattr(error, "result", None) is None:
                 results = run.so_far("failed")
                 vars(error).update(result=results[0], results=results)
                 error.add_note("The run so far is in this error's .result.")
+            if checkpoints is not None and run.scoring.processes.has_failed_together:
+                with contextlib.suppress(OSError):
+                    checkpoints.save_together()
             raise
     for result in results:
         is_told = result.stop_reason in ("callback", "interrupted") or lack_of_winner(result)
@@ -91,73 +108,130 @@ def lack_of_winner(result: Result) -> str:
 
 @dataclasses.dataclass
 class _Loop:
-    run: Run | Batch
-    options: Options
+    run: Run
     budget: Budget
-    hosts: Hosts
-    checkpoints: Checkpoints | None
+    processes: Processes
+    checkpoints: resume.Checkpoints | None
     signals: set[int]
     draw: Callable[[Status], None] | None
 
-    def search(self) -> str:
+    def finish(self) -> list[Result]:
+        self._edits = _Edits(self.run) if self.run.options.callback else None
+        stop_reason = self._search()
+        self._refuse_edits(is_due=True)
+        if self.checkpoints is not None:  # Before the last validation, which a longer run lacks.
+            self.checkpoints.save_together()
+        results = self.run.finish(stop_reason)
+        self._share_signals()
+        return results
+
+    def _search(self) -> str:
         """Run blocks and restarts until there is a reason to stop, and return it."""
-        run, unsaid = self.run, self.run.strategy.traits().warnings | {"failed": _FAILURE_WARNING}
+        run, budget, checkpoints = self.run, self.budget, self.checkpoints
+        unsaid = run.strategy.traits().warnings | {"failed": _FAILURE_WARNING}
         title = run.title + (f", resumed at generation {run.generation}" if run.generation else "")
         _log.info(title)
-        self.budget.warn_if_overspent(run)
-        stop_reason = self._stop_reason() if run.generation else self.budget.spent(run)
+        budget.warn_if_overspent(run)
+        stop_reason = self._stop_reason()
+        run.validate_start()
+        if checkpoints is not None:
+            checkpoints.note(run)
         while stop_reason is None:
-            if isinstance(run, Run) and (stage := run.next_stage()) is not None:
-                if not self.budget.affords(run, stage.pop_size):
+            if (stage := run.next_stage()) is not None:
+                if not budget.affords(run, stage.pop_size):
                     return "evaluations"
+                self._refuse_edits(is_due=True)
                 run.restart(stage)
-                if run.is_at_target:  # The search that has ended was validated once more.
+                if not run.is_live.any():  # The search that has ended was validated once more.
                     return "target"
-            log = self._block()
-            if self.checkpoints is not None:
-                self.checkpoints.note(run)
+            members, log = run.pop_size * run.is_live.sum(), self._block()
+            if checkpoints is not None:
+                checkpoints.note(run)
             if self.draw is not None:
-                self.draw(self._status(title))
+                self.draw(self._status(title, members))
             for name in [name for name in unsaid if np.any(log.get(name, 0))]:
                 warn(unsaid.pop(name))
-            self.signals.update(*self.hosts.gather(self.signals.copy))
-            stop_reason = "interrupted" if self.signals else self._stop_reason()
-            is_due = self.options.callback and run.generation % self.options.validate_every == 0
-            if stop_reason is None and is_due and run.report(self._asks_to_stop):
-                return "callback"
-            if stop_reason is None and self.checkpoints is not None:
-                self.checkpoints.save_if_due()
+            stop_reason = "interrupted" if self._share_signals() else self._stop_reason()
+            is_due = run.options.callback and run.generation % run.options.validate_every == 0
+            if stop_reason is None and is_due:
+                run.report(self._asks_to_stop)
+                if not run.is_live.any():
+                    return "callback"
+                self._refuse_edits(is_due=False)
+            if stop_reason is None and checkpoints is not None:
+                checkpoints.save_if_due()
         return stop_reason
 
     def _block(self) -> dict[str, np.ndarray]:
-        run, every = self.run, self.options.validate_every
+        run, every = self.run, self.run.options.validate_every
         first, began, stop = run.generation, time.perf_counter(), self.budget.next_stop(run)
-        if self.options.callback is not None:
+        if run.options.callback is not None:
             stop = min(stop, first - first % every + every)
         log = run.advance(stop)
-        self.budget.record(run.generation - first, run.pop_size, time.perf_counter() - began)
+        self.budget.record(len(log["best"]), run.pop_size, time.perf_counter() - began)
         return log
 
+    def _share_signals(self) -> set[int]:
+        self.signals.update(*self.processes.gather(self.signals.copy))
+        return self.signals
+
     def _asks_to_stop(self, result: Result) -> bool:
-        callback: Any = self.options.callback
-        return any(self.hosts.gather(lambda: bool(callback(result))))
+        callback: Any = self.run.options.callback
+        return any(self.processes.gather(lambda: bool(callback(result))))
+
+    def _refuse_edits(self, is_due: bool) -> None:
+        if (edits := self._edits) and any(self.processes.gather(lambda: edits.found(is_due))):
+            raise _Edited(
+                "A callback has changed the problem, or something that it reads. A run scores all "
+                "its members on one objective, so it ends here. For a curriculum, write "
+                "update_stats, or call evolve again with init=."
+            )
 
     def _stop_reason(self) -> str | None:
-        if self.run.is_at_target:
-            return "target"
-        return "failed" if self.run.is_failing else self.budget.spent(self.run)
+        """Runs that are over have reasons of their own, which `Run.finish` gives them."""
+        return self.budget.spent(self.run) if self.run.is_live.any() else "target"
 
-    def _status(self, title: str) -> Status:
+    def _status(self, title: str, members: int) -> Status:
         run, budget = self.run, self.budget
         return Status(
             title,
             run.generation,
             budget.last_generation(run),
             *run.latest(),
-            run.members / budget.seconds_per_generation,
+            members / budget.seconds_per_generation,
             budget.elapsed(),
             budget.seconds_left(run),
         )
+
+
+class _Edits:
+    """Tells whether a problem still computes what a run was compiled for."""
+
+    def __init__(self, run: Run) -> None:
+        self._problem, self._scorer = run.scoring.problem, run.scoring.scorer
+        self._first = self._summary(run.task.traced)
+        self._attributes, self._due_at = self._leaves(), time.monotonic() + 1
+
+    def found(self, is_due: bool) -> bool:
+        """Only a trace shows a changed global. That takes time, so it waits unless it `is_due`."""
+        old, new, began = self._attributes, self._leaves(), time.monotonic()
+        if not is_due and began < self._due_at and list(map(id, old)) == list(map(id, new)):
+            return False
+        now = self._summary()
+        self._attributes, self._due_at = new, began + _RUN_PER_CHECK * (time.monotonic() - began)
+        # Code that gives another trace each time, as by drawing from NumPy, was not edited.
+        return now != self._first and now == self._summary()
+
+    def _leaves(self) -> list[Any]:
+        return jax.tree.leaves(vars(self._problem))
+
+    def _summary(self, traced: analysis.TracedProblem | None = None) -> Any:
+        problem = self._problem
+        digest = (traced or analysis.trace(problem, self._scorer)).digest()
+        bounds = [np.asarray(x).tolist() for x in jax.tree.leaves(problem.bounds)]
+        # Code on the host has no trace, but it can be seen to be replaced.
+        code = [] if self._scorer.is_compiled else list(filter(callable, vars(problem).values()))
+        return digest, problem.direction, bool(problem.stochastic), bounds, code
 
 
 def _require_same(identities: list[identity.Identity]) -> None:

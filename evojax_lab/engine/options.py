@@ -1,13 +1,23 @@
-"""The options of `evolve` and `sweep`, checked once."""
+"""Check the arguments of `evolve` and `sweep`, once."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+import numpy as np
+
 from evojax_lab.core import checks
+from evojax_lab.core.genome import encoding_of
+from evojax_lab.core.problem import Problem
+from evojax_lab.core.strategy import Strategy
 from evojax_lab.engine.restarts import IPOP
-from evojax_lab.engine.result import Result
+from evojax_lab.engine.scoring import Scoring
+from evojax_lab.io.result import Result
 from evojax_lab.io.storage import Path
+
+_SMALL_POPULATION = 32  # stands in for a size that follows from the dimension
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,3 +61,30 @@ class Options:
 
     def _clean(self, name: str, check: Callable[..., Any], **limits: Any) -> None:
         vars(self)[name] = check(name, getattr(self, name), **limits)
+
+
+def scoring_for(strategy: Strategy, problem: Problem, devices: Any, is_stacked: bool) -> Scoring:
+    """Make a problem ready for a strategy, unless the two do not go together."""
+    # The runs of a sweep exchange nothing, so no work is too light to share.
+    size = math.inf if is_stacked else getattr(strategy, "pop_size", None) or _SMALL_POPULATION
+    scoring = Scoring(problem, devices, size)
+    name, wanted = type(strategy).__name__, strategy.traits().encoding
+    if (found := encoding_of(scoring.task.layout.treedef)) and not wanted:
+        raise ValueError(f"{name} would add noise to {found.name}. {found.fix}")
+    if wanted and not found:
+        raise ValueError(f"{name} evolves {wanted.name}, and these params are not. {wanted.fix}")
+    return scoring
+
+
+def as_fitness(target: float | None, signs: tuple[int, ...]) -> np.ndarray:
+    """Round a target up to the device's precision, so that reaching it there means reaching it."""
+    if target is not None and len(signs) > 1:
+        raise ValueError(
+            f"A target is for one objective, but the problem has {len(signs)}. Give generations, "
+            "max_evaluations or max_seconds, or stop from a callback."
+        )
+    dtype = jax.dtypes.canonicalize_dtype(float)
+    exact = math.inf if target is None else signs[0] * checks.real("target", target)
+    with np.errstate(over="ignore"):
+        near = np.array(exact, dtype)
+    return np.asarray(np.nextafter(near, dtype.type(np.inf))) if float(near) < exact else near

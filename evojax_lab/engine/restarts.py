@@ -1,17 +1,21 @@
-"""Restart schedules: how the search begins again each time that it has converged."""
+"""Restarts: when a search has nothing more to gain, and how the next one begins."""
 
 import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from evojax_lab.core import checks
 from evojax_lab.core.node import Default
 from evojax_lab.core.strategy import Strategy
 
 _MAX_GROWTH = 512
+_ROUNDINGS = 16
+_PATIENCE = 400  # generations; on a rugged function, a search wanders for long before it settles
 
 
 class Stage(NamedTuple):
@@ -32,6 +36,9 @@ class IPOP:
     Attributes:
         factor: by how much it grows. Each new size compiles once; 1 keeps the first.
         max_pop_size: where it stops growing; by default at 512 times the first.
+
+    >>> el.IPOP(factor=3)  # for evolve(..., restarts=)
+    IPOP(factor=3.0, max_pop_size=None)
     """
 
     factor: float = 2.0
@@ -55,6 +62,12 @@ class BIPOP(IPOP):
 
     Those have a random, small population and a sigma of up to 100 times less. Their sizes are
     rounded to those of earlier stages, so that they compile nothing.
+
+    Attributes:
+        factor, max_pop_size: as in `IPOP`, for the large searches.
+
+    >>> el.BIPOP(max_pop_size=256)  # for evolve(..., restarts=)
+    BIPOP(factor=2.0, max_pop_size=256)
     """
 
     def _next(self, past: Sequence[Stage], room: int, rng: np.random.Generator) -> Stage:
@@ -100,3 +113,56 @@ def for_stage(strategy: Strategy, stage: Stage) -> Strategy:
 def _searcher(strategy: Strategy) -> Strategy:
     inner = vars(strategy).get("inner")
     return _searcher(inner) if isinstance(inner, Strategy) else strategy
+
+
+class StagnationState(NamedTuple):
+    """Tells, on the device, when a stage is over.
+
+    The tests follow Hansen (2009), but their tolerances are multiples of the scores' rounding
+    error: the usual 1e-12 would never be met in float32, or be met at once by small values.
+    """
+
+    age: Array  # of the stage, in generations
+    record: Array  # [2], the highest that a generation's best and its mean fitness have been
+    since_record: Array
+    level: Array  # the best fitness when the scores last differed
+    since_change: Array
+    is_stalled: Array
+
+    @classmethod
+    def begin(cls) -> "StagnationState":
+        zero, lowest = jnp.int32(0), jnp.full(2, jnp.finfo(jnp.result_type(float)).min)
+        return cls(zero, lowest, zero, lowest[0], zero, jnp.array(False))
+
+    def observe(
+        self, best: Array, mean: Array, converged: Array, is_rounded: Array, wait: float
+    ) -> "StagnationState":
+        """Take in a generation's fitness. `wait`, `dim / pop`, is how long progress can take."""
+        now = jnp.stack([best, mean])
+        tolerance = _tolerance(now)
+        is_record = now - tolerance > self.record
+        is_flat = jnp.all(jnp.abs(now - self.level) <= tolerance) & jnp.isfinite(best)
+        since_record = jnp.where(is_record.any(), 0, self.since_record + 1)
+        since_change = jnp.where(is_flat, self.since_change + 1, 0)
+        # Rounded genomes make noise, which keeps the scores from ever being flat.
+        is_settled = jnp.where(is_rounded, since_record, since_change) >= 10 + 30 * wait
+        return StagnationState(
+            age=self.age + 1,
+            record=jnp.where(is_record, now, self.record),
+            since_record=since_record,
+            level=jnp.where(is_flat, self.level, best),
+            since_change=since_change,
+            is_stalled=converged
+            | is_settled
+            | (since_record >= _PATIENCE + 30 * wait + self.age / 5),
+        )
+
+
+def is_at_rounding(population: Array) -> Array:
+    """Whether the members differ by only a few rounding errors in some parameter."""
+    low, high = population.min(axis=0), population.max(axis=0)
+    return jnp.any((low < high) & (high - low <= _tolerance(high)))
+
+
+def _tolerance(x: Array) -> Array:
+    return _ROUNDINGS * jnp.finfo(x.dtype).eps * jnp.abs(x)

@@ -1,29 +1,28 @@
-"""A run in progress, seen from the host: it launches blocks and keeps their history."""
+"""Runs in progress, seen from the host. A single run is a sweep of one."""
 
-import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from evojax_lab.accel import placement, programs
-from evojax_lab.accel.distributed import Hosts
+from evojax_lab.accel import placement
 from evojax_lab.core import devices
 from evojax_lab.core.problem import Problem
-from evojax_lab.core.random import Stream, stream_key
-from evojax_lab.core.strategy import State, Strategy
-from evojax_lab.engine import block, identity, preparation, restarts
-from evojax_lab.engine.identity import Identity
+from evojax_lab.core.random import Stream, stream_key, stream_keys
+from evojax_lab.core.strategy import Strategy
+from evojax_lab.engine import blocks, options, restarts, validation
 from evojax_lab.engine.options import Options
 from evojax_lab.engine.restarts import Stage
-from evojax_lab.engine.result import Result, verdict
+from evojax_lab.engine.stepper import Carry, Setup
 from evojax_lab.io import snapshot
 from evojax_lab.io.history import History
+from evojax_lab.io.result import Result, next_genomes
 from evojax_lab.io.snapshot import Arrays, Snapshot
 
 _POPULATION_COPIES = 16  # that a restart leaves memory for
+_EDGE = 1e-3  # A population this near the winner, for its size, has converged on it.
 
 
 class Entry(NamedTuple):
@@ -35,191 +34,313 @@ class Entry(NamedTuple):
 
 
 class Run:
-    is_dear = False  # whether a generation may cost too much to be run again as a check
+    """Runs of one shape that advance together. It launches their blocks and keeps their history.
 
-    def __init__(self, entry: Entry, problem: Problem, options: Options) -> None:
-        self._entry, self._problem, self._options = entry, problem, options
-        self.strategy, mesh = entry.strategy, placement.make_mesh(options.devices)
-        self.task, self._given = preparation.task_and_start(self.strategy, problem, options)
-        self._hosts = Hosts(mesh)
-        # Even if the run keeps to one device, its state must fit what an Evaluator returns.
-        self._state_mesh = mesh if self._hosts.count == 1 else self.task.mesh
-        with self._precision():
-            self._setup = preparation.setup(self.strategy, self.task, entry.seed, options)
-            given = self._placed(self._given)
-            self._compile(given)
-            self._carry = self._call(block.start, self._setup, *given)
-            pop_size = block.pop_size(self.strategy, self._carry.state)
-        self.generation, self._history = 0, History()
-        self._stages = [Stage(pop_size, is_drawn=False)]
+    Arrays here have a number for each run. Only a run that is not stacked can restart.
+    """
+
+    def __init__(
+        self, entries: Sequence[Entry], problem: Problem, shared: Options, is_stacked: bool = False
+    ) -> None:
+        self.entries, self.options, self.is_stacked = entries, shared, is_stacked
+        self.strategy = entries[0].strategy
+        self.scoring = options.scoring_for(self.strategy, problem, shared.devices, is_stacked)
+        self.task, self.given = self.scoring.task, (None, None)
+        if shared.init is not None:
+            self.given = self.scoring.given_members(shared.init, "init")
+        # Calls on the host may take long, so none is made that is not needed.
+        self.is_expensive = not self.task.facts.is_compiled
+        kind = blocks.HostBlocks if self.is_expensive else blocks.Blocks
+        self.blocks = (blocks.StackedBlocks if is_stacked else kind)(self.scoring)
+        carry = self.blocks.start(self._setups, self.given)
+        with self.blocks.precision():
+            state = blocks.types_of_one(carry.state) if is_stacked else carry.state
+            self._stages = [Stage(blocks.pop_size(self.strategy, state), is_drawn=False)]
+        self._target = jax.device_get(self.blocks.setup.target)
+        self._history, self._is_dismissed = History(len(entries)), np.zeros(len(entries), bool)
+        self._is_started = False
+        self._adopt(carry)
 
     @property
     def title(self) -> str:
-        return f"{type(self.strategy).__name__} on {devices.as_text(self.task.mesh.devices)}"
+        name, where = type(self.strategy).__name__, devices.as_text(self.task.mesh.devices)
+        return f"{len(self.entries)} runs of " * self.is_stacked + f"{name} on {where}"
+
+    @property
+    def is_live(self) -> np.ndarray:
+        return ~(self._has_won | self._has_failed | self._is_dismissed) | (self._generations == 0)
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._has_failed.all())
+
+    @property
+    def generation(self) -> int:
+        """That of the run which has the furthest to go."""
+        left = self._generations[self.is_live]
+        return int(left.min() if left.size else self._generations.max())
 
     @property
     def pop_size(self) -> int:
         return self._stages[-1].pop_size
 
-    members = pop_size  # that a generation scores
-
     @property
     def evaluations(self) -> int:
-        return sum(stage.evaluations for stage in self._stages)
+        return self._evaluations(self.generation)
 
-    @property
-    def is_at_target(self) -> bool:
-        contest = self._carry.contest
-        numbers = contest.incumbent.fitness, contest.failures, self._setup.target
-        return bool(block.is_at_target(*jax.device_get(numbers)))
-
-    @property
-    def is_failing(self) -> bool:
-        """Whether nothing can be scored. A start that a restart drew may just be unlucky."""
-        return self._scores_nothing and not self._stages[-1].is_drawn
-
-    @property
-    def _scores_nothing(self) -> bool:
-        return jax.device_get(self._carry.failed_in_a_row) >= block.MAX_FAILED
+    def history(self) -> dict[str, np.ndarray]:
+        """Return the columns, `[generations, runs]`."""
+        return self._history.first(self._generations.max())
 
     def latest(self) -> tuple[Any, Any]:
-        """Return the last generation's best and mean value."""
-        history = self._history.first(self.generation)
-        return history["best"][-1], history["mean"][-1]
+        """Return the medians of the runs' last best and mean values."""
+        history, last = self.history(), (self._generations - 1, np.arange(len(self.entries)))
+        lasts = (np.ma.masked_invalid(history[name][last]) for name in ("best", "mean"))
+        best, mean = (np.ma.filled(np.ma.median(x, axis=0), np.nan) for x in lasts)
+        return best, mean
+
+    def validate_start(self) -> None:
+        """Let the start compete too, so that a run never makes it worse."""
+        if not self._is_started:
+            self._adopt(self.blocks.validate(self.carry, Stream.VALIDATION))
+            self._is_started = True
 
     def advance(self, stop: int) -> dict[str, np.ndarray]:
         """Run a block, to generation `stop` at most, and return its rows of the history.
 
-        If that fails, the run stays as it was.
+        If that fails, the runs stay as they were.
         """
-        if self.generation == 0:  # The start competes too, so that a run never makes it worse.
-            self._carry = self._validated(self._carry, Stream.VALIDATION)
-        stage = self._stages[-1]
-        allowed = (stage.max_evaluations - stage.evaluations) / stage.pop_size
-        carry, log = self._block(self._carry, math.ceil(min(stop, self.generation + allowed)))
-        generation, log = jax.device_get((carry.generation, log))
-        count = int(generation) - self.generation
-        rows = {name: column[:count] for name, column in log.items()}
-        spent = np.arange(1, count + 1, dtype=np.int64) * stage.pop_size
-        rows["evaluations"] = self.evaluations + spent
-        if self._options.restarts is not None:
-            rows["restarts"] = np.full(count, len(self._stages) - 1)
-            rows["pop_size"] = np.full(count, stage.pop_size)
-        self._history.write(self.generation, rows)
-        self._stages[-1] = stage._replace(evaluations=stage.evaluations + count * stage.pop_size)
-        self._carry, self.generation = carry, self.generation + count
+        self.validate_start()
+        first, stage, was_live = self._generations, self._stages[-1], self.is_live
+        end = self._stage_start + stage.max_evaluations / stage.pop_size
+        stops = np.where(was_live, math.ceil(min(stop, end)), first)
+        carry, log = self.blocks.advance(self.carry, stops)
+        generations, log = self.blocks.fetch((carry.generation, log))
+        count = (generations - first).max()
+        rows = {name: x.swapaxes(0, 1)[:count] for name, x in log.items()}
+        spent = self._evaluations(first + np.arange(1, count + 1, dtype=np.int64)[:, None])
+        rows["evaluations"] = spent
+        if self.options.restarts is not None:
+            rows["restarts"] = np.full(spent.shape, len(self._stages) - 1)
+            rows["pop_size"] = np.full(spent.shape, stage.pop_size)
+        self._history.write(first, rows)
+        self._adopt(carry)
+        if (self._has_failed & was_live).any():
+            self._forgive_edges()
         return rows
 
     def next_stage(self) -> Stage | None:
         """Return the stage to restart with, if the present one is over."""
-        stage, schedule, layout = self._stages[-1], self._options.restarts, self.task.layout
+        schedule, layout = self.options.restarts, self.task.layout
         if schedule is None:
             return None
-        if self._scores_nothing:
-            return stage._replace(is_drawn=False, evaluations=0)
-        is_stalled = jax.device_get(self._carry.watch.is_stalled)
-        if stage.evaluations < stage.max_evaluations and not is_stalled:
+        stages = self._spent_stages()
+        if self._scores_nothing[0]:  # A start that was drawn may just be unlucky.
+            return stages[-1]._replace(is_drawn=False, evaluations=0)
+        if stages[-1].evaluations < stages[-1].max_evaluations and not self._is_stalled:
             return None
-        memory = min(self._hosts.gather(devices.device_memory))
+        memory = min(self.scoring.processes.gather(devices.device_memory))
         room = memory // (_POPULATION_COPIES * layout.dim * layout.dtype.itemsize)
-        entropy = [*stream_key(self._entry.seed, Stream.STRATEGY), len(self._stages)]
-        return schedule._next(self._stages, room, np.random.default_rng(entropy))
+        entropy = [*stream_key(self.entries[0].seed, Stream.STRATEGY), len(stages)]
+        return schedule._next(stages, room, np.random.default_rng(entropy))
 
     def restart(self, stage: Stage) -> None:
         """Begin a new search. The winner, the statistics and the history go on."""
         self._validate()
-        self._begin([*self._stages, stage])
+        self._begin([*self._spent_stages(), stage])
 
-    def report(self, asks_to_stop: Callable[[Result], bool]) -> bool:
-        return asks_to_stop(*self.so_far())
+    def report(self, asks_to_stop: Callable[[Result], bool]) -> None:
+        """Show each run that has come this far to a callback, which may dismiss it."""
+        is_due = self.is_live & (self._generations == self.generation)
+        for i, result in enumerate(self.so_far()):
+            if is_due[i]:
+                self._is_dismissed[i] = asks_to_stop(result)
 
     def finish(self, stop_reason: str) -> list[Result]:
-        """Pick the winner, and score it once more on keys that played no part in that."""
+        """Pick each winner, and score it once more on keys that played no part in that."""
+        is_interrupted, has_won = stop_reason == "interrupted", self._has_won & self.is_live.any()
+        if is_interrupted and self.is_expensive:  # The user is waiting, and workers may have died.
+            return self.so_far(stop_reason)
         self._validate()
-        if self.is_at_target and stop_reason in ("generations", "evaluations", "time"):
-            stop_reason = "target"
-        retest = None
-        if self.task.stochastic:
-            retest = self._validated(self._carry, Stream.FINAL).contest.retest
-        return self.so_far(stop_reason, retest)
-
-    def so_far(self, stop_reason: str | None = None, retest: Any = None) -> list[Result]:
-        carry = self._carry
-        contest, retest = jax.device_get((carry.contest._replace(shortlist=None), retest))
-        state, stats = placement.replicate((self._state(), carry.stats), self._state_mesh)
-        with self._precision():
-            archive = self.strategy.elites(carry.state)
-        result = Result(
-            **verdict(self.task, contest, retest, self._options.repeats),
-            **self._entry._replace(strategy=self.strategy)._asdict(),
-            history=self._history.first(self.generation),
-            elites=None if archive is None else self.task.elites(*archive, carry.stats),
-            generations=self.generation,
-            evaluations=self.evaluations,
-            stop_reason=stop_reason,
-            state=state,
-            stats=stats,
+        has_won |= self._has_won & ~self._has_failed & (not is_interrupted)
+        reasons = np.select(
+            [self._is_dismissed, has_won, self._has_failed],
+            ["callback", "target", "failed"],
+            stop_reason,
         )
-        return [result]
+        retests = None
+        if self.task.stochastic:
+            retests = self.blocks.validate(self.carry, Stream.FINAL).validation.retest
+        return self._results(reasons.tolist(), retests)
 
-    def identity(self) -> Identity:
-        own = {"strategy": self._entry.strategy, "seed": int(self._entry.seed)}
-        return identity.describe(self._problem, self.task, self._options, self._given[0], **own)
+    def so_far(self, stop_reason: str | None = None) -> list[Result]:
+        return self._results([stop_reason] * len(self.entries), None)
 
     def snapshot(self) -> Snapshot:
-        history = self._history.first(self.generation)
-        trees = {"carry": self._carry, "history": history}
+        history = self.history()
+        if self.is_stacked:
+            # The flags are not copied: what a callback says of this generation belongs to it.
+            trees = {"history": history, "dismissed": self._is_dismissed}
+        else:
+            trees = {"history": {name: x[:, 0] for name, x in history.items() if len(x)}}
         # JSON has no infinity, and that is the default.
-        stages = [{k: x for k, x in s._asdict().items() if x != math.inf} for s in self._stages]
-        info = {"stages": stages, "columns": list(history)}
-        return Snapshot(self.generation, trees, info)
+        stages = [
+            {k: x for k, x in s._asdict().items() if x != math.inf} for s in self._spent_stages()
+        ]
+        info = {"stages": stages, "columns": list(trees["history"])}
+        return Snapshot(int(self._generations.sum()), trees | {"carry": self.carry}, info)
 
-    def restore(self, arrays: Arrays, info: dict[str, Any]) -> None:
-        stages = [Stage(**stage) for stage in info["stages"]]
+    def restore(self, arrays: Arrays, info: dict[str, Any], first: Carry, may_lack: bool) -> None:
+        """Go to where a checkpoint is. What it `may_lack` is taken from the `first` carry."""
+        self.carry, stages = first, [Stage(**stage) for stage in info.get("stages", ())]
         if len(stages) > 1:
             self._begin(stages)
-        self._carry = self._placed(snapshot.from_arrays(arrays, "carry", self._carry))
-        self._history.restore(arrays, info["columns"])
-        self._stages, self.generation = stages, int(arrays["carry.generation"])
+        carry = snapshot.from_arrays(arrays, "carry", self.carry, may_lack)
+        columns = {name: arrays[f"history[{name!r}]"] for name in info["columns"]}
+        rows = {name: x if self.is_stacked else x[:, None] for name, x in columns.items()}
+        self._history.write(np.zeros(len(self.entries), int), rows)
+        self._is_dismissed = arrays.get("dismissed", self._is_dismissed).copy()
+        self._is_started = True
+        self._adopt(self.blocks.place(carry))
 
-    def _compile(self, given: Any) -> None:
-        start, advance = (
-            programs.compiled(f, self.task.mesh) for f in (block.start, block.advance)
+    def rescore(self) -> tuple[Any, Any] | None:
+        """Score the incumbents again, as they were last scored. If one has moved, return how."""
+        every, blocks, moved = self.options.validate_every, self.blocks, None
+        fetched = blocks.fetch(self.carry.validation._replace(shortlist=None))
+        incumbent, failures = fetched.incumbent, fetched.failures.copy()
+        fitness = incumbent.fitness.copy()
+        for i in np.flatnonzero(np.isfinite(fitness).reshape(len(fitness), -1).all(axis=1)):
+            last = max(self._generations[i] // every * every, self._stage_start)
+            setup = blocks.setup.replace(keys=stream_keys(self.entries[i].seed))
+            stats = jax.tree.map(lambda x, i=i: x[i, 0], incumbent.stats)
+            keys = setup.validation_keys(Stream.VALIDATION, last)
+            fresh = self.task.flip(self.scoring.repeat(keys, incumbent.genome[i], stats)[:, 0])
+            if (new := validation.if_moved(fitness[i, 0], fresh)) is not None:
+                moved = self.task.flip(fitness[i, 0]), self.task.flip(new[0])
+                fitness[i, 0], failures[i] = new
+        if moved is not None:
+            fitness, failures = blocks.put((fitness, failures))
+            old = self.carry.validation
+            new = old._replace(incumbent=old.incumbent._replace(fitness=fitness), failures=failures)
+            self._adopt(self.carry._replace(validation=new))
+        return moved
+
+    def _setups(self) -> list[Setup]:
+        shared = self.options
+        return [
+            Setup(
+                strategy=entry.strategy,
+                task=self.task,
+                keys=stream_keys(entry.seed),
+                target=options.as_fitness(shared.target, self.task.signs),
+                validate_every=np.int32(shared.validate_every),
+                repeats=shared.repeats,
+                has_restarts=shared.restarts is not None,
+            )
+            for entry in self.entries
+        ]
+
+    def _adopt(self, carry: Carry) -> None:
+        """Take a new carry, and fetch what the host decides by."""
+        best, stagnation = carry.validation, carry.stagnation
+        numbers = carry.generation, carry.failed_in_a_row, best.incumbent.fitness, best.failures
+        generations, failed, fitness, failures, self._is_stalled = self.blocks.fetch(
+            (*numbers, stagnation and stagnation.is_stalled)
         )
-        orders = self._placed(np.zeros(3, np.int32))
-        programs.compile_together(start, advance, self._setup, given, orders)
+        self.carry, self._generations = carry, generations.astype(np.int64)
+        self._scores_nothing = failed >= blocks.MAX_FAILED
+        self._has_failed = self._scores_nothing & (not self._stages[-1].is_drawn)
+        self._has_won = np.array(
+            [validation.is_at_target(*x, self._target) for x in zip(fitness, failures, strict=True)]
+        )
+
+    def _forgive_edges(self) -> None:
+        """Go on with a search that converged on the edge of where values are finite.
+
+        Rounding can leave all its members just beyond, though its winner is sound.
+        """
+        is_at_edge = np.zeros(len(self.entries), bool)
+        for i, result in enumerate(self.so_far()):
+            if self._has_failed[i] and np.isfinite(result.value).all():
+                winner = self.task.genomes(result.solution.params, "The winner")
+                gap = np.abs(self.task.inside(next_genomes(result, 16)) - winner).max()
+                is_near = gap <= _EDGE * np.abs(winner).max()
+                is_at_edge[i] = is_near or result.strategy.converged(result.state)
+        failed = self.blocks.fetch(self.carry.failed_in_a_row) * ~is_at_edge
+        carry = self.carry._replace(failed_in_a_row=self.blocks.put(failed))
+        if carry.stagnation is not None:
+            is_stalled = self.blocks.put(is_at_edge)
+            carry = carry._replace(stagnation=carry.stagnation._replace(is_stalled=is_stalled))
+        self._adopt(carry)
+
+    @property
+    def _stage_start(self) -> int:
+        return sum(stage.evaluations // stage.pop_size for stage in self._stages[:-1])
+
+    def _evaluations(self, generations: Any) -> Any:
+        earlier = sum(stage.evaluations for stage in self._stages[:-1])
+        return earlier + (generations - self._stage_start) * self.pop_size
+
+    def _spent_stages(self) -> list[Stage]:
+        spent = (self.generation - self._stage_start) * self.pop_size
+        return [*self._stages[:-1], self._stages[-1]._replace(evaluations=spent)]
 
     def _begin(self, stages: list[Stage]) -> None:
-        first, stage = self._entry.strategy, stages[-1]
+        first, stage = self.entries[0].strategy, stages[-1]
         strategy = restarts.for_stage(first, stage)
-        setup = self._placed(self._setup.replace(strategy=strategy))
-        number, is_drawn = np.int32(len(stages) - 1), np.bool(stage.is_drawn)
-        start = self._placed((number, self._given[0], restarts.first_sigma(first), is_drawn))
-        self._carry = self._carry._replace(**self._call(block.restart, setup, *start))
-        self.strategy, self._setup, self._stages = strategy, setup, stages
-
-    def _state(self) -> State:
-        return self._carry.state
+        start = self.given[0], restarts.first_sigma(first), np.bool(stage.is_drawn)
+        carry = self.blocks.restart(self.carry, strategy, np.int32(len(stages) - 1), *start)
+        self.strategy, self._stages = strategy, stages
+        self._adopt(carry)
 
     def _validate(self) -> None:
-        if self.generation % self._options.validate_every:
-            self._carry = self._validated(self._carry, Stream.VALIDATION)
+        if (is_due := self._generations % self.options.validate_every != 0).any():
+            self._adopt(self.blocks.validate(self.carry, Stream.VALIDATION, is_due))
 
-    def _block(self, carry: block.Carry, stop: int) -> tuple[block.Carry, block.Log]:
-        orders = self._placed(np.array([stop, Stream.VALIDATION, False], np.int32))
-        return self._call(block.advance, self._setup, carry, orders)
+    def _results(self, reasons: Sequence[str | None], retests: Any) -> list[Result]:
+        carry, history, scoring, results = self.carry, self.history(), self.scoring, []
+        judged = self.blocks.fetch((carry.validation._replace(shortlist=None), retests))
+        for i, (state, stats) in enumerate(self.blocks.split((carry.state, carry.stats))):
+            best, retest = jax.tree.map(lambda x, i=i: x[i], judged)
+            incumbent = jax.tree.map(lambda x: x[0], best.incumbent)
+            fitness, failures = retest or (incumbent.fitness, best.failures)
+            has_winner = np.isfinite(fitness) & np.isfinite(incumbent.fitness)
+            value = np.where(has_winner, self.task.flip(np.asarray(fitness, float)), np.nan)
+            entry, generations = self.entries[i], int(self._generations[i])
+            entry = entry if self.is_stacked else entry._replace(strategy=self.strategy)
+            with self.blocks.precision():
+                archive = entry.strategy.elites(state)
+            elites = None if archive is None else scoring.elites(*archive, stats)
+            state, stats = (state, stats) if self.is_stacked else self._for_caller((state, stats))
+            results.append(
+                Result(
+                    **entry._asdict(),
+                    solution=scoring.solution(incumbent.genome, incumbent.stats),
+                    value=value if value.ndim else float(value),
+                    failure_rate=int(failures)
+                    / (self.options.repeats if self.task.stochastic else 1),
+                    history={name: x[:generations, i] for name, x in history.items()},
+                    elites=elites,
+                    generations=generations,
+                    evaluations=self._evaluations(generations),
+                    stop_reason=reasons[i],
+                    state=state,
+                    stats=stats,
+                    hardware=devices.as_text(self.task.mesh.devices),
+                )
+            )
+        return results
 
-    def _validated(self, carry: block.Carry, stream: Stream) -> block.Carry:
-        orders = self._placed(np.array([self.generation, stream, True], np.int32))
-        return self._call(block.advance, self._setup, carry, orders)[0]
+    def _for_caller(self, tree: Any) -> Any:
+        """Return a state that fits what an `Evaluator` gives, in dtypes and in devices."""
 
-    def _placed(self, tree: Any) -> Any:
-        with self._precision():
-            return placement.replicate(tree, self.task.mesh)
+        def narrowed(leaf: Any) -> Any:
+            if leaf.dtype not in (np.float64, np.int64):
+                return leaf
+            dtype = jax.dtypes.canonicalize_dtype(leaf.dtype)
+            info = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+            return np.asarray(leaf).clip(info.min, info.max).astype(dtype)
 
-    def _call(self, fn: Callable[..., Any], *args: Any) -> Any:
-        with self._precision():
-            return programs.compiled(fn, self.task.mesh)(*args)
-
-    def _precision(self) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext()
+        is_alone = self.scoring.processes.count == 1
+        mesh = placement.make_mesh(self.options.devices) if is_alone else self.task.mesh
+        return placement.replicate(jax.tree.map(narrowed, tree), mesh)

@@ -1,30 +1,31 @@
 """Many seeds and settings in one call."""
 
 import dataclasses
+import itertools
+import math
+import numbers
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
 from evojax_lab.core import checks
-from evojax_lab.core.errors import EvolutionError, warn
-from evojax_lab.core.problem import Problem
+from evojax_lab.core.errors import EvolutionError, explained_memory_errors, warn
+from evojax_lab.core.problem import Problem, scorer_of
 from evojax_lab.core.strategy import Strategy
 from evojax_lab.engine import loop
-from evojax_lab.engine.batch import Batch
-from evojax_lab.engine.budget import require_one_generation
-from evojax_lab.engine.checkpoints import local_path
-from evojax_lab.engine.evolve import begin, evolve
-from evojax_lab.engine.grid import expand
-from evojax_lab.engine.interrupt import deferred_signals
+from evojax_lab.engine.evolve import evolve
 from evojax_lab.engine.options import Options
-from evojax_lab.engine.result import Result
+from evojax_lab.engine.restarts import check_restarts
 from evojax_lab.engine.run import Entry
+from evojax_lab.engine.stopping import deferred_signals, require_one_generation
 from evojax_lab.io.history import flat_columns
-from evojax_lab.problems.host import HostProblem
+from evojax_lab.io.result import Result
+from evojax_lab.io.storage import local_path
+
+_MAX_RUNS = 10**5
 
 
 def sweep(
@@ -39,9 +40,10 @@ def sweep(
 
     Results come in the grid's order, the seed changing fastest, and have `.seed` and `.settings`.
     Runs that differ only in real numbers share one program. With `restarts` or a `HostProblem`,
-    runs take turns.
+    runs go one after another.
 
     Args:
+        strategy, problem: as in `evolve`.
         seeds: the seeds, or how many from 0.
         grid: values for fields of the strategy, such as `{"inner.sigma": [0.1, 0.3]}`.
         options: those of `evolve`. Budgets and `callback` apply to each run, but `max_seconds`
@@ -49,21 +51,30 @@ def sweep(
 
     Raises:
         EvolutionError: if every run fails. If only some do, there is a warning.
+
+    >>> problem = el.FunctionProblem(el.functions.sphere, [1, 1], direction="minimize")
+    >>> results = el.sweep(el.GA(), problem, seeds=2, grid={"sigma": [0.1, 1]}, generations=3)
+    >>> [(x.settings["sigma"], x.seed) for x in results]
+    [(0.1, 0), (0.1, 1), (1, 0), (1, 1)]
     """
     checks.instance("strategy", strategy, Strategy, "GA(pop_size=128)")
     defaults = {name: x for name, x in (evolve.__kwdefaults__ or {}).items() if name != "seed"}
     for name in options:
         checks.one_of("option", name, ["seeds", "grid", *defaults])
-    shared, entries = Options(**defaults | options), expand(strategy, seeds, grid)
+    shared, entries = Options(**defaults | options), _expand(strategy, seeds, grid)
     for entry in entries:
         require_one_generation(shared.max_evaluations, getattr(entry.strategy, "pop_size", None))
+        if shared.restarts is not None:
+            check_restarts(shared.restarts, entry.strategy)
+    is_stacked = scorer_of(problem).is_compiled and shared.restarts is None
 
     results: dict[int, Result] = {}
     group: list[int] = []
     try:
-        with deferred_signals(with_sigterm=shared.checkpoint_dir is not None) as signals:
-            for group, make, own in _groups(entries, problem, shared):
-                results |= zip(group, loop.drive(make, own, signals), strict=True)
+        with deferred_signals(shared) as signals, explained_memory_errors():
+            for group, own in _groups(entries, shared, is_stacked):
+                ended = loop.drive([entries[i] for i in group], problem, own, signals, is_stacked)
+                results |= zip(group, ended, strict=True)
                 if any(results[i].stop_reason == "interrupted" for i in group):
                     break
     except KeyboardInterrupt:
@@ -84,6 +95,14 @@ def tabulate(results: Iterable[Result]) -> list[dict[str, Any]]:
 
     A row has the run's settings, `seed`, `value`, `generations`, `evaluations` and `stop_reason`,
     and the last of each metric, such as `last_qd_score`.
+
+    Args:
+        results: what `sweep` returns, or any results.
+
+    >>> problem = el.FunctionProblem(el.functions.sphere, [1, 1], direction="minimize")
+    >>> (row,) = el.tabulate([el.evolve(el.GA(), problem, generations=3)])
+    >>> row["seed"], row["evaluations"]
+    (0, 384)
     """
 
     def row(result: Result) -> dict[str, Any]:
@@ -103,24 +122,19 @@ def _shape(strategy: Strategy) -> tuple[Any, ...]:
     return treedef, *map(np.shape, leaves)
 
 
-def _groups(entries: list[Entry], problem: Problem, options: Options) -> Iterator[Any]:
-    """Yield the indices of each group, what makes its run, and its options.
+def _groups(entries: list[Entry], options: Options, is_stacked: bool) -> Iterator[Any]:
+    """Yield the indices of each group of runs that advance together, and its options.
 
     A group has its own directory, and its part of the time that is left.
     """
-    takes_turns = options.restarts is not None or isinstance(problem, HostProblem)
     groups: dict[Any, list[int]] = {}
     for i, entry in enumerate(entries):
-        groups.setdefault(i if takes_turns else _shape(entry.strategy), []).append(i)
+        groups.setdefault(_shape(entry.strategy) if is_stacked else i, []).append(i)
     folder, seconds, began = options.checkpoint_dir, options.max_seconds, time.monotonic()
     for number, group in enumerate(groups.values()):
         left = seconds and max(seconds - (time.monotonic() - began), 1e-6) / (len(groups) - number)
         place = None if folder is None else local_path(folder) / f"group_{number}"
-        own = dataclasses.replace(options, checkpoint_dir=place, max_seconds=left)
-        if takes_turns:
-            yield group, partial(begin, entries[group[0]], problem, own), own
-        else:
-            yield group, partial(Batch, [entries[i] for i in group], problem, own), own
+        yield group, dataclasses.replace(options, checkpoint_dir=place, max_seconds=left)
 
 
 def _checked(results: list[Result]) -> list[Result]:
@@ -135,3 +149,52 @@ def _checked(results: list[Result]) -> list[Result]:
             raise EvolutionError(f"{message} That run is in this error's .result.", first)
         warn(message)
     return results
+
+
+def _expand(strategy: Strategy, seeds: Any, grid: Any) -> list[Entry]:
+    """Return a run for each seed and each combination of the grid's values."""
+    if isinstance(seeds, numbers.Real):
+        seeds = range(checks.count("seeds", seeds, maximum=_MAX_RUNS))
+    seeds = [checks.count("Each seed", seed, minimum=0) for seed in _listed("seeds", seeds)]
+    if len(set(seeds)) < len(seeds):
+        raise ValueError(f"seeds has a seed twice, which would be the same run twice: {seeds}.")
+    checks.instance("grid", grid or {}, Mapping, "{'sigma': [0.1, 0.3]}")
+    grid = {name: _listed(f"grid[{name!r}]", values) for name, values in (grid or {}).items()}
+    if (count := len(seeds) * math.prod(map(len, grid.values()))) > _MAX_RUNS:
+        raise ValueError(f"That is {count:,} runs, and a sweep has at most {_MAX_RUNS:,}.")
+    entries = []
+    for values in itertools.product(*grid.values()):
+        settings = dict(zip(grid, values, strict=True))
+        for name in settings:
+            checks.one_of(f"field of {type(strategy).__name__}", name, _fields(strategy, settings))
+        changed = _changed(strategy, settings)
+        entries += [Entry(changed, seed, dict(settings)) for seed in seeds]
+    return entries
+
+
+def _listed(name: str, values: Any) -> list[Any]:
+    values = np.asarray(values).tolist() if hasattr(values, "__array__") else values
+    is_list = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
+    listed = list(itertools.islice(values, _MAX_RUNS + 1)) if is_list else []
+    if not listed:
+        raise ValueError(f"{name} must be a list of at least one value, got {values!r}.")
+    return listed
+
+
+def _fields(node: Any, settings: dict[str, Any], prefix: str = "") -> Iterable[str]:
+    for field in dataclasses.fields(node):
+        name = prefix + field.name
+        yield name
+        if dataclasses.is_dataclass(child := settings.get(name, getattr(node, field.name))):
+            yield from _fields(child, settings, f"{name}.")
+
+
+def _changed(node: Any, settings: dict[str, Any]) -> Any:
+    """Change all of a node's fields at once, as it may check them against each other."""
+    changes = {name: x for name, x in settings.items() if "." not in name}
+    nested: dict[str, dict[str, Any]] = {}
+    for head, _, rest in (name.partition(".") for name in settings if "." in name):
+        nested.setdefault(head, {})[rest] = settings[f"{head}.{rest}"]
+    for head, inner in nested.items():
+        changes[head] = _changed(changes.get(head, getattr(node, head)), inner)
+    return dataclasses.replace(node, **changes) if changes else node

@@ -9,8 +9,8 @@ import numpy as np
 
 from evojax_lab import plot
 from evojax_lab.engine.evolve import evolve
-from evojax_lab.engine.result import Result
 from evojax_lab.experiments.recipe import Recipe
+from evojax_lab.io.result import Result
 
 
 def run_and_write(

@@ -105,7 +105,7 @@ def load_elites(
     winner, saved = solution.from_file(path, trees, info, network, like, observe), trees["elites"]
     leaves = solution.entries(path, saved["params"], winner.params)
     params = jax.tree.unflatten(jax.tree.structure(winner.params), leaves)
-    params, stats = solution.on_device((params, saved["stats"]))
+    params, stats = solution.as_saved(params, info), solution.on_device(saved["stats"])
     stacked = dataclasses.replace(winner, params=params, stats=stats)
     signs = tuple(saved["signs"].tolist())
     return Elites(params, saved["value"], saved["behavior"], stacked, signs)

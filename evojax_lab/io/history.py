@@ -2,7 +2,6 @@
 
 import csv
 import io
-from typing import Any
 
 import numpy as np
 
@@ -10,24 +9,24 @@ from evojax_lab.io.storage import Path, write_atomically
 
 
 class History:
-    def __init__(self) -> None:
-        self._columns = {name: np.zeros(0) for name in ("best", "mean", "failed", "evaluations")}
+    """Columns `[generations, runs]`."""
 
-    def write(self, start: Any, rows: dict[str, np.ndarray]) -> None:
-        """Store a block's columns from row `start`. In a sweep, each run has a start of its own."""
+    def __init__(self, runs: int) -> None:
+        names = "best", "mean", "failed", "evaluations"
+        self._columns = {name: np.zeros((0, runs)) for name in names}
+
+    def write(self, starts: np.ndarray, rows: dict[str, np.ndarray]) -> None:
+        """Store a block's columns, each run's from a row of its own."""
+        low, high = int(starts.min()), int(starts.max())
         for name, new in rows.items():
-            column = self._columns[name] if np.any(start) else new[:0]
-            if len(column) < (stop := np.max(start) + len(new)):
+            column = self._columns.get(name, new[:0]) if high else new[:0]
+            if len(column) < (stop := high + len(new)):
                 column = np.resize(column, (2 * stop, *column.shape[1:]))  # Copying stays linear.
-            if np.ndim(start):
-                column[start + np.arange(len(new))[:, None], np.arange(len(start))] = new
+            if low == high:
+                column[low:stop] = new
             else:
-                column[start:stop] = new
+                column[starts + np.arange(len(new))[:, None], np.arange(len(starts))] = new
             self._columns[name] = column
-
-    def restore(self, arrays: dict[str, np.ndarray], names: list[str]) -> None:
-        """Take the columns of those names from a checkpoint's arrays."""
-        self.write(0, {name: arrays[f"history[{name!r}]"] for name in names})
 
     def first(self, count: int) -> dict[str, np.ndarray]:
         return {name: column[:count] for name, column in self._columns.items()}

@@ -23,12 +23,17 @@ def to_arrays(trees: dict[str, Any]) -> Arrays:
     }
 
 
-def from_arrays(arrays: Arrays, name: str, like: Any) -> Any:
-    """Return the tree of that name, or raise a `LookupError` that says how it differs."""
+def from_arrays(arrays: Arrays, name: str, like: Any, may_lack: bool) -> Any:
+    """Return the tree of that name, or raise a `LookupError` that says how it differs.
+
+    If the arrays `may_lack` leaves, as those of an earlier release do, these stay as in `like`.
+    """
 
     def restored(path: Any, leaf: Any) -> Any:
         where, wanted = name + jax.tree_util.keystr(path), _plain(leaf)
         found = arrays.get(where)
+        if found is None and may_lack:
+            return leaf
         if found is None or (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
             was = "absent" if found is None else f"{found.dtype}{list(found.shape)}"
             raise LookupError(f"{where} was {was}, and is now {wanted.dtype}{list(wanted.shape)}")

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from evojax_lab.accel.programs import shared_jit
 from evojax_lab.core.code import is_library_code
 from evojax_lab.core.genome import Layout, Params, as_array, copied
-from evojax_lab.core.problem import Stats
+from evojax_lab.core.scorer import Stats
 from evojax_lab.io import storage
 from evojax_lab.io.storage import Path
 from evojax_lab.neat.network import NEATNetwork
@@ -137,17 +138,20 @@ class Solution:
         head = Head("raw", ()) if self._policy is None else self._policy.head
         # A reader of version 1 would decode these actions as others, and say nothing.
         version = 2 if head.kind == "integer" or (head.kind == "argmax" and head.low) else 1
-        storage.write(path, trees, {"policy": self._policy and _describe(self._policy)}, version)
+        in_numpy = not any(isinstance(x, Array) for x in jax.tree.leaves(self.params))
+        info = {"policy": self._policy and _describe(self._policy), "in_numpy": in_numpy}
+        storage.write(path, trees, info, version)
 
 
 def program(fn: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
     """Return `fn(policy, ...)` jitted. A user's code may have changed, so it is traced anew."""
-    jit = _shared_program if is_library_code(policy) else _shared_program.__wrapped__
-    return jit(fn, policy)
+    if is_library_code(policy):
+        return _library_program(fn, policy)
+    return shared_jit(functools.partial(fn, policy))
 
 
 @functools.lru_cache(maxsize=64)
-def _shared_program(fn: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
+def _library_program(fn: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
     return jax.jit(lambda *args: fn(policy, *args))
 
 
@@ -213,7 +217,12 @@ def from_file(
             f"The params in {path} were held in {classes[0]}. Pass like=, params of the same "
             "structure, such as the problem's x0."
         )
-    return Solution(on_device(params), on_device(stats), policy)
+    return Solution(as_saved(params, info), on_device(stats), policy)
+
+
+def as_saved(params: Params, info: dict[str, Any]) -> Params:
+    """Return a file's params on the device, unless they were NumPy's, as a host function's are."""
+    return jax.tree.map(lambda x: x[()], params) if info.get("in_numpy") else on_device(params)
 
 
 def load_history(path: Path) -> dict[str, np.ndarray]:

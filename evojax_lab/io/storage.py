@@ -163,3 +163,13 @@ def _decode(node: Any, arrays: Any) -> Any:
         case {"tuple": children}:
             return tuple(_decode(child, arrays) for child in children)
     return _Foreign(node["class"], {key: _decode(x, arrays) for key, x in node["children"]})
+
+
+def local_path(path: Path) -> pathlib.Path:
+    """Return a `checkpoint_dir` as an absolute path."""
+    if not isinstance(path, str | os.PathLike) or not str(path) or "://" in str(path):
+        raise ValueError(
+            f"checkpoint_dir must be the path of a directory, got {path!r}. A bucket must be "
+            "mounted first."
+        )
+    return pathlib.Path(path).expanduser().resolve()

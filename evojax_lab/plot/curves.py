@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from evojax_lab.core import checks
 from evojax_lab.core.node import Node
-from evojax_lab.engine.result import Result
+from evojax_lab.io.result import Result
 from evojax_lab.plot import canvas
 from evojax_lab.plot.canvas import Place
 

@@ -7,8 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from evojax_lab.core import checks
-from evojax_lab.engine.result import Result
 from evojax_lab.io.elites import Elites
+from evojax_lab.io.result import Result
 from evojax_lab.plot import canvas
 from evojax_lab.plot.canvas import Place
 from evojax_lab.strategies.archives import GridArchive

@@ -12,8 +12,7 @@ from PIL import Image, ImageDraw
 
 from evojax_lab.core import checks
 from evojax_lab.core.random import Stream, as_key, stream_key
-from evojax_lab.engine.given import given_solution
-from evojax_lab.engine.task import Task
+from evojax_lab.engine.scoring import Scoring
 from evojax_lab.io.storage import Path
 from evojax_lab.plot import canvas
 from evojax_lab.problems.envs.gymnax import GymnaxProblem
@@ -61,8 +60,8 @@ def episode(
 
 def played(problem: EnvironmentProblem, solution: Any, seed: int) -> list[tuple[Any, Any]]:
     """Return the state and the return so far at each step of a fresh episode."""
-    task = Task.of(problem, jax.local_devices())
-    genomes, stats = given_solution(task, solution)
+    scoring = Scoring(problem, jax.local_devices())
+    task, (genomes, stats) = scoring.task, scoring.given_solution(solution)
     key = jax.random.fold_in(as_key(stream_key(seed, Stream.EVALUATE)), 0)
     player = Player.of(problem, task.layout.unflatten(genomes[0]), task.stats(stats))
     return list(player.watch(jax.random.split(key, problem.episodes)[0]))

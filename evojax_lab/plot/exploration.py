@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from evojax_lab.core import checks
 from evojax_lab.engine.evaluator import Evaluator
-from evojax_lab.engine.result import Result
+from evojax_lab.io.result import Result
 from evojax_lab.plot import canvas
 from evojax_lab.plot.canvas import Place
 from evojax_lab.plot.environment import played

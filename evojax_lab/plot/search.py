@@ -12,10 +12,9 @@ from evojax_lab.core import checks
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.random import Stream, as_key, stream_key
 from evojax_lab.engine.evaluator import Evaluator
-from evojax_lab.engine.result import Result, next_genomes
+from evojax_lab.io.result import Result, next_genomes
 from evojax_lab.plot import canvas
 from evojax_lab.plot.canvas import Place
-from evojax_lab.problems.host import HostProblem
 
 _LEVELS = 24
 _MAX_POINTS = 2000
@@ -50,13 +49,13 @@ def landscape(
     for result in results:
         checks.instance("What is shown", result, Result, "what evolve returns")
     evaluator = Evaluator(problem, devices=jax.local_devices())
-    task = evaluator._task
+    task = evaluator._scoring.task
     if task.layout.dim != 2 or len(task.signs) != 1:
         raise ValueError(
             f"plot.landscape needs 2 parameters and 1 objective, got {task.layout.dim} and "
             f"{len(task.signs)}. Wrap the function so that it holds the others fixed."
         )
-    default = 30 if isinstance(problem, HostProblem) else 200
+    default = 200 if task.facts.is_compiled else 30
     size = (
         default
         if resolution is None

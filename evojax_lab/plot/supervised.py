@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from evojax_lab.core import checks
 from evojax_lab.core.genome import Layout
-from evojax_lab.engine.result import Result, next_genomes
+from evojax_lab.io.result import Result, next_genomes
 from evojax_lab.io.solution import Solution
 from evojax_lab.plot import canvas
 from evojax_lab.plot.canvas import Place

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import FancyArrowPatch
 
-from evojax_lab.engine.result import Result
+from evojax_lab.io.result import Result
 from evojax_lab.io.solution import Solution
 from evojax_lab.neat.network import NEATNetwork
 from evojax_lab.neat.tables import Tables

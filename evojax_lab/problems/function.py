@@ -1,5 +1,6 @@
 """Any JAX function of any pytree."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,8 @@ from jax import Array
 from evojax_lab.core import checks
 from evojax_lab.core.bounds import check_inside, flatten_bounds
 from evojax_lab.core.genome import Layout, Params, as_params
-from evojax_lab.core.problem import Evaluation, Problem, Stats, signs
+from evojax_lab.core.problem import Problem, signs
+from evojax_lab.core.scorer import Evaluation, Stats
 from evojax_lab.problems.behavior import as_vector
 
 
@@ -23,6 +25,10 @@ class FunctionProblem(Problem):
         bounds: `(lower, upper)`, each a number, None, or shaped like `x0`.
         behavior: `params -> numbers`, for novelty search.
         stochastic: whether `fn` takes a key.
+
+    >>> problem = el.FunctionProblem(lambda x: jnp.sum(x**2), [1, 1], direction="minimize")
+    >>> el.evaluate(problem, [3, 4], repeats=1).tolist()
+    [25.0]
     """
 
     def __init__(
@@ -38,8 +44,13 @@ class FunctionProblem(Problem):
         checks.function("fn", fn)
         if behavior is not None:
             checks.function("behavior", behavior)
-        self.fn, self.x0, self.behavior = fn, checked_start(x0, direction, bounds), behavior
-        self.direction, self.bounds, self.stochastic = direction, bounds, stochastic
+        self.x0, self.bounds = checked_start(x0, direction, bounds)
+        self.fn, self.behavior, self.direction, self.stochastic = (
+            fn,
+            behavior,
+            direction,
+            stochastic,
+        )
 
     def init(self, key: Array) -> Params:
         return self.x0
@@ -52,11 +63,11 @@ class FunctionProblem(Problem):
         return Evaluation(jnp.asarray(value), behavior)
 
 
-def checked_start(x0: Any, direction: Any, bounds: Any) -> Params:
-    """Return `x0` as params, once it and the other arguments of a function's problem are sound."""
+def checked_start(x0: Any, direction: Any, bounds: Any) -> tuple[Params, Any]:
+    """Return `x0` as params, and a copy of the bounds, once all three are sound."""
     signs(direction)
     x0 = as_params(x0, "x0")
     if bounds is not None:
         layout = Layout.of(x0)
         check_inside("x0", layout.stack(x0, "x0"), *flatten_bounds(bounds, layout), layout)
-    return x0
+    return x0, copy.deepcopy(bounds)

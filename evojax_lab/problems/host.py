@@ -1,8 +1,10 @@
 """A plain Python objective, which JAX never traces."""
 
+import collections
 import concurrent.futures
+import contextlib
 import dataclasses
-import functools
+import hashlib
 import pickle
 from collections.abc import Callable, Sequence
 from reprlib import repr as short
@@ -17,10 +19,15 @@ from evojax_lab.core import checks
 from evojax_lab.core.bounds import flatten_bounds
 from evojax_lab.core.errors import EvolutionError
 from evojax_lab.core.genome import Layout, Params
-from evojax_lab.core.problem import Evaluation, Problem, Stats, signs
+from evojax_lab.core.problem import Problem, value_shape
+from evojax_lab.core.scorer import Evaluation, Members, Scorer, Stats
 from evojax_lab.problems.function import checked_start
 
 Job = tuple[Params, int]  # a member, and its seed
+
+_MEMORY_BYTES = 2**24  # for the calls that are remembered
+_BYTES_PER_CALL = 200  # beside its numbers: its digest, and Python's own
+_DIGEST_BYTES = 16
 
 
 class _BadOutput(EvolutionError, ValueError):
@@ -39,6 +46,10 @@ class HostProblem(Problem):
         behavior_size: if given, `fn` returns `(value, behavior)`, with this many numbers in the
             behaviour, for novelty search.
         stochastic: whether `fn` takes an integer seed, which all members of a generation share.
+
+    >>> problem = el.HostProblem(np.linalg.norm, [1, 1], direction="minimize")
+    >>> el.evaluate(problem, [3, 4], repeats=1).tolist()
+    [5.0]
     """
 
     def __init__(
@@ -60,8 +71,13 @@ class HostProblem(Problem):
             )
         if behavior_size is not None:
             behavior_size = checks.count("behavior_size", behavior_size)
-        self.fn, self.x0, self.executor = fn, checked_start(x0, direction, bounds), executor
-        self.direction, self.bounds, self.stochastic = direction, bounds, stochastic
+        self.x0, self.bounds = checked_start(x0, direction, bounds)
+        self.fn, self.executor, self.direction, self.stochastic = (
+            fn,
+            executor,
+            direction,
+            stochastic,
+        )
         self.behavior_size = behavior_size
         layout = Layout.of(self.x0)
         dtypes = tuple(map(_host_dtype, layout.treedef.flatten_up_to(x0)))
@@ -72,62 +88,120 @@ class HostProblem(Problem):
         return self.x0
 
     def score_batch(self, key: Array, params: Params, stats: Stats) -> Evaluation:
-        seed = seed_of(np.asarray(jax.random.key_data(key)))
         genomes = self._layout.stack(params, "params")
-        return self._score_jobs([(member, seed) for member in self._members(genomes)])
+        members = Members(rows=genomes, center=None, _box=None, _layout=self._layout)
+        return self.scorer()(key, members, stats)
 
-    def _members(self, genomes: Any) -> list[Params]:
-        """Return each row of `genomes` `[n, dim]` as params in NumPy."""
-        genomes = np.asarray(genomes).astype(self._layout.dtype)
-        if self._box is not None:  # A box of no width may hold a float64, and no float32.
-            genomes = genomes.clip(*self._box)
-        leaves, treedef = jax.tree.flatten(self._layout.unflatten(genomes))
-        return [jax.tree.unflatten(treedef, member) for member in zip(*leaves, strict=True)]
+    def scorer(self) -> Scorer:
+        return HostScorer(self)
 
-    def _score_jobs(self, jobs: Sequence[Job]) -> Evaluation:
-        """Return float64 values `[jobs]`, and behaviours. The first failure ends all the jobs."""
-        futures, outputs = [], []
-        try:
-            calls: list[Callable[[], Any]] = []
-            for params, seed in jobs:
-                # The function may write to its copy; an error reports the member as it was.
-                args = [jax.tree.map(lambda x: x.copy(), params), *[seed] * bool(self.stochastic)]
-                if self.executor is None:
-                    calls.append(functools.partial(self.fn, *args))
+
+class HostScorer(Scorer):
+    """Calls a `HostProblem`'s function, once for each point and seed that is not remembered."""
+
+    def __init__(self, problem: HostProblem) -> None:
+        self._problem, self.behavior_size = problem, problem.behavior_size
+        self._value_shape = value_shape(problem.direction)
+        self._num_values = sum(self._value_shape) or 1
+        self._width = self._num_values + (self.behavior_size or 0)
+        # By a digest of each point and its seed: its values, and then its behaviour.
+        self._calls: collections.OrderedDict[bytes, np.ndarray] = collections.OrderedDict()
+
+    def __call__(self, key: Array, members: Members, stats: Stats) -> Evaluation:
+        (rows,) = self._score(key, members)
+        behavior = rows[:, self._num_values :] if self.behavior_size else None
+        return Evaluation(rows[:, : self._num_values].reshape(-1, *self._value_shape), behavior)
+
+    def repeat(self, keys: Array, members: Members, stats: Stats) -> np.ndarray:
+        """An executor gets the calls of all keys at once."""
+        values = self._score(keys, members)[..., : self._num_values]
+        return values.reshape(len(keys), len(members), *self._value_shape)
+
+    def params(self, members: Members) -> Params:
+        return self._problem._layout.unflatten(self._points(members))
+
+    def save(self) -> dict[str, np.ndarray]:
+        digests = np.frombuffer(b"".join(self._calls), np.uint8).reshape(-1, _DIGEST_BYTES)
+        outputs = np.array(list(self._calls.values()), float).reshape(-1, self._width)
+        return {"points": digests, "outputs": outputs}
+
+    def restore(self, saved: dict[str, np.ndarray]) -> None:
+        digests = (x.tobytes() for x in saved["points"])
+        self._calls = collections.OrderedDict(zip(digests, saved["outputs"], strict=True))
+
+    def _points(self, members: Members) -> np.ndarray:
+        points, box = members.genomes().astype(self._problem._layout.dtype), self._problem._box
+        return points if box is None else points.clip(*box)  # A box of no width may need float64.
+
+    def _score(self, keys: Array, members: Members) -> np.ndarray:
+        """Return the outputs `[keys, n, width]`, calling the function for those that are new."""
+        points, seeds = self._points(members), [0] * keys.size
+        if self._problem.stochastic:  # NumPy, scikit-learn and Gymnasium all take one below 2^31.
+            seeds = (np.ravel(np.asarray(jax.random.key_data(keys))[..., -1]) >> 1).tolist()
+        leaves, treedef = jax.tree.flatten(self._problem._layout.unflatten(points))
+        digests, jobs = [], {}
+        for seed in seeds:
+            for i, point in enumerate(points):
+                salt = seed.to_bytes(4)
+                digest = hashlib.blake2b(
+                    point.tobytes(), digest_size=_DIGEST_BYTES, salt=salt
+                ).digest()
+                digests.append(digest)
+                if digest in self._calls:
+                    self._calls.move_to_end(digest)
                 else:
-                    futures.append(self.executor.submit(self.fn, *args))
-                    calls.append(futures[-1].result)
-            for call, (params, seed) in zip(calls, jobs, strict=True):  # noqa: B007
-                outputs.append(self._read(call(), params))
-        except _BadOutput:
-            raise
-        except Exception as error:
-            raise self._failure(error, params, seed) from error
-        finally:
-            for future in futures[len(outputs) :]:
-                future.cancel()
-        values, behaviors = zip(*outputs, strict=True)
-        return Evaluation(np.array(values), np.array(behaviors) if self.behavior_size else None)  # type: ignore[arg-type]
+                    jobs[digest] = jax.tree.unflatten(treedef, [x[i] for x in leaves]), seed
+        self._run(jobs)
+        outputs = np.array([self._calls[digest] for digest in digests])
+        room = _MEMORY_BYTES // (_BYTES_PER_CALL + 8 * self._width)
+        while len(self._calls) > max(room, 2 * len(digests)):
+            self._calls.popitem(last=False)
+        return outputs.reshape(len(seeds), len(points), self._width)
 
-    def _read(self, output: Any, params: Params) -> tuple[np.ndarray, np.ndarray | None]:
+    def _run(self, jobs: dict[bytes, Job]) -> None:
+        """Make the calls. The first failure ends them, and those that have finished are kept."""
+        problem, futures = self._problem, {}
+
+        def arguments(params: Params, seed: int) -> Sequence[Any]:
+            # The function may write to its copy; an error reports the member as it was.
+            return [jax.tree.map(lambda x: x.copy(), params), *[seed] * bool(problem.stochastic)]
+
+        try:
+            for digest, job in jobs.items() if problem.executor is not None else ():
+                futures[digest] = problem.executor.submit(problem.fn, *arguments(*job))
+            for digest, job in jobs.items():
+                output = futures[digest].result() if futures else problem.fn(*arguments(*job))
+                self._calls[digest] = self._read(output, job[0])
+        except BaseException as error:
+            # After an error, calls that are under way are waited for. After Ctrl-C they are not.
+            waits = isinstance(error, Exception)
+            begun = [x for x, future in futures.items() if future.done() or not future.cancel()]
+            for digest in (x for x in begun if waits or futures[x].done()):
+                with contextlib.suppress(Exception):
+                    self._calls[digest] = self._read(futures[digest].result(), jobs[digest][0])
+            if isinstance(error, _BadOutput) or not waits:
+                raise
+            raise self._failure(error, *job) from error
+
+    def _read(self, output: Any, params: Params) -> np.ndarray:
         if isinstance(output, float | np.floating) and not np.isfinite(output):
             # One NaN fails a member, however many numbers a success has.
-            return np.full(self._value_shape, output, float), np.full(
-                self.behavior_size or 0, np.nan
-            )
+            return np.where(np.arange(self._width) < self._num_values, float(output), np.nan)
         if not self.behavior_size:
-            return _numbers("value", output, self._value_shape, params), None
+            return np.ravel(_numbers("value", output, self._value_shape, params))
         if not isinstance(output, tuple | list) or len(output) < 2:
             raise _BadOutput(
                 f"With behavior_size, fn must return (value, behavior); got {short(output)}.",
                 params=params,
             )
         value = _numbers("value", output[0], self._value_shape, params)
-        return value, _numbers("behavior", np.ravel(output[1]), (self.behavior_size,), params)
+        return np.append(
+            value, _numbers("behavior", np.ravel(output[1]), (self.behavior_size,), params)
+        )
 
     def _failure(self, error: Exception, params: Params, seed: int) -> EvolutionError:
         with np.printoptions(threshold=20):
-            member = f"{params!r}" + (f" with seed {seed}" if self.stochastic else "")
+            member = f"{params!r}" + (f" with seed {seed}" if self._problem.stochastic else "")
         hint = "To rank such members last and go on, catch the error in fn and return NaN."
         is_pickling = isinstance(error, pickle.PicklingError) or "pickle" in str(error)
         if is_pickling or isinstance(error, concurrent.futures.BrokenExecutor):
@@ -141,34 +215,6 @@ class HostProblem(Problem):
             f"is in this error's .params. {hint}",
             params=params,
         )
-
-    @functools.cached_property
-    def _value_shape(self) -> tuple[int, ...]:
-        count = len(signs(self.direction))
-        return (count,) if count > 1 else ()
-
-    def _traceable(self) -> Problem:
-        return _Outline(self)
-
-
-class _Outline(Problem):
-    """A host problem's shapes without its function, so that all of one shape share programs."""
-
-    def __init__(self, problem: HostProblem) -> None:
-        self.x0, self.direction, self.stochastic = problem.x0, problem.direction, problem.stochastic
-        self.shapes = problem._value_shape, problem.behavior_size
-
-    def init(self, key: Array) -> Params:
-        return self.x0
-
-    def score(self, key: Array, params: Params, stats: Stats) -> Evaluation:
-        value_shape, size = self.shapes
-        return Evaluation(jnp.zeros(value_shape), jnp.zeros(size) if size else None)
-
-
-def seed_of(key_data: np.ndarray) -> int:
-    """Return a seed below 2^31, which NumPy, scikit-learn and Gymnasium all take."""
-    return int(key_data[-1]) >> 1
 
 
 def _host_dtype(leaf: Any) -> Any:

@@ -7,7 +7,8 @@ import flax.linen as nn
 from jax import Array
 
 from evojax_lab.core.genome import Params
-from evojax_lab.core.problem import Problem, Stats
+from evojax_lab.core.problem import Problem
+from evojax_lab.core.scorer import Stats
 from evojax_lab.policy.policy import Policy, policy_of
 
 

@@ -12,7 +12,7 @@ from jax import Array
 
 from evojax_lab.core import checks
 from evojax_lab.core.genome import Params
-from evojax_lab.core.problem import Evaluation, Stats
+from evojax_lab.core.scorer import Evaluation, Stats
 from evojax_lab.policy import columns
 from evojax_lab.policy.policy import Policy
 from evojax_lab.policy.sequences import EachStep, LastStep, SourceToTarget, generates

@@ -103,7 +103,8 @@ def test_a_host_problem_repeats_no_call_and_its_crash_is_saved(tmp_path):
         run(tmp_path, 15, problem=problem)
     calls, limit = [], np.inf
     resumed = run(tmp_path, 15, problem=problem)
-    assert len(calls) == 21 * 4 + 1
+    # The incumbent is scored once more, and then only what is missing.
+    assert len(calls) == 1 + 20 * 15 + 1 - (21 * 12 - 1)
     assert_same(whole(resumed), whole(run(None, 15, problem=problem)))
 
 
@@ -152,7 +153,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage, tmp_path):
 
 @pytest.mark.parametrize(
     ("harm", "message"),
-    [(DAMAGE["cut"], "Every checkpoint"), (lambda x: edit_manifest(x, version=2), "Upgrade")],
+    [(DAMAGE["cut"], "Every checkpoint"), (lambda x: edit_manifest(x, version=3), "Upgrade")],
 )
 def test_what_cannot_be_read_is_left_alone(harm, message, tmp_path):
     run(tmp_path)

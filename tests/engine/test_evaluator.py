@@ -5,8 +5,6 @@ import pytest
 
 import evojax_lab as el
 from evojax_lab.accel import placement
-from evojax_lab.engine import evaluator
-from evojax_lab.engine.task import Task
 from tests.helpers import DIM, KEY, Landscape, gaussian, sphere
 
 
@@ -55,7 +53,7 @@ def test_chunks_change_nothing(monkeypatch):
 
     score, population = el.Evaluator(Spy()), gaussian(45, DIM)
     monkeypatch.setattr(
-        placement, "_chunk_bytes", lambda mesh: 5 * score._task.facts.bytes_per_member
+        placement, "_chunk_bytes", lambda mesh: 5 * score._scoring.task.facts.bytes_per_member
     )
     scores = score(KEY, population)
     assert sizes[-1] == 5
@@ -64,9 +62,10 @@ def test_chunks_change_nothing(monkeypatch):
 
 def test_working_memory_does_not_grow_with_the_population():
     x = gaussian(5000, 2)
-    task = Task.of(el.SupervisedProblem(el.MLP((64,)), x, x[:, 0], loss="mse"))
+    score = el.Evaluator(el.SupervisedProblem(el.MLP((64,)), x, x[:, 0], loss="mse"))
+    task = score._scoring.task
     population = jax.ShapeDtypeStruct((20_000, task.layout.dim), np.float32)
-    program = jax.jit(evaluator._score).lower(task, KEY, population, None, None).compile()
+    program = jax.jit(score).lower(KEY, population).compile()
     # All hidden activations at once would take 25 GB.
     assert program.memory_analysis().temp_size_in_bytes < 4 * placement._chunk_bytes(task.mesh)
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import evojax_lab as el
-from evojax_lab.engine import budget
-from evojax_lab.engine.task import Task
+from evojax_lab.engine import stopping
+from evojax_lab.engine.scoring import Scoring
 from tests.helpers import DIM, Landscape, assert_same, sphere
 
 GA, ES = el.GA(pop_size=21), el.OpenES(pop_size=21)
@@ -98,7 +98,7 @@ def test_the_winner_is_not_the_luckiest():
 
 
 def test_the_reported_value_is_unbiased():
-    errors, problem = [], Gamble()  # Each new problem would be traced.
+    errors, problem = [], Gamble()
     for seed in range(300):
         result = el.evolve(ES, problem, generations=3, seed=seed, validate_every=1)
         scale = abs(float(result.solution.params[0]))
@@ -120,7 +120,7 @@ def test_a_winner_that_sometimes_fails_says_so_and_meets_no_target():
 
 def test_block_length_changes_nothing(monkeypatch):
     long = el.evolve(ES, Gamble(), generations=47)
-    monkeypatch.setattr(budget, "MAX_BLOCK", 3)
+    monkeypatch.setattr(stopping, "MAX_BLOCK", 3)
     short = el.evolve(ES, Gamble(), generations=47)
     assert long.value == short.value
     assert_same(*((r.history, r.state, r.solution.params) for r in (long, short)))
@@ -137,7 +137,7 @@ def test_a_population_split_over_devices_agrees_with_one_device():
 class Counting(el.Problem):
     """Its stats count the members that they have seen, and every score falls with that count."""
 
-    direction, stochastic = "maximize", True
+    direction, stochastic, stats_move_objective = "maximize", True, False
 
     def init(self, key):
         return [0, 0]
@@ -252,7 +252,7 @@ def test_only_work_that_is_worth_it_is_shared_between_cores():
 
     def cores(fn, pop_size, devices=None):
         problem = el.FunctionProblem(fn, np.zeros(100), direction="minimize")
-        return Task.of(problem, devices, pop_size).mesh.size
+        return Scoring(problem, devices, pop_size).task.mesh.size
 
     assert cores(sphere, 100) == 1
     assert el.evolve(ES, Landscape(), generations=1).state.mean.devices() == set(jax.devices())

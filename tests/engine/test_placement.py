@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import evojax_lab as el
-from evojax_lab.accel import placement, programs
+from evojax_lab.accel import placement
 from evojax_lab.core import devices
-from evojax_lab.engine import block
+from evojax_lab.engine import stepper
 from tests.helpers import Landscape, gaussian, new_run, sphere
 from tests.lasting import assert_lowers
 
@@ -21,8 +21,11 @@ COLLECTIVE = r"= (\(.*?\)|\S+) (?:all-\w+|collective-\w+|reduce-scatter)(?:-star
 def generation(strategy, count):
     """Return a generation's next mean, and its compiled program."""
     run = new_run(strategy, LARGE, devices=jax.devices("cpu")[:count])
-    args = run._setup, run._carry
-    program = programs.compiled(block._generation, run.task.mesh).lower(*args).compile()
+    args, whole = (run.blocks.setup, run.carry), run.carry.generation.sharding
+    step = jax.jit(
+        lambda x, carry: stepper.generation(x, carry, x.task.scorer()), out_shardings=whole
+    )
+    program = step.lower(*args).compile()
     return strategy.recommend(program(*args)[0].state), program
 
 
@@ -111,21 +114,14 @@ def lapack_batches(monkeypatch):
     """Collect how many matrices each LAPACK call takes, in the programs that the engine runs."""
     if jax.default_backend() != "cpu":
         pytest.skip("Accelerators factorise in batches.")
-    sizes, compiled = [], programs.compiled
+    sizes, compile = [], jax.stages.Lowered.compile
 
-    class Watched:
-        def __init__(self, *args, **options):
-            self.program = compiled(*args, **options)
-            self.trace = self.program.trace
+    def watched(lowered):
+        calls = re.findall(r"@lapack_.* : \(tensor<([\dx]*)f", lowered.as_text())
+        sizes.extend(np.prod([int(x) for x in call.split("x")[:-3]]) for call in calls)
+        return compile(lowered)
 
-        def __call__(self, *args):
-            calls = re.findall(
-                r"@lapack_.* : \(tensor<([\dx]*)f", self.program.lower(*args).as_text()
-            )
-            sizes.extend(np.prod([int(x) for x in call.split("x")[:-3]]) for call in calls)
-            return self.program(*args)
-
-    monkeypatch.setattr(programs, "compiled", Watched)
+    monkeypatch.setattr(jax.stages.Lowered, "compile", watched)
     return sizes
 
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import evojax_lab as el
-from evojax_lab.engine import budget, restarts, stall
+from evojax_lab.engine import restarts, stopping
 from evojax_lab.engine.restarts import Stage
 from tests.helpers import Landscape, assert_same
 
@@ -51,7 +51,7 @@ def test_bipop_repeats_whatever_the_block_length_and_compiles_no_other_size(
 ):
     options = {"restarts": el.BIPOP(factor=8, max_pop_size=64), "generations": 1500}
     long = el.evolve(ES, RASTRIGIN, **options)
-    monkeypatch.setattr(budget, "MAX_BLOCK", 7)
+    monkeypatch.setattr(stopping, "MAX_BLOCK", 7)
     with compilations() as compiled:
         short = el.evolve(ES, RASTRIGIN, **options)
         other = el.evolve(ES, RASTRIGIN, seed=1, **options)
@@ -136,16 +136,16 @@ def test_stalls_are_found_at_any_scale(fitness, is_rounded, generations, scale):
 @pytest.mark.parametrize(("spread", "is_rounded"), [(0, False), (1e-6, True), (1e-5, False)])
 def test_one_parameter_at_its_rounding_error_is_noticed(spread, is_rounded):
     population = np.float32([[0, -300], [1, -300 * (1 + spread)]])
-    assert stall.is_at_rounding(population) == is_rounded
+    assert restarts.is_at_rounding(population) == is_rounded
 
 
 @jax.jit
 def watched(values, is_rounded):
     def step(watch, x):
-        watch = stall.observe(watch, x, x, np.False_, is_rounded, wait=1)
+        watch = watch.observe(x, x, np.False_, is_rounded, wait=1)
         return watch, watch.is_stalled
 
-    return jax.lax.scan(step, stall.begin(), values)[1]
+    return jax.lax.scan(step, restarts.StagnationState.begin(), values)[1]
 
 
 @pytest.mark.parametrize("kind", [el.SNES, el.PGPE, el.DifferentialEvolution])

@@ -147,7 +147,7 @@ def test_time_is_for_the_whole_sweep():
     entries = [Entry(GA.replace(pop_size=n), 0, {}) for n in (4, 5, 4)]
     options = el.evolve.__kwdefaults__ | {"max_seconds": 1e6}
     del options["seed"]
-    groups = _groups(entries, Landscape(), Options(**options))
+    groups = _groups(entries, Options(**options), is_stacked=True)
     # The first is not run here, so it leaves its half to the second.
     assert [own.max_seconds for *_, own in groups] == pytest.approx([5e5, 1e6], rel=1e-3)
 

@@ -113,7 +113,8 @@ def test_the_long_recipes_fit_their_strategies(name, monkeypatch):
     evaluator, strategy = el.Evaluator(recipe.problem), recipe.strategy
 
     def generation(key):
-        rows, state = strategy.ask(strategy.init(key, evaluator._task.space(key)))
+        task = evaluator._scoring.task
+        rows, state = strategy.ask(strategy.init(key, task.space(task.draw(key))))
         return evaluator(key, rows, asked=(strategy, state)).fitness
 
     assert jax.eval_shape(generation, jax.random.key(0)).shape == (strategy.pop_size,)

@@ -41,7 +41,7 @@ def test_values_keep_float64_and_another_function_compiles_nothing(compilations)
         result = el.evolve(ES, host(lambda x: 1000 + bowl(x)), target=1000 + 1e-9, generations=300)
     assert compiled == []
     assert result.stop_reason == "target" and 0 < result.value - 1000 <= 1e-9
-    assert result.solution.params.dtype == np.float32
+    assert result.solution.params.dtype == np.float64
 
 
 def test_the_function_runs_in_this_thread_and_may_use_jax_and_write_to_its_input():

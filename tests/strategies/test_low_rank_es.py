@@ -1,5 +1,3 @@
-from functools import partial
-
 import chex
 import flax.linen as nn
 import jax
@@ -10,8 +8,8 @@ import pytest
 from flax import nnx
 
 import evojax_lab as el
-from evojax_lab.accel import placement
-from evojax_lab.engine import block
+from evojax_lab.accel import placement, programs
+from evojax_lab.accel.scorers import ShardedScorer
 from tests.helpers import KEY, gaussian, sphere
 
 X, CLASSES, TOKENS = gaussian(6, 3, 20), np.arange(6) % 3, np.arange(18).reshape(6, 3)
@@ -65,7 +63,7 @@ PROBLEMS = {
 def test_scores_equal_those_of_the_members_built_in_full(name, rank):
     evaluator = el.Evaluator(PROBLEMS[name]())
     strategy = el.LowRankES(pop_size=5, rank=rank, sigma=0.2)
-    space = jax.eval_shape(lambda: evaluator._task.space(KEY))
+    space = jax.eval_shape(lambda: evaluator._scoring.task.space(evaluator._scoring.task.draw(KEY)))
     x0 = np.abs(gaussian(space.dim)) / 40 if name == "bounds" else gaussian(space.dim) / 3
     rows, state = strategy.ask(strategy.init(KEY, el.Space(x0, shapes=space.shapes)))
     genomes = jax.jit(jax.vmap(strategy.genome, (None, 0)))(state, rows)
@@ -99,7 +97,9 @@ def test_the_update_is_the_true_gradient(rank):
     )
     rows, state = strategy.ask(strategy.init(KEY, evaluator.space))
     told = strategy.tell(state, rows, evaluator(KEY, rows, asked=(strategy, state)))
-    loss = jax.grad(lambda x: problem.score(KEY, evaluator._task.layout.unflatten(x), {}).value)
+    loss = jax.grad(
+        lambda x: problem.score(KEY, evaluator._scoring.task.layout.unflatten(x), {}).value
+    )
     gradient = jax.jit(loss)(state.mean)
     assert np.linalg.norm(told.mean - state.mean + gradient) < 0.1 * np.linalg.norm(gradient)
 
@@ -113,9 +113,8 @@ def test_chunks_share_one_product_and_the_run_learns(monkeypatch):
     assert el.accuracy(problem, result, x, x[:, 0] > 0) > 0.95
 
     rows, state = strategy.ask(result.state)
-    traced = jax.make_jaxpr(evaluator._task.score)(
-        KEY, rows, {}, strategy.low_rank_center(state)
-    ).jaxpr
+    task = evaluator._scoring.task
+    traced = jax.make_jaxpr(task.scorer())(KEY, task.asked(strategy, state, rows), {}).jaxpr
     names = [(eqn.primitive.name, eqn.outvars[0].aval.shape) for eqn in traced.eqns]
     assert ("dot_general", (32, 13)) in names and "scan" in dict(names)
     with pytest.raises(ValueError, match=r"asked=\(strategy, state\)"):
@@ -130,10 +129,8 @@ def test_skipping_candidates_changes_neither_the_winner_nor_its_value(monkeypatc
         return result.value, result.failure_rate, result.solution.params
 
     skipping = run()
-    monkeypatch.setattr(
-        block, "_in_turn", lambda task, keys, field, _: task.repeat(keys, *field[:2])
-    )
-    monkeypatch.setattr(block, "advance", partial(block.advance))  # so that it is traced anew
+    monkeypatch.setattr(ShardedScorer, "validate", lambda self, *args: self.repeat(*args[:3]))
+    monkeypatch.setattr(programs, "_cache", type(programs._cache)())
     chex.assert_trees_all_close(skipping, run(), rtol=1e-5)
 
 

@@ -16,8 +16,9 @@ from evojax_lab.accel.replay import is_random
 from evojax_lab.accel.rollout import rollout
 from evojax_lab.core import checks
 from evojax_lab.core.genome import Params, copied
-from evojax_lab.core.problem import Evaluation, Problem, Stats
+from evojax_lab.core.problem import Problem
 from evojax_lab.core.random import as_key
+from evojax_lab.core.scorer import Evaluation, Stats
 from evojax_lab.policy import normalizer
 from evojax_lab.policy.policy import Policy
 from evojax_lab.policy.sequences import generates

@@ -14,7 +14,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from evojax_lab.engine.result import as_text
+from evojax_lab.io.result import as_text
 
 
 class Status(NamedTuple):

@@ -6,12 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from evojax_lab.core import devices
-from evojax_lab.core.problem import Stats
+from evojax_lab.core.scorer import Stats
 from evojax_lab.core.strategy import State, Strategy
-from evojax_lab.engine.proposal import Proposal
-from evojax_lab.engine.task import Task
-from evojax_lab.engine.winner import Contest
 from evojax_lab.io.elites import Elites
 from evojax_lab.io.history import write_csv
 from evojax_lab.io.solution import Solution
@@ -39,6 +35,11 @@ class Result:
         strategy, state, stats: the search and the problem's statistics, as they stand.
         seed, settings: the run's seed, and in a sweep its values from the grid.
         hardware: where it ran, such as `"2 x cpu"`.
+
+    >>> problem = el.FunctionProblem(el.functions.sphere, [1, 1], direction="minimize")
+    >>> result = el.evolve(el.GA(), problem, generations=3)
+    >>> result.history["best"].shape, result.solution.params.shape
+    ((3,), (2,))
     """
 
     solution: Solution
@@ -74,21 +75,6 @@ class Result:
         )
 
 
-def verdict(task: Task, contest: Contest, retest: Any, repeats: int) -> dict[str, Any]:
-    """Return the fields of a result that follow from a contest, and its last evaluation if any."""
-    incumbent = jax.tree.map(lambda x: x[0], contest.incumbent)
-    fitness, failures = retest or (incumbent.fitness, contest.failures)
-    fitness = np.asarray(fitness, float)
-    has_winner = np.isfinite(fitness) & np.isfinite(incumbent.fitness)
-    value = np.where(has_winner, task.flip(fitness), np.nan)
-    return {
-        "solution": task.solution(incumbent.genome, incumbent.stats),
-        "value": value if value.ndim else float(value),
-        "failure_rate": int(failures) / (repeats if task.stochastic else 1),
-        "hardware": devices.as_text(task.mesh.devices),
-    }
-
-
 def as_text(value: Any, digits: int = 4) -> str:
     """Return a value, or those of several objectives, for a person to read."""
     text = ", ".join(f"{x:.{digits}g}" for x in np.ravel(value))
@@ -98,4 +84,4 @@ def as_text(value: Any, digits: int = 4) -> str:
 def next_genomes(result: Result, limit: int) -> np.ndarray:
     """Return the first of the genomes `[pop, dim]` that the search would score next."""
     population, state = result.strategy.ask(result.state)
-    return np.asarray(Proposal(population[:limit], state).genomes(result.strategy))
+    return np.asarray(jax.vmap(result.strategy.genome, (None, 0))(state, population[:limit]))

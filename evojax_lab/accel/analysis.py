@@ -1,0 +1,197 @@
+"""What tracing a problem tells, without running it: its shapes, its cost and its fingerprint."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+from jax.extend import core
+
+from evojax_lab.accel import placement, rollout
+from evojax_lab.accel.fingerprint import COPIED_FROM, Fingerprint, fingerprint
+from evojax_lab.accel.replay import equations, reads
+from evojax_lab.core import devices
+from evojax_lab.core.code import is_library_code
+from evojax_lab.core.genome import Layout, as_params
+from evojax_lab.core.node import Node, static, with_fixed_dtype
+from evojax_lab.core.problem import CompiledScorer, Problem, overrides, scorer_of
+from evojax_lab.core.scorer import Members, Scorer, require_evaluation
+
+_MEMBERS = 1009  # A prime tells the member axis from the axes of shared data.
+_WORK_PER_GENE = 10  # Drawing its noise is about as much work as this many other numbers.
+_NOT_JAX = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+
+
+class Facts(NamedTuple):
+    layout: Layout
+    init_is_random: bool
+    stats_move: bool  # whether the objective changes as the run goes on
+    is_compiled: bool
+    behavior_size: int | None
+    bytes_per_member: int = 0
+    work_per_member: float = 0  # about how many numbers it computes; infinite with a loop
+    has_rollout: bool = False
+    has_callbacks: bool = False
+    time_varies: bool = False  # whether one generation may take far longer than the last
+
+    def is_light(self, pop_size: float, mesh: jax.sharding.Mesh) -> bool:
+        work = self.work_per_member + _WORK_PER_GENE * self.layout.dim
+        return placement.is_light(pop_size * work, mesh)
+
+
+@dataclasses.dataclass(frozen=True)
+class StaticProblem:
+    """A problem without its JAX arrays. Equal ones compile to equal programs."""
+
+    facts: Facts
+    fingerprint: Fingerprint
+    # A user's code for whole batches may do anything at a size that was not traced here. Then this
+    # is a new object, which equals no other, so that each program is traced in full.
+    unseen_code: object | None
+    fill: Callable[[Sequence[Array]], Problem] = dataclasses.field(compare=False)
+    traces: Sequence[core.ClosedJaxpr] = dataclasses.field(compare=False)
+
+
+class TracedProblem(Node):
+    """A problem as a pytree, so that its data is an argument of a program and no part of it."""
+
+    arrays: list[Array]
+    static: StaticProblem = static()
+
+    def get(self) -> Problem:
+        return self.static.fill(self.arrays)
+
+    def digest(self) -> Fingerprint:
+        """Return the fingerprint of what it computes, the numbers in its arrays included."""
+        return fingerprint(self.static.traces, self.arrays)
+
+
+def trace(problem: Problem, scorer: Scorer) -> TracedProblem:
+    """Trace a problem as it is now, with whatever globals and closures it reads."""
+    arrays, fill = _split(problem)
+    name, key = (
+        type(problem).__name__,
+        jax.ShapeDtypeStruct((), jax.random.key_dtype("threefry2x32")),
+    )
+
+    def begin(arrays: list[Array], key: Array) -> Any:
+        problem = fill(arrays)
+        params = as_params(problem.init(key), f"{name}.init(key)")
+        return params, jax.tree.map(with_fixed_dtype, problem.init_stats())
+
+    def score(arrays: list[Array], key: Array, batch: Any, stats: Any) -> Any:
+        problem = fill(arrays)
+        if type(scorer) is CompiledScorer:
+            evaluation = problem.score_batch(key, batch, stats)
+        else:
+            rows = jax.vmap(layout.flatten)(batch)
+            members = Members(rows=rows, center=None, _box=None, _layout=layout)
+            evaluation = scorer_of(problem)(key, members, stats)
+        value, behavior, observed = require_evaluation(evaluation, name)
+        observed = jax.tree.map(lambda x: x[:1], observed)
+        return value, behavior, observed, problem.update_stats(stats, observed)
+
+    try:
+        first, (params, stats) = jax.make_jaxpr(begin, return_shape=True)(arrays, key)
+        layout, traces, size, cost = Layout.of(params), [first], scorer.behavior_size, {}
+        if scorer.is_compiled:
+            second, scored = jax.make_jaxpr(score, return_shape=True)(
+                arrays, key, _batch_of(params), stats
+            )
+            size = None if scored[1] is None else math.prod(scored[1].shape[1:])
+            traces, cost = [first, second], _cost(second.jaxpr)
+    except _NOT_JAX as error:
+        error.add_note(
+            "A problem is traced by JAX. Use jax.numpy and jnp.where on its params, in place of "
+            "NumPy, float() and if. Keep sizes and masks in attributes as ints or NumPy arrays. "
+            "For a plain Python function, use HostProblem."
+        )
+        raise
+    is_updated = bool(jax.tree.leaves(stats)) and overrides(problem, "update_stats")
+    moves = is_updated and bool(problem.stats_move_objective)
+    facts = Facts(layout, reads(first.jaxpr, len(arrays)), moves, scorer.is_compiled, size, **cost)
+    batch_code = [getattr(problem.update_stats, "__func__", problem.update_stats)]
+    if scorer.is_compiled:
+        batch_code += [type(scorer), getattr(problem.score_batch, "__func__", problem.score_batch)]
+    # The stats' classes, which may be the user's, become part of a program's outputs.
+    is_seen = is_library_code([*batch_code, jax.tree.structure(stats)])
+    code = StaticProblem(facts, fingerprint(traces), None if is_seen else object(), fill, traces)
+    return TracedProblem(arrays=arrays, static=code)
+
+
+def bytes_per_member(score: Callable[[Any], Any], member: Any) -> int:
+    """Estimate the working memory that one more `member` takes in `score(members)`."""
+    return _cost(jax.make_jaxpr(score)(_batch_of(member)).jaxpr)["bytes_per_member"]
+
+
+def episode_layouts(score: Callable[[], Any], platform: str) -> list[str]:
+    """Say how the episodes of each rollout in `score()` are laid out, and why."""
+    eqns = equations(jax.make_jaxpr(score)().jaxpr)
+    return [rollout.describe(eqn, platform) for eqn in eqns if rollout.is_rollout(eqn)]
+
+
+def _split(problem: Problem) -> tuple[list[Array], Callable[[Sequence[Array]], Problem]]:
+    """Return the JAX arrays among its attributes, and what makes a copy with others for them."""
+    leaves, treedef = jax.tree.flatten(vars(problem))
+    others = tuple(None if isinstance(leaf, jax.Array) else leaf for leaf in leaves)
+    kind = type(problem)
+
+    def fill(arrays: Sequence[Array]) -> Problem:
+        remaining, copy = iter(arrays), object.__new__(kind)
+        own = [next(remaining) if leaf is None else leaf for leaf in others]
+        vars(copy).update(jax.tree.unflatten(treedef, own))
+        vars(copy)[COPIED_FROM] = origin
+        return copy
+
+    origin = kind, treedef, others
+    return [leaf for leaf in leaves if isinstance(leaf, jax.Array)], fill
+
+
+def _batch_of(member: Any) -> Any:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((_MEMBERS, *x.shape), x.dtype), member)
+
+
+def _cost(jaxpr: core.Jaxpr) -> dict[str, Any]:
+    eqns = list(equations(jaxpr))
+    names = {eqn.primitive.name for eqn in eqns}
+    has_rollout = any(map(rollout.is_rollout, eqns))
+    has_callbacks = any("callback" in name for name in names)
+    time_varies = has_rollout or has_callbacks or bool(names & {"while", "cond"})
+    is_long = has_rollout or has_callbacks or names & {"while", "scan", "conv_general_dilated"}
+    return {
+        "bytes_per_member": max(map(_bytes, eqns), default=0) // _MEMBERS,
+        "work_per_member": math.inf if is_long else sum(map(_work, eqns)),
+        "has_rollout": has_rollout,
+        "has_callbacks": has_callbacks,
+        "time_varies": time_varies,
+    }
+
+
+def _bytes(eqn: core.JaxprEqn) -> int:
+    def sizes(atoms: Sequence[Any]) -> list[int]:
+        return [devices.size_in_bytes(x.aval) for x in atoms if _has_members(x.aval)]
+
+    if rollout.is_rollout(eqn):  # Tiles hold a copy of the weights, and rounds of the episodes.
+        return 2 * sum(sizes(eqn.invars)) + 3 * sum(sizes(eqn.outvars))
+    # An operation holds its input and its output, and often one value more.
+    return 3 * max(sizes(eqn.outvars), default=0)
+
+
+def _work(eqn: core.JaxprEqn) -> float:
+    avals: list[Any] = [var.aval for var in eqn.outvars]
+    size = sum(math.prod(getattr(x, "shape", ())) / _MEMBERS ** _has_members(x) for x in avals)
+    if eqn.primitive.name == "dot_general":  # It does many terms in the time of one other number.
+        (axes, _), _ = eqn.params["dimension_numbers"]
+        return size * math.prod(eqn.invars[0].aval.shape[axis] for axis in axes) / 16  # type: ignore[attr-defined]
+    return size
+
+
+def _has_members(aval: Any) -> bool:
+    return any(size % _MEMBERS == 0 for size in getattr(aval, "shape", ()))

@@ -1,0 +1,144 @@
+"""The contract between the engine's loop and the scoring."""
+
+import abc
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from evojax_lab.core import bounds
+from evojax_lab.core.factors import Center
+from evojax_lab.core.genome import Layout, Params
+from evojax_lab.core.node import Node, static
+
+Stats = Any
+
+
+class Evaluation(NamedTuple):
+    """What scoring gives, for one member or with a leading axis of members.
+
+    Attributes:
+        value: in the problem's own sign; one number for each direction.
+        behavior: numbers for what the member did, for novelty search and archives.
+        observed: what `update_stats` should see.
+
+    >>> el.Evaluation(1.5, behavior=np.zeros(2)).value
+    1.5
+    """
+
+    value: Any
+    behavior: Any = None
+    observed: Any = None
+
+
+class Members(Node):
+    """What a `Scorer` is given to score. `len` counts them, and indexing takes some.
+
+    Attributes:
+        rows: `[n, width]`, as the strategy proposed them.
+        center: None, or what the rows are low-rank offsets from.
+
+    >>> class Sum(el.Scorer):
+    ...     def __call__(self, key, members, stats):
+    ...         return el.Evaluation(members.genomes().sum(axis=1))
+    """
+
+    rows: Any
+    center: Center | None
+    _box: tuple[Array, Array] | None
+    _layout: Layout = static()
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: Any) -> "Members":
+        return self.replace(rows=self.rows[index])
+
+    def genomes(self) -> Any:
+        """Return them as `[n, dim]`, inside the bounds; in NumPy for a scorer on the host."""
+        genomes = self.rows if self.center is None else jax.vmap(self.center.genome)(self.rows)
+        return genomes if self._box is None else bounds.mirror(genomes, *self._box)
+
+    def params(self) -> Params:
+        """Return the same numbers as the problem's pytree, each leaf with a leading axis."""
+        return self._layout.unflatten(self.genomes())
+
+
+class Scorer(abc.ABC):
+    """Members in, values out, for the search and for validation. `Problem.scorer` supplies one.
+
+    Attributes:
+        is_compiled: whether its methods are JAX functions. If so, they are compiled into the loop,
+            and get a slice of the population on each device. If not, they are called from Python.
+        behavior_size: the length of a behaviour, if it gives one and is not compiled.
+
+    >>> class NumPyBowl(el.Scorer):
+    ...     def __call__(self, key, members, stats):
+    ...         return el.Evaluation(np.sum(members.params() ** 2, axis=1))
+    >>> NumPyBowl().is_compiled
+    False
+    """
+
+    is_compiled: bool = False
+    behavior_size: int | None = None
+
+    @abc.abstractmethod
+    def __call__(self, key: Array, members: Members, stats: Stats) -> Evaluation:
+        """Score all the members on one key. Every leaf has a leading member axis."""
+
+    def repeat(self, keys: Array, members: Members, stats: Stats) -> Any:
+        """Return the values `[keys, n]` of members that each bring their own row of `stats`."""
+
+        def on_key(key: Array) -> Any:
+            if not jax.tree.leaves(stats):
+                return self(key, members, stats).value
+
+            def alone(row: Any) -> Any:
+                own = jax.tree.map(lambda x: x[row], stats)
+                return self(key, members[row[None]], own).value[0]
+
+            if self.is_compiled:
+                return jax.vmap(alone)(jnp.arange(len(members)))
+            return [alone(row) for row in np.arange(len(members))]
+
+        if not self.is_compiled:
+            return np.array([on_key(key) for key in keys])
+        return on_key(keys[0])[None] if len(keys) == 1 else jax.lax.map(on_key, keys)
+
+    def params(self, members: Members) -> Params:
+        """Return the stacked params as a scorer on the host scored them, for the winner to hold."""
+        return members.params()
+
+    def save(self) -> dict[str, np.ndarray]:
+        """Return what a checkpoint should keep, such as finished calls, as columns of a table."""
+        return {}
+
+    def restore(self, saved: dict[str, np.ndarray]) -> None:  # noqa: B027
+        """Go back to what `save` gave. Of several processes, each gets the rows of all."""
+
+
+def checked(evaluation: Evaluation, shape: tuple[int, ...], name: str, xp: Any = jnp) -> Evaluation:
+    """Return values of `shape`, `[n]` or `[n, m]`, and behaviours `[n, b]`, as floats."""
+
+    def floats(x: Any) -> Any:
+        if xp.iscomplexobj(x := xp.asarray(x)):
+            raise ValueError("The problem gave complex numbers. Return their abs or real part.")
+        return x.astype(xp.result_type(float) if xp is np or x.itemsize > 4 else xp.float32)
+
+    value, behavior, observed = require_evaluation(evaluation, name)
+    if xp.shape(value) != shape:
+        raise ValueError(
+            f"{name} must give values of shape {shape} for {shape[0]} member(s), got "
+            f"{xp.shape(value)}. Return one number for each member and direction: sum or "
+            "average the rest, or squeeze it."
+        )
+    behavior = None if behavior is None else floats(behavior).reshape(shape[0], -1)
+    return Evaluation(floats(value), behavior, observed)
+
+
+def require_evaluation(x: Any, name: str) -> Evaluation:
+    if not isinstance(x, Evaluation):
+        raise TypeError(f"{name} must score with Evaluation(value), got {type(x).__name__}.")
+    return x

@@ -1,0 +1,126 @@
+"""Which path a run takes, why, and what would make it faster."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from evojax_lab.accel import analysis, placement, plain, scorers
+from evojax_lab.core import checks
+from evojax_lab.core import devices as hardware
+from evojax_lab.core.code import is_library_code
+from evojax_lab.core.problem import Problem
+from evojax_lab.core.scorer import Members
+from evojax_lab.core.strategy import Strategy
+from evojax_lab.engine import options
+from evojax_lab.engine.scoring import Scoring
+
+
+def explain(
+    strategy: Strategy, problem: Problem, *, devices: int | Sequence[Any] | None = None
+) -> str:
+    """Return the path that `evolve` would take, the reasons for it, and its estimated memory.
+
+    It only traces: nothing is compiled or scored.
+
+    Args:
+        strategy, problem, devices: as in `evolve`.
+
+    >>> problem = el.FunctionProblem(el.functions.sphere, [1, 1], direction="minimize")
+    >>> print(el.explain(el.GA(), problem).splitlines()[0])
+    run        GA with 128 members of 2 parameters, on a FunctionProblem
+    """
+    checks.instance("strategy", strategy, Strategy, "GA(pop_size=128)")
+    scoring = options.scoring_for(strategy, problem, devices, is_stacked=False)
+    task, lines = scoring.task, {}
+
+    def trace(key: jax.Array) -> None:
+        state = strategy.init(key, task.space(task.draw(key)))
+        population, state = strategy.ask(state)
+        members = task.asked(strategy, state, population)
+        lines["run"] = (
+            f"{type(strategy).__name__} with {len(members):,} members of {task.layout.dim:,} "
+            f"parameters, on a {type(problem).__name__}"
+        )
+        lines.update(_scoring(scoring, key, members, hardware.size_in_bytes((state, population))))
+
+    jax.eval_shape(trace, jax.ShapeDtypeStruct((), jax.random.key_dtype("threefry2x32")))
+    if plain.is_on():
+        lines["programs"] = "compiled anew for each run"
+    elif is_library_code(jax.tree.structure((strategy, task))):
+        lines["programs"] = "a later run traces only the problem, and compiles if that has changed"
+    else:
+        lines["programs"] = (
+            "a later run traces everything again, as your own code or classes are in the loop, "
+            "and compiles if that has changed"
+        )
+    return as_table(lines | {"fast paths": fast_paths()})
+
+
+def fast_paths() -> str:
+    if plain.is_on():
+        return f"off, as {plain.VARIABLE} is set. Unset it for speed."
+    return f"on. To rule them out as the cause of a fault, set {plain.VARIABLE}=1."
+
+
+def idle_cores() -> str:
+    """Return advice for a CPU whose cores JAX does not share work among, if this is one."""
+    cores = hardware.num_cores()
+    if jax.default_backend() != "cpu" or jax.local_device_count() >= cores:
+        return ""
+    return f" Call use_all_cores() before JAX starts, to spread members over all {cores} cores."
+
+
+def as_table(lines: dict[str, str]) -> str:
+    return "\n".join(f"{name:10} {text}" for name, text in lines.items())
+
+
+def _scoring(scoring: Scoring, key: Any, members: Members, held: int) -> Iterator[tuple[str, str]]:
+    task, why = scoring.task, scoring.why_one_device
+    where = hardware.as_text(task.mesh.devices)
+    yield "devices", f"{where}, as {why}." if why else f"{where}.{idle_cores()}"
+    if not task.facts.is_compiled:
+        advice = "In JAX, whole generations would be compiled; for slow calls, use an executor."
+        yield "scoring", f"on the host, by {type(scoring.scorer).__name__}. {advice}"
+        working = 3 * len(members) * task.layout.dim * task.layout.dtype.itemsize
+    else:
+        stats, share = task.stats(), -(-len(members) // task.mesh.size)
+        size = task.scorer().bytes_per_member(key, members, stats)
+        chunks = -(-share // placement.chunk_size(task.mesh, size))
+        chunk = -(-share // chunks)
+        working = chunk * size
+        yield "scoring", f"compiled, with {share:,} members on each device"
+        yield "chunks", f"{chunks:,} of {chunk:,} members, each member taking {_bytes(size)}"
+        platform = task.mesh.devices[0].platform
+        if layouts := analysis.episode_layouts(
+            lambda: scorers.score_rows(members.rows[:chunk], (task.traced, key, members, stats)),
+            platform,
+        ):
+            yield "episodes", " ".join(layouts)
+        elif task.facts.time_varies and not plain.is_on():
+            yield "loops", "all members wait for the longest. With rollout, they would end singly."
+    yield "low rank", _low_rank(scoring, members)
+    data = hardware.size_in_bytes(task.traced.arrays)
+    parts = f"{_bytes(held)} of state and population, {_bytes(data)} of data"
+    total = 2 * held + data + working  # A block holds its input and its output.
+    yield "memory", f"about {_bytes(total)}: twice {parts}, and {_bytes(working)} for scoring"
+
+
+def _low_rank(scoring: Scoring, members: Members) -> str:
+    if members.center is None:
+        is_large = any(len(x) > 1 and np.prod(x) >= 2**14 for x in scoring.task.layout.shapes)
+        return "no." + " LowRankES would score matrices of this size far faster." * is_large
+    if why := scorers.why_built(scoring.scorer, members):
+        return f"each member is built in full, as {why}."
+    factoring = members.center.factoring
+    count = sum(len(factoring.sides(shape)) == 2 for shape in factoring.shapes)
+    return (
+        f"{count} of {len(factoring.shapes)} leaves come as factors of rank {factoring.rank}, so "
+        f"a member is {factoring.width:,} numbers."
+    )
+
+
+def _bytes(size: float) -> str:
+    power = min(int(np.log2(max(size, 1))) // 10, 4)
+    return f"{size / 1024**power:.4g} {['B', 'KiB', 'MiB', 'GiB', 'TiB'][power]}"

@@ -1,0 +1,210 @@
+"""When a run is saved, and whether a saved one may be resumed."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from evojax_lab.accel.distributed import Processes
+from evojax_lab.core.code import is_library_code
+from evojax_lab.core.errors import warn
+from evojax_lab.core.strategy import Strategy
+from evojax_lab.engine.options import Options
+from evojax_lab.engine.run import Run
+from evojax_lab.io import identity, migration
+from evojax_lab.io.result import as_text
+from evojax_lab.io.snapshot import Snapshot, to_arrays
+from evojax_lab.io.storage import local_path
+
+_LEAST_SECONDS = 10.0
+_RUN_PER_SAVE = 50  # So saving takes at most 2% of the time, however slow the disk is.
+_SCORER = "scorer."
+
+
+class Checkpoints:
+    def __init__(self, directory: Any, seconds: float | None, processes: Processes) -> None:
+        self._directory, self._seconds, self._processes = directory, seconds, processes
+        self._saved = processes.from_leader(directory.read)
+        if self._saved is not None:
+            self._saved = self._saved._replace(**migration.upgraded(*self._saved[1:3]))
+        self._defaults = self._saved.info["defaults"] if self._saved else migration.DEFAULTS
+        self._run: Run | None = None
+        self._noted: Snapshot | None = None
+        self._step, self._calls = 0, {}
+        self._saved_at, self._cost = time.monotonic(), 0.0
+
+    def with_its_defaults(self, strategy: Strategy) -> Strategy:
+        return migration.with_defaults(strategy, self._defaults)
+
+    def resume(self, run: Run) -> None:
+        """Put a new run where the newest checkpoint left off, if there is one."""
+        digest, (saved, self._saved) = run.task.traced.digest(), (self._saved, None)
+        self._info = {
+            "identity": describe(run),
+            "defaults": self._defaults,
+            "trace": [digest.code, digest.data],
+        }
+        if saved is not None:
+            self._restore(run, saved)
+            self._step, self._calls = saved.step, run.scoring.scorer.save()
+            self._processes.from_leader(lambda: self._set_aside(saved))
+        self._run = run
+
+    def note(self, run: Run) -> None:
+        """Remember the run as it is between two blocks."""
+        if not run.has_failed:  # Resumed from there, it would fail at once, even if mended.
+            self._noted = run.snapshot()
+
+    def save_if_due(self) -> None:
+        wait = max(_LEAST_SECONDS, _RUN_PER_SAVE * self._cost)
+        wait = wait if self._seconds is None else self._seconds
+        if self._processes.from_leader(lambda: time.monotonic() - self._saved_at >= wait):
+            self.save_together()
+
+    def save_together(self) -> None:
+        """As `save`, where all processes are in step: each then adds its finished calls."""
+        parts = self._processes.gather(self._finished_calls)
+        calls = jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
+        self._processes.from_leader(lambda: self._write(calls))
+        self._noted = self._noted if self._processes.count == 1 else None
+
+    def save(self) -> None:
+        """Write the latest note, unless that is done. It needs no other process."""
+        if self._processes.index == 0:
+            self._write(self._finished_calls())
+
+    def _finished_calls(self) -> dict[str, np.ndarray]:
+        # After nothing but failures, the user mends the function, and none of them holds.
+        run = self._run
+        return self._calls if run is None or run.has_failed else run.scoring.scorer.save()
+
+    def _write(self, calls: dict[str, np.ndarray]) -> None:
+        (snapshot, self._noted), began = (self._noted, None), time.monotonic()
+        if snapshot is None:
+            return
+        has_calls = any(map(len, calls.values())) and not all(
+            name in self._calls and x.tobytes() == self._calls[name].tobytes()
+            for name, x in calls.items()
+        )
+        if snapshot.step > self._step or has_calls:
+            arrays = to_arrays(snapshot.trees) | {_SCORER + name: x for name, x in calls.items()}
+            self._directory.write(snapshot.step, arrays, snapshot.info | self._info)
+            self._step, self._calls, self._saved_at = snapshot.step, calls, time.monotonic()
+            self._cost = self._saved_at - began
+        self._noted = snapshot  # More calls may finish before the next generation does.
+
+    def _restore(self, run: Run, saved: Any) -> None:
+        arrays, info, first = saved.arrays, saved.info, run.carry
+        old, new, facts = info.get("trace"), self._info["trace"], run.task.facts
+        is_released = old is None  # Version 1 has no trace, and checksums of its own.
+        own = describe(run, migration.checksum) if is_released else self._info["identity"]
+        self._refuse(identity.differences(info["identity"], own))
+        is_same = old == new and facts.is_compiled and not facts.has_callbacks
+        is_own_code = not is_library_code(jax.tree.structure(run.strategy))
+        if saved.step and not run.is_expensive and (is_own_code or not is_same):
+            self._compare_openings(run, arrays, with_metrics=not is_released and old != new)
+        if not is_released and old[0] == new[0] and old[1] != new[1]:
+            self._refuse("a number or an array that the problem reads has changed")
+        try:
+            run.restore(arrays, info, first, may_lack=is_released)
+        except LookupError as error:
+            self._refuse(error.args[0])
+        if is_same:
+            return
+        if moves := run.rescore():
+            warn(
+                f"The winner in {self._directory.path} had the value {as_text(moves[0], 9)}, and "
+                f"now gets {as_text(moves[1], 9)}. The run goes on with that; its history and its "
+                "elites keep their old values. If the objective is noisy, pass stochastic=True; if "
+                "it has changed, use another checkpoint_dir."
+            )
+        elif np.isfinite(run.blocks.fetch(run.carry.validation.incumbent.fitness)).all():
+            calls = {x.removeprefix(_SCORER): y for x, y in arrays.items() if x.startswith(_SCORER)}
+            if calls:
+                run.scoring.scorer.restore(calls)
+
+    def _compare_openings(self, run: Run, arrays: dict[str, Any], with_metrics: bool) -> None:
+        """Notice code that has changed, by running the first generation again."""
+        rows = run.advance(1)
+
+        def opening(*names: str) -> Iterator[np.ndarray]:
+            new = np.stack([rows[name][0] for name in names], axis=1)
+            old = [arrays[f"history[{name!r}]"][0] for name in names]
+            yield from (np.stack(old, axis=int(run.is_stacked)).reshape(new.shape), new)
+
+        groups = [("best", "mean")]
+        if with_metrics and run.strategy.traits().needs_behavior:  # Values do not show behaviours.
+            groups += [(x,) for x in rows if f"history[{x!r}]" in arrays and x not in groups[0]]
+        for names in groups:
+            for old, new in zip(*opening(*names), strict=True):
+                slack = 0.01 * np.ptp(np.nan_to_num(old))
+                if np.allclose(old, new, rtol=0.01, atol=slack, equal_nan=True):
+                    continue
+                change = f"the first generation's {' and '.join(names)} "
+                change += f"were {as_text(old)}, and are now {as_text(new)}"
+                if run.task.facts.work_per_member < math.inf:
+                    self._refuse(change)
+                return warn(
+                    f"Resuming from {self._directory.path}, though {change}. Other hardware can do "
+                    "that to a chaotic episode. If the problem has changed, use another "
+                    "checkpoint_dir."
+                )
+
+    def _refuse(self, difference: str) -> None:
+        if difference:
+            raise ValueError(
+                f"{self._directory.path} holds another run: {difference}. Undo that to resume it, "
+                "or use another checkpoint_dir. Nothing was overwritten."
+            )
+
+    def _set_aside(self, saved: Any) -> None:
+        for step, reason in saved.damaged.items():
+            warn(
+                f"The checkpoint of generation {step} is damaged ({reason}), so the run resumes "
+                f"from generation {saved.step}. It is now at {self._directory.set_aside(step)}."
+            )
+
+
+@contextlib.contextmanager
+def checkpointing(options: Options, processes: Processes) -> Iterator[Checkpoints | None]:
+    """Hold the directory. However the run ends, what it has reached is saved."""
+    if options.checkpoint_dir is None:
+        yield None
+        return
+    path = local_path(options.checkpoint_dir)
+    if jax.process_index() != processes.index:
+        raise ValueError(
+            "Under jax.distributed, Orbax writes on the first process alone, so a run that another "
+            "process has to itself cannot be saved. For separate runs, do not call "
+            "jax.distributed.initialize()."
+        )
+    from evojax_lab.io.checkpoint_files import Directory  # Orbax is slow to import.
+
+    directory = Directory(path)
+    with contextlib.ExitStack() as stack:
+        processes.from_leader(lambda: stack.enter_context(directory.locked()))
+        checkpoints = Checkpoints(directory, options.checkpoint_seconds, processes)
+        stack.callback(checkpoints.save)
+        yield checkpoints
+
+
+def describe(run: Run, summary: identity.Summary = identity.summary) -> identity.Identity:
+    """Return a line for each setting that a run's course depends on."""
+    entries, layout = run.entries, run.task.layout
+    settings: dict[str, Any] = {"strategy": entries[0].strategy, "seed": int(entries[0].seed)}
+    if run.is_stacked:
+        seeds = ", ".join(str(seed) for seed in dict.fromkeys(x.seed for x in entries))
+        strategies = list({id(x.strategy): x.strategy for x in entries}.values())
+        settings = {"seeds": seeds, "strategies": strategies}
+    settings |= {
+        "the number of parameters": layout.dim,
+        "the params' shapes": " ".join(map(str, layout.shapes)),
+        "jax_enable_x64": jax.config.read("jax_enable_x64"),
+        "init": run.given[0],
+        **{name: getattr(run.options, name) for name in ("restarts", "validate_every", "repeats")},
+    }
+    return identity.describe(settings, run.scoring.problem, summary)

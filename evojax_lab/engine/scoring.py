@@ -1,0 +1,195 @@
+"""A problem made ready for one call of the engine: traced, placed on devices, and with a scorer."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from evojax_lab.accel import analysis, placement, plain, programs
+from evojax_lab.accel.distributed import Processes
+from evojax_lab.accel.scorers import DividedScorer
+from evojax_lab.core import bounds
+from evojax_lab.core import devices as hardware
+from evojax_lab.core.errors import warn
+from evojax_lab.core.factors import Center
+from evojax_lab.core.genome import encoding_of
+from evojax_lab.core.problem import Problem, scorer_of, signs
+from evojax_lab.core.scorer import Members, Stats
+from evojax_lab.core.strategy import Scores
+from evojax_lab.engine.task import Task, one_for_each
+from evojax_lab.io.elites import Elites
+from evojax_lab.io.result import Result
+from evojax_lab.io.solution import Solution, on_device
+from evojax_lab.policy.policy import policy_of
+
+_HOST_COPIES = 3  # on the device, on the host, and in the calls
+
+
+class Scoring:
+    """It computes what the problem did when this was made, so each call makes its own.
+
+    Args:
+        pop_size: the members of a generation, if so few may be better off on one core.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        devices: int | Sequence[Any] | None = None,
+        pop_size: float = math.inf,
+    ) -> None:
+        self.problem, self.scorer = problem, scorer_of(problem)
+        factors = signs(_required(problem, "direction", "'minimize'"))
+        stochastic = bool(_required(problem, "stochastic", "False"))
+        mesh = placement.make_mesh(devices)
+        self.processes, traced = Processes(mesh), analysis.trace(problem, self.scorer)
+        facts = traced.static.facts
+        hardware.require_memory(
+            "Scoring one member",
+            facts.bytes_per_member // 3,
+            "Use fewer episodes, a batch_size, or a smaller network.",
+        )
+        self.why_one_device = ""
+        if not facts.is_compiled:
+            self.why_one_device = "the scoring is on the host"
+        elif devices is None and plain.is_on() and not mesh.is_multi_process:
+            self.why_one_device = f"{plain.VARIABLE} is set"
+        elif devices is None and facts.is_light(pop_size, mesh):
+            self.why_one_device = "a generation is too little work to share"
+        mesh = placement.first_local(mesh) if self.why_one_device else mesh
+        box = None
+        if problem.bounds is not None:
+            box = bounds.flatten_bounds(problem.bounds, facts.layout)
+        traced, box = placement.replicate((traced, box), mesh)
+        self.task = Task(traced=traced, box=box, signs=factors, stochastic=stochastic, mesh=mesh)
+        self.on_host = DividedScorer(self.scorer, self.task.problem, self.processes)
+        self._programs = programs.Programs(mesh)
+
+    def call(self, fn: Any, *args: Any) -> Any:
+        """Return `fn(task, *args)`, compiled."""
+        if programs.is_traced((self.task, args)):
+            return self._programs(fn, self.task, *args)
+        with programs.outside_trace(()):
+            return self._programs(fn, self.task, *placement.replicate(args, self.task.mesh))
+
+    def score(
+        self, key: Array, rows: Any, center: Center | None, stats: Stats
+    ) -> tuple[Scores, Stats]:
+        """Score genomes, or offsets from `center`, and update the stats with what they observed."""
+        if self.scorer.is_compiled:
+            return self.call(_score, key, rows, center, stats)
+        members, stats = self.call(_for_host, rows, center, stats)
+        if programs.is_traced((key, members)):
+            raise TypeError(
+                f"A {type(self.problem).__name__} runs plain Python, so it cannot be scored under "
+                "jit, scan or vmap. Call the evaluator from an ordinary loop."
+            )
+        evaluation = self.on_host(key, members, stats)
+        return self.task.scores(evaluation), self.problem.update_stats(stats, evaluation.observed)
+
+    def repeat(self, keys: Array, genomes: Any, stats: Stats) -> np.ndarray:
+        """Return the values `[keys, n]` of genomes that share their stats."""
+        if self.scorer.is_compiled:
+            return np.asarray(self.call(_repeat, keys, genomes, stats))
+        members, stats = jax.device_get(self.call(_for_host, genomes, None, stats))
+        return self.on_host.repeat(keys, members, one_for_each(stats, len(members)))
+
+    def solution(self, genomes: Any, stats: Stats) -> Solution:
+        """Return a genome `[dim]` inside the bounds, or a stack of them, as it is scored."""
+        rows = np.asarray(genomes)
+        if self.scorer.is_compiled:
+            params = on_device(self.task.layout.unflatten(rows))
+        else:
+            members = self.task.members(np.atleast_2d(rows).copy()).replace(_box=None)
+            params = self.scorer.params(members)
+            params = params if rows.ndim == 2 else jax.tree.map(lambda x: x[0], params)
+        return Solution(params, on_device(stats), policy_of(self.task.problem))
+
+    def elites(self, genomes: Any, scores: Scores, stats: Stats) -> Elites:
+        genomes, box = jax.device_get((genomes, self.task.box))
+        # Mirroring compiles for each number of elites, and an archive's are inside already.
+        if box is not None and ((genomes < box[0]) | (genomes > box[1])).any():
+            genomes = self.task.inside(genomes)
+        stacked, (fitness, behavior) = self.solution(genomes, stats), jax.device_get(scores)
+        return Elites(stacked.params, self.task.flip(fitness), behavior, stacked, self.task.signs)
+
+    def given_members(self, given: Any, name: str) -> tuple[np.ndarray, Stats]:
+        """Return the genomes `[n, dim]` and the stats of whatever a user holds candidates in."""
+        task, given = self.task, given.solution if isinstance(given, Result) else given
+        genomes = functools.partial(task.genomes, name=name)
+        if isinstance(given, Elites):
+            if not len(given):
+                raise ValueError(f"{name} holds no elites. Select at least one.")
+            first_objective = given.value.reshape(len(given), -1)[:, 0]
+            fittest_first = np.argsort(-task.signs[0] * first_objective, kind="stable")
+            return genomes(given.params)[fittest_first], given._stacked.stats
+        given = [given] if isinstance(given, Solution) else given
+        if (
+            isinstance(given, list | tuple)
+            and given
+            and all(isinstance(x, Solution) for x in given)
+        ):
+            if encoding_of(task.layout.treedef):  # Tables for other inputs can be just as long.
+                for solution in given:
+                    solution._require_fit(policy_of(self.problem))
+            return np.concatenate([genomes(x.params) for x in given]), given[0].stats
+        return genomes(given), None
+
+    def given_solution(self, given: Any) -> tuple[np.ndarray, Stats]:
+        """Return the genome `[1, dim]` and the stats of a candidate that is to act as before."""
+        given, policy = (
+            given.solution if isinstance(given, Result) else given,
+            policy_of(self.problem),
+        )
+        if isinstance(given, Solution):
+            given._require_fit(policy)
+        genomes, stats = self.given_members(given, "solution")
+        if len(genomes) != 1:
+            raise ValueError(f"Expected one solution, got {len(genomes)}. Make a call for each.")
+        if stats is None and policy is not None and policy.normalize_obs:
+            warn(
+                "Bare params have no observation statistics, so they act on raw observations. Pass "
+                "the Solution, which has them.",
+                UserWarning,
+            )
+        return genomes, stats
+
+
+def _required(problem: Problem, name: str, example: str) -> Any:
+    if name not in dir(problem) and not hasattr(problem, name):
+        raise TypeError(f"{type(problem).__name__} must set {name}, such as {example}.")
+    return getattr(problem, name)
+
+
+def built(members: Members) -> Members:
+    """Return whole genomes inside the bounds, as a scorer on the host takes them."""
+    genomes = members.genomes().astype(members._layout.dtype)
+    hardware.require_memory(
+        f"Handing {len(genomes)} whole members to a scorer on the host",
+        _HOST_COPIES * hardware.size_in_bytes(genomes),
+        "Lower pop_size, or write the objective in JAX.",
+    )
+    return members.replace(rows=genomes, center=None, _box=None)
+
+
+def _for_host(
+    task: Task, rows: Array, center: Center | None, stats: Stats
+) -> tuple[Members, Stats]:
+    return built(task.members(rows, center)), task.stats(stats)
+
+
+def _score(
+    task: Task, key: Array, rows: Array, center: Center | None, stats: Stats
+) -> tuple[Scores, Stats]:
+    stats = task.stats(stats)
+    evaluation = task.scorer()(key, task.members(rows, center), stats)
+    return task.scores(evaluation), task.problem.update_stats(stats, evaluation.observed)
+
+
+def _repeat(task: Task, keys: Array, genomes: Array, stats: Stats) -> Array:
+    stats = one_for_each(task.stats(stats), len(genomes))
+    return task.scorer().repeat(keys, task.members(genomes), stats)

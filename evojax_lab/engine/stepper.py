@@ -1,0 +1,201 @@
+"""One generation, and one validation: the same steps under every loop of the engine.
+
+Each is two pure halves with the scoring between them. A compiled block traces all three together.
+For a scorer on the host, `call` compiles each half alone.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from evojax_lab.accel import placement, rows
+from evojax_lab.core.errors import warn
+from evojax_lab.core.node import Node
+from evojax_lab.core.random import Stream, as_key
+from evojax_lab.core.scorer import Evaluation, Members, Stats
+from evojax_lab.core.strategy import State, Strategy
+from evojax_lab.engine import restarts, validation
+from evojax_lab.engine.scoring import built
+from evojax_lab.engine.task import Task
+from evojax_lab.engine.validation import Candidates, Validation
+
+
+class Setup(Node):
+    """What stays the same through a run."""
+
+    strategy: Strategy
+    task: Task
+    keys: Any  # [streams, 2], the data of each stream's root key
+    target: Any  # as a fitness
+    validate_every: Any
+    repeats: int
+    has_restarts: bool
+
+    def key(self, stream: Any, generation: Any) -> Array:
+        return jax.random.fold_in(as_key(self.keys[stream]), generation)
+
+    def validation_keys(self, stream: Any, generation: Any) -> Array:
+        keys = jax.random.split(self.key(stream, generation), self.repeats)
+        return keys if self.task.stochastic else keys[:1]
+
+
+class Carry(NamedTuple):
+    """All that one generation hands to the next."""
+
+    generation: Array
+    state: State
+    stats: Stats
+    validation: Validation
+    failed_in_a_row: Array
+    stagnation: restarts.StagnationState | None
+
+
+class Proposal(NamedTuple):
+    population: Array  # as `ask` gave it
+    state: State
+    members: Members  # the same, as a scorer takes them
+
+
+Log = dict[str, Array]
+Call = Callable[..., Any]
+
+
+def _directly(fn: Callable[..., Any], *args: Any) -> Any:
+    return fn(*args)
+
+
+def generation(
+    setup: Setup, carry: Carry, scorer: Any, call: Call = _directly
+) -> tuple[Carry, Log]:
+    proposal, key = call(propose, setup, carry)
+    evaluation = scorer(key, proposal.members, carry.stats)
+    return call(absorb, setup, carry, proposal, evaluation)
+
+
+def propose(setup: Setup, carry: Carry) -> tuple[Proposal, Array]:
+    """Ask the strategy. Also return the key that its members are scored on."""
+    task = setup.task
+    with rows.spread_over(task.mesh):
+        population, state = setup.strategy.ask(carry.state)
+    population = placement.place_rows(population, task.mesh)
+    members = task.asked(setup.strategy, state, population)
+    proposal = Proposal(population, state, members if task.facts.is_compiled else built(members))
+    return proposal, setup.key(Stream.SEARCH, carry.generation)
+
+
+def absorb(
+    setup: Setup, carry: Carry, proposal: Proposal, evaluation: Evaluation
+) -> tuple[Carry, Log]:
+    """Tell the strategy, note the best members, and return the generation's row of the history."""
+    strategy, task, traits = setup.strategy, setup.task, setup.strategy.traits()
+    (population, state, members), scores = proposal, task.scores(evaluation)
+    if traits.needs_behavior and scores.behavior is not None:
+        is_finite = jnp.isfinite(scores.behavior).all(axis=1)
+        scores = scores._replace(fitness=jnp.where(is_finite, scores.fitness, -jnp.inf))
+
+    if task.value_shape:
+        candidates, best = carry.validation, scores.fitness.max(axis=0)
+        mean, successes = jax.vmap(validation.finite_mean, 1)(scores.fitness)
+        successes = successes[0]
+    else:
+        candidates, best = _enter(task, carry, members, scores.fitness)
+        mean, successes = validation.finite_mean(scores.fitness)
+
+    with rows.spread_over(task.mesh):
+        state = strategy.tell(state, population, scores)
+    _require_steady(strategy, carry.state, state)
+    stats = task.problem.update_stats(carry.stats, evaluation.observed)
+
+    metrics = strategy.metrics(state)
+    if taken := sorted(metrics.keys() & {"best", "mean", "failed", "evaluations"}):
+        name = type(strategy).__name__
+        warn(f"The history has its own {taken}, so {name}'s metrics are dropped. Rename them.")
+    entry = metrics | {
+        "best": task.flip(jnp.where(successes > 0, best, jnp.nan)),
+        "mean": task.flip(mean),
+        "failed": len(population) - successes,
+    }
+    failed_in_a_row = jnp.where(successes > 0, 0, carry.failed_in_a_row + 1)
+    stagnation = carry.stagnation
+    if stagnation is not None:
+        # A search for novelty is not meant to improve the fitness, so it never waits in vain.
+        wait = math.inf if traits.needs_behavior else task.layout.dim / len(population)
+        is_rounded = restarts.is_at_rounding(population.astype(task.layout.dtype))
+        stagnation = stagnation.observe(best, mean, strategy.converged(state), is_rounded, wait)
+    return Carry(carry.generation + 1, state, stats, candidates, failed_in_a_row, stagnation), entry
+
+
+def validate(setup: Setup, carry: Carry, stream: Any, scorer: Any, call: Call = _directly) -> Carry:
+    """Score the candidates on the same fresh keys, and make the best the incumbent."""
+    candidates, members, keys, is_wanted = call(_nominate, setup, carry, stream)
+    values = scorer.validate(keys, members, candidates.stats, is_wanted)
+    return carry._replace(validation=call(_judge, setup.task, carry.validation, candidates, values))
+
+
+def start(setup: Setup, members: Array | None, stats: Stats) -> Carry:
+    task = setup.task
+    x0 = task.draw(as_key(setup.keys[Stream.PARAMS])) if members is None else members[0]
+    space = task.space(x0, members)
+    state = setup.strategy.init(as_key(setup.keys[Stream.STRATEGY]), space)
+    stats, is_low_rank = task.stats(stats), setup.strategy.low_rank_center(state) is not None
+    first = validation.begin(task, space.x0, stats, is_low_rank)
+    stagnation = restarts.StagnationState.begin() if setup.has_restarts else None
+    return Carry(jnp.int32(0), state, stats, first, jnp.int32(0), stagnation)
+
+
+def restart(
+    setup: Setup, stage: Array, members: Array | None, sigma: Any, is_drawn: Array
+) -> dict[str, Any]:
+    """Return the fields of the carry that a later stage begins anew."""
+    task = setup.task
+    x0 = task.draw(as_key(setup.keys[Stream.PARAMS])) if members is None else members[0]
+    first = task.space(x0, members)
+    x0 = jnp.where(is_drawn, first.sample(setup.key(Stream.PARAMS, stage), sigma), first.x0)
+    x0 = x0.astype(first.x0.dtype)
+    state = setup.strategy.init(setup.key(Stream.STRATEGY, stage), task.space(x0, x0[None]))
+    stagnation = restarts.StagnationState.begin()
+    return {"state": state, "stagnation": stagnation, "failed_in_a_row": jnp.int32(0)}
+
+
+def _enter(task: Task, carry: Carry, members: Members, fitness: Array) -> tuple[Validation, Array]:
+    """Return the candidates with a generation's best members among them, and the best fitness."""
+    top = validation.top(fitness, min(validation.num_entrants(carry.validation), len(fitness)))
+    with rows.spread_over(task.mesh):
+        fittest = members.replace(rows=rows.take(members.rows, top))
+    genomes = fittest.genomes().astype(task.layout.dtype)
+    entrants = Candidates.of(genomes, carry.stats, fitness[top])
+    return validation.enter(carry.validation, entrants), fitness[top[0]]
+
+
+def _nominate(
+    setup: Setup, carry: Carry, stream: Array
+) -> tuple[Candidates, Members, Array, Array]:
+    task = setup.task
+    genome = task.inside(setup.strategy.recommend(carry.state).astype(task.layout.dtype))
+    candidates = validation.challengers(carry.validation, genome, carry.stats)
+    if task.facts.stats_move:  # An early candidate must not win for having had an easier task.
+        candidates = Candidates.of(candidates.genome, carry.stats, candidates.fitness)
+    members = task.members(candidates.genome).replace(_box=None)  # They are inside already.
+    # The last evaluation is of the winner alone, who comes first.
+    is_wanted = (stream != Stream.FINAL) | (jnp.arange(len(members)) == 0)
+    is_wanted &= jnp.isfinite(candidates.fitness)
+    return candidates, members, setup.validation_keys(stream, carry.generation), is_wanted
+
+
+def _judge(task: Task, before: Validation, candidates: Candidates, values: Array) -> Validation:
+    return validation.judge(before, candidates, task.flip(values))
+
+
+def _require_steady(strategy: Strategy, before: State, after: State) -> None:
+    leaves = jax.tree.leaves_with_path(before), jax.tree.leaves(after)
+    for (path, old), new in zip(*leaves, strict=False):
+        if (old.shape, old.dtype) != (new.shape, new.dtype):
+            raise TypeError(
+                f"{type(strategy).__name__}'s state{jax.tree_util.keystr(path)} changes from "
+                f"{old.dtype}{list(old.shape)} to {new.dtype}{list(new.shape)}. Give it its "
+                "lasting shape and type in init, such as 1.0 in place of 1."
+            )

@@ -1,0 +1,141 @@
+"""When a run must stop: its budgets, the length of its next block, and signals."""
+
+import contextlib
+import math
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import jax
+
+from evojax_lab.accel.distributed import Processes
+from evojax_lab.core.errors import warn
+from evojax_lab.engine.blocks import MAX_BLOCK
+from evojax_lab.engine.options import Options
+from evojax_lab.engine.run import Run
+
+# Each block maps its working memory afresh, which for a large population takes as long as a
+# generation. Longer blocks hide that; shorter ones keep the bar and Ctrl-C responsive.
+_BLOCK_SECONDS = 1.0
+# A block cannot be cut short, so it is brief where a generation may be far slower than the last.
+_UNSTEADY_SECONDS, _UNSTEADY_BLOCK = 0.1, 8
+_MAX_GENERATIONS = 2**31 - 1
+
+
+class Budget:
+    """Limits on generations, evaluations and time. The clock starts when it is made."""
+
+    def __init__(self, options: Options, processes: Processes) -> None:
+        self._began, self._processes = time.monotonic(), processes
+        self._generations = options.generations or math.inf
+        self._evaluations = options.max_evaluations or math.inf
+        self._seconds = options.max_seconds or math.inf
+        self._last_block = self._last_pop_size = 0
+        self.seconds_per_generation = math.nan
+
+    def last_generation(self, run: Run) -> float:
+        """Return the most generations that the counted limits allow, at the present size."""
+        left = self._evaluations - run.evaluations
+        return min(
+            self._generations, run.generation + left // run.pop_size if left < math.inf else left
+        )
+
+    def affords(self, run: Run, pop_size: int) -> bool:
+        """Whether there are evaluations left for a generation of that size."""
+        return run.evaluations + pop_size <= self._evaluations
+
+    def spent(self, run: Run) -> str | None:
+        """Return which limit has been reached, if any. The first generation always runs."""
+        if run.generation >= min(self._generations, _MAX_GENERATIONS):
+            return "generations"
+        if self.affords(run, run.pop_size):
+            is_late = any(self._processes.gather(lambda: self.elapsed() >= self._seconds))
+            return "time" if self._last_block and is_late else None
+        if run.generation == 0:
+            require_one_generation(self._evaluations, run.pop_size)
+        return "evaluations"
+
+    def warn_if_overspent(self, run: Run) -> None:
+        if run.generation > self._generations or run.evaluations > self._evaluations:
+            warn(
+                f"The checkpoint is past this budget, at {run.generation} generations and "
+                f"{run.evaluations} evaluations. The result is that of the longer run."
+            )
+
+    def next_stop(self, run: Run) -> int:
+        """Return the generation at which the next block ends."""
+        length, facts = 1.0, run.task.facts
+        is_known = self.seconds_per_generation > 0 and run.pop_size <= self._last_pop_size
+        if is_known and not facts.has_callbacks:
+            seconds, limit = _BLOCK_SECONDS, MAX_BLOCK
+            if facts.time_varies:
+                seconds, limit = _UNSTEADY_SECONDS, min(_UNSTEADY_BLOCK, limit)
+            seconds = min(seconds, self._seconds - self.elapsed())
+            length = min(seconds / self.seconds_per_generation, 16 * self._last_block, limit)
+        stop = run.generation + max(min(self._processes.gather(lambda: length)), 1)
+        return int(min(stop, self.last_generation(run), _MAX_GENERATIONS))
+
+    def record(self, generations: int, pop_size: int, seconds: float) -> None:
+        """Note the speed of a block. The first includes any compilation, and so errs slow."""
+        self.seconds_per_generation, self._last_block = seconds / generations, generations
+        self._last_pop_size = pop_size
+
+    def seconds_left(self, run: Run) -> float:
+        """Estimate the time to the nearest limit; infinite with none. Call after `record`."""
+        counted = (self.last_generation(run) - run.generation) * self.seconds_per_generation
+        return max(min(self._seconds - self.elapsed(), counted), 0)
+
+    def elapsed(self) -> float:
+        return time.monotonic() - self._began
+
+
+def require_one_generation(max_evaluations: float | None, pop_size: int | None) -> None:
+    if max_evaluations and pop_size and max_evaluations < pop_size:
+        raise ValueError(
+            f"max_evaluations={max_evaluations} is less than one generation of {pop_size} members. "
+            "Raise it, or lower pop_size."
+        )
+
+
+@contextlib.contextmanager
+def deferred_signals(options: Options) -> Iterator[set[int]]:
+    """Yield the set of the signals that have come. SIGTERM takes its course on leaving.
+
+    A bare KeyboardInterrupt could land inside JAX's garbage-collection hook, and be swallowed. So
+    only a second Ctrl-C raises one.
+    """
+    # JAX's own handler, for processes that share a run, would swallow SIGTERM.
+    with_sigterm = options.checkpoint_dir is not None or jax.distributed.is_initialized()
+    received: set[int] = set()
+    before: dict[int, Any] = {x: signal.getsignal(x) for x in (signal.SIGINT, signal.SIGTERM)}
+    if before[signal.SIGINT] is not signal.default_int_handler:
+        del before[signal.SIGINT]
+    if not with_sigterm or before[signal.SIGTERM] in (signal.SIG_IGN, None):
+        del before[signal.SIGTERM]
+    if threading.current_thread() is not threading.main_thread():
+        before.clear()
+    owner = os.getpid()
+
+    def on_signal(number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGTERM and os.getpid() != owner:  # A pool's worker, forked meanwhile.
+            signal.signal(number, before[number])
+            signal.raise_signal(number)
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.add(number)
+
+    for number in before:
+        signal.signal(number, on_signal)
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        if signal.SIGTERM in received:
+            if not callable(before.get(signal.SIGTERM)):
+                raise SystemExit(128 + signal.SIGTERM)
+            signal.raise_signal(signal.SIGTERM)

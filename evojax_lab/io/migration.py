@@ -1,0 +1,55 @@
+"""How a checkpoint of version 1 resumes: under the names, defaults and checksums that it had."""
+
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from evojax_lab.core.node import Default, Node
+
+T = TypeVar("T")
+
+DEFAULTS = 2  # In version 1, a default sigma or weight was the same as that number given.
+
+_RENAMED = {"carry.contest.": "carry.validation.", "carry.watch.": "carry.stagnation."}
+
+
+def upgraded(arrays: dict[str, np.ndarray], info: dict[str, Any]) -> dict[str, Any]:
+    """Return the `arrays` and `info` of a checkpoint of any version as today's has them."""
+    if "defaults" not in info:
+        for old, new in _RENAMED.items():
+            arrays = {new + x[len(old) :] if x.startswith(old) else x: y for x, y in arrays.items()}
+    return {"arrays": arrays, "info": {"defaults": 1} | info}
+
+
+def with_defaults(strategy: T, version: int) -> T:
+    """Return a strategy, with those inside it, under the defaults of that version."""
+
+    def convert(x: Any) -> Any:
+        if isinstance(x, Default):
+            return float(x)
+        if not isinstance(x, Node):
+            return x
+        fields = {name: getattr(x, name) for name in x.__dataclass_fields__}  # type: ignore[attr-defined]
+        changed = {}
+        for name, old in fields.items():
+            parts, treedef = jax.tree.flatten(old, is_leaf=lambda x: isinstance(x, Node))
+            new = list(map(convert, parts))
+            if any(a is not b for a, b in zip(new, parts, strict=True)):
+                changed[name] = treedef.unflatten(new)
+        return x.replace(**changed) if changed else x
+
+    return strategy if version >= DEFAULTS else convert(strategy)
+
+
+def checksum(x: np.ndarray) -> str:
+    """Describe an array as version 1 did: rounded, and by a sample of a large one."""
+    if not np.can_cast(x.dtype, float):
+        return f"{x.dtype.name} of shape {x.shape}"
+    if x.size <= 5:
+        text = ", ".join(f"{float(number):.6g}" for number in x.flat)
+        return f"[{text}]" if x.ndim else text
+    sample = x.flat[:: x.size // 2**16 + 1].astype(float)
+    weights = np.cos(np.arange(len(sample), dtype=float) ** 2)
+    total = weights @ np.where(np.isfinite(sample), sample, 0)
+    return f"of shape {x.shape} and checksum {total:.4g}"
