@@ -9,7 +9,8 @@ import jax
 from jax import Array
 from jax.extend import core
 
-from evojax_lab.accel import placement, rollout
+from evojax_lab.accel import placement
+from evojax_lab.accel.episodes import rollout
 from evojax_lab.accel.fingerprint import COPIED_FROM, Fingerprint, fingerprint
 from evojax_lab.accel.replay import equations, reads
 from evojax_lab.core import devices

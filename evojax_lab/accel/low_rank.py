@@ -16,8 +16,8 @@ from jax import Array, lax
 from jax.extend import core
 
 from evojax_lab.accel import plain
+from evojax_lab.accel.episodes.rollout import roll_again
 from evojax_lab.accel.replay import bind, replay, rescan, scan_inputs
-from evojax_lab.accel.rollout import roll_again
 from evojax_lab.core.factors import Factors, outer_sum
 from evojax_lab.core.genome import Layout, Params
 

@@ -10,10 +10,10 @@ import pytest
 from jax import lax
 
 import evojax_lab as el
-from evojax_lab.accel import lanes
+from evojax_lab.accel.episodes import lanes
+from evojax_lab.accel.episodes.rollout import describe, is_rollout
 from evojax_lab.accel.low_rank import call_factored
 from evojax_lab.accel.replay import equations
-from evojax_lab.accel.rollout import describe, is_rollout
 from evojax_lab.core.factors import Factoring
 from evojax_lab.core.genome import Layout
 from tests.accel.programs import SHAPES, deal, make_episode, make_step, whole_numbers

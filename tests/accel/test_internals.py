@@ -10,7 +10,8 @@ from jax import lax
 from jax._src.lax import linalg
 from jax.extend import core
 
-from evojax_lab.accel import lanes, lapack, low_rank, replay
+from evojax_lab.accel import lapack, low_rank, replay
+from evojax_lab.accel.episodes import lanes
 from tests.accel.programs import doubled, shifted
 
 X = np.ones((3, 3), np.float32)

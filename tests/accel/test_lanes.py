@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from evojax_lab.accel import lanes
-from evojax_lab.accel.trig import sine
+from evojax_lab.accel.episodes import lanes
+from evojax_lab.accel.episodes.trig import sine
 from tests.helpers import gaussian
 
 pytestmark = pytest.mark.default_flags

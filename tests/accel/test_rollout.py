@@ -11,8 +11,8 @@ from jax.sharding import Mesh, PartitionSpec
 
 import evojax_lab as el
 from evojax_lab.accel import plain
+from evojax_lab.accel.episodes.rollout import describe, is_rollout
 from evojax_lab.accel.replay import equations
-from evojax_lab.accel.rollout import describe, is_rollout
 from tests.helpers import KEY, gaussian
 
 pytestmark = pytest.mark.default_flags

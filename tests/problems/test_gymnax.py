@@ -7,7 +7,7 @@ import pytest
 from gymnax.wrappers.purerl import StickyActionWrapper
 
 import evojax_lab as el
-from evojax_lab.accel import lanes
+from evojax_lab.accel.episodes import lanes
 from evojax_lab.policy.spaces import Head
 from tests.helpers import KEY, Memory, gaussian
 from tests.problems import oracle

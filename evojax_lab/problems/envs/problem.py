@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from evojax_lab.accel.episodes.rollout import rollout
 from evojax_lab.accel.replay import is_random
-from evojax_lab.accel.rollout import rollout
 from evojax_lab.core import checks
 from evojax_lab.core.genome import Params, copied
 from evojax_lab.core.problem import Problem

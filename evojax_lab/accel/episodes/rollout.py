@@ -17,9 +17,10 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
-from evojax_lab.accel import plain, tiles
+from evojax_lab.accel import plain
+from evojax_lab.accel.episodes import tiles
+from evojax_lab.accel.episodes.tiles import Episodes
 from evojax_lab.accel.replay import without_fixed_work
-from evojax_lab.accel.tiles import Episodes
 
 Carry = TypeVar("Carry")
 

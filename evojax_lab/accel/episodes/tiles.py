@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 
-from evojax_lab.accel import lanes
+from evojax_lab.accel.episodes import lanes
 from evojax_lab.accel.lapack import one_matrix_at_a_time
 from evojax_lab.core import devices
 

@@ -18,8 +18,8 @@ from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 
+from evojax_lab.accel.episodes.trig import sine
 from evojax_lab.accel.replay import CALLS, bind, equations, replay, rescan, scan_inputs
-from evojax_lab.accel.trig import sine
 
 # Longer sums cost more to compile unrolled than they save.
 _MAX_UNROLL = 64
