@@ -1,6 +1,7 @@
 """What each process of `test_hosts.py` runs. It prints its findings as JSON."""
 
 import json
+import os
 import signal
 import sys
 
@@ -26,8 +27,20 @@ def findings(me, folder):
 
     def on_host(x):
         calls.append(x)
-        return np.sum(x**2) if len(calls) < 40 or not me else 1 / 0
+        return np.sum(x**2) if len(calls) < limit or not me else 1 / 0
 
+    def terminate(result):
+        if me:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def exit_code(**options):
+        try:
+            el.evolve(GA, Landscape(), generations=99, callback=terminate, **options)
+        except SystemExit as error:
+            return error.code
+
+    # First, while JAX's own handler of SIGTERM is still in place.
+    unsaved_exit, limit = exit_code(), 35
     calls, stopped = [], saved(generations=99, callback=lambda _: me == 1, show_progress=True)
     resumed, host = saved(generations=25), el.HostProblem(on_host, [1, 2], direction="minimize")
     yield "stopped", stopped.generations
@@ -47,13 +60,15 @@ def findings(me, folder):
         el.plot.landscape(plane, result, f"{folder}/plane.png", resolution=4)
     yield "host", el.evolve(GA, host, generations=2).value
     yield "calls", len(calls)
-    yield "crash", error_of(lambda: el.evolve(GA, host, generations=9))
-    try:
-        saved(
-            generations=99, callback=lambda _: signal.raise_signal(signal.SIGTERM) if me else None
-        )
-    except SystemExit as error:
-        yield "exit", error.code
+    options = {"generations": 9, "checkpoint_dir": f"{folder}/host"}
+    calls.clear()
+    yield "crash", error_of(lambda: el.evolve(GA, host, **options))
+    finished, limit = {tuple(x) for x in calls[: limit - 1 if me else None]}, np.inf
+    calls.clear()
+    el.evolve(GA, host, **options)
+    yield "repeated", len(finished & {tuple(x) for x in calls}) <= 1  # The incumbent.
+    yield "exit", exit_code(checkpoint_dir=folder)
+    yield "unsaved exit", unsaved_exit
 
 
 if __name__ == "__main__":

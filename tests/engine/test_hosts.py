@@ -38,11 +38,12 @@ def launch(folder, root):
 def test_two_processes_share_a_run_and_its_checkpoints(tmp_path, pytestconfig, quick_children):
     (first, second), printed = launch(tmp_path, pytestconfig.rootpath)
     assert ["evals/s" in text for text in printed] == [True, False]
-    assert (first.pop("calls"), second.pop("calls")) == (24, 20)
+    assert (first.pop("calls"), second.pop("calls")) == (21, 20)
     assert first.pop("crash") == f"On process 1: {second.pop('crash')}"
     assert first == second
 
-    assert (first["stopped"], first["exit"]) == (10, 143)
+    assert (first["stopped"], first["exit"], first["unsaved exit"]) == (10, 143, 143)
+    assert first["repeated"]
     assert first["devices"] == "2 x cpu in 2 processes"
     assert "seed is 0 on process 0, but 1 on process 1" in first["seeds"]
     assert "leaves out some" in first["count"] and first["own"]
