@@ -242,7 +242,7 @@ def test_the_platform_of_the_program_chooses_the_layout():
         (jnp.tanh, "cpu", "300 episodes run in lanes, 48 at a time"),
         (jnp.sort, "cpu", "tiles of 100 under vmap, as the step uses `sort`"),
         (lambda x: x @ gaussian(70, 70), "cpu", "`dot_general` of float32[70] and float32[70,70]"),
-        (jnp.tanh, "gpu", "tiles of 300 under vmap"),
+        (jnp.tanh, "tpu", "300 episodes run together in lanes. The host tests them every 64"),
     ],
 )
 def test_describe(step, platform, words):

@@ -1,4 +1,4 @@
-"""`vmap` with the batch as the last axis of every intermediate, for tiny programs on a CPU.
+"""`vmap` with the batch as the last axis of every intermediate, for tiny programs.
 
 `jax.vmap` moves the batch to the front, so the innermost loop of a 4-16-2 network runs over
 4, 16 or 2 numbers, and each layer is a library call. With the batch last, one member sits in each
@@ -42,7 +42,7 @@ class _Lanes(NamedTuple):
     array: Array
 
 
-def map_lanes(fn: Callable[..., Any]) -> Callable[..., Any]:
+def map_lanes(fn: Callable[..., Any], is_cpu: bool = True) -> Callable[..., Any]:
     """Like `jax.vmap(fn, in_axes=-1, out_axes=-1)`, and equal to it up to rounding."""
 
     def mapped(*args: Any) -> Any:
@@ -50,7 +50,8 @@ def map_lanes(fn: Callable[..., Any]) -> Callable[..., Any]:
         width = leaves[0].shape[-1]
         one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[:-1], x.dtype), args)
         closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*one)
-        values = replay(closed, [_Lanes(x) for x in leaves], _Lanes, partial(_apply, width=width))
+        apply = partial(_apply, width=width, is_cpu=is_cpu)
+        values = replay(closed, [_Lanes(x) for x in leaves], _Lanes, apply)
         return jax.tree.unflatten(jax.tree.structure(shapes), [_spread(v, width) for v in values])
 
     return mapped
@@ -90,24 +91,28 @@ def _can_unroll(eqn: core.JaxprEqn) -> bool:
     return True
 
 
-def _apply(eqn: core.JaxprEqn, inputs: list[Any], width: int) -> list[_Lanes]:
+def _apply(eqn: core.JaxprEqn, inputs: list[Any], width: int, is_cpu: bool) -> list[_Lanes]:
     name = eqn.primitive.name
+    if is_cpu and name in ("sin", "cos") and _output(eqn).dtype == jnp.float32:
+        return [_Lanes(sine(inputs[0].array, cosine=name == "cos"))]
     rule = _elementwise if name in _ELEMENTWISE else _RULES.get(name)
     if rule is not None and _can_unroll(eqn):
         return [_Lanes(rule(eqn, *(_spread(value, width) for value in inputs)))]
     # A counter in the carry is better left to `vmap`, which keeps it one number for all lanes.
     if name == "scan" and all(isinstance(x, _Lanes) for x in scan_inputs(eqn, inputs)[1]):
-        return _scan(eqn, inputs, width)
+        return _scan(eqn, inputs, width, is_cpu)
     axes = [-1 if isinstance(value, _Lanes) else None for value in inputs]
     arrays = [value.array if isinstance(value, _Lanes) else value for value in inputs]
     return [_Lanes(x) for x in jax.vmap(partial(bind, eqn), axes, -1)(*arrays)]
 
 
-def _scan(eqn: core.JaxprEqn, inputs: list[Any], width: int) -> list[_Lanes]:
+def _scan(eqn: core.JaxprEqn, inputs: list[Any], width: int, is_cpu: bool) -> list[_Lanes]:
     consts, carry, xs = scan_inputs(eqn, inputs)
 
     def run(body: core.ClosedJaxpr, args: list[Any]) -> list[_Lanes]:
-        outputs = replay(body, [*consts, *args], _Lanes, partial(_apply, width=width))
+        outputs = replay(
+            body, [*consts, *args], _Lanes, partial(_apply, width=width, is_cpu=is_cpu)
+        )
         return [_Lanes(_spread(value, width)) for value in outputs]
 
     return rescan(eqn, run, carry, xs)
@@ -127,8 +132,6 @@ def _output(eqn: core.JaxprEqn) -> Any:
 def _elementwise(eqn: core.JaxprEqn, *arrays: Array) -> Array:
     shape = (*_output(eqn).shape, arrays[0].shape[-1])
     arrays = tuple(x if x.shape == shape else jnp.broadcast_to(x, shape) for x in arrays)
-    if eqn.primitive.name in ("sin", "cos") and arrays[0].dtype == jnp.float32:
-        return sine(arrays[0], cosine=eqn.primitive.name == "cos")
     return bind(eqn, *arrays)[0]
 
 

@@ -18,7 +18,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
 from evojax_lab.accel import plain
-from evojax_lab.accel.episodes import tiles
+from evojax_lab.accel.episodes import rounds, tiles
 from evojax_lab.accel.episodes.tiles import Episodes
 from evojax_lab.accel.replay import without_fixed_work
 
@@ -80,12 +80,15 @@ def describe(eqn: core.JaxprEqn, platform: str) -> str:
     width, obstacle = tiles.choose_layout(episodes, platform)
     total = math.prod(episodes.shape)
     start = "1 episode runs" if total == 1 else f"{total:,} episodes run"
+    if platform != "cpu":
+        tile = "together" if width >= total else f"in tiles of {width:,}"
+        layout = "in lanes" if obstacle is None else f"under vmap, as {obstacle}"
+        steps = rounds.length(episodes.step.jaxpr)
+        return f"{start} {tile} {layout}. The host tests them every {steps} steps."
     if obstacle is None:
         return f"{start} in lanes, {width} at a time in one kernel, which is the fastest layout."
     text = f"{start} in tiles of {width:,} under vmap, as {obstacle}."
-    if platform == "cpu":
-        return f"{text} A small step without that would run in lanes, often several times as fast."
-    return f"{text} More episodes at once make better use of the device."
+    return f"{text} A small step without that would run in lanes, often several times as fast."
 
 
 def roll_again(eqn: core.JaxprEqn, run: Callable[..., list[Any]], inputs: Sequence[Any]) -> Any:

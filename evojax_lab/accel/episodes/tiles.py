@@ -3,6 +3,8 @@
 Episodes advance in rounds that double in length. Each round gathers the running ones into tiles
 of a fixed width, and a tile stops once all its episodes have. So the step is compiled once,
 a tile's weights stay in cache, and one long episode holds up one tile, not the population.
+
+An accelerator has the fixed rounds of `rounds`, and all but its largest grids are a single tile.
 """
 
 import math
@@ -14,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 
-from evojax_lab.accel.episodes import lanes
+from evojax_lab.accel.episodes import lanes, rounds
 from evojax_lab.accel.lapack import one_matrix_at_a_time
 from evojax_lab.core import devices
 
@@ -67,12 +69,12 @@ class Layout(NamedTuple):
 
 def choose_layout(episodes: Episodes, platform: str) -> Layout:
     """Choose how the episodes are laid out on a platform, such as `"cpu"`."""
+    total, obstacle = max(math.prod(episodes.shape), 1), lanes.obstacle(episodes.step.jaxpr)
+    if platform != "cpu":
+        return Layout(_ACCELERATOR_TILE if _gains_from_tiles(episodes) else total, obstacle)
     if _has_large_groups(episodes):
         return choose_layout(_one_group(episodes), platform)
-    total = max(math.prod(episodes.shape), 1)
-    if platform != "cpu":
-        return Layout(min(total, _ACCELERATOR_TILE), "lanes are for CPUs")
-    if (obstacle := lanes.obstacle(episodes.step.jaxpr)) is None:
+    if obstacle is None:
         return Layout(min(_LANES, total + -total % 16), None)
     own = [*episodes.step.out_avals, *(x for x, axes in episodes.constants if axes)]
     width = min(max(_CPU_TILE_BYTES // devices.size_in_bytes(own), 4), _CPU_TILE)
@@ -82,8 +84,8 @@ def choose_layout(episodes: Episodes, platform: str) -> Layout:
 
 def play(episodes: Episodes, operands: Sequence[Array], platform: str) -> list[Array]:
     """Return the last carry of every episode, with the axes of the grid in front."""
-    if _has_large_groups(episodes):
-        return _play_each_group(episodes, operands, platform)
+    if platform == "cpu" and _has_large_groups(episodes):
+        return _play_each_group(episodes, operands)
     total, count = math.prod(episodes.shape), episodes.num_changing
     width, obstacle = choose_layout(episodes, platform)
     # Keys travel as plain integers, which can lie in lanes.
@@ -100,10 +102,15 @@ def play(episodes: Episodes, operands: Sequence[Array], platform: str) -> list[A
         stepped = map(_key_data, core.jaxpr_as_fun(episodes.step)(*args))
         return [jnp.where(state[0], new, old) for new, old in zip(stepped, state, strict=True)]
 
+    def in_rounds(*args: Any, is_once: bool) -> list[Array]:
+        steps = rounds.length(episodes.step.jaxpr)
+        return rounds.play(step, *args, steps=steps, in_lanes=obstacle is None, is_once=is_once)
+
     def advance(constants: list[Array], tile: list[Array], length: Array) -> list[Array]:
+        if platform != "cpu":
+            return in_rounds(constants, [(0,)] * len(own), tile, is_once=True)
         if obstacle is not None:
-            batched = one_matrix_at_a_time(jax.vmap(step)) if platform == "cpu" else jax.vmap(step)
-            return _looped(batched)(constants, tile, length)
+            return _looped(one_matrix_at_a_time(jax.vmap(step)))(constants, tile, length)
         constants, tile = jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), (constants, tile))
         tile = lanes.in_one_kernel(_looped(lanes.map_lanes(step)), constants, tile, length)
         return [jnp.moveaxis(x, -1, 0) for x in tile]
@@ -125,10 +132,22 @@ def play(episodes: Episodes, operands: Sequence[Array], platform: str) -> list[A
         return lax.fori_loop(0, num_tiles, one_tile, state), jnp.minimum(elapsed + length, 2**29)
 
     state = [_in_every_episode(arrays[i], episodes.axes[i], episodes.shape) for i in range(count)]
-    if total:
+    if platform != "cpu" and width == total:
+        constants, axes = [arrays[i] for i in own], [episodes.axes[i] for i in own]
+        state = in_rounds(constants, axes, state, is_once=False)
+    elif total:
+        state = [_flattened(x, len(episodes.shape)) for x in state]
         state, _ = lax.while_loop(lambda loop: loop[0][0].any(), one_round, (state, jnp.int32(0)))
-    ended = [x.reshape(episodes.shape + x.shape[1:]) for x in state]
-    return list(map(_typed, ended, operands))[1:]
+        state = [x.reshape(episodes.shape + x.shape[1:]) for x in state]
+    return list(map(_typed, state, operands))[1:]
+
+
+def _gains_from_tiles(episodes: Episodes) -> bool:
+    """Whether a grid fills an accelerator many times over, and a tile's copies take little room."""
+    sizes = [(devices.size_in_bytes(x), axes) for x, axes in episodes.constants if axes]
+    held = sum(size * math.prod(episodes.shape[axis] for axis in axes) for size, axes in sizes)
+    copied = _ACCELERATOR_TILE * sum(size for size, _ in sizes)
+    return math.prod(episodes.shape) > 4 * _ACCELERATOR_TILE and copied <= held
 
 
 def _has_large_groups(episodes: Episodes) -> bool:
@@ -146,12 +165,12 @@ def _one_group(episodes: Episodes) -> Episodes:
     return Episodes(episodes.step, episodes.shape[1:], inner)
 
 
-def _play_each_group(episodes: Episodes, operands: Sequence[Array], platform: str) -> list[Array]:
+def _play_each_group(episodes: Episodes, operands: Sequence[Array]) -> list[Array]:
     def one(own: dict[int, Array]) -> list[Array]:
-        return play(_one_group(episodes), [own.get(i, x) for i, x in enumerate(operands)], platform)
+        return play(_one_group(episodes), [own.get(i, x) for i, x in enumerate(operands)], "cpu")
 
     mapped = {i: x for i, x in enumerate(operands) if 0 in episodes.axes[i]}
-    return lax.map(one, mapped) if platform == "cpu" else jax.vmap(one)(mapped)
+    return lax.map(one, mapped)
 
 
 def _looped(step: Callable[..., list[Array]]) -> Callable[..., list[Array]]:
@@ -167,8 +186,7 @@ def _looped(step: Callable[..., list[Array]]) -> Callable[..., list[Array]]:
 
 def _in_every_episode(x: Array, axes: tuple[int, ...], grid: tuple[int, ...]) -> Array:
     shape = grid + x.shape[len(axes) :]
-    x = lax.broadcast_in_dim(x, shape, (*axes, *range(len(grid), len(shape))))
-    return _flattened(x, len(grid))
+    return lax.broadcast_in_dim(x, shape, (*axes, *range(len(grid), len(shape))))
 
 
 def _flattened(x: Array, num_axes: int) -> Array:

@@ -1,0 +1,111 @@
+"""An accelerator's layouts, run on the CPU, against the plain loop."""
+
+import re
+from functools import partial
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import evojax_lab as el
+from evojax_lab.accel import plain
+from evojax_lab.accel.episodes import rounds, tiles
+from evojax_lab.accel.episodes.rollout import describe
+from tests.accel.test_rollout import LENGTHS, STARTS, collatz, rollouts
+from tests.helpers import KEY, gaussian
+
+
+@pytest.fixture
+def as_on_a_tpu(monkeypatch):
+    play = tiles.play
+    monkeypatch.setattr(tiles, "play", lambda episodes, args, _: play(episodes, args, "tpu"))
+
+
+def walk(loop, mix, weights, start, key):
+    def step(carry):
+        x, steps = carry
+        jump = jax.random.bits(jax.random.fold_in(key, steps)) % 3
+        return mix(x @ weights + jump.astype(int)) % 11, steps + 1
+
+    return loop(lambda carry: (carry[0][0] > 0) & (carry[1] < 21), step, (start, 0))
+
+
+def walks(loop, mix=jnp.negative):
+    by_key = jax.vmap(partial(walk, loop, mix), (None, None, 0))
+    return jax.jit(jax.vmap(jax.vmap(by_key, (0, None, None)), (None, 0, None)))
+
+
+def walkers(starts, members, keys):
+    rng = np.random.default_rng(0)
+    weights, start = rng.integers(9, size=(members, 3, 3)), rng.integers(4, size=(starts, 3))
+    start[:, 0] = np.arange(starts)  # The first are over before they begin.
+    return np.int32(weights), np.int32(start), jax.random.split(KEY, keys)
+
+
+@pytest.mark.parametrize(
+    ("mix", "grid", "tile", "words"),
+    [
+        (jnp.negative, (2, 9, 4), 99, "72 episodes run together in lanes"),
+        (jnp.negative, (2, 4, 9), 99, "72 episodes run together in lanes"),
+        (jnp.sort, (2, 9, 4), 99, "72 episodes run together under vmap"),
+        (jnp.negative, (2, 9, 4), 4, "in tiles of 4 in lanes"),
+        (jnp.sort, (2, 9, 4), 4, "in tiles of 4 under vmap"),
+    ],
+)
+def test_a_grid_equals_the_plain_loop(mix, grid, tile, words, as_on_a_tpu, monkeypatch):
+    monkeypatch.setattr(tiles, "_ACCELERATOR_TILE", tile)
+    args = walkers(*grid)
+    (eqn,) = rollouts(walks(el.rollout, mix), *args)
+    assert words in describe(eqn, "tpu")
+    expected = walks(lax.while_loop, mix)(*args)
+    assert {0, 21} < set(expected[1].ravel().tolist())
+    chex.assert_trees_all_equal(walks(el.rollout, mix)(*args), expected)
+
+
+def test_one_episode_and_none(as_on_a_tpu):
+    assert jax.jit(lambda n: collatz(n))(27) == LENGTHS[27]
+    assert jax.jit(jax.vmap(collatz))(STARTS[:0]).shape == (0,)
+
+
+def test_an_environment_equals_the_plain_loop(as_on_a_tpu, monkeypatch):
+    problem = el.GymnaxProblem("Pendulum-v1", el.GRU(hidden_sizes=(2,)), episodes=2, max_steps=17)
+    shapes = jax.eval_shape(problem.init, KEY)
+    params = jax.tree.map(lambda x: gaussian(5, *x.shape), shapes)
+
+    def scores():
+        return jax.jit(lambda: problem.score_batch(KEY, params, problem.init_stats()))()
+
+    actual = scores()
+    monkeypatch.setenv(plain.VARIABLE, "1")
+    chex.assert_trees_all_close(actual, scores(), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("limit", "steps"), [(1, 1), (5, 5), (20, 10), (200, 25), (500, 63), (1000, 63), (10**6, 64)]
+)
+def test_rounds_end_close_to_the_time_limit(limit, steps):
+    problem = el.GymnaxProblem("CartPole-v1", el.MLP(), max_steps=limit)
+    params = jax.eval_shape(problem.init, KEY)
+    (eqn,) = rollouts(lambda params: problem.score(KEY, params, problem.init_stats()), params)
+    assert rounds.length(eqn.params["step"].jaxpr) == steps
+
+
+def test_a_bound_on_what_counts_no_steps_is_no_time_limit():
+    (eqn,) = rollouts(partial(el.rollout, lambda n: n < 3, lambda n: n * 2), 1)
+    assert rounds.length(eqn.params["step"].jaxpr) == 64
+
+
+@pytest.mark.parametrize("size", [16, 100])
+def test_episodes_share_their_members_weights_and_nothing_branches(size):
+    def one(weights, x):
+        return el.rollout(lambda x: x[0] > 0, lambda x: jnp.sin(x @ weights), x)
+
+    play = jax.jit(jax.vmap(jax.vmap(one, (None, 0)), (0, None)))
+    weights, starts = (jax.ShapeDtypeStruct(x, "float32") for x in [(2**15, size, size), (9, size)])
+    text = play.trace(weights, starts).lower(lowering_platforms=("tpu",)).as_text()
+    shapes = [shape.split("x") for shape in re.findall(r"<([\dx]+)xf32", text)]
+    assert max(np.prod(np.int64(shape)) for shape in shapes) == weights.size
+    assert "stablehlo.case" not in text
