@@ -2,7 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test notebooks wheel bench reproduce gpu
+PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
+
+.PHONY: demo test test-slow test-compiler test-jax notebooks wheel bench reproduce gpu
 
 demo: $(VENV)/.base
 	$(BIN)/evojax-lab run cartpole --out runs
@@ -12,7 +14,16 @@ test: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(PYTEST)
+
+test-slow: test-compiler
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "notebooks or slow and not default_flags"
+
+test-compiler: $(VENV)/.dev
+	$(BIN)/pytest -q -n 2 --dist worksteal -m default_flags --default-flags
+
+test-jax: test-compiler
+	$(PYTEST) -m "not slow and not default_flags" tests/accel tests/engine/test_staleness.py
 
 notebooks: $(VENV)/.dev
 	$(BIN)/pytest -q -m notebooks --durations=0
@@ -28,7 +39,7 @@ reproduce: $(VENV)/.bench
 
 gpu: $(VENV)/.dev $(VENV)/.bench $(VENV)/.cuda
 	$(BIN)/python -c "import jax; print(jax.devices('gpu'))"
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/pytest -q -n 2 --dist loadfile
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(PYTEST) -m "not notebooks"
 	$(BIN)/python benchmarks/speed.py $(or $(ONLY),full-65k random full low-rank million openes sweep)
 
 $(BIN)/pip:

@@ -10,8 +10,6 @@ import pytest
 
 # Two devices on any machine, so that every test takes the sharded path.
 jax.config.update("jax_num_cpu_devices", 2)
-# Compiling is most of the tests' time. The recipes and the notebook run optimised.
-jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_traceback_in_locations_limit", 0)
 # Tracing is most of the rest, and the collector would walk JAX's growing caches again and again.
 gc.set_threshold(200_000, 50, 100)
@@ -26,8 +24,15 @@ QUICK_XLA = (
 )
 
 
-def pytest_collection():
+def pytest_addoption(parser):
+    parser.addoption("--default-flags", action="store_true", help="compile as users' programs do")
+
+
+def pytest_collection(session):
     """Start XLA with flags that halve its compile time. Child processes keep a user's defaults."""
+    if session.config.getoption("--default-flags"):
+        return
+    jax.config.update("jax_disable_most_optimizations", True)
     with mock.patch.dict(os.environ, XLA_FLAGS=QUICK_XLA):
         jax.devices()
 

@@ -1,13 +1,18 @@
 """The manual's code runs, its links lead somewhere, and the notebooks keep to the rules."""
 
+import doctest
+import inspect
 import os
 import pathlib
 import re
 import subprocess
 import sys
 
+import jax
+import jax.numpy as jnp
 import nbclient
 import nbformat
+import numpy as np
 import pytest
 from matplotlib import pyplot
 
@@ -25,6 +30,7 @@ each_notebook = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", SCRIPTS)
 @pytest.mark.filterwarnings("ignore:use_all_cores")
 def test_the_manuals_code_runs_and_its_assertions_hold(page, request, tmp_path, monkeypatch):
@@ -43,10 +49,48 @@ def test_links_lead_to_files_and_headings():
             assert not heading or heading in anchors, (path.name, heading)
 
 
+MODULES = el, el.operators, el.functions, el.plot, el.experiments, el.testing
+PUBLIC = {
+    f"{module.__name__.rpartition('.')[2]}.{name}": getattr(module, name)
+    for module in MODULES
+    for name in module.__all__
+    if not inspect.ismodule(getattr(module, name))
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PUBLIC)
+def test_the_example_in_help_runs(name, request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    request.addfinalizer(lambda: pyplot.close("all"))
+    names, runner = {"el": el, "jax": jax, "jnp": jnp, "np": np}, doctest.DocTestRunner()
+    for test in doctest.DocTestFinder().find(PUBLIC[name], name, globs=names):
+        assert not runner.run(test).failed
+
+
+def test_help_has_an_example_and_names_every_argument():
+    lacking = []
+    for name, x in PUBLIC.items():
+        text = inspect.getdoc(x) or ""
+        arguments = [x for x in inspect.signature(x).parameters if x[0] != "_"]
+        wanted = [">>>", *(x for x in arguments if x not in ("args", "kwargs"))]
+        lacking += [(name, x) for x in wanted if not re.search(rf"(?<!\w){x}(?!\w)", text)]
+    assert lacking == []
+
+
+def test_no_folder_but_that_of_the_strategies_has_over_16_files():
+    folders = [x.parent for x in ROOT.glob("evojax_lab/**/__init__.py")]
+    assert {x.name for x in folders if len(list(x.glob("*.py"))) > 16} == {"strategies"}
+
+
+def test_the_contracts_have_no_private_hook():
+    for kind in el.Problem, el.Strategy, el.Scorer, el.Environment:
+        assert [x for x in vars(kind) if re.match("_[a-z]", x)] == ["_abc_impl"]
+
+
 def test_the_api_page_has_every_public_name():
-    modules = el, el.operators, el.functions, el.plot, el.experiments
     listed = set(re.findall(r"`(\w+)", PAGES[ROOT / "docs" / "api.md"]))
-    assert {name for module in modules for name in module.__all__} <= listed
+    assert {name for module in MODULES for name in module.__all__} <= listed
 
 
 def test_help_loads_no_jax():

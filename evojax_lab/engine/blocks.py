@@ -97,7 +97,7 @@ class HostBlocks(Blocks):
     So the scorer may use JAX itself, and debuggers and Ctrl-C reach it.
     """
 
-    def advance(self, carry: Carry, stops: np.ndarray) -> tuple[Carry, Log]:
+    def advance(self, carry: Carry, stops: np.ndarray) -> tuple[Carry, Any]:
         carry, entry = stepper.generation(self.setup, carry, self._scoring.on_host, self._call)
         if np.asarray(carry.generation) % np.asarray(self.setup.validate_every) == 0:
             carry = self.validate(carry, Stream.VALIDATION)

@@ -180,7 +180,8 @@ class _Loop:
         return any(self.processes.gather(lambda: bool(callback(result))))
 
     def _refuse_edits(self, is_due: bool) -> None:
-        if (edits := self._edits) and any(self.processes.gather(lambda: edits.found(is_due))):
+        edits: Any = self._edits
+        if edits and any(self.processes.gather(lambda: edits.found(is_due))):
             raise _Edited(
                 "A callback has changed the problem, or something that it reads. A run scores all "
                 "its members on one objective, so it ends here. For a curriculum, write "

@@ -34,8 +34,8 @@ class Checkpoints:
         self._defaults = self._saved.info["defaults"] if self._saved else migration.DEFAULTS
         self._run: Run | None = None
         self._noted: Snapshot | None = None
-        self._step, self._calls = 0, {}
-        self._saved_at, self._cost = time.monotonic(), 0.0
+        self._calls: dict[str, np.ndarray] = {}  # as they were last saved
+        self._step, self._saved_at, self._cost = 0, time.monotonic(), 0.0
 
     def with_its_defaults(self, strategy: Strategy) -> Strategy:
         return migration.with_defaults(strategy, self._defaults)
@@ -43,7 +43,7 @@ class Checkpoints:
     def resume(self, run: Run) -> None:
         """Put a new run where the newest checkpoint left off, if there is one."""
         digest, (saved, self._saved) = run.task.traced.digest(), (self._saved, None)
-        self._info = {
+        self._info: dict[str, Any] = {
             "identity": describe(run),
             "defaults": self._defaults,
             "trace": [digest.code, digest.data],
@@ -136,7 +136,7 @@ class Checkpoints:
             old = [arrays[f"history[{name!r}]"][0] for name in names]
             yield from (np.stack(old, axis=int(run.is_stacked)).reshape(new.shape), new)
 
-        groups = [("best", "mean")]
+        groups: list[tuple[str, ...]] = [("best", "mean")]
         if with_metrics and run.strategy.traits().needs_behavior:  # Values do not show behaviours.
             groups += [(x,) for x in rows if f"history[{x!r}]" in arrays and x not in groups[0]]
         for names in groups:

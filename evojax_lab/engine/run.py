@@ -45,7 +45,8 @@ class Run:
         self.entries, self.options, self.is_stacked = entries, shared, is_stacked
         self.strategy = entries[0].strategy
         self.scoring = options.scoring_for(self.strategy, problem, shared.devices, is_stacked)
-        self.task, self.given = self.scoring.task, (None, None)
+        self.task = self.scoring.task
+        self.given: tuple[Any, Any] = None, None  # the genomes and the stats of `init`
         if shared.init is not None:
             self.given = self.scoring.given_members(shared.init, "init")
         # Calls on the host may take long, so none is made that is not needed.
@@ -178,6 +179,7 @@ class Run:
 
     def snapshot(self) -> Snapshot:
         history = self.history()
+        trees: dict[str, Any]
         if self.is_stacked:
             # The flags are not copied: what a callback says of this generation belongs to it.
             trees = {"history": history, "dismissed": self._is_dismissed}
@@ -209,7 +211,9 @@ class Run:
         fetched = blocks.fetch(self.carry.validation._replace(shortlist=None))
         incumbent, failures = fetched.incumbent, fetched.failures.copy()
         fitness = incumbent.fitness.copy()
-        for i in np.flatnonzero(np.isfinite(fitness).reshape(len(fitness), -1).all(axis=1)):
+        for i in np.flatnonzero(
+            np.isfinite(fitness).reshape(len(fitness), -1).all(axis=1)
+        ).tolist():
             last = max(self._generations[i] // every * every, self._stage_start)
             setup = blocks.setup.replace(keys=stream_keys(self.entries[i].seed))
             stats = jax.tree.map(lambda x, i=i: x[i, 0], incumbent.stats)
@@ -221,8 +225,8 @@ class Run:
         if moved is not None:
             fitness, failures = blocks.put((fitness, failures))
             old = self.carry.validation
-            new = old._replace(incumbent=old.incumbent._replace(fitness=fitness), failures=failures)
-            self._adopt(self.carry._replace(validation=new))
+            now = old._replace(incumbent=old.incumbent._replace(fitness=fitness), failures=failures)
+            self._adopt(self.carry._replace(validation=now))
         return moved
 
     def _setups(self) -> list[Setup]:

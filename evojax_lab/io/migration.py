@@ -36,7 +36,7 @@ def with_defaults(strategy: T, version: int) -> T:
             parts, treedef = jax.tree.flatten(old, is_leaf=lambda x: isinstance(x, Node))
             new = list(map(convert, parts))
             if any(a is not b for a, b in zip(new, parts, strict=True)):
-                changed[name] = treedef.unflatten(new)
+                changed[name] = jax.tree.unflatten(treedef, new)
         return x.replace(**changed) if changed else x
 
     return strategy if version >= DEFAULTS else convert(strategy)

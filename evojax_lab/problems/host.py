@@ -167,8 +167,9 @@ class HostScorer(Scorer):
             return [jax.tree.map(lambda x: x.copy(), params), *[seed] * bool(problem.stochastic)]
 
         try:
-            for digest, job in jobs.items() if problem.executor is not None else ():
-                futures[digest] = problem.executor.submit(problem.fn, *arguments(*job))
+            if problem.executor is not None:
+                for digest, job in jobs.items():
+                    futures[digest] = problem.executor.submit(problem.fn, *arguments(*job))
             for digest, job in jobs.items():
                 output = futures[digest].result() if futures else problem.fn(*arguments(*job))
                 self._calls[digest] = self._read(output, job[0])
@@ -199,7 +200,7 @@ class HostScorer(Scorer):
             value, _numbers("behavior", np.ravel(output[1]), (self.behavior_size,), params)
         )
 
-    def _failure(self, error: Exception, params: Params, seed: int) -> EvolutionError:
+    def _failure(self, error: BaseException, params: Params, seed: int) -> EvolutionError:
         with np.printoptions(threshold=20):
             member = f"{params!r}" + (f" with seed {seed}" if self._problem.stochastic else "")
         hint = "To rank such members last and go on, catch the error in fn and return NaN."

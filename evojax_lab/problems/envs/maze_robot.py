@@ -10,8 +10,7 @@ from flax import struct
 from gymnax.environments import environment, spaces
 from jax import Array
 
-from evojax_lab.problems.envs.mazes import GOAL_RADIUS, RADIUS
-
+RADIUS, GOAL_RADIUS = 8.0, 5.0
 _RAYS = np.radians([-90, -45, 0, 45, 90, 180]).astype(np.float32)
 
 

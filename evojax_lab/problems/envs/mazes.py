@@ -6,8 +6,6 @@ import numpy as np
 
 from evojax_lab.core import checks
 
-RADIUS, GOAL_RADIUS = 8.0, 5.0
-
 
 def _boxed(right: int, top: int, *walls: tuple[int, ...]) -> list[tuple[int, ...]]:
     return [(5, 5, right, 5), (right, 5, right, top), (right, top, 5, top), (5, top, 5, 5), *walls]
@@ -49,7 +47,7 @@ def maze(walls: Any = "hard", *, start: Any = None, goal: Any = None) -> Any:
     (270.0, 100.0)
     """
     # Importing gymnax starts JAX's backend, which importing this package must not.
-    from evojax_lab.problems.envs.maze_robot import Maze, clearance
+    from evojax_lab.problems.envs.maze_robot import GOAL_RADIUS, RADIUS, Maze, clearance
 
     if isinstance(walls, str):
         walls, *own = _MAZES[checks.one_of("maze", walls, _MAZES)]
