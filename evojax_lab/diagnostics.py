@@ -1,20 +1,27 @@
 """Which path a run takes, why, and what would make it faster."""
 
+import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
 from evojax_lab.accel import analysis, placement, plain, scorers
 from evojax_lab.core import checks
 from evojax_lab.core import devices as hardware
 from evojax_lab.core.code import is_library_code
 from evojax_lab.core.problem import Problem
+from evojax_lab.core.random import stream_keys
 from evojax_lab.core.scorer import Members
 from evojax_lab.core.strategy import Strategy
-from evojax_lab.engine import options
+from evojax_lab.engine import blocks, options, stepper
+from evojax_lab.engine.evolve import evolve
 from evojax_lab.engine.scoring import Scoring
+from evojax_lab.engine.task import Task
+
+_HEADROOM = 1.1
 
 
 def explain(
@@ -22,7 +29,8 @@ def explain(
 ) -> str:
     """Return the path that `evolve` would take, the reasons for it, and its estimated memory.
 
-    It only traces: nothing is compiled or scored.
+    Nothing is scored. On a CPU nothing is compiled either; on an accelerator, the memory is what
+    the compiler finds for a run with the default `repeats`.
 
     Args:
         strategy, problem, devices: as in `evolve`.
@@ -46,6 +54,9 @@ def explain(
         lines.update(_scoring(scoring, key, members, hardware.size_in_bytes((state, population))))
 
     jax.eval_shape(trace, jax.ShapeDtypeStruct((), jax.random.key_dtype("threefry2x32")))
+    if task.facts.is_compiled and not placement.is_cpu(task.mesh):
+        size = _bytes(_HEADROOM * compiled_bytes(strategy, task))
+        lines["memory"] = f"about {size} on each device: what the compiler finds, and a tenth"
     if plain.is_on():
         lines["programs"] = "compiled anew for each run"
     elif is_library_code(jax.tree.structure((strategy, task))):
@@ -56,6 +67,25 @@ def explain(
             "and compiles if that has changed"
         )
     return as_table(lines | {"fast paths": fast_paths()})
+
+
+def compiled_bytes(strategy: Strategy, task: Task) -> int:
+    """Return the memory of a block of generations on one device, by compiling it."""
+    setup = stepper.Setup(
+        strategy=strategy,
+        task=task,
+        keys=stream_keys(0),
+        target=options.as_fitness(None, task.signs),
+        validate_every=np.int32(1),
+        repeats=inspect.signature(evolve).parameters["repeats"].default,
+        has_restarts=False,
+    )
+    whole = NamedSharding(task.mesh, PartitionSpec())
+    args = jax.eval_shape(lambda x: (x, stepper.start(x, None, None), np.zeros(3, np.int32)), setup)
+    args = jax.tree.map(lambda x: x.update(sharding=whole), args)
+    program = jax.jit(lambda *args: blocks.advance(*args), out_shardings=whole).lower(*args)
+    memory: Any = program.compile().memory_analysis()
+    return memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
 
 
 def fast_paths() -> str:
@@ -86,10 +116,9 @@ def _scoring(scoring: Scoring, key: Any, members: Members, held: int) -> Iterato
         working = 3 * len(members) * task.layout.dim * task.layout.dtype.itemsize
     else:
         stats, share = task.stats(), -(-len(members) // task.mesh.size)
-        size = task.scorer().bytes_per_member(key, members, stats)
-        chunks = -(-share // placement.chunk_size(task.mesh, size))
-        chunk = -(-share // chunks)
-        working = chunk * size
+        chunk, working = task.scorer().plan(key, members, stats)
+        chunks, size = -(-share // chunk), working / chunk
+        working *= len(task.mesh.local_devices)  # The cores of a CPU draw on one memory.
         yield "scoring", f"compiled, with {share:,} members on each device"
         yield "chunks", f"{chunks:,} of {chunk:,} members, each member taking {_bytes(size)}"
         platform = task.mesh.devices[0].platform

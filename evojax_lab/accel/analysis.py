@@ -9,10 +9,9 @@ import jax
 from jax import Array
 from jax.extend import core
 
-from evojax_lab.accel import placement
-from evojax_lab.accel.episodes import rollout
+from evojax_lab.accel.episodes import rollout, tiles
 from evojax_lab.accel.fingerprint import COPIED_FROM, Fingerprint, fingerprint
-from evojax_lab.accel.replay import equations, reads
+from evojax_lab.accel.replay import equations, needed, reads
 from evojax_lab.core import devices
 from evojax_lab.core.code import is_library_code
 from evojax_lab.core.genome import Layout, as_params
@@ -22,6 +21,7 @@ from evojax_lab.core.scorer import Members, Scorer, require_evaluation
 
 _MEMBERS = 1009  # A prime tells the member axis from the axes of shared data.
 _WORK_PER_GENE = 10  # Drawing its noise is about as much work as this many other numbers.
+_LIGHT_WORK = 10**6  # numbers computed in a generation; some hundred microseconds on a core
 _NOT_JAX = (
     jax.errors.ConcretizationTypeError,
     jax.errors.NonConcreteBooleanIndexError,
@@ -36,15 +36,17 @@ class Facts(NamedTuple):
     stats_move: bool  # whether the objective changes as the run goes on
     is_compiled: bool
     behavior_size: int | None
-    bytes_per_member: int = 0
+    bytes_per_member: int = 0  # what one more adds to the largest operation
     work_per_member: float = 0  # about how many numbers it computes; infinite with a loop
     has_rollout: bool = False
     has_callbacks: bool = False
     time_varies: bool = False  # whether one generation may take far longer than the last
 
     def is_light(self, pop_size: float, mesh: jax.sharding.Mesh) -> bool:
-        work = self.work_per_member + _WORK_PER_GENE * self.layout.dim
-        return placement.is_light(pop_size * work, mesh)
+        """Whether a generation is so little work that CPU cores would lose time by sharing it."""
+        work = pop_size * (self.work_per_member + _WORK_PER_GENE * self.layout.dim)
+        is_cpu = mesh.devices[0].platform == "cpu"
+        return is_cpu and work < _LIGHT_WORK and not mesh.is_multi_process
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,6 +134,33 @@ def bytes_per_member(score: Callable[[Any], Any], member: Any) -> int:
     return _cost(jax.make_jaxpr(score)(_batch_of(member)).jaxpr)["bytes_per_member"]
 
 
+def peak_bytes(jaxpr: core.Jaxpr, is_cpu: bool) -> int:
+    """Return the most memory that a trace holds at once beside its inputs, if nothing is fused."""
+    eqns = needed(jaxpr)
+    last_read = {id(x): i for i, eqn in enumerate(eqns) for x in eqn.invars}
+    last_read |= {id(x): len(eqns) for x in jaxpr.outvars}
+    freed, held, peak = [0] * (len(eqns) + 1), 0, 0
+    for i, eqn in enumerate(eqns):
+        sizes = [_size(x.aval) for x in eqn.outvars]
+        if rollout.is_rollout(eqn):
+            episodes = tiles.Episodes(**eqn.params)
+            width, copied = math.prod(episodes.shape), 0
+            if is_cpu:  # A tile holds a copy of each episode's own constants.
+                width = tiles.choose_layout(episodes, "cpu").width
+                copied = sum(_size(x) for x, axes in episodes.constants if axes)
+            inside = 2 * sum(sizes) + width * (copied + peak_bytes(episodes.step.jaxpr, is_cpu))
+        else:
+            inner = (peak_bytes(x, is_cpu) for x in core.jaxprs_in_params(eqn.params))
+            is_loop = eqn.primitive.name in ("scan", "while")  # It holds its carry twice.
+            inside = max(inner, default=0) - (0 if is_loop else sum(sizes))
+        held += sum(sizes)
+        peak = max(peak, held + max(inside, 0))
+        for var, size in zip(eqn.outvars, sizes, strict=True):
+            freed[last_read.get(id(var), i)] += size
+        held -= freed[i]
+    return peak
+
+
 def episode_layouts(score: Callable[[], Any], platform: str) -> list[str]:
     """Say how the episodes of each rollout in `score()` are laid out, and why."""
     eqns = equations(jax.make_jaxpr(score)().jaxpr)
@@ -180,9 +209,18 @@ def _bytes(eqn: core.JaxprEqn) -> int:
         return [devices.size_in_bytes(x.aval) for x in atoms if _has_members(x.aval)]
 
     if rollout.is_rollout(eqn):  # Tiles hold a copy of the weights, and rounds of the episodes.
-        return 2 * sum(sizes(eqn.invars)) + 3 * sum(sizes(eqn.outvars))
+        episodes = tiles.Episodes(**eqn.params)
+        # The step is that of one episode, so none of its arrays shows the members.
+        made = (x.aval for inner in equations(episodes.step.jaxpr) for x in inner.outvars)
+        in_steps = math.prod(episodes.shape) * max(map(_size, made), default=0)
+        in_steps *= _has_members(episodes)
+        return max(2 * sum(sizes(eqn.invars)) + 3 * sum(sizes(eqn.outvars)), 3 * in_steps)
     # An operation holds its input and its output, and often one value more.
     return 3 * max(sizes(eqn.outvars), default=0)
+
+
+def _size(aval: Any) -> int:
+    return devices.size_in_bytes(aval) if hasattr(aval, "dtype") else 0  # A token has none.
 
 
 def _work(eqn: core.JaxprEqn) -> float:

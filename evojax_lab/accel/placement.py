@@ -1,10 +1,11 @@
 """Spreads work over devices, in chunks that fit their memory."""
 
+import contextlib
 import copy
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from evojax_lab.accel import plain
+from evojax_lab.accel import analysis, plain
 from evojax_lab.accel.replay import Values, bind, needed
 from evojax_lab.accel.rows import AXIS, num_shares, padded, spread, spread_over
 from evojax_lab.core import checks
@@ -20,8 +21,17 @@ from evojax_lab.core import devices as hardware
 
 ONE_AT_A_TIME = 2**62  # As `bytes_per_row`, it makes each row a chunk.
 _PRODUCTS = ("dot_general", "conv_general_dilated")
-_LIGHT_WORK = 10**6  # numbers computed in a generation; some hundred microseconds on a core
 _CPU_CHUNK_BYTES = 2**23  # Near the size of the cache, which is faster than filling the memory.
+_SHARED_BYTES = 2**20  # CPU devices share an array from this size on.
+_ALIGNMENT = 64  # bytes; JAX copies a host buffer that is aligned to less
+_MARGIN = 1.2  # Within a larger program, XLA lays the same arrays out a little differently.
+
+
+class Plan(NamedTuple):
+    """How a device works through its share of the rows."""
+
+    size: int  # rows in a chunk
+    bytes: int  # of temporary memory
 
 
 def make_mesh(devices: int | Sequence[Any] | None) -> Mesh:
@@ -50,13 +60,11 @@ def is_cpu(mesh: Mesh) -> bool:
     return mesh.devices[0].platform == "cpu"
 
 
-def is_light(work: float, mesh: Mesh) -> bool:
-    """Whether a generation is so little work that CPU cores would lose time by sharing it."""
-    return is_cpu(mesh) and work < _LIGHT_WORK and not mesh.is_multi_process
-
-
 def replicate(tree: Any, mesh: Mesh) -> Any:
+    """Put all of `tree` on every device. Those of a CPU share one buffer for a large array."""
     whole = NamedSharding(mesh, PartitionSpec())
+    if is_cpu(mesh):
+        tree = jax.tree.map(functools.partial(_shareable, whole), tree)
     if jax.process_count() == 1:
         return jax.device_put(tree, whole)
 
@@ -73,11 +81,34 @@ def replicate(tree: Any, mesh: Mesh) -> Any:
     return jax.tree.map(put, tree)
 
 
+def _shareable(whole: NamedSharding, x: Any) -> Any:
+    """Return a large array as aligned host memory that nobody writes to, which JAX leaves there."""
+    if isinstance(x, jax.core.Tracer) or getattr(x, "nbytes", 0) < _SHARED_BYTES:
+        return x
+    if isinstance(x, jax.Array):
+        is_plain = not (x.weak_type or jnp.issubdtype(x.dtype, jax.dtypes.prng_key))
+        return np.asarray(x) if is_plain and x.is_fully_addressable and x.sharding != whole else x
+    dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+    size = x.size * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    own = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(x.shape)
+    own[...] = x
+    return own
+
+
 def map_rows(
     fn: Callable[[Array, Any], Any], rows: Array, shared: Any, mesh: Mesh, bytes_per_row: int
 ) -> Any:
     """Return `fn(rows, shared)`, computed on slices of the rows, each device taking its share."""
-    local = functools.partial(_in_chunks, fn, chunk_size(mesh, bytes_per_row))
+    cores = len(mesh.local_devices)
+    if is_cpu(mesh) and hardware.device_memory() / cores < bytes_per_row < ONE_AT_A_TIME:
+        # A trace cannot tell what will be fused away, so only the compiler's word refuses a run.
+        hardware.require_memory(
+            f"The smallest chunk of work on each of {cores} cores",
+            cores * _compiled_bytes(_trace_alone(fn, 1, rows, shared, mesh)),
+            "Use fewer devices or episodes, a batch_size, or a smaller network.",
+        )
+    local = functools.partial(_in_chunks, fn, _chunk_size(fn, rows, shared, mesh, bytes_per_row))
     if mesh.size == 1:
         return local(rows, shared)
     split, whole = PartitionSpec(AXIS), PartitionSpec()
@@ -95,16 +126,82 @@ def keep_whole(tree: Any, mesh: Mesh) -> Any:
     return tree if mesh.size == 1 else lax.with_sharding_constraint(tree, whole)
 
 
-def chunk_size(mesh: Mesh, bytes_per_row: int) -> int:
-    """Return the most rows that a device takes at once."""
-    return max(_chunk_bytes(mesh) // max(bytes_per_row, 1), 1)
+def plan(fn: Callable[..., Any], rows: Any, shared: Any, mesh: Mesh, bytes_per_row: int) -> Plan:
+    """Return what `map_rows` does with these, or with their types. For a CPU, nothing compiles."""
+    share = -(-len(rows) // mesh.size)
+    size = -(-share // -(-share // _chunk_size(fn, rows, shared, mesh, bytes_per_row)))
+    traced = _trace_alone(functools.partial(_in_chunks, fn, size), share, rows, shared, mesh)
+    if is_cpu(mesh):
+        return Plan(size, analysis.peak_bytes(traced.jaxpr.jaxpr, is_cpu=True))
+    return Plan(size, _compiled_bytes(traced))
+
+
+def room() -> int:
+    """Return the bytes that a chunk may fill, if it is not sized for a cache.
+
+    Rounded, so that hosts whose free memory differs a little still compile the same program.
+    """
+    return 2 ** int(math.log2(hardware.device_memory() / 6))
 
 
 def _chunk_bytes(mesh: Mesh) -> int:
-    """Rounded, so that hosts whose free memory differs a little still compile the same program."""
-    if is_cpu(mesh) and not plain.is_on():
-        return _CPU_CHUNK_BYTES
-    return 2 ** int(math.log2(hardware.device_memory() / 6))
+    return _CPU_CHUNK_BYTES if is_cpu(mesh) and not plain.is_on() else room()
+
+
+def _chunk_size(fn: Callable[..., Any], rows: Any, shared: Any, mesh: Mesh, per_row: int) -> int:
+    """Return the most rows that a device takes at once. On an accelerator, the compiler decides."""
+    budget, share = _chunk_bytes(mesh), -(-len(rows) // mesh.size)
+    if is_cpu(mesh):
+        return max(budget // max(per_row, 1), 1)
+    traced = functools.cache(lambda size: _trace_alone(fn, size, rows, shared, mesh))
+    measured = functools.cache(lambda size: _compiled_bytes(traced(size)))
+    guess = analysis.peak_bytes(traced(share).jaxpr.jaxpr, is_cpu=False)
+    guess += hardware.size_in_bytes(rows) // mesh.size
+    if guess < budget / 4:  # Even unfused it fits with ease, which spares a compilation.
+        return share
+
+    def scaled(size: int, needed: int) -> int:
+        # Only halves of halves, so that hosts whose compilers differ a little choose alike.
+        halvings = math.ceil(math.log2(max(needed / budget * share / size, 1)))
+        return -(-share // 2**halvings)
+
+    # A GPU's compiler tries kernels out on real buffers, so the first size must be safe.
+    size = scaled(share, guess)
+    size = max(size, scaled(size, measured(size)))
+    while size > 1 and measured(size) > budget:
+        smaller = min(scaled(size, measured(size)), -(-size // 2))
+        if 0.75 * measured(size) < measured(smaller) and measured(size) < 3 * budget:
+            break  # Most of it is the same for any number of rows.
+        size = smaller
+    fix = "Use fewer episodes, a batch_size, or a smaller network."
+    hardware.require_memory("The smallest chunk of work", measured(size), fix)
+    return size
+
+
+def _trace_alone(fn: Callable[..., Any], count: int, rows: Any, shared: Any, mesh: Mesh) -> Any:
+    """Trace `fn` on `count` rows, as a program of its own for one device."""
+    there = jax.sharding.SingleDeviceSharding(mesh.local_devices[0])
+
+    def typed(x: Any) -> jax.ShapeDtypeStruct:
+        x = x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x)
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type, sharding=there)
+
+    args = jax.ShapeDtypeStruct((count, *rows.shape[1:]), rows.dtype), shared
+    with _outside():
+        return jax.jit(lambda *args: fn(*args)).trace(*jax.tree.map(typed, args))
+
+
+def _compiled_bytes(traced: Any) -> int:
+    with _outside():
+        memory = traced.lower().compile().memory_analysis()
+    return math.ceil(_MARGIN * (memory.temp_size_in_bytes + memory.output_size_in_bytes))
+
+
+@contextlib.contextmanager
+def _outside() -> Iterator[None]:
+    """Leave the trace that is under way, and the `shard_map` of a sweep."""
+    with jax.core.eval_context(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        yield
 
 
 def place_rows(rows: Array, mesh: Mesh) -> Array:

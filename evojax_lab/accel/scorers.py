@@ -45,13 +45,20 @@ class ShardedScorer(Scorer):
         self._problem, self._mesh, self._in_turn = problem, mesh, in_turn
 
     def __call__(self, key: Array, members: Members, stats: Stats) -> Evaluation:
-        shared = self._problem, key, members.replace(rows=None), stats
-        size = self.bytes_per_member(key, members, stats)
-        return placement.map_rows(score_rows, members.rows, shared, self._mesh, size)
+        return placement.map_rows(*self._work(key, members, stats))
 
-    def bytes_per_member(self, key: Array, members: Members, stats: Stats) -> int:
+    def plan(self, key: Array, members: Members, stats: Stats) -> placement.Plan:
+        """Return the members in a chunk, and the memory that scoring takes on a device."""
+        return placement.plan(*self._work(key, members, stats))
+
+    def _work(self, key: Array, members: Members, stats: Stats) -> tuple[Any, ...]:
+        shared = self._problem, key, members.replace(rows=None), stats
+        size = self._bytes_per_member(key, members, stats)
+        return score_rows, members.rows, shared, self._mesh, size
+
+    def _bytes_per_member(self, key: Array, members: Members, stats: Stats) -> int:
         size = self._problem.static.facts.bytes_per_member
-        if members.center is None:
+        if members.center is None or not placement.is_cpu(self._mesh):
             return size
         if why_built(scorer_of(self._problem.get()), members):
             return size + 3 * devices.size_in_bytes(members.center)
@@ -61,12 +68,17 @@ class ShardedScorer(Scorer):
 
     def repeat(self, keys: Array, members: Members, stats: Stats) -> Array:
         size = len(members) * self._problem.static.facts.bytes_per_member
+        if len(members) > 1 and size > placement.room():
+            return self._each(keys, members, stats, jnp.ones(len(members), bool))
         return placement.map_rows(_repeat, keys, (self._problem, members, stats), self._mesh, size)
 
     def validate(self, keys: Array, members: Members, stats: Stats, is_wanted: Array) -> Array:
         """As `repeat`. Taken in turn, as large members are, those that are not wanted get NaN."""
-        if not self._in_turn:
-            return self.repeat(keys, members, stats)
+        if self._in_turn:
+            return self._each(keys, members, stats, is_wanted)
+        return self.repeat(keys, members, stats)
+
+    def _each(self, keys: Array, members: Members, stats: Stats, is_wanted: Array) -> Array:
         problem = self._problem.get()
         blank = jnp.full((len(keys), *value_shape(problem.direction)), jnp.nan)
 

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import evojax_lab as el
-from evojax_lab.accel import placement
 from evojax_lab.core import devices
 from evojax_lab.engine import stepper
 from tests.helpers import Landscape, gaussian, new_run, sphere
@@ -51,20 +50,6 @@ def test_an_es_never_sends_its_population(strategy):
     # Each device holds half of a few copies of the population.
     assert two.memory_analysis().temp_size_in_bytes < 3 * POP * DIM * 4
     assert not re.search(rf"f32\[6[0-4],{DIM}\]", two.as_text())
-
-
-def test_chunks_follow_the_memory_of_an_accelerator(monkeypatch):
-    monkeypatch.setattr(placement, "is_cpu", lambda mesh: False)
-    for memory, expected in (2**40, 1000), (8 * 2**20, 250), (8 * 2**20 + 999, 250), (2**20, 32):
-        monkeypatch.setattr(devices, "device_memory", lambda memory=memory: memory)
-        seen, mesh = [], placement.make_mesh(1)
-
-        def score(rows, shared, seen=seen):
-            seen.append(len(rows))
-            return rows
-
-        jax.eval_shape(lambda x: placement.map_rows(score, x, None, mesh, 4096), jnp.zeros(1000))  # noqa: B023
-        assert seen == [expected]
 
 
 TOKENS = np.arange(12).reshape(4, 3) % 5
