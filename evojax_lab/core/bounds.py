@@ -9,6 +9,8 @@ from jax import Array
 
 from evojax_lab.core.genome import Layout
 
+Box = tuple[Array, Array]  # the lower and upper bounds, each [dim]
+
 
 def flatten_bounds(bounds: Any, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
     """Return `(lower, upper)`, each `[dim]`, with infinity on an open side."""
@@ -70,6 +72,18 @@ def mirror(x: Array, lower: Array, upper: Array) -> Array:
     depth = jnp.where(period > 0, jnp.minimum(excess, period - excess), 0)
     reflected = jnp.clip(jnp.where(is_below, lower + depth, upper - depth), lower, upper)
     return jnp.where(is_below | (x > upper), reflected, x)
+
+
+def inside(x: Array, box: Box | None) -> Array:
+    """Mirror `x` into the box, if there is one."""
+    return x if box is None else mirror(x, *box)
+
+
+def unmirror(x: Array, near: Array, lower: Array, upper: Array) -> Array:
+    """Return the mirror image of `x` that lies on the same side of all walls as `near`."""
+    excess, width = jnp.maximum(lower - near, near - upper), upper - lower
+    step = x - mirror(near, lower, upper)
+    return jnp.where(excess > 0, near + jnp.where(excess % (2 * width) < width, -step, step), x)
 
 
 def _side(name: str, side: Any, layout: Layout, open_end: float) -> np.ndarray:

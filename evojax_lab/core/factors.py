@@ -8,7 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from evojax_lab.core import checks
 from evojax_lab.core.algebra import dot
+from evojax_lab.core.bounds import Box, mirror
+from evojax_lab.core.space import Space
 
 
 class Factors(NamedTuple):
@@ -65,34 +68,65 @@ class Factoring:
             offsets.append(Factors(*parts) if len(parts) == 2 else parts[0])
         return offsets
 
-    def row(self, left: Any, right: Any, full: Any) -> Array:
-        """Return the row that has one number in each kind of place."""
-        numbers = {1: [full], 2: [left, right]}
+
+class Center(NamedTuple):
+    """What the rows of a low-rank strategy are offsets from; see `Strategy.low_rank_center`.
+
+    A row holds two thin factors for each matrix, whose product is the matrix's offset, and the
+    whole offset of any other leaf. Make one with `Center.of`, keep it in the state, and move it
+    with `center._replace(mean=...)`.
+
+    Attributes:
+        mean: `[dim]`, the member of a row of zeros.
+        factoring: where each leaf lies in a row.
+        bounds: None, or the `(lower, upper)` that members are mirrored into.
+        scale: the unit of the offsets, a number or `[dim]`. It counts only with bounds.
+
+    >>> center = el.Center.of(el.Space(np.zeros(20), shapes=[(4, 5)]), rank=1)
+    >>> center.width, center.genome(jnp.ones(center.width)).shape
+    (9, (20,))
+    """
+
+    mean: Array
+    factoring: Factoring
+    bounds: Box | None = None
+    scale: Array | None = None
+
+    @classmethod
+    def of(cls, space: Space, *, rank: int = 1) -> "Center":
+        """Return the center at `space.x0`, for factors of `rank` columns."""
+        return cls(space.x0, Factoring(space.shapes, checks.count("rank", rank)), space.bounds)
+
+    @property
+    def width(self) -> int:
+        """The length of a row."""
+        return self.factoring.width
+
+    def noise_scale(self, sigma: Any) -> Array:
+        """Return `[width]`: times standard normals, it gives each weight noise of scale `sigma`.
+
+        With `-sigma`, the same normals give the opposite member.
+        """
+        # The sign and the scale go to one factor only, so that the product gets them once.
+        numbers = {1: [sigma], 2: [sigma / self.factoring.rank**0.5, 1]}
         parts = [
-            jnp.full(math.prod(side), number)
-            for sides in map(self.sides, self.shapes)
+            jnp.full(math.prod(side), number, self.mean.dtype)
+            for sides in map(self.factoring.sides, self.factoring.shapes)
             for side, number in zip(sides, numbers[len(sides)], strict=True)
         ]
         return jnp.concatenate(parts)
 
     def combine(self, weights: Array, rows: Array) -> Array:
-        """Return the weighted sum `[dim]` of the offsets that `rows` `[n, width]` stand for."""
+        """Return the sum `[dim]` of the offsets of `rows` `[n, width]`, times `weights` `[n]`."""
 
         def total(offset: Array | Factors) -> Array:
             if not isinstance(offset, Factors):
                 return dot(weights, offset.reshape(len(rows), -1))
-            left, right = (x.reshape(len(rows), -1, self.rank) for x in offset)
+            left, right = (x.reshape(len(rows), -1, self.factoring.rank) for x in offset)
             left = left * weights[:, None, None]
             return jnp.tensordot(left, right, ((0, 2), (0, 2)), precision="highest").ravel()
 
-        return jnp.concatenate([total(offset) for offset in self.offsets(rows)])
-
-
-class Center(NamedTuple):
-    """What turns a row into a member."""
-
-    mean: Array  # [dim]
-    factoring: Factoring
+        return jnp.concatenate([total(offset) for offset in self.factoring.offsets(rows)])
 
     def require_fit(self, rows: Array, shapes: tuple[tuple[int, ...], ...]) -> None:
         """Refuse rows and leaves other than those that this centre was made for."""
@@ -105,6 +139,11 @@ class Center(NamedTuple):
             )
 
     def genome(self, row: Array) -> Array:
+        """Build the member `[dim]` of a row `[width]`."""
         offsets = self.factoring.offsets(row)
         leaves = [x.product() if isinstance(x, Factors) else x for x in offsets]
-        return self.mean + jnp.concatenate([leaf.ravel() for leaf in leaves])
+        offset = jnp.concatenate([leaf.ravel() for leaf in leaves])
+        if self.bounds is None:
+            return self.mean + offset
+        unit = 1 if self.scale is None else self.scale
+        return mirror((self.mean / unit + offset) * unit, *self.bounds)

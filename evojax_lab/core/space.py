@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
-from evojax_lab.core import bounds, random
+from evojax_lab.core import random
+from evojax_lab.core.bounds import Box, check_order, mirror
 from evojax_lab.core.genome import as_params
 
 
@@ -52,7 +53,7 @@ class Space:
         if lower is not None or upper is not None:
             self.lower = self._vector(-math.inf if lower is None else lower)
             self.upper = self._vector(math.inf if upper is None else upper)
-            bounds.check_order(self.lower, self.upper)
+            check_order(self.lower, self.upper)
         self.members = None
         if members is not None:
             self.members = jnp.asarray(as_params(members, "members"), self.x0.dtype)
@@ -68,6 +69,11 @@ class Space:
     @property
     def dim(self) -> int:
         return self.x0.shape[-1]
+
+    @property
+    def bounds(self) -> Box | None:
+        """`(lower, upper)`, or None if there are no bounds."""
+        return None if self.lower is None or self.upper is None else (self.lower, self.upper)
 
     @property
     def scale(self) -> Array:
@@ -91,9 +97,9 @@ class Space:
             return self.x0 + sigma * noise
         lower, upper, has_range = self._ranges()
         inside = lower + (upper - lower) * jax.scipy.special.ndtr(noise)
-        return bounds.mirror(jnp.where(has_range, inside, self.x0 + sigma * noise), lower, upper)
+        return mirror(jnp.where(has_range, inside, self.x0 + sigma * noise), lower, upper)
 
-    def finite_bounds(self, sigma: Any = 1.0) -> tuple[Array, Array]:
+    def finite_bounds(self, sigma: Any = 1.0) -> Box:
         """Return the bounds `[dim]`, with a wall far beyond `x0` and `sigma` on each open side.
 
         On flat ground, a search that steps by its members' differences spreads without end.
@@ -106,8 +112,7 @@ class Space:
 
     def _ranges(self) -> tuple[Array, Array, Array]:
         """Return the bounds, and on which axes they tell how large the parameter is."""
-        lower = self._vector(-math.inf) if self.lower is None else self.lower
-        upper = self._vector(math.inf) if self.upper is None else self.upper
+        lower, upper = self.bounds or (self._vector(-math.inf), self._vector(math.inf))
         no_limit = jnp.where(self.x0 == 0, 0.999e30, 1e14 * jnp.maximum(jnp.abs(self.x0), 1))
         is_near = jnp.maximum(-lower, upper) < no_limit
         return lower, upper, is_near & (lower < upper) & jnp.isfinite(upper - lower)

@@ -69,9 +69,14 @@ class Strategy(Node, abc.ABC):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        for name, guard in (("init", _guard_init), ("ask", _jitted), ("tell", _guard_tell)):
+        guards = {"init": _guard_init, "ask": _jitted, "tell": _guard_tell}
+        for name, guard in (guards | {"tell_as_asked": _guard_tell}).items():
             if name in vars(cls):
                 setattr(cls, name, guard(vars(cls)[name]))
+        # A shortcut holds only for the `ask` and `tell` that it was written for.
+        author: Any = next(base for base in cls.__mro__ if "tell_as_asked" in vars(base))
+        if author is not Strategy and (cls.ask, cls.tell) != (author.ask, author.tell):
+            cls.tell_as_asked = Strategy.tell_as_asked  # type: ignore[method-assign]
 
     @abc.abstractmethod
     def init(self, key: Array, space: Any) -> State:
@@ -83,7 +88,18 @@ class Strategy(Node, abc.ABC):
 
     @abc.abstractmethod
     def tell(self, state: State, population: Array, scores: Any) -> State:
-        """Learn from `scores`, a `[pop]` fitness array or `Scores`, of the preceding `ask`."""
+        """Learn from the rows of `population` and their `scores`, `[pop]` or `Scores`.
+
+        They are those of the preceding `ask`, in any order; some may be repaired or replaced.
+        """
+
+    def tell_as_asked(self, state: State, population: Array, scores: Any) -> State:
+        """As `tell`, for a caller that passes on the rows of `ask` unchanged and in their order.
+
+        The engine does. A strategy for which that saves work overrides this; a subclass that
+        changes `ask` or `tell` does not inherit the shortcut.
+        """
+        return self.tell(state, population, scores)
 
     @abc.abstractmethod
     def recommend(self, state: State) -> Array:
@@ -204,6 +220,7 @@ def _guard_tell(method: Callable[..., State]) -> Callable[..., State]:
                 f"{name}.tell needs the whole population of ask, {asked.shape}; got "
                 f"{population.shape}. To leave a member out, give it a fitness of NaN."
             )
+        population = population.astype(asked.dtype)
         scores = _clean(scores, (len(population), *self.fitness_shape(state)))
         told = method(self, state, population, scores)
         before: Any = jax.tree.structure(state)

@@ -48,6 +48,9 @@ class StrategyWrapper(Strategy):
     def tell(self, state: State, population: Array, scores: Scores) -> State:
         return self.inner.tell(state, population, scores)
 
+    def tell_as_asked(self, state: State, population: Array, scores: Scores) -> State:
+        return self.inner.tell_as_asked(state, population, scores)
+
     def recommend(self, state: State) -> Array:
         return self.inner.recommend(self.inner_state(state))
 

@@ -1,16 +1,22 @@
 """Evolution strategies that learn the scale of their noise, and perhaps its shape."""
 
+import abc
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 
 from evojax_lab.accel import rows
-from evojax_lab.core import checks, random
+from evojax_lab.core import bounds, checks, random
+from evojax_lab.core.bounds import Box
 from evojax_lab.core.node import Default
 from evojax_lab.core.space import Space
+from evojax_lab.core.strategy import Scores
 from evojax_lab.strategies.es import ES
+from evojax_lab.strategies.operators import told
 from evojax_lab.strategies.operators.sigma import Limits
 
 
@@ -21,6 +27,7 @@ class AdaptiveState(NamedTuple):
     sigma: Array  # [dim]
     limits: Limits
     model: Any  # what else the strategy learns
+    box: Box | None
 
 
 class AdaptiveES(ES):
@@ -37,15 +44,40 @@ class AdaptiveES(ES):
     def init(self, key: Array, space: Space) -> AdaptiveState:
         key, model_key = jax.random.split(key)
         sigma, limits = Limits.of(self, space)
-        return AdaptiveState(key, key, space.x0, sigma, limits, self._model(model_key, space.x0))
+        model = self._model(model_key, space.x0)
+        return AdaptiveState(key, key, space.x0, sigma, limits, model, space.bounds)
 
     def ask(self, state: AdaptiveState) -> tuple[Array, AdaptiveState]:
+        state = self._refreshed(state)
         key, noise_key = jax.random.split(state.key)
         state = state._replace(key=key, noise_key=noise_key)
-        return state.mean + state.sigma * self._shaped(state.model, self._noise(state)), state
+        return bounds.inside(self._drawn(state, self._noise(state)), state.box), state
+
+    def tell(self, state: AdaptiveState, population: Array, scores: Scores) -> AdaptiveState:
+        z, mean = self._noise(state), state.mean
+        drawn = self._drawn(state, z)
+        asked = bounds.inside(drawn, state.box)
+
+        def as_told() -> tuple[Array, Array, Array]:
+            x, fitness = told.in_order(asked, population, scores.fitness)
+            x = told.unmirrored(drawn, asked, x, mean, state.box)
+            unshape = partial(self._unshaped, state.model)
+            return *told.shortened(drawn, z, x, mean, state.sigma, unshape), fitness
+
+        found = lax.cond(jnp.all(population == asked), lambda: (drawn, z, scores.fitness), as_told)
+        return self._update(state, *found)
+
+    def tell_as_asked(self, state: Any, population: Array, scores: Scores) -> AdaptiveState:
+        z = self._noise(state)
+        drawn = population if state.box is None else self._drawn(state, z)
+        return self._update(state, drawn, z, scores.fitness)
 
     def converged(self, state: AdaptiveState) -> Array:
         return state.limits.has_collapsed(state.sigma, state.mean)
+
+    @abc.abstractmethod
+    def _update(self, state: AdaptiveState, x: Array, z: Array, fitness: Array) -> AdaptiveState:
+        """Learn from the members `x` `[pop, dim]` and their noise `z`."""
 
     def _members(self, dim: int) -> int:
         return self.pop_size or 4 + int(3 * math.log(dim))
@@ -63,8 +95,18 @@ class AdaptiveES(ES):
         shape = self._members(dim), dim
         return rows.spread(random.normal(state.noise_key, shape, state.mean.dtype))
 
+    def _refreshed(self, state: AdaptiveState) -> AdaptiveState:
+        return state
+
+    def _drawn(self, state: AdaptiveState, z: Array) -> Array:
+        """Return the rows for the noise `z`, before they are mirrored into the box."""
+        return state.mean + state.sigma * self._shaped(state.model, z)
+
     def _shaped(self, model: Any, z: Array) -> Array:
         return z
+
+    def _unshaped(self, model: Any, y: Array) -> Array:
+        return y
 
 
 def moved(state: AdaptiveState, mean: Array, sigma: Array, model: Any = None) -> AdaptiveState:

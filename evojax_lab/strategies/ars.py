@@ -8,8 +8,7 @@ from jax import Array
 
 from evojax_lab.core import checks
 from evojax_lab.core.algebra import dot
-from evojax_lab.core.node import static
-from evojax_lab.core.strategy import Scores
+from evojax_lab.core.node import Default, static
 from evojax_lab.strategies import operators
 from evojax_lab.strategies.gradient import GradientES, GradientState
 from evojax_lab.strategies.operators import mirroring
@@ -31,9 +30,8 @@ class ARS(GradientES):
     """
 
     parent_fraction: float = 0.5
-    sigma: float | Array = 0.1
+    sigma: float | Array = Default(0.1)
     optimizer: Any = static(default=optax.sgd)
-    learning_rate: float = 0.05
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -41,18 +39,22 @@ class ARS(GradientES):
             parent_fraction=checks.real("parent_fraction", self.parent_fraction, above=0, maximum=1)
         )
 
-    def tell(self, state: GradientState, population: Array, scores: Scores) -> GradientState:
+    def _sums(self, state: GradientState, z: Array, fitness: Array, is_paired: bool) -> Array:
         """Algorithm 2, steps 6 and 7."""
-        delta = mirroring.noise(population, state.mean, state.sigma)
-        rewards = jnp.stack(mirroring.pairs(scores.fitness))
+        rewards = jnp.stack(mirroring.pairs(fitness))
         count = self.pop_size // 2
         b = jnp.maximum(jnp.round(self.parent_fraction * count), 1)
-        share = by_rank(rewards.max(axis=0), (jnp.arange(count) < b) / b, delta.dtype)
+        share = by_rank(rewards.max(axis=0), (jnp.arange(count) < b) / b, z.dtype)
 
         # Rewards that do not count must not set the scale, in which the others could round away.
         rewards = jnp.where(share > 0, rewards, rewards.max())
-        rewards = operators.standardized(rewards.ravel()).reshape(2, -1).astype(delta.dtype)
+        rewards = operators.standardized(rewards.ravel()).reshape(2, -1).astype(z.dtype)
         variance = jnp.sum(share * (rewards - jnp.sum(share * rewards) / 2) ** 2) / 2
         weights = share * (rewards[0] - rewards[1]) / jnp.where(variance > 0, variance, 1) ** 0.5
-        step = dot(mirroring.aligned(weights, delta), delta)
-        return self._ascend(state, step * (state.sigma / state.sigma.mean()))
+        if is_paired:
+            return dot(mirroring.aligned(weights, z), z)
+        # Two rows that are no mirror images still give the slope of the line through them.
+        return dot(mirroring.unpaired(jnp.stack([weights, -weights], 1) / 2, self.pop_size), z)
+
+    def _gradient(self, direction: Array, sigma: Array) -> Array:
+        return direction * (sigma / sigma.mean())

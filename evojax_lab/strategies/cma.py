@@ -14,7 +14,6 @@ import numpy as np
 from jax import Array
 
 from evojax_lab.core.algebra import dot
-from evojax_lab.core.strategy import Scores
 from evojax_lab.strategies import adaptive
 from evojax_lab.strategies.adaptive import AdaptiveES, AdaptiveState, accumulate
 from evojax_lab.strategies.operators.ranks import by_rank
@@ -67,17 +66,16 @@ class CMA(AdaptiveES):
 
     active: bool = True
 
-    def tell(self, state: AdaptiveState, population: Array, scores: Scores) -> AdaptiveState:
-        z = self._noise(state)
+    def _update(self, state: AdaptiveState, x: Array, z: Array, fitness: Array) -> AdaptiveState:
         members, dim = z.shape
         rates, model = self._rates(dim, members), state.model
         _, c_sigma, d_sigma, c_c, c_1, c_mu = rates
-        good, bad = by_rank(scores.fitness, rates.weights, z.dtype)
+        good, bad = by_rank(fitness, rates.weights, z.dtype)
         # If most members failed, they tie for good places, and would draw the search to them.
         # Their weight stays with the old C, which the few others could not span.
-        lost = jnp.where(jnp.isfinite(scores.fitness), 0, good)
+        lost = jnp.where(jnp.isfinite(fitness), 0, good)
         good, lost = good - lost, lost.sum()
-        mean = state.mean + dot(good / (1 - lost), population - state.mean)  # (42)
+        mean = state.mean + dot(good / (1 - lost), x - state.mean)  # (42)
 
         # This is sqrt(mu_eff) <z>, for the weights as ties have left them.
         step = dot(good, z) / jnp.linalg.norm(good)

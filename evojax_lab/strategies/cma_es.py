@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
+from evojax_lab.accel import rows
 from evojax_lab.accel.lapack import unbatched_on_cpu
 from evojax_lab.core import devices
 from evojax_lab.core.algebra import dot
@@ -43,14 +44,13 @@ class CMAES(CMA):
         require_room("CMAES", space, 1, fix)
         return super().init(key, space)
 
-    def ask(self, state: AdaptiveState) -> tuple[Array, AdaptiveState]:
+    def _refreshed(self, state: AdaptiveState) -> AdaptiveState:
         dim = len(state.mean)
         # A refresh takes cubic time, so it waits until C has changed by some percent. That takes
         # 2 / (dim (c_1 + c_mu)) generations, which is about the second term.
         gap = max(min(dim // 10, 4 * dim // self._members(dim)), 1)
         # Unlike a `cond`, a loop leaves the matrices in place, and stays lazy under `vmap`.
-        state = lax.while_loop(lambda x: x.model.covariance.age >= gap, _refresh, state)
-        return super().ask(state)
+        return lax.while_loop(lambda x: x.model.covariance.age >= gap, _refresh, state)
 
     def _model(self, key: Array, x0: Array) -> Model:
         identity = jnp.eye(len(x0), dtype=x0.dtype)
@@ -63,11 +63,17 @@ class CMAES(CMA):
     def _shaped(self, model: Model, z: Array) -> Array:
         return dot(z, model.covariance.factor.T)
 
+    def _unshaped(self, model: Model, y: Array) -> Array:
+        factor = model.covariance.factor
+        if rows.num_shares(y) > 1:  # A product leaves the rows on their devices.
+            return dot(y, _solve(factor, jnp.eye(len(factor), dtype=y.dtype)).T)
+        return _solve(factor, y.T).T
+
     def _adapt(self, model: Model, update: Update) -> tuple[Array | float, Model]:
         decay, weights, z, c_1 = update
-        weights, rows = jnp.append(weights, c_1), jnp.concatenate([z, model.p_c[None]])
+        weights, steps = jnp.append(weights, c_1), jnp.concatenate([z, model.p_c[None]])
         factor, pending, age = model.covariance
-        pending = decay * pending + dot(rows.T, weights[:, None] * rows).ravel()
+        pending = decay * pending + dot(steps.T, weights[:, None] * steps).ravel()
         return 1.0, model._replace(covariance=Covariance(factor, pending, age + 1))
 
 
@@ -100,6 +106,11 @@ def _refresh(state: AdaptiveState) -> AdaptiveState:
     covariance = Covariance(factor, identity.ravel(), age=jnp.int32(0))
     model = state.model._replace(p_c=p_c, covariance=covariance)
     return adaptive.moved(state, state.mean, state.sigma * stretch, model)
+
+
+@unbatched_on_cpu
+def _solve(factor: Array, columns: Array) -> Array:
+    return solve_triangular(factor.T, columns, trans=1)
 
 
 @unbatched_on_cpu

@@ -1,19 +1,22 @@
 """CMA-MAE (Fontaine and Nikolaidis 2023): CMA-ES on how much a member improves the archive."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from evojax_lab.core import checks
+from evojax_lab.core import bounds, checks
 from evojax_lab.core.node import Default, keep_if
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores
 from evojax_lab.strategies import cma_es
 from evojax_lab.strategies.adaptive import AdaptiveState
 from evojax_lab.strategies.cma import CMA
+from evojax_lab.strategies.operators import told
 from evojax_lab.strategies.operators.sigma import Limits
 from evojax_lab.strategies.quality_diversity import QDState, QualityDiversity, low_end
 from evojax_lab.strategies.sep_cma_es import SepCMAES
@@ -72,10 +75,8 @@ class CMAMAE(QualityDiversity):
         if not self.separable:
             cma_es.require_room("CMAMAE", space, count, "Use separable=True, or lower pop_size.")
         state = self._start(key, space)
-        one = Space(space.x0, lower=space.lower, upper=space.upper)
-        fresh = self._emitter().init(key, one)
         sigma, limits = Limits.of(self, space)
-        fresh = fresh._replace(sigma=sigma, limits=limits)
+        fresh = self._emitter().init(key, space.x0)._replace(sigma=sigma, limits=limits)
         emitters = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), fresh)
         samples = state.starts[0].reshape(count, -1, space.dim)
         search = Search(emitters, fresh, samples, jnp.ones(count, bool), state.cells.fitness)
@@ -92,14 +93,40 @@ class CMAMAE(QualityDiversity):
         return self._next(state, children.reshape(self.pop_size, -1))
 
     def tell(self, state: QDState, population: Array, scores: Scores) -> QDState:
-        told, cell, fitness = self._archived(state, population, scores)
+        emitters, samples = state.search.emitters, state.search.samples
+        asked = bounds.mirror(samples, *state.box)
+
+        def as_told(gain: Array) -> tuple[AdaptiveState, Array]:
+            x, gain = told.in_order(asked.reshape(population.shape), population, gain)
+            x, gain = x.reshape(samples.shape), gain.reshape(samples.shape[:2])
+            x = told.unmirrored(samples, asked, x, emitters.mean[:, None], state.box)
+            return jax.vmap(self._emitter().tell)(emitters, x, Scores(gain)), gain
+
+        is_as_asked = jnp.all(population.reshape(asked.shape) == asked)
+        is_as_asked |= state.generation <= len(state.starts)
+        teach = partial(lax.cond, is_as_asked, partial(self._teach, state), as_told)
+        return self._update(state, population, scores, teach)
+
+    def tell_as_asked(self, state: QDState, population: Array, scores: Scores) -> QDState:
+        return self._update(state, population, scores, partial(self._teach, state))
+
+    def _teach(self, state: QDState, gain: Array) -> tuple[AdaptiveState, Array]:
+        """Return the emitters, told the `gain` `[pop]` of their samples, and the gain of each."""
+        search, gain = state.search, gain.reshape(self._count(), -1)
+        tell = jax.vmap(self._emitter().tell_as_asked)
+        return tell(search.emitters, search.samples, Scores(gain)), gain
+
+    def _update(
+        self, state: QDState, population: Array, scores: Scores, teach: Callable[[Array], Any]
+    ) -> QDState:
+        after, cell, fitness = self._archived(state, population, scores)
         search, emitter = state.search, self._emitter()
         floor, threshold = state.min_fitness, search.threshold
         if self.min_fitness is None:
-            some = (jnp.arange(_SURVEYED) / _SURVEYED * told.cells.size).astype(jnp.int32)
-            floor = low_end(told.cells.fitness[told.cells.filled[some]])
-        if self._archive(told.cells.range.shape[1]).lower is None:
-            has_grown = jnp.any(told.cells.range != state.cells.range)
+            some = (jnp.arange(_SURVEYED) / _SURVEYED * after.cells.size).astype(jnp.int32)
+            floor = low_end(after.cells.fitness[after.cells.filled[some]])
+        if self._archive(after.cells.range.shape[1]).lower is None:
+            has_grown = jnp.any(after.cells.range != state.cells.range)
             threshold = jnp.where(has_grown, jnp.finfo(threshold.dtype).min, threshold)
         bar = jnp.maximum(threshold[cell], floor)
         gain = fitness / 4 - bar / 4  # Quarters keep the span of any two floats in range.
@@ -113,15 +140,14 @@ class CMAMAE(QualityDiversity):
         raised = jnp.nan_to_num(stay * bar + (1 - stay) * mean)
         threshold = threshold.at[visited].set(raised, mode="drop")
 
-        gain = gain.reshape(self._count(), -1)
-        emitters = jax.vmap(emitter.tell)(search.emitters, search.samples, Scores(gain))
+        emitters, gain = teach(gain)
         is_flat = gain.max(axis=1) == gain.min(axis=1)
         # The starting members came from no emitter, so all begin anew from the elites among them.
         is_starting = state.generation <= len(state.starts)
         is_spent = is_starting | is_flat | jax.vmap(emitter.converged)(emitters)
         is_spent &= jnp.isfinite(gain).any()
         search = search._replace(emitters=emitters, is_spent=is_spent, threshold=threshold)
-        return told._replace(search=search)
+        return after._replace(search=search)
 
     def metrics(self, state: QDState) -> dict[str, Array]:
         return super().metrics(state) | {"sigma": state.search.emitters.sigma.mean()}

@@ -10,7 +10,6 @@ from scipy.special import lambertw
 
 from evojax_lab.core import random
 from evojax_lab.core.algebra import dot
-from evojax_lab.core.strategy import Scores
 from evojax_lab.strategies import adaptive
 from evojax_lab.strategies.adaptive import AdaptiveES, AdaptiveState, accumulate
 from evojax_lab.strategies.operators import mirroring
@@ -34,13 +33,13 @@ class CRFMNES(AdaptiveES):
         sigma: the first scale of the noise; a number, or one for each parameter.
     """
 
-    def tell(self, state: AdaptiveState, population: Array, scores: Scores) -> AdaptiveState:
-        z, (v, p_sigma, p_c) = self._noise(state), state.model
+    def _update(self, state: AdaptiveState, x: Array, z: Array, fitness: Array) -> AdaptiveState:
+        v, p_sigma, p_c = state.model
         members, dim = z.shape
-        feasible = jnp.isfinite(scores.fitness).sum().astype(z.dtype)
+        feasible = jnp.isfinite(fitness).sum().astype(z.dtype)
         mu_eff = float(1 / (log_weights(members) ** 2).sum())
         c_sigma, c_c, c_1 = adaptive.path_rates(dim, mu_eff)
-        ranked = by_rank(scores.fitness, log_weights(members), z.dtype)
+        ranked = by_rank(fitness, log_weights(members), z.dtype)
         p_sigma = accumulate(p_sigma, c_sigma, mu_eff**0.5 * dot(ranked - 1 / members, z))
         length = jnp.linalg.norm(p_sigma) / adaptive.expected_norm(dim)
 
@@ -86,6 +85,11 @@ class CRFMNES(AdaptiveES):
     def _shaped(self, model: Model, z: Array) -> Array:
         v = model.v
         return z + jnp.outer(dot(z, v) / (1 + jnp.sqrt(1 + dot(v, v))), v)
+
+    def _unshaped(self, model: Model, y: Array) -> Array:
+        v = model.v
+        root = jnp.sqrt(1 + dot(v, v))
+        return y - jnp.outer(dot(y, v) / (root * (1 + root)), v)
 
 
 def _natural_gradient(v: Array, steps: list[tuple[Array, Array]]) -> tuple[Array, Array]:

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from evojax_lab.core import checks, random
+from evojax_lab.core import bounds, checks, random
+from evojax_lab.core.bounds import Box
 from evojax_lab.core.node import Default
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, Strategy
@@ -26,6 +27,8 @@ class GAState(NamedTuple):
     sigma: Array
     is_first: Array
     scale: Array  # the unit of sigma
+    box: Box | None
+    drawn: Array | None  # with a box, the last population before it was mirrored into it
 
 
 class GA(Strategy):
@@ -85,7 +88,8 @@ class GA(Strategy):
         members = first_population(
             start_key, space, pop_size=self.pop_size, initializer=self.initializer, sigma=sigma
         )
-        return GAState(key, members, members[0], sigma, jnp.array(True), scale)
+        box, drawn = space.bounds, None if space.bounds is None else members
+        return GAState(key, members, members[0], sigma, jnp.array(True), scale, box, drawn)
 
     def ask(self, state: GAState) -> tuple[Array, GAState]:
         *_, mutate = self._operators()
@@ -98,10 +102,17 @@ class GA(Strategy):
         )
         is_spared = state.is_first | (jnp.arange(self.pop_size) < self.num_elites)
         population = jnp.where(is_spared[:, None], state.members, mutants)
-        return population, state._replace(key=key, is_first=jnp.array(False))
+        drawn = None if state.box is None else population
+        state = state._replace(key=key, is_first=jnp.array(False), drawn=drawn)
+        return bounds.inside(population, state.box), state
 
     def tell(self, state: GAState, population: Array, scores: Scores) -> GAState:
         select, cross, _ = self._operators()
+        if (
+            state.drawn is not None
+        ):  # A gene may lie beyond a wall, and stands for its mirror image.
+            is_own = population == bounds.inside(state.drawn, state.box)
+            population = jnp.where(is_own, state.drawn, population)
         key, selection_key, mating_key, crossover_key = jax.random.split(state.key, 4)
         _, elites = jax.lax.top_k(scores.fitness, max(self.num_elites, 1))
         parents = select(selection_key, scores.fitness)
@@ -120,7 +131,7 @@ class GA(Strategy):
         return state._replace(key=key, members=members, best=population[elites[0]], sigma=sigma)
 
     def recommend(self, state: GAState) -> Array:
-        return state.best
+        return bounds.inside(state.best, state.box)
 
     def metrics(self, state: GAState) -> dict[str, Array]:
         return {"sigma": step_size.average(state.sigma, state.scale)}

@@ -1,17 +1,22 @@
 """Evolution strategies that estimate a gradient and hand it to an optimiser."""
 
+import abc
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import optax
-from jax import Array
+from jax import Array, lax
 
-from evojax_lab.core import checks
-from evojax_lab.core.node import static
+from evojax_lab.core import bounds, checks
+from evojax_lab.core.algebra import dot
+from evojax_lab.core.bounds import Box
+from evojax_lab.core.node import Default, static
 from evojax_lab.core.space import Space
+from evojax_lab.core.strategy import Scores
 from evojax_lab.strategies import operators
 from evojax_lab.strategies.es import ScheduledES
+from evojax_lab.strategies.operators import mirroring, told
 from evojax_lab.strategies.operators import sigma as step_size
 
 SHAPINGS: dict[str, Callable[[Array], Array]] = {
@@ -20,6 +25,8 @@ SHAPINGS: dict[str, Callable[[Array], Array]] = {
     "raw": operators.raw,
 }
 _OPTIMIZERS = {"adam": optax.adam, "sgd": optax.sgd, "clipup": operators.clipup}
+_USUAL_SIGMAS = 1e-4, 100  # Beyond them, the default learning rate would be of no use.
+_USUAL_UNITS = 1e-5, 1e5  # Beyond them, a gradient would be lost in the epsilon of Adam.
 
 
 class GradientState(NamedTuple):
@@ -27,13 +34,16 @@ class GradientState(NamedTuple):
     mean: Array  # [dim]
     sigma: Array
     optimizer_state: optax.OptState
+    noise_key: Array
+    scale: Array
+    box: Box | None
 
 
 class GradientES(ScheduledES):
-    """A subclass's `tell` estimates the gradient, and calls `_ascend`."""
+    """A subclass says how fitness weights the noise, in `_sums`."""
 
     optimizer: Any = static(default=optax.adam)
-    learning_rate: float = 0.05
+    learning_rate: float = Default(0.05)
     weight_decay: float = 0.0
 
     def __post_init__(self) -> None:
@@ -55,23 +65,88 @@ class GradientES(ScheduledES):
         return True
 
     def init(self, key: Array, space: Space) -> Any:
-        sigma = step_size.initial(self.sigma, space)
-        return GradientState(key, space.x0, sigma, self._optimizer().init(space.x0))
+        return GradientState(**self._start(key, space))
 
-    def _ascend(self, state: Any, gradient: Array) -> Any:
-        """Step the mean up the `gradient` `[dim]` of fitness, and sigma along its schedule."""
+    def tell(self, state: Any, population: Array, scores: Scores) -> Any:
+        sums = lax.cond(
+            jnp.all(population == self._asked(state)),
+            lambda: self._sums_as_asked(state, population, scores.fitness),
+            lambda: self._sums_as_told(state, population, scores.fitness),
+        )
+        return self._update(state, sums)
+
+    def tell_as_asked(self, state: Any, population: Array, scores: Scores) -> Any:
+        return self._update(state, self._sums_as_asked(state, population, scores.fitness))
+
+    def _start(self, key: Array, space: Space) -> dict[str, Any]:
+        return super()._start(key, space) | {"optimizer_state": self._optimizer().init(space.x0)}
+
+    @abc.abstractmethod
+    def _sums(self, state: Any, z: Array, fitness: Array, is_paired: bool) -> Any:
+        """Return the sum `[dim]` of the noise `z`, weighted by fitness.
+
+        If `is_paired`, `z` is as `mirroring.noise` gives it, which halves the passes over memory.
+        Otherwise it has a row for each member.
+        """
+
+    def _sums_as_asked(self, state: Any, population: Array, fitness: Array) -> Any:
+        x, sigma = population if state.box is None else self._drawn(state), self._sigma(state)
+        z = mirroring.noise(x, state.mean, sigma) if self._is_mirrored else (x - state.mean) / sigma
+        return self._sums(state, z, fitness, self._is_mirrored)
+
+    def _sums_as_told(self, state: Any, population: Array, fitness: Array) -> Any:
+        drawn, mean, sigma = self._drawn(state), state.mean, self._sigma(state)
+        asked = bounds.inside(drawn, state.box)
+        x, fitness = told.in_order(asked, population, fitness)
+        x = told.unmirrored(drawn, asked, x, mean, state.box)
+        _, z = told.shortened(drawn, (x - mean) / sigma, x, mean, sigma)
+        return self._sums(state, z, fitness, False)
+
+    def _update(self, state: Any, sums: Any) -> Any:
+        return self._ascend(state, sums, self._sigma(state))
+
+    def _gradient(self, direction: Array, sigma: Array) -> Array:
+        """Return the gradient of fitness, for the weighted sum `[dim]` of the noise."""
+        return direction / sigma
+
+    def _ascend(self, state: Any, direction: Array, sigma: Array) -> Any:
+        """Step the mean along the `direction` that noise of scale `sigma` found, and decay that."""
+        gradient_unit, step_unit = self._units(state)
+        gradient = self._gradient(direction, sigma / gradient_unit)
         # Optimisers square the gradient, which huge raw fitness would overflow.
         limit = jnp.finfo(gradient.dtype).max ** 0.5 / 1024
         gradient = jnp.clip(jnp.nan_to_num(gradient), -limit, limit)
-        descent = self.weight_decay * state.mean - gradient
-        updates, optimizer_state = self._optimizer().update(
-            descent, state.optimizer_state, state.mean
-        )
+        descent = self.weight_decay * (state.mean / gradient_unit) - gradient
+        mean = state.mean / step_unit
+        updates, optimizer_state = self._optimizer().update(descent, state.optimizer_state, mean)
         return state._replace(
-            mean=state.mean + updates,
-            sigma=step_size.decayed(self, state.sigma, jnp.ones(())),
+            mean=(mean + updates) * step_unit,
+            sigma=step_size.decayed(self, state.sigma, state.scale),
             optimizer_state=optimizer_state,
         )
 
+    def _units(self, state: Any) -> tuple[Array, Array]:
+        """Return the units in which the optimiser takes the gradient, and gives its step.
+
+        With the default rate, both are the size of each parameter, as far as sigma or the bounds
+        tell it. A given rate is in the parameters' own units.
+        """
+        sigma, (low, high) = jnp.asarray(self.sigma, state.mean.dtype), _USUAL_SIGMAS
+        is_usual = jnp.all((low <= sigma) & (sigma < high))
+        size = state.scale * jnp.where(is_usual, 1, sigma / float(type(self).sigma))
+        follows = callable(self.optimizer) and self._is_default("learning_rate")
+        step_unit = jnp.where(follows, size, 1)
+        if self.optimizer not in (optax.adam, operators.clipup):  # Those ignore a gradient's size.
+            return step_unit, step_unit
+        return jnp.where(follows, size, size / jnp.clip(size, *_USUAL_UNITS)), step_unit
+
     def _optimizer(self) -> optax.GradientTransformation:
         return self.optimizer(self.learning_rate) if callable(self.optimizer) else self.optimizer
+
+
+def weighted_sum(z: Array, weights: Array, is_paired: bool, sign: int = -1) -> Array:
+    """Return the members' weighted sum of `z`. A pair's second member has `sign` times its row."""
+    if is_paired:
+        high, low = mirroring.pairs(weights)
+        weights = mirroring.aligned(high + sign * low, z)
+    return dot(weights, z)

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
 from evojax_lab.core import checks
+from evojax_lab.core.bounds import Box
 from evojax_lab.core.factors import Center, Factoring
+from evojax_lab.core.node import Default
 from evojax_lab.core.space import Space
-from evojax_lab.core.strategy import Scores
 from evojax_lab.strategies.gradient import SHAPINGS, GradientES
 from evojax_lab.strategies.operators import mirroring
 
@@ -22,6 +22,9 @@ class LowRankState(NamedTuple):
     sigma: Array
     optimizer_state: optax.OptState
     factoring: Factoring
+    noise_key: Array
+    scale: Array
+    box: Box | None
 
 
 class LowRankES(GradientES):
@@ -40,8 +43,8 @@ class LowRankES(GradientES):
 
     pop_size: int = 256
     rank: int = 1
-    sigma: float = 0.02
-    learning_rate: float = 0.01
+    sigma: float = Default(0.02)
+    learning_rate: float = Default(0.01)
     shaping: str | Callable[[Array], Array] = "centered_ranks"
 
     def __post_init__(self) -> None:
@@ -51,34 +54,30 @@ class LowRankES(GradientES):
         self._set(rank=checks.count("rank", self.rank))
 
     def init(self, key: Array, space: Space) -> LowRankState:
-        sigma, optimizer_state = (
-            jnp.asarray(self.sigma, space.x0.dtype),
-            self._optimizer().init(space.x0),
-        )
-        factoring = Factoring(space.shapes, self.rank)
-        return LowRankState(key, space.x0, sigma, optimizer_state, factoring)
-
-    def ask(self, state: LowRankState) -> tuple[Array, LowRankState]:
-        key, noise_key = jax.random.split(state.key)
-
-        def scales(sigma: Array) -> Array:
-            # The sign and the scale go to one factor only, so that the product gets them once.
-            return state.factoring.row(sigma / self.rank**0.5, jnp.ones_like(sigma), sigma)
-
-        both = jnp.stack([scales(state.sigma), scales(-state.sigma)])
-        shape = self.pop_size, both.shape[1]
-        return mirroring.normal(noise_key, shape, both.dtype, both), state._replace(key=key)
-
-    def tell(self, state: LowRankState, population: Array, scores: Scores) -> LowRankState:
-        """Step the mean along the fitness-weighted noise: one thin product for each matrix."""
-        weights = checks.lookup("shaping", self.shaping, SHAPINGS)(scores.fitness)
-        high, low = mirroring.pairs(weights.astype(population.dtype) / self.pop_size)
-        rows = mirroring.firsts(population)
-        offset = state.factoring.combine(mirroring.aligned(high - low, rows) / state.sigma, rows)
-        return self._ascend(state, offset / state.sigma)
+        return LowRankState(**self._start(key, space), factoring=Factoring(space.shapes, self.rank))
 
     def genome(self, state: LowRankState, row: Array) -> Array:
         return self.low_rank_center(state).genome(row)
 
     def low_rank_center(self, state: LowRankState) -> Center:
-        return Center(state.mean, state.factoring)
+        return Center(state.mean, state.factoring, state.box, state.scale)
+
+    def _asked(self, state: LowRankState) -> Array:
+        center = self.low_rank_center(state)
+        both = jnp.stack([center.noise_scale(state.sigma), center.noise_scale(-state.sigma)])
+        return mirroring.normal(state.noise_key, (self.pop_size, center.width), both.dtype, both)
+
+    def _sums(self, state: LowRankState, z: Array, fitness: Array, is_paired: bool) -> Array:
+        """The fitness-weighted noise of the rows `z`: one thin product for each matrix."""
+        weights = checks.lookup("shaping", self.shaping, SHAPINGS)(fitness)
+        weights = weights.astype(z.dtype) / self.pop_size
+        if is_paired:
+            high, low = mirroring.pairs(weights)
+            weights = mirroring.aligned(high - low, z)
+        return self.low_rank_center(state).combine(weights / state.sigma, z)
+
+    def _sums_as_asked(self, state: LowRankState, population: Array, fitness: Array) -> Array:
+        return self._sums(state, mirroring.firsts(population), fitness, True)
+
+    def _sums_as_told(self, state: LowRankState, population: Array, fitness: Array) -> Array:
+        return self._sums(state, jnp.where(jnp.isfinite(population), population, 0), fitness, False)

@@ -1,6 +1,7 @@
 """Novelty search (Lehman and Stanley 2011): select on being different, whatever the strategy."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from evojax_lab.accel import rows
-from evojax_lab.core import checks, random
+from evojax_lab.core import bounds, checks, random
 from evojax_lab.core.node import keep_if
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import (
@@ -122,8 +123,9 @@ class NoveltySearch(StrategyWrapper):
         weight = jnp.asarray(
             self.adapt_fitness_weight if self.fitness_weight is None else self.fitness_weight, dtype
         )
+        best = bounds.inside(space.x0, space.bounds)
         return NoveltyState(
-            key, inner, archive, space.x0, no_score(), jnp.zeros((), dtype), weight, zero
+            key, inner, archive, best, no_score(), jnp.zeros((), dtype), weight, zero
         )
 
     def ask(self, state: NoveltyState) -> tuple[Array, NoveltyState]:
@@ -131,6 +133,14 @@ class NoveltySearch(StrategyWrapper):
         return population, state._replace(inner=inner)
 
     def tell(self, state: NoveltyState, population: Array, scores: Scores) -> NoveltyState:
+        return self._update(state, population, scores, self.inner.tell)
+
+    def tell_as_asked(self, state: NoveltyState, population: Array, scores: Scores) -> NoveltyState:
+        return self._update(state, population, scores, self.inner.tell_as_asked)
+
+    def _update(
+        self, state: NoveltyState, population: Array, scores: Scores, tell: Callable[..., State]
+    ) -> NoveltyState:
         novelties = self.novelty(state, scores)
         is_usable = jnp.isfinite(novelties)
         fitness, merit, w = (
@@ -141,7 +151,7 @@ class NoveltySearch(StrategyWrapper):
         if self.fitness_weight is not None or self.adapt_fitness_weight:
             blend = w * centered_ranks(fitness) + (1 - w) * centered_ranks(novelties)
             merit = jnp.where(is_usable, blend, -jnp.inf)
-        inner = self.inner.tell(state.inner, population, scores._replace(fitness=merit))
+        inner = tell(state.inner, population, scores._replace(fitness=merit))
 
         key, archive = state.key, state.archive
         if archive is not None and scores.behavior is not None:

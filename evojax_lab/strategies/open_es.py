@@ -5,10 +5,7 @@ from collections.abc import Callable
 from jax import Array
 
 from evojax_lab.core import checks
-from evojax_lab.core.algebra import dot
-from evojax_lab.core.strategy import Scores
-from evojax_lab.strategies.gradient import SHAPINGS, GradientES, GradientState
-from evojax_lab.strategies.operators import mirroring
+from evojax_lab.strategies.gradient import SHAPINGS, GradientES, GradientState, weighted_sum
 
 
 class OpenES(GradientES):
@@ -39,14 +36,7 @@ class OpenES(GradientES):
     def _is_mirrored(self) -> bool:
         return self.mirrored
 
-    def tell(self, state: GradientState, population: Array, scores: Scores) -> GradientState:
-        """Step the mean along the fitness-weighted noise (algorithm 1)."""
-        weights = checks.lookup("shaping", self.shaping, SHAPINGS)(scores.fitness)
-        weights = weights.astype(population.dtype) / self.pop_size
-        if self.mirrored:  # One term for each pair, which halves the passes over memory.
-            high, low = mirroring.pairs(weights)
-            noise = mirroring.noise(population, state.mean, state.sigma)
-            weights = mirroring.aligned(high - low, noise)
-        else:
-            noise = (population - state.mean) / state.sigma
-        return self._ascend(state, dot(weights, noise) / state.sigma)
+    def _sums(self, state: GradientState, z: Array, fitness: Array, is_paired: bool) -> Array:
+        """The fitness-weighted noise (algorithm 1)."""
+        weights = checks.lookup("shaping", self.shaping, SHAPINGS)(fitness)
+        return weighted_sum(z, weights.astype(z.dtype) / self.pop_size, is_paired)

@@ -1,28 +1,29 @@
 """Policy gradients with parameter-based exploration (Sehnke et al. 2010)."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import optax
 from jax import Array
 
 from evojax_lab.core import checks
-from evojax_lab.core.algebra import dot
+from evojax_lab.core.bounds import Box
 from evojax_lab.core.space import Space
-from evojax_lab.core.strategy import Scores
 from evojax_lab.strategies import operators
-from evojax_lab.strategies.gradient import SHAPINGS, GradientES
-from evojax_lab.strategies.operators import mirroring
+from evojax_lab.strategies.gradient import SHAPINGS, GradientES, weighted_sum
 from evojax_lab.strategies.operators import sigma as step_size
 
 
 class PGPEState(NamedTuple):
     key: Array
     mean: Array  # [dim]
-    sigma: Array  # [dim]
+    sigma: Array  # [dim], in the parameters' own units
     optimizer_state: optax.OptState
     limits: step_size.Limits
+    noise_key: Array
+    scale: Array
+    box: Box | None
 
 
 class PGPE(GradientES):
@@ -56,22 +57,35 @@ class PGPE(GradientES):
 
     def init(self, key: Array, space: Space) -> PGPEState:
         sigma, limits = step_size.Limits.of(self, space)
-        return PGPEState(key, space.x0, sigma, self._optimizer().init(space.x0), limits)
+        return PGPEState(**self._start(key, space) | {"sigma": sigma, "limits": limits})
 
-    def tell(self, state: PGPEState, population: Array, scores: Scores) -> PGPEState:
-        """Follow the gradients of symmetric sampling. Shaping subtracts the baseline."""
-        rewards = checks.lookup("shaping", self.shaping, SHAPINGS)(scores.fitness)
-        z = mirroring.noise(population, state.mean, state.sigma)
+    def _sums(self, state: PGPEState, z: Array, fitness: Array, is_paired: bool) -> Any:
+        """The gradients of symmetric sampling. Shaping subtracts the baseline."""
+        rewards = checks.lookup("shaping", self.shaping, SHAPINGS)(fitness)
         count = self.pop_size // 2 * 2
-        high, low = mirroring.pairs(rewards.astype(z.dtype) / count)
-        mean_gradient = state.sigma * dot(mirroring.aligned(high - low, z), z)
+        direction = weighted_sum(z, rewards.astype(z.dtype) / count, is_paired)
         # Sigma has no optimiser to undo the rewards' scale, so it sees them standardised.
-        high, low = mirroring.pairs(operators.standardized(rewards).astype(z.dtype) / count)
-        change = self.sigma_learning_rate * dot(mirroring.aligned(high + low, z), z**2 - 1)
+        weights = operators.standardized(rewards).astype(z.dtype) / count
+        if not is_paired:  # The last of an odd population is the mean, and no sample of the noise.
+            weights *= jnp.any(z != 0, axis=1)
+        return direction, weighted_sum(z**2 - 1, weights, is_paired, sign=1)
+
+    def _update(self, state: PGPEState, sums: tuple[Array, Array]) -> PGPEState:
+        direction, spread = sums
+        change = self.sigma_learning_rate * spread
         sigma = state.sigma * (1 + jnp.clip(change, -self.sigma_max_change, self.sigma_max_change))
         sigma = jnp.maximum(sigma, jnp.minimum(self.sigma_min, state.sigma))
-        state = self._ascend(state._replace(sigma=sigma), mean_gradient)
-        return state._replace(sigma=state.limits.apply(state.sigma, state.mean))
+        state = self._ascend(state._replace(sigma=sigma / state.scale), direction, state.sigma)
+        return state._replace(sigma=state.limits.apply(state.sigma * state.scale, state.mean))
+
+    def metrics(self, state: PGPEState) -> dict[str, Array]:
+        return {"sigma": state.sigma.mean()}
 
     def converged(self, state: PGPEState) -> Array:
         return state.limits.has_collapsed(state.sigma, state.mean)
+
+    def _sigma(self, state: PGPEState) -> Array:
+        return state.sigma
+
+    def _gradient(self, direction: Array, sigma: Array) -> Array:
+        return sigma * direction

@@ -6,6 +6,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from evojax_lab.accel import rows
+from evojax_lab.core import bounds
+from evojax_lab.core.bounds import Box
+from evojax_lab.core.node import Default
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores
 from evojax_lab.strategies.es import ScheduledES
@@ -16,6 +19,9 @@ class SimpleESState(NamedTuple):
     key: Array
     mean: Array  # [dim]
     sigma: Array
+    noise_key: Array
+    scale: Array
+    box: Box | None
 
 
 class SimpleES(ScheduledES):
@@ -27,11 +33,15 @@ class SimpleES(ScheduledES):
         sigma_decay, sigma_min: sigma's factor in each generation, and where it stops.
     """
 
-    sigma: float | Array = 0.1
+    sigma: float | Array = Default(0.1)
 
     def init(self, key: Array, space: Space) -> SimpleESState:
-        return SimpleESState(key, space.x0, step_size.initial(self.sigma, space))
+        return SimpleESState(**self._start(key, space))
 
     def tell(self, state: SimpleESState, population: Array, scores: Scores) -> SimpleESState:
-        best = rows.take(population, jnp.argmax(scores.fitness))
-        return SimpleESState(state.key, best, step_size.decayed(self, state.sigma, jnp.ones(())))
+        i = jnp.argmax(scores.fitness)
+        best = rows.take(population, i)
+        if state.box is not None:
+            drawn = rows.take(self._drawn(state), i)
+            best = jnp.where(best == bounds.inside(drawn, state.box), drawn, best)
+        return state._replace(mean=best, sigma=step_size.decayed(self, state.sigma, state.scale))

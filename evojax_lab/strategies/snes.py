@@ -7,7 +7,6 @@ from jax import Array
 
 from evojax_lab.core import checks
 from evojax_lab.core.algebra import dot
-from evojax_lab.core.strategy import Scores
 from evojax_lab.strategies.adaptive import AdaptiveES, AdaptiveState, moved
 from evojax_lab.strategies.operators.ranks import by_rank, log_weights
 
@@ -31,10 +30,9 @@ class SNES(AdaptiveES):
         if (rate := self.sigma_learning_rate) is not None:
             self._set(sigma_learning_rate=checks.real("sigma_learning_rate", rate, minimum=0))
 
-    def tell(self, state: AdaptiveState, population: Array, scores: Scores) -> AdaptiveState:
-        z = self._noise(state)
+    def _update(self, state: AdaptiveState, x: Array, z: Array, fitness: Array) -> AdaptiveState:
         members, dim = z.shape
-        utility = by_rank(scores.fitness, log_weights(members) - 1 / members, z.dtype)
+        utility = by_rank(fitness, log_weights(members) - 1 / members, z.dtype)
         rate = self.sigma_learning_rate
         rate = (3 + math.log(dim)) / (5 * math.sqrt(dim)) if rate is None else rate
         mean = state.mean + self.learning_rate * state.sigma * dot(utility, z)

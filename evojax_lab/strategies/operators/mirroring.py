@@ -18,7 +18,7 @@ def normal(key: Array, shape: tuple[int, int], dtype: Any, scales: Array | None 
     (count, dim), scales = shape, jnp.array([[1], [-1]], dtype) if scales is None else scales
     if _keeps_pairs(jax.ShapeDtypeStruct(shape, dtype)):
         z = random.normal(key, (count // 2, dim), dtype)
-        return rows.spread(_unpaired(z[:, None] * scales, count))
+        return rows.spread(unpaired(z[:, None] * scales, count))
     row = jnp.arange(count)[:, None]
     scale = jnp.where(row % 2, scales[1], scales[0]) * (row < count // 2 * 2)
     return rows.spread(random.normal(key, shape, dtype, copies=2) * scale)
@@ -47,7 +47,7 @@ def aligned(weights: Array, z: Array) -> Array:
     """Return the pairs' `weights` with one for each row of `z`."""
     if len(weights) == len(z):
         return weights
-    return _unpaired(jnp.stack([weights, jnp.zeros_like(weights)], axis=1), len(z))
+    return unpaired(jnp.stack([weights, jnp.zeros_like(weights)], axis=1), len(z))
 
 
 def _keeps_pairs(population: Any) -> bool:
@@ -55,6 +55,7 @@ def _keeps_pairs(population: Any) -> bool:
     return shares == 1 or population.shape[0] % (2 * shares) == 0
 
 
-def _unpaired(both: Array, count: int) -> Array:
+def unpaired(both: Array, count: int) -> Array:
+    """Return `count` rows for the pairs `[count // 2, 2, ...]`."""
     x = both.reshape(-1, *both.shape[2:])
     return jnp.pad(x, [(0, count % 2)] + [(0, 0)] * (x.ndim - 1))

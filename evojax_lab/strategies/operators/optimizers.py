@@ -21,7 +21,9 @@ def clipup(
         length = optax.tree.norm(gradient)
         push = learning_rate / jnp.where(length > 0, length, 1)
         velocity = jax.tree.map(lambda v, g: momentum * v - push * g, velocity, gradient)
-        velocity = optax.tree.scale(jnp.minimum(1, limit / optax.tree.norm(velocity)), velocity)
+        unit = limit / jnp.frexp(limit)[0]  # A power of two, which keeps the squares in range.
+        speed = optax.tree.norm(optax.tree.scale(1 / unit, velocity)) * unit
+        velocity = optax.tree.scale(jnp.minimum(1, limit / speed).astype(length.dtype), velocity)
         return velocity, velocity
 
     return optax.GradientTransformation(optax.tree.zeros_like, update)
