@@ -1,5 +1,6 @@
 from . import experiments as experiments
 from . import plot as plot
+from . import testing as testing
 from .accel.episodes.rollout import rollout as rollout
 from .core.devices import use_all_cores as use_all_cores
 from .core.errors import EvolutionError as EvolutionError

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from evojax_lab.core import checks
-from evojax_lab.core.algebra import dot
+from evojax_lab.core.algebra import dot, in_units
 from evojax_lab.core.bounds import Box, mirror
 from evojax_lab.core.space import Space
 
@@ -146,4 +146,4 @@ class Center(NamedTuple):
         if self.bounds is None:
             return self.mean + offset
         unit = 1 if self.scale is None else self.scale
-        return mirror((self.mean / unit + offset) * unit, *self.bounds)
+        return mirror((in_units(self.mean, unit) + offset) * unit, *self.bounds)

@@ -13,7 +13,16 @@ _DISCRETE = {"int", "bool", "str", "tuple", "None", "Optional", "Union", "typing
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:
-    """Mark a field as part of the compiled program, as integers, text and functions are."""
+    """Mark a field as part of the compiled program, as integers, text and functions are.
+
+    Args:
+        default: the field's default, if it has one.
+
+    >>> class Banded(el.GA):
+    ...     bands: tuple[float, ...] = el.static(default=(0.1, 0.2))
+    >>> len(jax.tree.leaves(Banded())) == len(jax.tree.leaves(el.GA()))
+    True
+    """
     return dataclasses.field(default=default, metadata={"static": True})
 
 

@@ -28,6 +28,9 @@ class Space:
         behavior_size: the length of a behaviour, or None if the problem gives none or it is
             not known.
         num_objectives: the number of values that a member gets.
+
+    >>> el.Space([0, 0], lower=[-5, 0], upper=[5, np.inf]).scale.tolist()
+    [5.0, 1.0]
     """
 
     def __init__(
@@ -68,6 +71,7 @@ class Space:
 
     @property
     def dim(self) -> int:
+        """The length of a genome."""
         return self.x0.shape[-1]
 
     @property

@@ -25,6 +25,9 @@ class Scores(NamedTuple):
     """How a population did: `fitness` `[pop]`, higher is better, and `behavior` `[pop, b]`.
 
     With several objectives, fitness is `[pop, m]`.
+
+    >>> el.Scores(np.zeros(8), behavior=np.zeros((8, 2))).fitness.shape
+    (8,)
     """
 
     fitness: Array
@@ -65,6 +68,15 @@ class Strategy(Node, abc.ABC):
     A subclass's methods hold only the algorithm. `init` always receives a `Space`, and `tell`
     always receives `Scores` of the right shape in which a failed member has fitness `-inf`. When
     every member failed, the result of `tell` is dropped. `ask` and `tell` are jitted.
+    `testing.check_strategy` checks a subclass.
+
+    >>> class Stay(el.Strategy):
+    ...     def init(self, key, space): return space.x0
+    ...     def ask(self, state): return state[None], state
+    ...     def tell(self, state, population, scores): return state
+    ...     def recommend(self, state): return state
+    >>> Stay().init(jax.random.key(0), [1, 2]).tolist()
+    [1.0, 2.0]
     """
 
     def __init_subclass__(cls) -> None:
@@ -107,7 +119,8 @@ class Strategy(Node, abc.ABC):
 
     def genome(self, state: State, row: Array) -> Array:
         """Return the genome that a row of the population stands for."""
-        return row
+        center = self.low_rank_center(state)
+        return row if center is None else center.genome(row)
 
     def metrics(self, state: State) -> dict[str, Array]:
         """Return scalars for the history."""
@@ -126,7 +139,7 @@ class Strategy(Node, abc.ABC):
         return ()
 
     def low_rank_center(self, state: State) -> Center | None:
-        """Return what the rows are low-rank offsets from, so that they are scored as they are."""
+        """Return what the rows are low-rank offsets from, if they are; see `Center`."""
         return None
 
     def traits(self) -> Traits:

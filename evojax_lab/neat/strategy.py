@@ -56,6 +56,9 @@ class NEAT(Strategy):
         max_species: room for species.
         patience: generations without a new best fitness, after which a species has no children,
             unless it holds the generation's fittest member.
+
+    >>> el.NEAT(pop_size=50, add_node_probability=0.05).traits().encoding.name
+    'the tables of a NEATNetwork'
     """
 
     pop_size: int = 150
@@ -171,6 +174,7 @@ class NEAT(Strategy):
             breeding_key, members, order, start, size, quota, keeps_champion
         )
         living, count = jnp.argsort(quota == 0, stable=True), jnp.sum(quota > 0, dtype=jnp.int32)
+        newest = tables.innovation_count(members.innovation.max())  # A row may be the user's own.
         threshold = state.threshold
         if self.target_species is not None:
             threshold *= (jnp.sum(size > 0) / self.target_species) ** _THRESHOLD_GAIN
@@ -181,6 +185,7 @@ class NEAT(Strategy):
             best=members.take(fittest),
             species=Species(members.take(champion[living]), record[living], stalled[living], count),
             threshold=jnp.maximum(threshold, self.compatibility_threshold / 100),
+            innovations=jnp.maximum(state.innovations, newest),
             full_species=full_species,
         )
 

@@ -18,6 +18,7 @@ from evojax_lab.core.strategy import Scores
 from evojax_lab.strategies.es import ES
 from evojax_lab.strategies.operators import told
 from evojax_lab.strategies.operators.sigma import Limits
+from evojax_lab.strategies.operators.told import Samples
 
 
 class AdaptiveState(NamedTuple):
@@ -54,30 +55,26 @@ class AdaptiveES(ES):
         return bounds.inside(self._drawn(state, self._noise(state)), state.box), state
 
     def tell(self, state: AdaptiveState, population: Array, scores: Scores) -> AdaptiveState:
-        z, mean = self._noise(state), state.mean
-        drawn = self._drawn(state, z)
-        asked = bounds.inside(drawn, state.box)
-
-        def as_told() -> tuple[Array, Array, Array]:
-            x, fitness = told.in_order(asked, population, scores.fitness)
-            x = told.unmirrored(drawn, asked, x, mean, state.box)
-            unshape = partial(self._unshaped, state.model)
-            return *told.shortened(drawn, z, x, mean, state.sigma, unshape), fitness
-
-        found = lax.cond(jnp.all(population == asked), lambda: (drawn, z, scores.fitness), as_told)
-        return self._update(state, *found)
+        z, unshape = self._noise(state), partial(self._unshaped, state.model)
+        drawn = Samples(self._drawn(state, z), z, scores.fitness, jnp.ones(len(z), bool))
+        samples = lax.cond(
+            jnp.all(population == bounds.inside(drawn.x, state.box)),
+            lambda: drawn,
+            lambda: told.samples(drawn, population, state.mean, state.sigma, state.box, unshape),
+        )
+        return self._update(state, samples)
 
     def tell_as_asked(self, state: Any, population: Array, scores: Scores) -> AdaptiveState:
         z = self._noise(state)
-        drawn = population if state.box is None else self._drawn(state, z)
-        return self._update(state, drawn, z, scores.fitness)
+        x = population if state.box is None else self._drawn(state, z)
+        return self._update(state, Samples(x, z, scores.fitness))
 
     def converged(self, state: AdaptiveState) -> Array:
         return state.limits.has_collapsed(state.sigma, state.mean)
 
     @abc.abstractmethod
-    def _update(self, state: AdaptiveState, x: Array, z: Array, fitness: Array) -> AdaptiveState:
-        """Learn from the members `x` `[pop, dim]` and their noise `z`."""
+    def _update(self, state: AdaptiveState, samples: Samples) -> AdaptiveState:
+        """Return the state that has learnt from a generation."""
 
     def _members(self, dim: int) -> int:
         return self.pop_size or 4 + int(3 * math.log(dim))

@@ -7,7 +7,7 @@ import optax
 from jax import Array
 
 from evojax_lab.core import checks
-from evojax_lab.core.algebra import dot
+from evojax_lab.core.algebra import dot, in_units
 from evojax_lab.core.node import Default, static
 from evojax_lab.strategies import operators
 from evojax_lab.strategies.gradient import GradientES, GradientState
@@ -25,8 +25,13 @@ class ARS(GradientES):
             is the mean.
         parent_fraction: the share of directions that count, at least one.
         sigma: the scale of the noise; a number, or one for each parameter, which then scales that
-            parameter's share of a step too.
+            parameter's share of a step too. By default it follows the bounds.
         sigma_decay, sigma_min, optimizer, learning_rate, weight_decay: as in `OpenES`.
+
+    >>> strategy = el.ARS(pop_size=8, parent_fraction=0.25)
+    >>> population, state = strategy.ask(strategy.init(jax.random.key(0), [0, 0, 0]))
+    >>> population.shape
+    (8, 3)
     """
 
     parent_fraction: float = 0.5
@@ -56,5 +61,6 @@ class ARS(GradientES):
         # Two rows that are no mirror images still give the slope of the line through them.
         return dot(mirroring.unpaired(jnp.stack([weights, -weights], 1) / 2, self.pop_size), z)
 
-    def _gradient(self, direction: Array, sigma: Array) -> Array:
+    def _gradient(self, state: GradientState, direction: Array, unit: Array) -> Array:
+        sigma = in_units(self._sigma(state), unit)
         return direction * (sigma / sigma.mean())

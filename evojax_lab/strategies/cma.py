@@ -17,6 +17,7 @@ from evojax_lab.core.algebra import dot
 from evojax_lab.strategies import adaptive
 from evojax_lab.strategies.adaptive import AdaptiveES, AdaptiveState, accumulate
 from evojax_lab.strategies.operators.ranks import by_rank
+from evojax_lab.strategies.operators.told import Samples
 
 
 class Rates(NamedTuple):
@@ -66,7 +67,8 @@ class CMA(AdaptiveES):
 
     active: bool = True
 
-    def _update(self, state: AdaptiveState, x: Array, z: Array, fitness: Array) -> AdaptiveState:
+    def _update(self, state: AdaptiveState, samples: Samples) -> AdaptiveState:
+        x, z, fitness, is_own = samples
         members, dim = z.shape
         rates, model = self._rates(dim, members), state.model
         _, c_sigma, d_sigma, c_c, c_1, c_mu = rates
@@ -87,8 +89,10 @@ class CMA(AdaptiveES):
         warm_up = 1 - (1 - c_sigma) ** (2 * generation.astype(z.dtype))
         h_sigma = length < (1.4 + 2 / (dim + 1)) * jnp.sqrt(warm_up)
         p_c = accumulate(model.p_c, c_c, h_sigma * step)  # (45)
-        weights = good + bad * dim / jnp.maximum(jnp.sum(z**2, axis=1), 1e-12)  # (46)
         decay = 1 - c_1 - c_mu * float(rates.weights.sum()) + c_mu * lost
+        if is_own is not None:  # Foreign rows that are bad in one direction would collapse it.
+            bad, decay = bad * is_own, decay + c_mu * jnp.sum(bad * ~is_own)
+        weights = good + bad * dim / jnp.maximum(jnp.sum(z**2, axis=1), 1e-12)  # (46)
         kept = jnp.where(h_sigma, decay, decay + c_1 * c_c * (2 - c_c)).astype(z.dtype)
         update = Update(kept, c_mu * weights, z, c_1)  # (47)
         stretch, model = self._adapt(Model(generation, p_sigma, p_c, model.covariance), update)

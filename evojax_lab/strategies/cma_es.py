@@ -35,8 +35,13 @@ class CMAES(CMA):
     Attributes:
         pop_size: members in a generation; by default `4 + floor(3 ln dim)`.
         sigma: the first scale of the noise, about a quarter of the range that may hold the
-            optimum; a number, or one for each parameter.
+            optimum; a number, or one for each parameter. By default it follows the bounds.
         active: whether the worst members shrink the variance along their steps.
+
+    >>> strategy = el.CMAES(sigma=0.3)
+    >>> population, state = strategy.ask(strategy.init(jax.random.key(0), [0, 0, 0]))
+    >>> population.shape
+    (7, 3)
     """
 
     def init(self, key: Array, space: Space) -> AdaptiveState:

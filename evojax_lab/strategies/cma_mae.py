@@ -44,11 +44,16 @@ class CMAMAE(QualityDiversity):
         num_emitters: a divisor of `pop_size`; by default, the one that gives each nearest to 36.
         archive, initializer: as in `MAPElites`.
         sigma: an emitter's first step size; a number, or one for each parameter.
+            By default it follows the range of each that has bounds.
         learning_rate: how far a visit moves a threshold. At 0 the emitters only optimise; at 1
             they leave a cell at once, as in CMA-ME.
         min_fitness: where thresholds start, and the zero of the QD score as in `MAPElites`. By
             default no threshold is below the low end of the elites' fitness.
         separable: whether the emitters are `SepCMAES`, whose memory is linear in the dimension.
+
+    >>> grid = el.GridArchive(shape=(20, 20), lower=-1, upper=1)
+    >>> el.CMAMAE(pop_size=72, num_emitters=2, archive=grid).traits().needs_behavior
+    True
     """
 
     pop_size: int = 144
@@ -99,7 +104,8 @@ class CMAMAE(QualityDiversity):
         def as_told(gain: Array) -> tuple[AdaptiveState, Array]:
             x, gain = told.in_order(asked.reshape(population.shape), population, gain)
             x, gain = x.reshape(samples.shape), gain.reshape(samples.shape[:2])
-            x = told.unmirrored(samples, asked, x, emitters.mean[:, None], state.box)
+            mean, sigma = emitters.mean[:, None], emitters.sigma[:, None]
+            x, _ = told.unmirrored(samples, asked, x, mean, sigma, state.box)
             return jax.vmap(self._emitter().tell)(emitters, x, Scores(gain)), gain
 
         is_as_asked = jnp.all(population.reshape(asked.shape) == asked)

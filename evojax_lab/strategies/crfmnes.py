@@ -14,6 +14,7 @@ from evojax_lab.strategies import adaptive
 from evojax_lab.strategies.adaptive import AdaptiveES, AdaptiveState, accumulate
 from evojax_lab.strategies.operators import mirroring
 from evojax_lab.strategies.operators.ranks import by_rank, log_weights
+from evojax_lab.strategies.operators.told import Samples
 
 
 class Model(NamedTuple):
@@ -31,9 +32,16 @@ class CRFMNES(AdaptiveES):
         pop_size: members in a generation, in mirrored pairs; by default `4 + floor(3 ln dim)`,
             rounded up to even. The last of an odd population is the mean.
         sigma: the first scale of the noise; a number, or one for each parameter.
+            By default it follows the range of each that has bounds.
+
+    >>> strategy = el.CRFMNES(sigma=0.3)
+    >>> population, state = strategy.ask(strategy.init(jax.random.key(0), [0, 0, 0]))
+    >>> population.shape
+    (8, 3)
     """
 
-    def _update(self, state: AdaptiveState, x: Array, z: Array, fitness: Array) -> AdaptiveState:
+    def _update(self, state: AdaptiveState, samples: Samples) -> AdaptiveState:
+        z, fitness = samples.z, samples.fitness
         v, p_sigma, p_c = state.model
         members, dim = z.shape
         feasible = jnp.isfinite(fitness).sum().astype(z.dtype)

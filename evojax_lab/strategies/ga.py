@@ -46,10 +46,16 @@ class GA(Strategy):
         mutation: `"gaussian"`, `"polynomial"` or a function.
         mutation_probability: the chance that a gene is mutated.
         sigma: the scale of a mutation; a number, or one for each parameter.
+            By default it follows the range of each that has bounds.
         sigma_decay, sigma_min: sigma's factor in each generation, and where it stops.
         num_elites: how many of the fittest members pass on unmutated.
         initializer: what fills the first population after `space.members`: `"problem"` (`x0`, then
             `space.sample`), `"zeros"`, `"normal"`, `"he"` or `"xavier"`.
+
+    >>> strategy = el.GA(pop_size=8, crossover="one_point")
+    >>> population, state = strategy.ask(strategy.init(jax.random.key(0), [0, 0, 0]))
+    >>> population.shape
+    (8, 3)
     """
 
     pop_size: int = 128

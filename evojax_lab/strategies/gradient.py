@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from evojax_lab.core import bounds, checks
-from evojax_lab.core.algebra import dot
+from evojax_lab.core import checks
+from evojax_lab.core.algebra import dot, in_units
 from evojax_lab.core.bounds import Box
 from evojax_lab.core.node import Default, static
 from evojax_lab.core.space import Space
@@ -90,40 +90,40 @@ class GradientES(ScheduledES):
         """
 
     def _sums_as_asked(self, state: Any, population: Array, fitness: Array) -> Any:
-        x, sigma = population if state.box is None else self._drawn(state), self._sigma(state)
-        z = mirroring.noise(x, state.mean, sigma) if self._is_mirrored else (x - state.mean) / sigma
-        return self._sums(state, z, fitness, self._is_mirrored)
+        x = population if state.box is None else self._drawn(state)
+        if self._is_mirrored:
+            return self._sums(
+                state, mirroring.noise(x, state.mean, self._sigma(state)), fitness, True
+            )
+        return self._sums(
+            state, in_units(x - state.mean, state.scale) / state.sigma, fitness, False
+        )
 
     def _sums_as_told(self, state: Any, population: Array, fitness: Array) -> Any:
-        drawn, mean, sigma = self._drawn(state), state.mean, self._sigma(state)
-        asked = bounds.inside(drawn, state.box)
-        x, fitness = told.in_order(asked, population, fitness)
-        x = told.unmirrored(drawn, asked, x, mean, state.box)
-        _, z = told.shortened(drawn, (x - mean) / sigma, x, mean, sigma)
+        x, mean, sigma = self._drawn(state), state.mean, self._sigma(state)
+        drawn = told.Samples(x, (x - mean) / sigma, fitness)
+        _, z, fitness, _ = told.samples(drawn, population, mean, sigma, state.box)
         return self._sums(state, z, fitness, False)
 
     def _update(self, state: Any, sums: Any) -> Any:
-        return self._ascend(state, sums, self._sigma(state))
+        sigma = step_size.decayed(self, state.sigma, state.scale)
+        return self._ascend(state, sums)._replace(sigma=sigma)
 
-    def _gradient(self, direction: Array, sigma: Array) -> Array:
-        """Return the gradient of fitness, for the weighted sum `[dim]` of the noise."""
-        return direction / sigma
+    def _gradient(self, state: Any, direction: Array, unit: Array) -> Array:
+        """Return the gradient of fitness by `mean / unit`, for the weighted sum of the noise."""
+        return direction / state.sigma * (unit / state.scale)
 
-    def _ascend(self, state: Any, direction: Array, sigma: Array) -> Any:
-        """Step the mean along the `direction` that noise of scale `sigma` found, and decay that."""
+    def _ascend(self, state: Any, direction: Array) -> Any:
+        """Have the optimiser step the mean along the weighted sum `[dim]` of the noise."""
         gradient_unit, step_unit = self._units(state)
-        gradient = self._gradient(direction, sigma / gradient_unit)
+        gradient = self._gradient(state, direction, gradient_unit)
         # Optimisers square the gradient, which huge raw fitness would overflow.
         limit = jnp.finfo(gradient.dtype).max ** 0.5 / 1024
         gradient = jnp.clip(jnp.nan_to_num(gradient), -limit, limit)
         descent = self.weight_decay * (state.mean / gradient_unit) - gradient
-        mean = state.mean / step_unit
+        mean = in_units(state.mean, step_unit)
         updates, optimizer_state = self._optimizer().update(descent, state.optimizer_state, mean)
-        return state._replace(
-            mean=(mean + updates) * step_unit,
-            sigma=step_size.decayed(self, state.sigma, state.scale),
-            optimizer_state=optimizer_state,
-        )
+        return state._replace(mean=(mean + updates) * step_unit, optimizer_state=optimizer_state)
 
     def _units(self, state: Any) -> tuple[Array, Array]:
         """Return the units in which the optimiser takes the gradient, and gives its step.
@@ -144,9 +144,9 @@ class GradientES(ScheduledES):
         return self.optimizer(self.learning_rate) if callable(self.optimizer) else self.optimizer
 
 
-def weighted_sum(z: Array, weights: Array, is_paired: bool, sign: int = -1) -> Array:
-    """Return the members' weighted sum of `z`. A pair's second member has `sign` times its row."""
+def weighted_sum(z: Array, weights: Array, is_paired: bool, is_even: bool = False) -> Array:
+    """Return the members' weighted sum of `z`. A pair shares a row, negated unless `is_even`."""
     if is_paired:
         high, low = mirroring.pairs(weights)
-        weights = mirroring.aligned(high + sign * low, z)
+        weights = mirroring.aligned(high + low if is_even else high - low, z)
     return dot(weights, z)

@@ -38,7 +38,12 @@ class LowRankES(GradientES):
         pop_size: members in a generation. The update's rank is up to `rank * pop_size / 2`.
         rank: the columns of `U` and `V`.
         sigma: the standard deviation of each weight's noise; one number for all.
+            By default it follows the range of each that has bounds.
         sigma_decay, sigma_min, shaping, optimizer, learning_rate, weight_decay: as in `OpenES`.
+
+    >>> strategy, space = el.LowRankES(pop_size=8), el.Space(np.zeros(600), shapes=[(20, 30)])
+    >>> strategy.low_rank_center(strategy.init(jax.random.key(0), space)).width
+    50
     """
 
     pop_size: int = 256
@@ -55,9 +60,6 @@ class LowRankES(GradientES):
 
     def init(self, key: Array, space: Space) -> LowRankState:
         return LowRankState(**self._start(key, space), factoring=Factoring(space.shapes, self.rank))
-
-    def genome(self, state: LowRankState, row: Array) -> Array:
-        return self.low_rank_center(state).genome(row)
 
     def low_rank_center(self, state: LowRankState) -> Center:
         return Center(state.mean, state.factoring, state.box, state.scale)

@@ -67,6 +67,9 @@ class NoveltySearch(StrategyWrapper):
             novelty itself.
         adapt_fitness_weight: whether `w`, from 1 unless it is given, gains `fitness_weight_step`
             with each new best fitness, and loses it after `patience` generations without one.
+
+    >>> el.NoveltySearch(el.OpenES(pop_size=64), fitness_weight=0.5).pop_size
+    64
     """
 
     num_neighbors: int = 15

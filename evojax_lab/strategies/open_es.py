@@ -14,6 +14,7 @@ class OpenES(GradientES):
     Attributes:
         pop_size: members in a generation.
         sigma: the scale of the noise; a number, or one for each parameter.
+            By default it follows the range of each that has bounds.
         sigma_decay, sigma_min: sigma's factor in each generation, and where it stops.
         mirrored: whether members come in pairs, `mean + noise` and `mean - noise`. The last
             member of an odd population is then the mean itself.
@@ -21,8 +22,13 @@ class OpenES(GradientES):
         optimizer: `"adam"`, `"sgd"`, `"clipup"`, or a function of the learning rate, such as
             `optax.lion`. A finished optimiser, such as one with a schedule, works too; it brings
             its own rate, and compiles anew.
-        learning_rate: passed to `optimizer`.
+        learning_rate: passed to `optimizer`. By default it follows the bounds, as sigma does.
         weight_decay: the coefficient of an L2 penalty on the mean, added to the gradient.
+
+    >>> strategy = el.OpenES(pop_size=8, sigma=0.1, learning_rate=0.03)
+    >>> population, state = strategy.ask(strategy.init(jax.random.key(0), [0, 0, 0]))
+    >>> population.shape
+    (8, 3)
     """
 
     mirrored: bool = True

@@ -8,6 +8,7 @@ import optax
 from jax import Array
 
 from evojax_lab.core import checks
+from evojax_lab.core.algebra import in_units
 from evojax_lab.core.bounds import Box
 from evojax_lab.core.space import Space
 from evojax_lab.strategies import operators
@@ -32,11 +33,17 @@ class PGPE(GradientES):
     Attributes:
         pop_size: members in a generation. The last of an odd population is the mean.
         sigma: the first scale of the noise; a number, or one for each parameter.
+            By default it follows the range of each that has bounds.
         sigma_learning_rate: how fast each sigma follows its gradient; 0 leaves it to the schedule.
         sigma_max_change: the largest relative change that a generation's gradient makes.
         sigma_decay, sigma_min: a further factor in each generation, and sigma's least value.
         shaping, optimizer, learning_rate, weight_decay: as in `OpenES`. The gradient is in units
             of sigma, so under `"sgd"` steps shrink with it.
+
+    >>> strategy = el.PGPE(pop_size=8, optimizer="clipup")
+    >>> population, state = strategy.ask(strategy.init(jax.random.key(0), [0, 0, 0]))
+    >>> population.shape
+    (8, 3)
     """
 
     sigma_learning_rate: float = 0.03
@@ -68,15 +75,16 @@ class PGPE(GradientES):
         weights = operators.standardized(rewards).astype(z.dtype) / count
         if not is_paired:  # The last of an odd population is the mean, and no sample of the noise.
             weights *= jnp.any(z != 0, axis=1)
-        return direction, weighted_sum(z**2 - 1, weights, is_paired, sign=1)
+        return direction, weighted_sum(z**2 - 1, weights, is_paired, is_even=True)
 
     def _update(self, state: PGPEState, sums: tuple[Array, Array]) -> PGPEState:
         direction, spread = sums
         change = self.sigma_learning_rate * spread
         sigma = state.sigma * (1 + jnp.clip(change, -self.sigma_max_change, self.sigma_max_change))
         sigma = jnp.maximum(sigma, jnp.minimum(self.sigma_min, state.sigma))
-        state = self._ascend(state._replace(sigma=sigma / state.scale), direction, state.sigma)
-        return state._replace(sigma=state.limits.apply(state.sigma * state.scale, state.mean))
+        sigma = step_size.decayed(self, sigma / state.scale, state.scale) * state.scale
+        state = self._ascend(state, direction)
+        return state._replace(sigma=state.limits.apply(sigma, state.mean))
 
     def metrics(self, state: PGPEState) -> dict[str, Array]:
         return {"sigma": state.sigma.mean()}
@@ -87,5 +95,5 @@ class PGPE(GradientES):
     def _sigma(self, state: PGPEState) -> Array:
         return state.sigma
 
-    def _gradient(self, direction: Array, sigma: Array) -> Array:
-        return sigma * direction
+    def _gradient(self, state: PGPEState, direction: Array, unit: Array) -> Array:
+        return in_units(state.sigma, unit) * direction

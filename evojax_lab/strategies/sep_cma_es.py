@@ -13,7 +13,13 @@ class SepCMAES(CMA):
     Attributes:
         pop_size: members in a generation; by default `4 + floor(3 ln dim)`.
         sigma: the first scale of the noise; a number, or one for each parameter.
+            By default it follows the range of each that has bounds.
         active: whether the worst members shrink the variance along their steps.
+
+    >>> strategy = el.SepCMAES(sigma=[1, 10, 100])
+    >>> population, state = strategy.ask(strategy.init(jax.random.key(0), [0, 0, 0]))
+    >>> population.shape
+    (7, 3)
     """
 
     def _rates(self, dim: int, members: int) -> Rates:

@@ -30,7 +30,13 @@ class SimpleES(ScheduledES):
     Attributes:
         pop_size: members in a generation.
         sigma: the scale of the noise; a number, or one for each parameter.
+            By default it follows the range of each that has bounds.
         sigma_decay, sigma_min: sigma's factor in each generation, and where it stops.
+
+    >>> strategy = el.SimpleES(pop_size=8, sigma_decay=0.99)
+    >>> population, state = strategy.ask(strategy.init(jax.random.key(0), [0, 0, 0]))
+    >>> population.shape
+    (8, 3)
     """
 
     sigma: float | Array = Default(0.1)

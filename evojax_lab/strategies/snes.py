@@ -3,12 +3,12 @@
 import math
 
 import jax.numpy as jnp
-from jax import Array
 
 from evojax_lab.core import checks
 from evojax_lab.core.algebra import dot
 from evojax_lab.strategies.adaptive import AdaptiveES, AdaptiveState, moved
 from evojax_lab.strategies.operators.ranks import by_rank, log_weights
+from evojax_lab.strategies.operators.told import Samples
 
 
 class SNES(AdaptiveES):
@@ -17,8 +17,14 @@ class SNES(AdaptiveES):
     Attributes:
         pop_size: members in a generation; by default `4 + floor(3 ln dim)`.
         sigma: the first scale of the noise; a number, or one for each parameter.
+            By default it follows the range of each that has bounds.
         learning_rate: of the mean, in units of sigma.
         sigma_learning_rate: of log sigma; by default `(3 + ln dim) / (5 sqrt(dim))`.
+
+    >>> strategy = el.SNES(sigma=0.3)
+    >>> population, state = strategy.ask(strategy.init(jax.random.key(0), [0, 0, 0]))
+    >>> population.shape
+    (7, 3)
     """
 
     learning_rate: float = 1.0
@@ -30,7 +36,8 @@ class SNES(AdaptiveES):
         if (rate := self.sigma_learning_rate) is not None:
             self._set(sigma_learning_rate=checks.real("sigma_learning_rate", rate, minimum=0))
 
-    def _update(self, state: AdaptiveState, x: Array, z: Array, fitness: Array) -> AdaptiveState:
+    def _update(self, state: AdaptiveState, samples: Samples) -> AdaptiveState:
+        z, fitness = samples.z, samples.fitness
         members, dim = z.shape
         utility = by_rank(fitness, log_weights(members) - 1 / members, z.dtype)
         rate = self.sigma_learning_rate

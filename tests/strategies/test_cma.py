@@ -144,6 +144,6 @@ def test_a_full_covariance_that_cannot_fit_is_refused(dim, monkeypatch):
 
 def test_sigma_fits_into_the_bounds():
     space = el.Space([0, 0, 0], lower=[0, 0, 0], upper=[3e-3, np.inf, 0])
-    sigma = np.asarray(el.SepCMAES().init(KEY, space).sigma)
+    sigma = np.asarray(el.SepCMAES(sigma=0.5).init(KEY, space).sigma)
     np.testing.assert_allclose(sigma, [1e-3, 0.5, 0], atol=1e-9)
     assert sigma.min() > 0

@@ -64,7 +64,17 @@ def test_every_public_strategy_is_in_the_table():
     public = [getattr(el, name) for name in el.__all__]
     classes = {x for x in public if isinstance(x, type) and issubclass(x, el.Strategy)}
     # NEAT needs tables for genomes, so test_neat.py gives it the same faults.
-    assert classes - {el.Strategy, el.NEAT} == {type(s) for s in STRATEGIES.values()}
+    assert classes - {el.Strategy, el.StrategyWrapper, el.NEAT} == {
+        type(s) for s in STRATEGIES.values()
+    }
+
+
+@pytest.mark.default_flags
+@pytest.mark.parametrize(
+    "strategy", [*STRATEGIES.values(), el.NEAT(pop_size=POP)], ids=[*STRATEGIES, "neat"]
+)
+def test_passes_the_checks_that_users_get(strategy):
+    el.testing.check_strategy(strategy)
 
 
 @every
@@ -136,14 +146,8 @@ def test_a_failure_counts_the_same_whatever_its_sign(strategy):
     assert_same(states[0], states[1])
     assert_same(states[0], states[2])
     assert not np.array_equal(strategy.recommend(states[0]), population[0])
-
-
-@every
-def test_survives_a_generation_that_fails_whole(strategy):
-    population, state = asked(strategy)
-    told = strategy.tell(state, population, scored(population, np.full(POP, np.nan)))
-    assert_same(told, state)
-    assert not np.array_equal(strategy.ask(told)[0], population)
+    # After a generation that failed whole, the next tries other members.
+    assert not np.array_equal(strategy.ask(state)[0], population)
 
 
 @every
@@ -208,7 +212,7 @@ def test_each_parameter_can_have_its_own_sigma(strategy):
 
 
 @each_class
-def test_own_loop_under_jit_scan_and_vmap(strategy):
+def test_own_loop_under_vmap_over_sigma(strategy):
     def run(strategy):
         def generation(state, _):
             population, state = strategy.ask(state)

@@ -13,7 +13,9 @@ def clipup(
     """Return ClipUp (Toklu et al. 2020): momentum on unit gradients, under a speed limit.
 
     `learning_rate` is the length that a gradient adds to the velocity, and `max_speed`, by default
-    twice that, is the longest step.
+    twice that, is the longest step. `momentum` is the share of the velocity that is kept.
+
+    >>> strategy = el.PGPE(optimizer=el.operators.clipup(0.1, max_speed=0.15))
     """
     limit = 2 * learning_rate if max_speed is None else max_speed
 

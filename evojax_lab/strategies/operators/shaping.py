@@ -11,20 +11,32 @@ from evojax_lab.strategies.operators.ranks import count_rivals
 
 
 def centered_ranks(fitness: Array) -> Array:
-    """Return ranks scaled to [-0.5, 0.5]; tied members share the mean of their ranks."""
+    """Return ranks scaled to [-0.5, 0.5]; tied members share the mean of their ranks.
+
+    >>> el.operators.centered_ranks(jnp.array([7.0, -3.0, 0.0])).tolist()
+    [0.5, -0.5, 0.0]
+    """
     below, above = count_rivals(fitness)
     span = max(2 * (len(fitness) - 1), 1)
     return (below - above).astype(jnp.promote_types(fitness.dtype, "f4")) / span
 
 
 def raw(fitness: Array) -> Array:
-    """Return the fitness less its mean, a baseline that keeps an offset out of the gradient."""
+    """Return the fitness less its mean, a baseline that keeps an offset out of the gradient.
+
+    >>> el.operators.raw(jnp.array([1.0, 5.0])).tolist()
+    [-2.0, 2.0]
+    """
     deviations, scale = _scaled_deviations(fitness)
     return deviations * scale
 
 
 def standardized(fitness: Array) -> Array:
-    """Return the fitness with mean 0 and standard deviation 1, or zeros if all are equal."""
+    """Return the fitness with mean 0 and standard deviation 1, or zeros if all are equal.
+
+    >>> el.operators.standardized(jnp.array([1.0, 5.0])).tolist()
+    [-1.0, 1.0]
+    """
     deviations, _ = _scaled_deviations(fitness)
     spread = jnp.std(deviations)
     return deviations / jnp.where(spread > 0, spread, 1)

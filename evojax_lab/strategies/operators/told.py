@@ -1,72 +1,94 @@
 """The rows that `tell` is given: those of `ask`, in its order or another, or the user's own.
 
-A strategy draws its rows again, and compares. `tell_as_asked` has no need of any of this.
+A strategy draws its rows again, and compares. Two programs may round the same draw apart, so
+nothing here needs equal bits. `tell_as_asked` needs none of it.
 """
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from evojax_lab.accel import rows
-from evojax_lab.core import bounds
+from evojax_lab.core import bounds, random
+from evojax_lab.core.algebra import dot
 from evojax_lab.core.bounds import Box
 
 _LONGEST = 1e9  # sigmas; the square of a step that is longer could overflow
+_SAME = 1e-5  # sigmas
+_AXES = 8  # Rows are told apart by this many random projections.
 
 
-def in_order(asked: Array, population: Array, values: Any) -> tuple[Array, Any]:
-    """Return the rows and their `values` `[..., pop]` in the order of `asked`.
+class Samples(NamedTuple):
+    """A generation as the search sees it, in the order of `ask`."""
 
-    A row that `ask` did not give keeps its place. So do all rows that are split over devices.
-    """
-    if rows.num_shares(population) > 1:
-        return population, values
-    places, index = _hash(asked), jnp.arange(len(asked))
-
-    def place(row: tuple[Array, Array]) -> Array:
-        name, own = row
-        cost = jnp.where(places == name, jnp.abs(index - own), len(index))
-        return jnp.where(cost.min() < len(index), jnp.argmin(cost), own)
-
-    order = jnp.argsort(lax.map(place, (_hash(population), index), batch_size=1024))
-    return population[order], values[..., order]
+    x: Array  # [pop, dim], before any mirroring
+    z: Array  # [pop, dim], their noise
+    fitness: Array
+    is_own: Array | None = None  # [pop], whether the search drew the row; None if it drew all
 
 
-def unmirrored(drawn: Array, asked: Array, told: Array, mean: Array, box: Box | None) -> Array:
-    """Return `told` as the search sees it, whose `drawn` rows were mirrored to give `asked`.
-
-    A search's `mean` may lie beyond a wall. A number that is new goes to the same side.
-    """
-    is_own = (told == asked) | ~jnp.isfinite(told)
-    return jnp.where(is_own, drawn, told if box is None else bounds.unmirror(told, mean, *box))
-
-
-def shortened(
-    drawn: Array,
-    z: Array,
-    told: Array,
+def samples(
+    drawn: Samples,
+    population: Array,
     mean: Array,
     sigma: Array,
+    box: Box | None,
     unshape: Callable[[Array], Array] = lambda y: y,
-) -> tuple[Array, Array]:
-    """Return the rows `told` and their noise, which is `z` for those that were `drawn`.
+) -> Samples:
+    """Return what was `drawn`, for a `population` and a fitness that may differ from it.
 
-    Any other is drawn in until its Mahalanobis length is a likely one (Hansen 2011, table 1).
+    A foreign row is drawn in until its Mahalanobis length is a likely one (Hansen 2011).
     """
-    y, dim = jnp.clip((told - mean) / sigma, -_LONGEST, _LONGEST), len(mean)
-    found = unshape(y)
-    length = jnp.linalg.norm(found, axis=1, keepdims=True)
-    factor = jnp.minimum(1, (math.sqrt(dim) + 2 * dim / (dim + 2)) / length)
-    is_own = jnp.all(told == drawn, axis=1, keepdims=True)
-    return jnp.where(is_own, drawn, mean + sigma * factor * y), jnp.where(is_own, z, factor * found)
+    asked, dim = bounds.inside(drawn.x, box), len(mean)
+    x, fitness = in_order(asked, population, drawn.fitness)
+    x, is_own = unmirrored(drawn.x, asked, x, mean, sigma, box)
+    y = jnp.clip((x - mean) / sigma, -_LONGEST, _LONGEST)
+    z = unshape(y)
+    longest = math.sqrt(dim) + 2 * dim / (dim + 2)
+    factor = jnp.minimum(1, longest / jnp.linalg.norm(z, axis=1, keepdims=True))
+    x = jnp.where(is_own, drawn.x, mean + sigma * factor * y)
+    return Samples(x, jnp.where(is_own, drawn.z, factor * z), fitness, is_own[:, 0])
 
 
-def _hash(x: Array) -> Array:
-    words = lax.bitcast_convert_type(x, jnp.uint32).reshape(len(x), -1)
-    words = (words ^ (words >> 16)) + jnp.arange(words.shape[1], dtype=jnp.uint32)
-    words *= np.uint32(0x9E3779B1)
-    return jnp.sum((words ^ (words >> 15)) * np.uint32(0x85EBCA6B), axis=1, dtype=jnp.uint32)
+def in_order(asked: Array, population: Array, fitness: Array) -> tuple[Array, Array]:
+    """Return the rows and their fitness, each in the place of the row of `asked` that it is.
+
+    A row and a place match if each is the other's nearest, and the rest fill up in their order.
+    Rows that are split over devices stay where they are.
+    """
+    if rows.num_shares(population) > 1:
+        return population, fitness
+    span, index = jnp.ptp(asked, axis=0), jnp.arange(len(asked))
+    axes = random.normal(random.as_key(np.zeros(2, np.uint32)), (len(span), _AXES), span.dtype)
+
+    def projected(x: Array) -> Array:
+        unit = jnp.nan_to_num((x - asked[0]) / jnp.where(span > 0, span, 1))
+        return dot(jnp.clip(unit, -_LONGEST, _LONGEST), axes)
+
+    def nearest(points: Array, among: Array) -> Array:
+        size = max(2**20 // len(among), 1)
+        return lax.map(lambda x: jnp.argmin(((among - x) ** 2).sum(1)), points, batch_size=size)
+
+    places, given = projected(asked), projected(population)
+    row, place = nearest(places, given), nearest(given, places)
+    is_vacant, spare = place[row] != index, jnp.argsort(row[place] == index)
+    order = jnp.where(is_vacant, spare[jnp.cumsum(is_vacant) - 1], row)
+    return population[order], fitness[order]
+
+
+def unmirrored(
+    drawn: Array, asked: Array, x: Array, mean: Array, sigma: Array, box: Box | None
+) -> tuple[Array, Array]:
+    """Return `x` as the search sees it, and which rows `[..., 1]` are those that it drew.
+
+    Its `mean` may lie beyond a wall. A number that is new goes to the same side.
+    """
+    slack = 2 * jnp.finfo(x.dtype).eps * jnp.abs(drawn) + _SAME * sigma
+    is_own = jnp.abs(x - asked) <= slack
+    foreign = x if box is None else bounds.unmirror(x, mean, *box)
+    x = jnp.where(is_own | ~jnp.isfinite(x), drawn, foreign)
+    return x, is_own.all(axis=-1, keepdims=True)
