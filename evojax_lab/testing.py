@@ -13,7 +13,7 @@ from jax import Array
 from evojax_lab.accel.replay import is_random
 from evojax_lab.core import bounds
 from evojax_lab.core.genome import Layout, as_params
-from evojax_lab.core.problem import Problem
+from evojax_lab.core.problem import Problem, overrides, scorer_of
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, State, Strategy
 from evojax_lab.engine.evaluator import Evaluator
@@ -111,10 +111,9 @@ def check_problem(problem: Problem) -> None:
     def batch(key: Array) -> Any:
         return problem.score_batch(key, layout.unflatten(rows), problem.init_stats())
 
-    try:
-        jax.eval_shape(batch, key)
-    except (TypeError, NotImplementedError):
-        return  # It is scored on the host, where noise need not come from a key.
+    is_traced = overrides(problem, "score") or overrides(problem, "score_batch")
+    if not (is_traced and scorer_of(problem).is_compiled):
+        return  # What follows traces those methods. On the host, noise need not come from a key.
     if problem.stochastic:
         with _rule(problem, "it ignores its key, but stochastic is True. Set stochastic = False."):
             _require(is_random(batch))

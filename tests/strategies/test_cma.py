@@ -131,6 +131,9 @@ def test_an_optimum_on_the_edge_of_failure_does_not_draw_the_search_over_it():
     )
     results = el.sweep(el.CMAES(), problem, seeds=range(16), generations=2500)
     assert np.median([x.value for x in results]) == pytest.approx(1 / DIM, rel=1e-3)
+    assert all(
+        np.isfinite(x.value) and x.value <= np.nanmin(x.history["best"]) * 1.001 for x in results
+    )
     assert sum(x.stop_reason == "failed" for x in results) <= 3  # Rounding can still do it.
 
 

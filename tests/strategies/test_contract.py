@@ -71,7 +71,11 @@ def test_every_public_strategy_is_in_the_table():
 
 @pytest.mark.default_flags
 @pytest.mark.parametrize(
-    "strategy", [*STRATEGIES.values(), el.NEAT(pop_size=POP)], ids=[*STRATEGIES, "neat"]
+    "strategy",
+    [
+        pytest.param(x, id=name, marks=[pytest.mark.slow] * (name in ("map_elites", "cma_mae")))
+        for name, x in (STRATEGIES | {"neat": el.NEAT(pop_size=POP)}).items()
+    ],
 )
 def test_passes_the_checks_that_users_get(strategy):
     el.testing.check_strategy(strategy)
