@@ -12,6 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.extend.core import jaxpr_as_fun
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -56,10 +57,18 @@ class Programs:
 
     def __call__(self, fn: Callable[..., Any], *args: Any) -> Any:
         leaves, treedef = jax.tree.flatten(args)
+        # A run on the host comes here twice a generation, so this key is the quickest to make.
+        avals = [
+            x.aval if hasattr(x, "weak_type") else (np.shape(x), getattr(x, "dtype", None))
+            for x in leaves
+        ]
+        if program := self._kept.get(key := (fn, treedef, *map(type, leaves), *avals)):
+            return program.run(leaves)
         if is_traced(leaves) or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             # Compiler options belong to the outermost jit.
             return self._kept.setdefault(fn, jax.jit(lambda *args: fn(*args)))(*args)
-        return self._find(fn, leaves, treedef).run(leaves)
+        program = self._kept[key] = self._find(fn, leaves, treedef)
+        return program.run(leaves)
 
     def prepare(self, fn: Callable[..., Any], *args: Any) -> Any:
         """Begin to compile, and return the outputs' types, so that the next can be traced."""

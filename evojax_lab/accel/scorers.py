@@ -99,10 +99,11 @@ class DividedScorer(Scorer):
         self._inner, self._problem, self._processes = scorer, problem, processes
 
     def __call__(self, key: Array, members: Members, stats: Stats) -> Evaluation:
-        members, stats = members.replace(rows=np.asarray(members.rows)), jax.device_get(stats)
+        members, stats = jax.tree.map(np.asarray, members), jax.device_get(stats)
 
         def score(rows: np.ndarray) -> Evaluation:
-            return _checked(self._problem, self._inner(key, members[rows], stats), len(rows), np)
+            own = members if len(rows) == len(members) else members[rows]
+            return _checked(self._problem, self._inner(key, own, stats), len(rows), np)
 
         return self._divided(score, len(members))
 

@@ -14,12 +14,13 @@ import numpy as np
 from jax.sharding import Mesh
 
 _LIBRARIES = {"builtins", "evojax_lab", "flax", "jax", "optax"}
-_VALUES = bool | int | float | str | bytes | np.dtype | np.generic | enum.Enum | Mesh | None
+_COMMON = {bool, int, float, str, bytes, types.NoneType}
+_VALUES = float, np.dtype, np.generic, enum.Enum, Mesh
 
 
 def is_library_code(x: Any) -> bool:
     """Whether `x` is made of plain values, and of the libraries' own classes and functions."""
-    if isinstance(x, _VALUES):
+    if type(x) in _COMMON or isinstance(x, _VALUES):
         return True
     if isinstance(x, type | types.FunctionType):
         # The module is asked, as `functools.wraps` and `exec` give code another's name.
@@ -30,9 +31,11 @@ def is_library_code(x: Any) -> bool:
         is_there = found is x
         return x is types.NoneType or (module.partition(".")[0] in _LIBRARIES and is_there)
     if isinstance(x, jax.tree_util.PyTreeDef):
-        return is_library_code((x.node_data(), *x.children()))
+        return x.num_nodes == x.num_leaves or is_library_code([x.node_data(), *x.children()])
     if isinstance(x, tuple | list):
-        return is_library_code(type(x)) and all(map(is_library_code, x))
+        return (type(x) in (tuple, list) or is_library_code(type(x))) and all(
+            map(is_library_code, x)
+        )
     if dataclasses.is_dataclass(x):
         fields = [getattr(x, f.name, None) for f in dataclasses.fields(x) if f.compare]
         return is_library_code((type(x), *fields))

@@ -1,5 +1,6 @@
 """The devices that a run can use, and how much memory they have."""
 
+import functools
 import glob
 import math
 import os
@@ -115,6 +116,12 @@ def device_memory() -> int:
     stats = jax.local_devices()[0].memory_stats() or {}
     if limit := stats.get("bytes_limit"):
         return limit
+    return _host_memory(_PROCESS)
+
+
+@functools.cache
+def _host_memory(process: pathlib.Path) -> int:
+    """It takes milliseconds to read, and each run asks."""
     limits = [*_limits("memory.max"), *_limits("memory.limit_in_bytes")]
     return min([psutil.virtual_memory().total, *(x for (x,) in limits)])
 

@@ -39,12 +39,12 @@ class Blocks:
     def __init__(self, scoring: Scoring) -> None:
         self._scoring, self._programs = scoring, Programs(scoring.task.mesh)
 
-    def start(self, setups: Callable[[], list[Setup]], given: Any) -> Carry:
-        """Return the first carry, from the genomes and stats that `init=` gave."""
-        with self.precision():
-            (self.setup,), given = self.place(setups()), self.place(given)
-            self._prepare(self._programs.prepare(stepper.start, self.setup, *given))
-        return self._call(stepper.start, self.setup, *given)
+    def start(self, setups: Sequence[Setup], given: Any) -> tuple[Carry, int]:
+        """Return the first carry, from what `init=` gave, and the size of a population."""
+        self.setup, given = self.place((setups[0], given))
+        self._prepare(self._programs.prepare(start, self.setup, *given)[0])
+        carry, rows = self._call(start, self.setup, *given)
+        return carry, len(rows)
 
     def restart(self, carry: Carry, strategy: Strategy, *start: Any) -> Carry:
         setup = self.place(self.setup.replace(strategy=strategy))
@@ -61,7 +61,7 @@ class Blocks:
 
     def fetch(self, tree: Any) -> Any:
         """Return a part of the carry or the log in NumPy, with a first axis of runs."""
-        return jax.tree.map(lambda x: x[None], jax.device_get(tree))
+        return jax.tree.map(lambda x: np.asarray(x)[None], tree)
 
     def put(self, tree: Any) -> Any:
         """The inverse of `fetch`."""
@@ -118,14 +118,13 @@ class HostBlocks(Blocks):
 class StackedBlocks(Blocks):
     """Runs of one shape under `vmap`, each of which lies on one device."""
 
-    def start(self, setups: Callable[[], list[Setup]], given: Any) -> Carry:
-        own, task = setups(), self._scoring.task
-        self.setup, self._count = self.place(own[0]), len(own)
-        self._stack = Stack.of(self.setup, own)
-        carry = self._call(start_stack, self._stack, *self.place(given))
-        size = pop_size(own[0].strategy, types_of_one(carry.state))
+    def start(self, setups: Sequence[Setup], given: Any) -> tuple[Carry, int]:
+        self.setup, self._count = self.place(setups[0]), len(setups)
+        self._stack = Stack.of(self.setup, setups)
+        carry, rows = self._call(start_stack, self._stack, *self.place(given))
+        task, size = self._scoring.task, rows.shape[1]
         self._programs = Programs(task.mesh, task.facts.is_light(size, task.mesh))
-        return carry
+        return carry, size
 
     def advance(self, carry: Carry, stops: np.ndarray) -> tuple[Carry, Log]:
         return super().advance(
@@ -145,6 +144,12 @@ class StackedBlocks(Blocks):
         plans = np.empty((self._count, 3), np.int32)
         plans[:, 0], plans[:, 1], plans[:, 2] = stops, stream, must_validate
         return self._call(advance_stack, self._stack, carry, self.place(plans))
+
+
+def start(setup: Setup, members: Array | None, stats: Any) -> tuple[Carry, Array]:
+    """Also return an empty row for each member: a cached program then tells their number."""
+    carry = stepper.start(setup, members, stats)
+    return carry, jnp.zeros((len(_asked_rows(setup.strategy, carry.state)), 0))
 
 
 def advance(setup: Setup, carry: Carry, plan: Array, length: int = MAX_BLOCK) -> tuple[Carry, Log]:
@@ -236,14 +241,14 @@ class Stack(Node):
         return placement.map_rows(on_runs, runs, (self, shared), self.mesh, bytes_per_run)
 
 
-def start_stack(stack: Stack, members: Array | None, stats: Any) -> Carry:
-    size = devices.size_in_bytes(jax.eval_shape(lambda: stepper.start(stack.setup, members, stats)))
+def start_stack(stack: Stack, members: Array | None, stats: Any) -> tuple[Carry, Array]:
+    size = devices.size_in_bytes(jax.eval_shape(lambda: start(stack.setup, members, stats)))
     devices.require_memory(
         f"A sweep of {len(stack.keys):,} runs",
         _COPIES * len(stack.keys) * size,
         "Sweep over fewer seeds or settings in each call.",
     )
-    return stack.map(lambda setup, _, given: stepper.start(setup, *given), (members, stats), size)
+    return stack.map(lambda setup, _, given: start(setup, *given), (members, stats), size)
 
 
 def advance_stack(stack: Stack, carry: Carry, plans: Array) -> tuple[Carry, Log]:
@@ -251,8 +256,8 @@ def advance_stack(stack: Stack, carry: Carry, plans: Array) -> tuple[Carry, Log]
         carry, plan = jax.tree.map(lambda x: x[run], shared)
         return advance(setup, carry, plan, _STACKED_BLOCK)
 
-    facts, first = stack.setup.task.facts, types_of_one(carry)
-    rows = asked_rows(stack.setup.strategy, first.state)
+    facts, first = stack.setup.task.facts, _types_of_one(carry)
+    rows = _asked_rows(stack.setup.strategy, first.state)
     size = devices.size_in_bytes((first, rows)) + len(rows) * facts.bytes_per_member
     # One run's episodes fill a core's lanes, and under `vmap` all would wait for the longest.
     if placement.is_cpu(stack.mesh) and facts.work_per_member == math.inf:
@@ -260,13 +265,9 @@ def advance_stack(stack: Stack, carry: Carry, plans: Array) -> tuple[Carry, Log]
     return stack.map(one, (carry, plans), size)
 
 
-def asked_rows(strategy: Strategy, state: State) -> jax.ShapeDtypeStruct:
-    return jax.eval_shape(type(strategy).ask, strategy, state)[0]
+def _asked_rows(strategy: Strategy, state: State) -> jax.ShapeDtypeStruct:
+    return jax.eval_shape(lambda state: strategy.ask(state), state)[0]
 
 
-def pop_size(strategy: Strategy, state: State) -> int:
-    return len(asked_rows(strategy, state))
-
-
-def types_of_one(tree: Any) -> Any:
+def _types_of_one(tree: Any) -> Any:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), tree)

@@ -53,10 +53,9 @@ class Run:
         self.is_expensive = not self.task.facts.is_compiled
         kind = blocks.HostBlocks if self.is_expensive else blocks.Blocks
         self.blocks = (blocks.StackedBlocks if is_stacked else kind)(self.scoring)
-        carry = self.blocks.start(self._setups, self.given)
         with self.blocks.precision():
-            state = blocks.types_of_one(carry.state) if is_stacked else carry.state
-            self._stages = [Stage(blocks.pop_size(self.strategy, state), is_drawn=False)]
+            carry, pop_size = self.blocks.start(self._setups(), self.given)
+        self._stages = [Stage(pop_size, is_drawn=False)]
         self._target = jax.device_get(self.blocks.setup.target)
         self._history, self._is_dismissed = History(len(entries)), np.zeros(len(entries), bool)
         self._is_started = False
