@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-import chex
+import chex  # type: ignore[import-untyped]
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -178,7 +178,8 @@ class _Search:
         if genomes is None:
             genomes = np.random.default_rng(1).random((len(fitness), self.space.dim), np.float32)
         behavior = None if size is None else genomes[:, np.arange(size) % self.space.dim]
-        return Scores(np.broadcast_to(fitness, shape[::-1]).T, behavior)
+        fitness = np.broadcast_to(fitness, shape[::-1]).T
+        return Scores(fitness, behavior)
 
     def tell(self, state: State, population: Any, fitness: Any, genomes: Any = None) -> State:
         return self.strategy.tell(state, population, self.scores(state, fitness, genomes))
@@ -195,7 +196,7 @@ class _Search:
         for _ in range(_GENERATIONS):
             population, state = self.strategy.ask(state)
             if shuffles:
-                population = rng.permutation(np.asarray(population))
+                population = jax.device_put(rng.permutation(np.asarray(population)))
             genomes = self.genomes(state, population)
             state = self.tell(state, population, np.float32(-depth(genomes) / start), genomes)
             depths.append(depth(self.recommend(state)))

@@ -81,7 +81,7 @@ class CMAMAE(QualityDiversity):
             cma_es.require_room("CMAMAE", space, count, "Use separable=True, or lower pop_size.")
         state = self._start(key, space)
         sigma, limits = Limits.of(self, space)
-        fresh = self._emitter().init(key, space.x0)._replace(sigma=sigma, limits=limits)
+        fresh = self._emitter().init(key, Space(space.x0))._replace(sigma=sigma, limits=limits)
         emitters = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), fresh)
         samples = state.starts[0].reshape(count, -1, space.dim)
         search = Search(emitters, fresh, samples, jnp.ones(count, bool), state.cells.fitness)

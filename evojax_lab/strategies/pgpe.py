@@ -64,7 +64,7 @@ class PGPE(GradientES):
 
     def init(self, key: Array, space: Space) -> PGPEState:
         sigma, limits = step_size.Limits.of(self, space)
-        return PGPEState(**self._start(key, space) | {"sigma": sigma, "limits": limits})
+        return PGPEState(**self._start(key, space), limits=limits)._replace(sigma=sigma)
 
     def _sums(self, state: PGPEState, z: Array, fitness: Array, is_paired: bool) -> Any:
         """The gradients of symmetric sampling. Shaping subtracts the baseline."""
