@@ -121,10 +121,9 @@ def _scoring(scoring: Scoring, key: Any, members: Members, held: int) -> Iterato
         working *= len(task.mesh.local_devices)  # The cores of a CPU draw on one memory.
         yield "scoring", f"compiled, with {share:,} members on each device"
         yield "chunks", f"{chunks:,} of {chunk:,} members, each member taking {_bytes(size)}"
-        platform = task.mesh.devices[0].platform
         if layouts := analysis.episode_layouts(
             lambda: scorers.score_rows(members.rows[:chunk], (task.traced, key, members, stats)),
-            platform,
+            task.mesh.devices[0],
         ):
             yield "episodes", " ".join(layouts)
         elif task.facts.time_varies and not plain.is_on():

@@ -161,10 +161,10 @@ def peak_bytes(jaxpr: core.Jaxpr, is_cpu: bool) -> int:
     return peak
 
 
-def episode_layouts(score: Callable[[], Any], platform: str) -> list[str]:
+def episode_layouts(score: Callable[[], Any], device: Any) -> list[str]:
     """Say how the episodes of each rollout in `score()` are laid out, and why."""
     eqns = equations(jax.make_jaxpr(score)().jaxpr)
-    return [rollout.describe(eqn, platform) for eqn in eqns if rollout.is_rollout(eqn)]
+    return [rollout.describe(eqn, device) for eqn in eqns if rollout.is_rollout(eqn)]
 
 
 def _split(problem: Problem) -> tuple[list[Array], Callable[[Sequence[Array]], Problem]]:

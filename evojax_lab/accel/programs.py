@@ -6,6 +6,7 @@ skipped only if its arguments hold nothing but the libraries' code and fingerpri
 
 import collections
 import contextlib
+import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,6 +18,7 @@ from jax.extend.core import jaxpr_as_fun
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from evojax_lab.accel import placement, plain
+from evojax_lab.accel.episodes import proof
 from evojax_lab.accel.fingerprint import fingerprint
 from evojax_lab.core.code import is_library_code
 
@@ -29,12 +31,36 @@ _LIGHT = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUA
 _MAX_KEYS = 96
 
 
+class _Fallback:
+    """Replaces a program with a GPU kernel by one without, should its first call fail."""
+
+    def __init__(self, lower: Callable[[], Any]) -> None:
+        self._lower, self._working = lower, None
+
+    def run(self, executable: Future[Any], leaves: list[Any]) -> Any:
+        if self._working is not None:
+            return self._working(*leaves)
+        try:
+            outputs = jax.block_until_ready(executable.result()(*leaves))
+            self._working = executable.result()
+        except Exception as error:
+            with proof.watch(proof.Lowering(allows_kernel=False)):
+                without = self._lower().compile()
+            # If this fails too, the kernel is not to blame.
+            outputs, self._working = jax.block_until_ready(without(*leaves)), without
+            proof.give_up("made its program fail", error)
+        return outputs
+
+
 class _Program(NamedTuple):
     executable: Future[Any]
     outputs: list[Any]
     treedef: Any
+    fallback: _Fallback | None = None
 
     def run(self, leaves: list[Any]) -> Any:
+        if self.fallback is not None:
+            return jax.tree.unflatten(self.treedef, self.fallback.run(self.executable, leaves))
         return jax.tree.unflatten(self.treedef, self.executable.result()(*leaves))
 
 
@@ -98,19 +124,31 @@ class Programs:
             return outputs
 
         flat.__name__ = flat.__qualname__ = fn.__name__
-        jitted = jax.jit(flat, out_shardings=self._whole, compiler_options=self._options)
-        traced = jitted.trace(
-            *(
-                jax.ShapeDtypeStruct(shape, dtype, weak_type=is_weak, sharding=self._whole)
-                for shape, dtype, is_weak in inputs
-            )
-        )
+        jit = functools.partial(jax.jit, out_shardings=self._whole, compiler_options=self._options)
+        args = [
+            jax.ShapeDtypeStruct(shape, dtype, weak_type=is_weak, sharding=self._whole)
+            for shape, dtype, is_weak in inputs
+        ]
+        traced = jit(flat).trace(*args)
         key = None if self._is_plain else (fingerprint([traced.jaxpr]), settings)
         if program := _recall(key):
             return program._replace(treedef=found[0])
-        pool = ThreadPoolExecutor(1)  # XLA frees the interpreter while it compiles.
-        program = _Program(pool.submit(traced.lower().compile), traced.out_info, found[0])
-        pool.shutdown(wait=False)
+        lowering, executable = proof.Lowering(), Future[Any]()
+        try:
+            with proof.watch(lowering):
+                lowered = traced.lower()
+        except Exception as error:
+            if not lowering.has_kernel:
+                raise
+            executable.set_exception(error)
+        else:
+            pool = ThreadPoolExecutor(1)  # XLA frees the interpreter while it compiles.
+            executable = pool.submit(lowered.compile)
+            pool.shutdown(wait=False)
+        program = _Program(executable, traced.out_info, found[0])
+        if lowering.has_kernel:  # JAX would recall the lowering of the same function.
+            fallback = _Fallback(lambda: jit(jaxpr_as_fun(traced.jaxpr)).lower(*args))
+            program = program._replace(fallback=fallback)
         _remember(key, program)
         return program
 

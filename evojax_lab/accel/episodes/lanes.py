@@ -71,6 +71,11 @@ def obstacle(jaxpr: core.Jaxpr) -> str | None:
     return None
 
 
+def unrolled(eqn: core.JaxprEqn, *arrays: Array) -> Array:
+    """Apply one of the `UNROLLED` primitives by slices and elementwise operations alone."""
+    return _RULES[eqn.primitive.name](eqn, *(x[..., None] for x in arrays))[..., 0]
+
+
 def in_one_kernel(fn: Callable[..., Any], *args: Any) -> Any:
     """Call `fn` as a single CPU kernel, loops included, with no dispatch between its operations.
 
@@ -196,3 +201,4 @@ _RULES: dict[str, Callable[..., Array]] = {
     "concatenate": lambda eqn, *xs: lax.concatenate(xs, eqn.params["dimension"]),
     "stack": lambda eqn, *xs: jnp.stack(xs, eqn.params["axis"]),
 }
+UNROLLED = frozenset(name for name in _RULES if name.startswith(("dot_", "argmax", "reduce_")))

@@ -1,7 +1,8 @@
 """`rollout`: a `while` loop whose copies under `vmap` end one by one.
 
 It is a primitive. Each `vmap` around it adds an axis to one grid of `Episodes`, and only when a
-program is lowered for a platform does `tiles` choose how to lay them out.
+program is lowered for a platform is it decided how to lay them out: in the `kernel` of a GPU, or
+else in `tiles`.
 """
 
 import math
@@ -18,8 +19,9 @@ from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
 from evojax_lab.accel import plain
-from evojax_lab.accel.episodes import rounds, tiles
+from evojax_lab.accel.episodes import kernel, proof, rounds, tiles
 from evojax_lab.accel.episodes.tiles import Episodes
+from evojax_lab.accel.episodes.unroll import Declined
 from evojax_lab.accel.replay import without_fixed_work
 
 Carry = TypeVar("Carry")
@@ -34,8 +36,8 @@ def rollout(
     """Play one episode: apply `step` to `carry` for as long as `is_running(carry)`.
 
     The result is that of `jax.lax.while_loop`, up to rounding. But where that, under `jax.vmap`,
-    steps every episode until the longest has ended, this drops those that are over, and on a CPU
-    runs a small step as one kernel. Work on closed-over values alone is done once, before the loop.
+    steps every episode until the longest has ended, this drops those that are over, and runs a small
+    step as one kernel on a CPU or a recent GPU. Work on closed-over values alone is done once.
 
     Args:
         is_running: maps a carry to one boolean. If it is false at the start, no step is taken.
@@ -74,17 +76,31 @@ def is_rollout(eqn: core.JaxprEqn) -> bool:
     return eqn.primitive is _primitive
 
 
-def describe(eqn: core.JaxprEqn, platform: str) -> str:
-    """Say which layout a rollout's episodes get on a platform, why, and what would be faster."""
-    episodes = Episodes(**eqn.params)
-    width, obstacle = tiles.choose_layout(episodes, platform)
+def describe(eqn: core.JaxprEqn, device: Any) -> str:
+    """Say which layout a rollout's episodes get on a device, why, and what would be faster.
+
+    Given only a platform's name, such as `"gpu"`, it says what an exported program does.
+    """
+    episodes, platform = Episodes(**eqn.params), getattr(device, "platform", device)
     total = math.prod(episodes.shape)
     start = "1 episode runs" if total == 1 else f"{total:,} episodes run"
+    try:
+        if isinstance(device, str):
+            raise Declined("the device is not known")
+        code = proof.plan(episodes, [device])
+    except Declined as reason:
+        declined = f"The fused GPU kernel is not used, as {reason}."
+    else:
+        return (
+            f"{start} in one fused kernel, each in a GPU thread with about {kernel.registers(code)}"
+            " registers, provided that the kernel matches XLA when it is first used."
+        )
+    width, obstacle = tiles.choose_layout(episodes, platform)
     if platform != "cpu":
         tile = "together" if width >= total else f"in tiles of {width:,}"
         layout = "in lanes" if obstacle is None else f"under vmap, as {obstacle}"
         steps = rounds.length(episodes.step.jaxpr)
-        return f"{start} {tile} {layout}. The host tests them every {steps} steps."
+        return f"{start} {tile} {layout}. The host tests them every {steps} steps. {declined}"
     if obstacle is None:
         return f"{start} in lanes, {width} at a time in one kernel, which is the fastest layout."
     text = f"{start} in tiles of {width:,} under vmap, as {obstacle}."
@@ -226,7 +242,25 @@ def _prune(used: list[bool], eqn: core.JaxprEqn) -> tuple[list[bool], core.Jaxpr
 
 
 def _lowering(platform: str) -> Any:
-    return mlir.lower_fun(lambda *args, **params: tiles.play(Episodes(**params), args, platform))
+    def lower(ctx: mlir.LoweringRuleContext, *args: Any, **params: Any) -> Any:
+        episodes, backend = Episodes(**params), _known_backend(ctx.module_context)
+        play = backend and proof.proven_kernel(episodes, backend)
+        play = play or partial(tiles.play, episodes, platform=platform)
+        return mlir.lower_fun(lambda *operands: play(operands))(ctx, *args)
+
+    return lower
+
+
+def _known_backend(module: mlir.ModuleContext) -> Any:
+    """Return the backend that a program is for, if that is certain and can run a kernel whole."""
+    if module.lowering_parameters.for_export or module.backend is None:
+        return None
+    devices: Any = module.axis_context
+    if hasattr(devices, "manual_axes"):
+        is_whole = all(n == 1 or x in devices.manual_axes for x, n in devices.mesh.shape.items())
+    else:  # XLA cannot divide a kernel among devices, so each would play every episode.
+        is_whole = getattr(devices, "num_devices", None) == 1
+    return module.get_backend(optional=True) if is_whole else None
 
 
 batching.primitive_batchers[_primitive] = _batch

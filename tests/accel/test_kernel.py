@@ -1,0 +1,292 @@
+"""The fused GPU kernel, run on the CPU by Pallas's interpreter, and its proof."""
+
+import os
+import subprocess
+import sys
+from functools import partial
+from types import SimpleNamespace
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.experimental import pallas
+
+import evojax_lab as el
+from evojax_lab.accel import programs as engine_programs
+from evojax_lab.accel.episodes import kernel, proof, scalars
+from evojax_lab.accel.episodes.rollout import describe, is_rollout
+from evojax_lab.accel.replay import equations
+from tests.accel import programs
+from tests.accel.test_differential import assert_same, members
+from tests.helpers import KEY
+
+pytestmark = pytest.mark.default_flags
+has_mosaic = jax.__version_info__ >= (0, 11, 2)
+needs_mosaic = pytest.mark.skipif(not has_mosaic, reason="The kernel needs jax 0.11.2.")
+
+H100 = SimpleNamespace(platform="gpu", device_kind="NVIDIA H100", compute_capability="9.0")
+A100 = SimpleNamespace(platform="gpu", device_kind="NVIDIA A100", compute_capability="8.0")
+TPU = SimpleNamespace(platform="tpu", device_kind="TPU v5")
+STARTS = np.arange(1, 131, dtype=np.int32)
+
+
+class Drift(el.Environment):
+    action_space, max_steps = el.Box(-1, 1, (2,)), 12
+
+    def reset(self, key):
+        x = jax.random.uniform(key, (2,), minval=-1)
+        return x, x
+
+    def step(self, key, x, action):
+        x = x + 0.3 * action + 0.2 * jax.random.normal(key, (2,))
+        return x, x, -jnp.linalg.norm(x), jnp.abs(x).max() > 1.5
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Let any device have the kernel, in a process that has tried none. List each one's width."""
+    widths = []
+
+    def interpreted(code, table):
+        """Mosaic's own interpreter has side effects, which a lowering cannot add to a program."""
+        widths.append(table.shape[1])
+        return pallas.pallas_call(
+            lambda *refs: kernel._play_block(code, pallas.program_id(0), *refs),
+            jax.ShapeDtypeStruct((len(code.results), table.shape[1]), jnp.int32),
+            grid=table.shape[1] // kernel.THREADS,
+            interpret=True,
+        )(table)
+
+    monkeypatch.setattr(kernel, "_launch", interpreted)
+    monkeypatch.setattr(kernel, "device_obstacle", lambda device: None)
+    monkeypatch.setattr(proof, "_proven", set())
+    monkeypatch.setattr(proof, "_failures", [])
+    monkeypatch.setattr(engine_programs, "_cache", type(engine_programs._cache)())
+    return widths
+
+
+def doublings(starts, loop=el.rollout):
+    def one(x):
+        return loop(lambda c: c[0] < 100, lambda c: (2 * c[0], c[1] + 1), (x, 0))[1]
+
+    return jax.vmap(one)(starts)
+
+
+def rollout_in(fn, *args):
+    (eqn,) = filter(is_rollout, equations(jax.make_jaxpr(fn)(*args).jaxpr))
+    return eqn
+
+
+def described(fn, *args, device=H100):
+    return describe(rollout_in(fn, *args), device)
+
+
+def scores(problem, count):
+    def score(keys):
+        stats = jax.tree.map(lambda x: x + 2, problem.init_stats())
+        params = jax.vmap(problem.init)(keys)
+        params = jax.tree.map(lambda x: x + 0.1 * jax.random.normal(KEY, x.shape), params)
+        return problem.score_batch(KEY, params, stats)
+
+    return jax.jit(score)(jax.random.split(KEY, count))
+
+
+@needs_mosaic
+def test_the_launch_is_right_in_mosaics_own_interpreter():
+    from jax.experimental.pallas import mosaic_gpu
+
+    step = rollout_in(doublings, STARTS).params["step"]
+    with mosaic_gpu.force_gpu_interpret_mode():
+        assert proof.share_different(kernel.code_of(step), step, jax.devices("cpu")[0]) == 0
+
+
+@needs_mosaic
+def test_a_users_jit_gets_a_kernel_that_is_proven_once(launches):
+    for count in 130, 5:
+        actual = jax.jit(lambda x: doublings(x))(STARTS[:count])
+        np.testing.assert_array_equal(actual, doublings(STARTS[:count], lax.while_loop))
+    assert launches == [256, 256, 128]
+
+
+@needs_mosaic
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0", ""])
+def test_the_kernel_equals_the_plain_rollout(name, launches, monkeypatch):
+    make = partial(el.GymnaxProblem, name) if name else partial(el.EnvironmentProblem, Drift())
+    problem = make(el.MLP(hidden_sizes=(16,)), episodes=2, max_steps=20, normalize_obs=True)
+    actual = scores(problem, 67)
+    assert launches == [256, 256]
+    monkeypatch.setenv("EVOJAX_LAB_PLAIN", "1")
+    chex.assert_trees_all_close(actual, scores(problem, 67), rtol=2e-3, atol=2e-3)
+    assert len(launches) == 2
+
+
+@needs_mosaic
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FUZZ_SEEDS", 6))))
+def test_a_random_step_is_right_or_declined(seed, launches, monkeypatch):
+    monkeypatch.setattr(programs, "FLOATS", [jnp.float32])
+    monkeypatch.setattr(programs, "INTEGERS", [jnp.int32, jnp.uint32])
+    monkeypatch.setattr(programs, "NUMBERS", programs.FLOATS + programs.INTEGERS)
+    monkeypatch.setattr(kernel, "_MAX_REGISTERS", 1000)
+    monkeypatch.setattr(kernel, "_MAX_INSTRUCTIONS", 10_000)
+    monkeypatch.setattr(proof, "share_different", lambda *_: 0)  # It would hide a fault.
+    args = members(seed, 9), np.int32(programs.whole_numbers(seed, 15, 5))
+
+    def grid(names, loop):
+        play = partial(programs.make_episode(seed, names, loop), episode_key=KEY)
+        return jax.vmap(jax.vmap(play, (None, 0)), (0, None))
+
+    def compare(names):
+        assert_same(*(jax.jit(grid(names, loop))(*args) for loop in (el.rollout, lax.while_loop)))
+
+    narrow = {"long narrow dense", "widening dense", "complex", "~narrow angle", "scan of keys"}
+    doubtful, dealt = {*narrow, "while", "bitcast"}, programs.deal("small", seed, 6)
+    for name in doubtful.intersection(dealt):
+        if "is not used, as the step" not in described(grid([name], el.rollout), *args):
+            compare([name])
+    launches.clear()
+    compare([name for name in dealt if name not in doubtful])
+    assert launches == [256]
+
+
+@needs_mosaic
+@pytest.mark.slow
+def test_what_is_spelled_out_equals_xla_at_the_edges(launches, monkeypatch):
+    monkeypatch.setattr(proof, "share_different", lambda *_: 0)
+    floats = [0, 1e-6, 0.3, 0.5, 1, 2, 2.5, 3, 2 * np.pi, 77.7, 12345.678, 3e9, np.inf, np.nan]
+    floats = np.float32([*floats, *np.negative(floats[1:])])
+    whole = np.resize(np.int32([0, 1, -1, 7, -9, 31, 32, 2**31 - 1, -(2**31)]), len(floats))
+
+    def results(x, i, y, j):
+        unary = lax.floor, lax.ceil, lax.round, lax.sign, lax.log1p, lax.expm1, lax.erf_inv
+        unary += lax.logistic, lax.is_finite, lax.tan, jnp.int32, jnp.uint32, lambda x: x**-3
+        binary = lax.div, lax.rem, lax.shift_left, lax.shift_right_logical
+        remainder = jnp.where(jnp.abs(x / y) > 2.0**33, 0, lax.rem(x, y))
+        bits = lax.bitcast_convert_type(i, jnp.uint32) > jnp.uint32(j)
+        return [*(f(x) for f in unary), *(f(i, j) for f in binary), lax.pow(x, y), remainder, bits]
+
+    def once(*args):
+        start = True, args, jax.tree.map(jnp.zeros_like, results(*args))
+        return el.rollout(
+            lambda c: c[0], lambda c: (False, c[1][2:] + c[1][:2], results(*c[1])), start
+        )[2]
+
+    def table(fn):
+        pairs = jax.vmap(jax.vmap(fn, (0, 0, None, None)), (None, None, 0, 0))
+        return jax.jit(pairs)(floats, whole, floats, whole)
+
+    for i, (actual, expected) in enumerate(zip(table(once), table(results), strict=True)):
+        rtol = 2e-5 if expected.dtype == np.float32 else 0
+        np.testing.assert_allclose(np.float64(actual), np.float64(expected), rtol, err_msg=str(i))
+    assert launches
+
+
+@needs_mosaic
+@pytest.mark.slow
+def test_evolve_plays_and_validates_in_the_kernel_on_each_device(launches, monkeypatch):
+    def run():
+        problem = el.EnvironmentProblem(Drift(), el.MLP(hidden_sizes=(2,)), normalize_obs=True)
+        return el.evolve(el.OpenES(pop_size=20), problem, generations=2, devices=2)
+
+    fused = run()
+    assert launches.count(128) >= 2
+    monkeypatch.setenv("EVOJAX_LAB_PLAIN", "1")
+    plain = run()
+    np.testing.assert_allclose(fused.history["best"], plain.history["best"], rtol=1e-3)
+    np.testing.assert_allclose(fused.value, plain.value, rtol=1e-3)
+
+
+def refuse(*_):
+    raise RuntimeError("ptxas gave up")
+
+
+@needs_mosaic
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (partial(scalars.apply, "add"), "differed from XLA"),
+        (partial(scalars.Scalar, "unheard_of", scalars.I32), "failed to compile or run"),
+        (refuse, "could not be built .RuntimeError: ptxas gave up"),
+    ],
+)
+def test_a_kernel_that_fails_its_proof_warns_once(fault, words, launches, monkeypatch):
+    monkeypatch.setitem(scalars.RULES, "mul", fault)
+    with pytest.warns(RuntimeWarning, match=words) as caught:
+        for count in 5, 6:
+            actual = jax.jit(lambda x: doublings(x))(STARTS[:count])
+            np.testing.assert_array_equal(actual, doublings(STARTS[:count], lax.while_loop))
+    assert len(caught) == 1 and 128 not in launches
+    assert "earlier in this process" in described(doublings, STARTS)
+
+
+class Doublings(el.Problem):
+    direction, stochastic = "maximize", False
+
+    def init(self, key):
+        return jnp.zeros(1)
+
+    def score(self, key, params, stats):
+        return el.Evaluation(doublings(params.astype(int))[0].astype(float))
+
+
+@needs_mosaic
+@pytest.mark.parametrize("stage", ["lower", "compile", "run"])
+def test_a_program_that_fails_with_its_kernel_goes_on_without(stage, launches, monkeypatch):
+    launch = kernel._launch
+
+    def fails_after_its_proof(code, table):
+        ended = launch(code, table)
+        if len(launches) == 1:
+            return ended
+        if stage == "compile":
+            return jax.ffi.ffi_call("no_such_kernel", jax.typeof(ended))(ended)
+        return refuse() if stage == "lower" else jax.pure_callback(refuse, ended, ended)
+
+    def values():
+        return el.Evaluator(Doublings(), devices=1)(KEY, np.float32([[1], [30], [500]])).fitness
+
+    monkeypatch.setattr(kernel, "_launch", fails_after_its_proof)
+    with pytest.warns(RuntimeWarning, match="made its program fail") as caught:
+        assert values().tolist() == values().tolist() == [7, 2, 0]
+    assert len(caught) == 1 and len(launches) == 2
+
+
+@pytest.mark.parametrize(
+    ("step", "device", "words"),
+    [
+        (jnp.tanh, A100, "needs an NVIDIA Hopper or Blackwell GPU, not NVIDIA A100"),
+        (jnp.tanh, TPU, "not TPU v5"),
+        (jnp.tanh, H100, "300 episodes run in one fused kernel"),
+        (jnp.sort, H100, "is not used, as the step uses `sort`"),
+        (lambda x: x.astype(jnp.float16).astype(x.dtype), H100, "has values of float16"),
+        (lambda x: jnp.tanh(x @ np.eye(20, dtype=np.float32)), H100, "registers, and a thread"),
+    ],
+)
+def test_describe_says_why(step, device, words):
+    if device is H100 and not has_mosaic:
+        words = f"is not used, as it needs jax 0.11.2, not {jax.__version__}"
+    play = jax.vmap(partial(el.rollout, lambda x: x[0] > 0, step))
+    assert words in described(play, np.ones((300, 20), np.float32), device=device)
+
+
+def test_no_kernel_where_the_device_is_unknown_or_xla_divides_the_work(launches):
+    fn = jax.jit(lambda x: doublings(x))
+    for platforms in ["cuda", "tpu"], ["cuda"]:
+        jax.export.export(fn, platforms=platforms)(STARTS)
+    fn.trace(STARTS).lower(lowering_platforms=("cuda",))
+    mesh = jax.sharding.Mesh(jax.devices()[:2], "all")
+    fn.lower(jax.device_put(STARTS, jax.NamedSharding(mesh, jax.P("all"))))
+    assert not launches
+
+
+@pytest.mark.slow
+def test_a_cpu_run_does_not_import_pallas():
+    code = "import sys, evojax_lab as el; el.rollout(lambda n: n < 3, lambda n: n + 1, 0); "
+    code += "assert 'jax.experimental.pallas' not in sys.modules"
+    subprocess.run(
+        [sys.executable, "-c", code], check=True, env=os.environ | {"JAX_PLATFORMS": "cpu"}
+    )
