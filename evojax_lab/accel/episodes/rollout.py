@@ -36,8 +36,8 @@ def rollout(
     """Play one episode: apply `step` to `carry` for as long as `is_running(carry)`.
 
     The result is that of `jax.lax.while_loop`, up to rounding. But where that, under `jax.vmap`,
-    steps every episode until the longest has ended, this drops those that are over, and runs a small
-    step as one kernel on a CPU or a recent GPU. Work on closed-over values alone is done once.
+    steps every episode until the longest has ended, this drops those that are over, and runs a
+    small step as one kernel on a CPU or a recent GPU. Work on closed-over values is done once.
 
     Args:
         is_running: maps a carry to one boolean. If it is false at the start, no step is taken.
@@ -260,7 +260,8 @@ def _known_backend(module: mlir.ModuleContext) -> Any:
         is_whole = all(n == 1 or x in devices.manual_axes for x, n in devices.mesh.shape.items())
     else:  # XLA cannot divide a kernel among devices, so each would play every episode.
         is_whole = getattr(devices, "num_devices", None) == 1
-    return module.get_backend(optional=True) if is_whole else None
+    platforms = ["gpu" if name == "cuda" else name for name in module.platforms]
+    return module.backend if is_whole and platforms == [module.backend.platform] else None
 
 
 batching.primitive_batchers[_primitive] = _batch
