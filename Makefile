@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 
 PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
 
-.PHONY: demo test test-slow test-compiler test-jax notebooks wheel bench reproduce gpu
+.PHONY: demo test test-slow test-compiler test-jax notebooks wheel bench reproduce gpu gpu-compile
 
 demo: $(VENV)/.base
 	$(BIN)/evojax-lab run cartpole --out runs
@@ -41,6 +41,23 @@ gpu: $(VENV)/.dev $(VENV)/.bench $(VENV)/.cuda
 	$(BIN)/python -c "import jax; print(jax.devices('gpu'))"
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(PYTEST) -m "not notebooks"
 	$(BIN)/python benchmarks/speed.py $(or $(ONLY),full-65k random full low-rank million openes sweep)
+
+# Compiling for a GPU that is not there needs jax 0.11, and so a newer Python than the rest.
+GPU_PYTHON := $(if $(filter file,$(origin PYTHON)),python3.12,$(PYTHON))
+GPU_VENV := $(if $(filter file,$(origin VENV)),.venv-gpu,$(VENV))
+need_python = $(1) -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null || { \
+	echo "gpu-compile needs Python 3.12 or later, and $(1) is not that. $(2)" >&2; exit 1; }
+
+gpu-compile: $(GPU_VENV)/.gpu-compile
+	$(GPU_VENV)/bin/python benchmarks/gpu_compile.py $(ONLY)
+
+$(GPU_VENV)/.gpu-compile: pyproject.toml
+	@test -e $(GPU_VENV)/bin/pip || { \
+		$(call need_python,$(GPU_PYTHON),Name one with PYTHON=/path/to/python3.12); \
+		$(GPU_PYTHON) -m venv $(GPU_VENV); }
+	@$(call need_python,$(GPU_VENV)/bin/python,Name a new folder with VENV=.venv-gpu)
+	$(GPU_VENV)/bin/pip install --quiet --editable ".[cuda]" "jax==0.11.2" "evosax>=0.3.2"
+	@touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
