@@ -21,7 +21,7 @@ from jax.experimental import topologies
 
 import evojax_lab as el
 from evojax_lab.accel import placement, programs, replay
-from evojax_lab.accel.episodes import rollout
+from evojax_lab.accel.episodes import kernel, rollout
 from evojax_lab.core import devices
 from evojax_lab.core.random import stream_keys
 from evojax_lab.engine import blocks, options, stepper
@@ -341,24 +341,26 @@ def kernel_alone(setup, carry, device):
     return read_ptxas(*report, sum(os.times()[:4]) - began)
 
 
+def without_kernel():
+    return mock.patch.object(kernel, "device_obstacle", lambda _: "it is switched off")
+
+
 def measure(row, device):
     strategy, problem = row.ours()
-    length, kernel, peer = getattr(problem, "max_steps", None), None, None
+    length, fused, peer = getattr(problem, "max_steps", None), None, None
+    programs._cache.clear()  # Neither cache knows whether the kernel is switched off.
+    jax.clear_caches()
     with as_on(device), contextlib.nullcontext() if row.has_kernel else without_kernel():
         args = block(strategy, problem, device)
         if args[0].task.facts.has_rollout:
-            kernel = kernel_alone(*args[:2], device)
+            fused = kernel_alone(*args[:2], device)
         with native_output():
             ours = figures(compiled(blocks.advance, args, device), length, depth=2)
-        estimated = estimate(strategy, problem, device)
+            estimated = estimate(strategy, problem, device)
     if row.peer is not None:
         run, *args = row.peer(strategy, problem)
         peer = figures(compiled(run, args, device), length, depth=1)
-    return Measured(ours, estimated, kernel, peer)
-
-
-def without_kernel():
-    return contextlib.nullcontext()
+    return Measured(ours, estimated, fused, peer)
 
 
 HEADER = [
@@ -376,14 +378,15 @@ HEADER = [
 
 def cells(row):
     def beside_the_peer(name, unit=1):
-        ours, *peer = (f"{getattr(x, name) / unit:,.0f}" for x in (row.ours, row.peer) if x)
+        numbers = (getattr(x, name) / unit for x in (row.ours, row.peer) if x)
+        ours, *peer = (f"{round(x, 1 if x < 100 else 0):,g}" for x in numbers)
         ours = "1 in all" if name == "launches" and row.ours.is_fused else ours
         return " ".join([ours, *(f"({x})" for x in peer)])
 
     counts = beside_the_peer("launches"), beside_the_peer("reads")
     memory = (f"{x / 2**20:,.0f}" for x in (row.ours.memory, row.estimate))
-    kernel = [*row.kernel[:2], f"{row.kernel.seconds:.1f} s"] if row.kernel else [""] * 3
-    return [*counts, beside_the_peer("temporary", 2**20), *memory, *kernel]
+    fused = [*row.kernel[:2], f"{row.kernel.seconds:.1f} s"] if row.kernel else [""] * 3
+    return [*counts, beside_the_peer("temporary", 2**20), *memory, *fused]
 
 
 def report(names, measure):

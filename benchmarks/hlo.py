@@ -93,10 +93,11 @@ class Program:
     def _loop(self, loop):
         test = self._test(loop)
         trip = self.count(*loop.called("body")) + test
-        is_round = re.search(r'op_name="[^"]*\bround/while"', loop.text)
+        in_round = re.search(r'op_name="[^"]*\bround_of_(\d+)/while"', loop.text)
         is_nested = any(not x.trips for x in self.loops(*loop.called("body")))
         if not loop.trips and (self.length is None or is_nested):
             raise ValueError(f"The trips of this loop cannot be told: while({loop.text[-300:]}")
-        if not trip.steps and (is_round or loop.trips in (None, self.length)):
-            trip = trip._replace(steps=1, in_steps=trip.launches)
+        if not trip.steps and (in_round or loop.trips in (None, self.length)):
+            steps = int(in_round[1]) // loop.trips if in_round else 1
+            trip = trip._replace(steps=steps, in_steps=trip.launches)
         return trip * (loop.trips or -(-self.length // trip.steps)) + test

@@ -53,7 +53,7 @@ def script(monkeypatch):
     return importlib.import_module("gpu_compile")
 
 
-def counted(script, generation, length=100, inner='op_name="f/round/while" ' + KNOWN % 30):
+def counted(script, generation, length=100, inner='op_name="f/round_of_60/while" ' + KNOWN % 30):
     text = PROGRAM.replace("GENERATION", generation).replace("ROUND", inner)
     return script.hlo.Program(text.replace("TEN", KNOWN % 10), length).generation(1)
 
@@ -64,7 +64,7 @@ def counted(script, generation, length=100, inner='op_name="f/round/while" ' + K
         ("while(%p), condition=%test, body=%step", (401, 101, 0, 100, 400)),
         ("while(%p), condition=%test, body=%step, " + KNOWN % 100, (300, 0, 0, 100, 300)),
         ("while(%p), condition=%test, body=%step, " + KNOWN % 7, (21, 0, 0, 0, 0)),
-        ("while(%p), condition=%test, body=%round", (365, 5, 0, 120, 360)),
+        ("while(%p), condition=%test, body=%round", (183, 3, 0, 120, 180)),
         ("conditional(%i, %p, %p), branch_computations={%test, %step}", (3, 1, 0, 0, 0)),
         ("call(%p), to_apply=%step", (3, 0, 0, 0, 0)),
         ('custom-call(%p), custom_call_target="mosaic_gpu_v2"', (1, 0, 1, 0, 0)),
@@ -109,7 +109,7 @@ class Count(el.Environment):
 @pytest.mark.parametrize(("is_plain", "reads"), [("", 1 + 9), ("1", 1 + 501)])
 def test_the_reads_of_the_program_that_evolve_compiles(script, is_plain, reads, monkeypatch):
     play, device = tiles.play, jax.devices()[0]
-    monkeypatch.setattr(tiles, "play", lambda episodes, args, _: play(episodes, args, "tpu"))
+    monkeypatch.setattr(tiles, "play", lambda episodes, args, platform: play(episodes, args, "tpu"))
     monkeypatch.setenv(plain.VARIABLE, is_plain)
     problem = el.EnvironmentProblem(Count(), el.MLP(hidden_sizes=()), max_steps=500)
     with script.as_on(device):

@@ -12,7 +12,7 @@ from jax import lax
 
 import evojax_lab as el
 from evojax_lab.accel import plain
-from evojax_lab.accel.episodes import rounds, tiles
+from evojax_lab.accel.episodes import lanes, rounds, tiles
 from evojax_lab.accel.episodes.rollout import describe
 from tests.accel.test_rollout import LENGTHS, STARTS, collatz, rollouts
 from tests.helpers import KEY, gaussian
@@ -21,7 +21,7 @@ from tests.helpers import KEY, gaussian
 @pytest.fixture
 def as_on_a_tpu(monkeypatch):
     play = tiles.play
-    monkeypatch.setattr(tiles, "play", lambda episodes, args, _: play(episodes, args, "tpu"))
+    monkeypatch.setattr(tiles, "play", lambda episodes, args, platform: play(episodes, args, "tpu"))
 
 
 def walk(loop, mix, weights, start, key):
@@ -84,7 +84,7 @@ def test_an_environment_equals_the_plain_loop(as_on_a_tpu, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("limit", "steps"), [(1, 1), (5, 5), (20, 10), (200, 25), (500, 63), (1000, 63), (10**6, 64)]
+    ("limit", "steps"), [(1, 2), (5, 6), (20, 10), (200, 26), (500, 64), (600, 60), (10**6, 64)]
 )
 def test_rounds_end_close_to_the_time_limit(limit, steps):
     problem = el.GymnaxProblem("CartPole-v1", el.MLP(), max_steps=limit)
@@ -106,6 +106,14 @@ def test_episodes_share_their_members_weights_and_nothing_branches(size):
     play = jax.jit(jax.vmap(jax.vmap(one, (None, 0)), (0, None)))
     weights, starts = (jax.ShapeDtypeStruct(x, "float32") for x in [(2**15, size, size), (9, size)])
     text = play.trace(weights, starts).lower(lowering_platforms=("tpu",)).as_text()
-    shapes = [shape.split("x") for shape in re.findall(r"<([\dx]+)xf32", text)]
+    carried = "".join(re.findall(r"stablehlo.while.*", text))  # XLA fuses a step's own products.
+    shapes = [shape.split("x") for shape in re.findall(r"<([\dx]+)xf32", carried)]
     assert max(np.prod(np.int64(shape)) for shape in shapes) == weights.size
     assert "stablehlo.case" not in text
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "bfloat16", "float32"])
+def test_products_in_an_accelerators_lanes(dtype):
+    x, weights = ((3 * gaussian(*shape)).round().astype(dtype) for shape in [(5, 8), (5, 3, 8)])
+    actual = jax.jit(lanes.map_lanes(jnp.dot, is_cpu=False))(x, weights)
+    chex.assert_trees_all_equal(actual, jax.vmap(jnp.dot, -1, -1)(x, weights), strict=True)

@@ -101,6 +101,8 @@ def _apply(eqn: core.JaxprEqn, inputs: list[Any], width: int, is_cpu: bool) -> l
     if is_cpu and name in ("sin", "cos") and _output(eqn).dtype == jnp.float32:
         return [_Lanes(sine(inputs[0].array, cosine=name == "cos"))]
     rule = _elementwise if name in _ELEMENTWISE else _RULES.get(name)
+    if rule is _dense and not is_cpu:  # A GPU would launch a kernel for each unrolled slice.
+        rule = partial(_dense, is_unrolled=False)
     if rule is not None and _can_unroll(eqn):
         return [_Lanes(rule(eqn, *(_spread(value, width) for value in inputs)))]
     # A counter in the carry is better left to `vmap`, which keeps it one number for all lanes.
@@ -144,12 +146,15 @@ def _rows(x: Array, axis: int = 0) -> list[Array]:
     return [lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])]
 
 
-def _dense(eqn: core.JaxprEqn, x: Array, kernel: Array) -> Array:
-    """A vector times a matrix, as unrolled multiply-adds."""
+def _dense(eqn: core.JaxprEqn, x: Array, kernel: Array, is_unrolled: bool = True) -> Array:
+    """A vector times a matrix, as multiply-adds."""
     dtype = _output(eqn).dtype
     # XLA too sums narrow floats in float32, and rounds once.
     is_narrow = dtype.itemsize < 4 and jnp.issubdtype(dtype, jnp.floating)
     x, kernel = (side.astype(jnp.float32 if is_narrow else dtype) for side in (x, kernel))
+    if not is_unrolled:
+        products = jnp.expand_dims(x, range(1, kernel.ndim - 1)) * kernel
+        return products.sum(axis=0, dtype=x.dtype).astype(dtype)
     add, times = (lax.bitwise_or, lax.bitwise_and) if dtype == np.bool_ else (lax.add, lax.mul)
     terms = (
         times(lax.broadcast(x_i, row.shape[:-1]), row)

@@ -23,10 +23,10 @@ Axes = Sequence[tuple[int, ...]]
 
 
 def length(step: core.Jaxpr) -> int:
-    """Return the steps of a round, such that one ends on or just after the time limit."""
+    """Return an even number of steps for a round, so that one ends on or just after the limit."""
     limit = min(_time_limits(step, step.outvars[0]), default=_ROUNDS * _LONGEST)
     count = max(min(limit // _SHORTEST, _ROUNDS), -(-limit // _LONGEST), 1)
-    return -(-limit // count)
+    return 2 * -(-limit // (2 * count))
 
 
 def play(
@@ -56,10 +56,16 @@ def play(
     for axis in reversed(range(len(grid))):
         if axis != lane:
             step = jax.vmap(step, ([0 if axis in own else None for own in axes], 0))
+    traced_once = jax.jit(step, inline=True)
+
+    # One step cannot overwrite the state that its kernels read, so XLA would copy each leaf first.
+    # Two go there and back. The barrier keeps XLA from fusing them, which takes it minutes.
+    def two_steps(_: Array, state: list[Array]) -> list[Array]:
+        return traced_once(constants, lax.optimization_barrier(traced_once(constants, state)))
 
     def one_round(state: list[Array]) -> list[Array]:
-        with jax.named_scope("round"):  # for profiles, and for counting launches
-            return lax.fori_loop(0, steps, lambda _, state: step(constants, state), state)
+        with jax.named_scope(f"round_of_{steps}"):  # for profiles, and for counting launches
+            return lax.fori_loop(0, steps // 2, two_steps, state)
 
     state = one_round(state) if is_once else lax.while_loop(lambda x: x[0].any(), one_round, state)
     return state if lane is None else [jnp.moveaxis(x, -1, lane) for x in state]
