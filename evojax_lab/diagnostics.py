@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from evojax_lab.accel import analysis, placement, plain, scorers
+from evojax_lab.accel.episodes import proof
 from evojax_lab.core import checks
 from evojax_lab.core import devices as hardware
 from evojax_lab.core.code import is_library_code
@@ -83,8 +84,8 @@ def compiled_bytes(strategy: Strategy, task: Task) -> int:
     whole = NamedSharding(task.mesh, PartitionSpec())
     args = jax.eval_shape(lambda x: (x, stepper.start(x, None, None), np.zeros(3, np.int32)), setup)
     args = jax.tree.map(lambda x: x.update(sharding=whole), args)
-    program = jax.jit(lambda *args: blocks.advance(*args), out_shardings=whole).lower(*args)
-    memory: Any = program.compile().memory_analysis()
+    program = jax.jit(lambda *args: blocks.advance(*args), out_shardings=whole).trace(*args)
+    memory: Any = proof.compiled(program).memory_analysis()
     return memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
 
 

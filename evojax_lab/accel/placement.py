@@ -14,6 +14,7 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from evojax_lab.accel import analysis, plain
+from evojax_lab.accel.episodes import proof
 from evojax_lab.accel.replay import Values, bind, needed
 from evojax_lab.accel.rows import AXIS, num_shares, padded, spread, spread_over
 from evojax_lab.core import checks
@@ -193,7 +194,7 @@ def _trace_alone(fn: Callable[..., Any], count: int, rows: Any, shared: Any, mes
 
 def _compiled_bytes(traced: Any) -> int:
     with _outside():
-        memory = traced.lower().compile().memory_analysis()
+        memory = proof.compiled(traced).memory_analysis()
     return math.ceil(_MARGIN * (memory.temp_size_in_bytes + memory.output_size_in_bytes))
 
 

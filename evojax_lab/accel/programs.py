@@ -6,7 +6,6 @@ skipped only if its arguments hold nothing but the libraries' code and fingerpri
 
 import collections
 import contextlib
-import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -34,8 +33,9 @@ _MAX_KEYS = 96
 class _Fallback:
     """Replaces a program with a GPU kernel by one without, should its first call fail."""
 
-    def __init__(self, lower: Callable[[], Any]) -> None:
-        self._lower, self._working = lower, None
+    def __init__(self, traced: Any) -> None:
+        self._traced = traced
+        self._working: Any = None
 
     def run(self, executable: Future[Any], leaves: list[Any]) -> Any:
         if self._working is not None:
@@ -44,8 +44,7 @@ class _Fallback:
             outputs = jax.block_until_ready(executable.result()(*leaves))
             self._working = executable.result()
         except Exception as error:
-            with proof.watch(proof.Lowering(allows_kernel=False)):
-                without = self._lower().compile()
+            without = proof.without_kernels(self._traced)
             # If this fails too, the kernel is not to blame.
             outputs, self._working = jax.block_until_ready(without(*leaves)), without
             proof.give_up("made its program fail", error)
@@ -124,31 +123,30 @@ class Programs:
             return outputs
 
         flat.__name__ = flat.__qualname__ = fn.__name__
-        jit = functools.partial(jax.jit, out_shardings=self._whole, compiler_options=self._options)
-        args = [
-            jax.ShapeDtypeStruct(shape, dtype, weak_type=is_weak, sharding=self._whole)
-            for shape, dtype, is_weak in inputs
-        ]
-        traced = jit(flat).trace(*args)
+        jitted = jax.jit(flat, out_shardings=self._whole, compiler_options=self._options)
+        traced = jitted.trace(
+            *(
+                jax.ShapeDtypeStruct(shape, dtype, weak_type=is_weak, sharding=self._whole)
+                for shape, dtype, is_weak in inputs
+            )
+        )
         key = None if self._is_plain else (fingerprint([traced.jaxpr]), settings)
         if program := _recall(key):
             return program._replace(treedef=found[0])
-        lowering, executable = proof.Lowering(), Future[Any]()
+        executable = Future[Any]()
         try:
-            with proof.watch(lowering):
+            with proof.watch() as kernels:
                 lowered = traced.lower()
         except Exception as error:
-            if not lowering.has_kernel:
+            if not kernels:
                 raise
             executable.set_exception(error)
         else:
             pool = ThreadPoolExecutor(1)  # XLA frees the interpreter while it compiles.
             executable = pool.submit(lowered.compile)
             pool.shutdown(wait=False)
-        program = _Program(executable, traced.out_info, found[0])
-        if lowering.has_kernel:  # JAX would recall the lowering of the same function.
-            fallback = _Fallback(lambda: jit(jaxpr_as_fun(traced.jaxpr)).lower(*args))
-            program = program._replace(fallback=fallback)
+        fallback = _Fallback(traced) if kernels else None
+        program = _Program(executable, traced.out_info, found[0], fallback)
         _remember(key, program)
         return program
 

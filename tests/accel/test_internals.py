@@ -11,7 +11,7 @@ from jax._src.lax import linalg
 from jax.extend import core
 
 from evojax_lab.accel import lapack, low_rank, replay
-from evojax_lab.accel.episodes import lanes
+from evojax_lab.accel.episodes import lanes, scalars, unroll
 from tests.accel.programs import doubled, shifted
 
 X = np.ones((3, 3), np.float32)
@@ -20,7 +20,7 @@ X = np.ones((3, 3), np.float32)
 def test_every_primitive_in_a_table_exists():
     known = {x.name for x in gc.get_objects() if issubclass(type(x), core.Primitive)}
     tables = lanes._ELEMENTWISE, lanes._FUSIBLE, lanes._RULES, low_rank._RULES, replay.CALLS
-    assert set().union(*tables, lapack._LAPACK) - known == set()
+    assert set().union(*tables, scalars.RULES, unroll._RULES, lapack._LAPACK) - known == set()
 
 
 def test_every_primitive_of_linear_algebra_is_accounted_for():

@@ -1,5 +1,6 @@
 """The fused GPU kernel, run on the CPU by Pallas's interpreter, and its proof."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -85,13 +86,12 @@ def described(fn, *args, device=H100):
 
 
 def scores(problem, count):
-    def score(keys):
-        stats = jax.tree.map(lambda x: x + 2, problem.init_stats())
-        params = jax.vmap(problem.init)(keys)
-        params = jax.tree.map(lambda x: x + 0.1 * jax.random.normal(KEY, x.shape), params)
-        return problem.score_batch(KEY, params, stats)
-
-    return jax.jit(score)(jax.random.split(KEY, count))
+    rng, stats = np.random.default_rng(0), jax.tree.map(lambda x: x + 2, problem.init_stats())
+    params = jax.tree.map(
+        lambda x: np.float32(rng.normal(0, 0.3, (count, *x.shape))),
+        jax.eval_shape(problem.init, KEY),
+    )
+    return jax.jit(lambda *args: problem.score_batch(*args))(KEY, params, stats)
 
 
 @needs_mosaic
@@ -200,6 +200,11 @@ def test_evolve_plays_and_validates_in_the_kernel_on_each_device(launches, monke
     np.testing.assert_allclose(fused.value, plain.value, rtol=1e-3)
 
 
+def no_such_kernel(code, table):
+    ended = table[: len(code.results)]
+    return jax.ffi.ffi_call("no_such_kernel", jax.typeof(ended))(ended)
+
+
 def refuse(*_):
     raise RuntimeError("ptxas gave up")
 
@@ -210,7 +215,6 @@ def refuse(*_):
     [
         (partial(scalars.apply, "add"), "differed from XLA"),
         (partial(scalars.Scalar, "unheard_of", scalars.I32), "failed to compile or run"),
-        (refuse, "could not be built .RuntimeError: ptxas gave up"),
     ],
 )
 def test_a_kernel_that_fails_its_proof_warns_once(fault, words, launches, monkeypatch):
@@ -243,7 +247,7 @@ def test_a_program_that_fails_with_its_kernel_goes_on_without(stage, launches, m
         if len(launches) == 1:
             return ended
         if stage == "compile":
-            return jax.ffi.ffi_call("no_such_kernel", jax.typeof(ended))(ended)
+            return no_such_kernel(code, table)
         return refuse() if stage == "lower" else jax.pure_callback(refuse, ended, ended)
 
     def values():
@@ -253,6 +257,33 @@ def test_a_program_that_fails_with_its_kernel_goes_on_without(stage, launches, m
     with pytest.warns(RuntimeWarning, match="made its program fail") as caught:
         assert values().tolist() == values().tolist() == [7, 2, 0]
     assert len(caught) == 1 and len(launches) == 2
+
+
+@needs_mosaic
+def test_a_program_that_is_only_measured_goes_on_without_its_kernel(launches, monkeypatch):
+    monkeypatch.setattr(proof, "share_different", lambda *_: 0)
+    monkeypatch.setattr(kernel, "_launch", no_such_kernel)
+    with pytest.warns(RuntimeWarning, match="made its program fail"):
+        program = proof.compiled(jax.jit(lambda x: doublings(x)).trace(STARTS))
+    np.testing.assert_array_equal(program(STARTS), doublings(STARTS, lax.while_loop))
+
+
+@needs_mosaic
+@pytest.mark.parametrize("is_right", [True, False])
+def test_an_evaluator_in_a_users_jit_is_proven_too(is_right, launches, monkeypatch):
+    if not is_right:
+        monkeypatch.setitem(scalars.RULES, "mul", scalars.RULES["add"])
+    evaluator = el.Evaluator(Doublings(), devices=2)
+    with contextlib.nullcontext() if is_right else pytest.warns(RuntimeWarning, match="differed"):
+        fitness = jax.jit(lambda x: evaluator(KEY, x).fitness)(np.float32([[1], [30], [500]]))
+    assert fitness.tolist() == [7, 2, 0] and (128 in launches) == is_right
+
+
+@needs_mosaic
+def test_a_fault_of_the_unrolling_only_declines_the_step(launches, monkeypatch):
+    monkeypatch.setitem(scalars.RULES, "mul", refuse)
+    assert "could not be unrolled (RuntimeError" in described(doublings, STARTS)
+    assert jax.jit(lambda x: doublings(x))(STARTS)[0] == 7 and not launches
 
 
 @pytest.mark.parametrize(

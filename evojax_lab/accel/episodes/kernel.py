@@ -23,7 +23,7 @@ THREADS = 128
 
 _MIN_JAX = 0, 11, 2
 _GENERATIONS = "9", "10"  # of compute capability: Hopper and Blackwell
-_MAX_REGISTERS = 235  # of a thread's 255; the rest hold addresses and the insides of a sine
+_MAX_REGISTERS = 240  # of a thread's 255; steps first spilled at an estimate above 245
 _MAX_INSTRUCTIONS = 4000  # More take too long to compile.
 
 
@@ -38,7 +38,12 @@ def code_of(step: core.ClosedJaxpr) -> Code:
     """Return a step's code, or raise `Declined` with the reason why no kernel can hold it."""
     if jax.__version_info__ < _MIN_JAX:
         raise Declined(f"it needs jax {'.'.join(map(str, _MIN_JAX))}, not {jax.__version__}")
-    code = unroll(step)
+    try:
+        code = unroll(step)
+    except Declined:
+        raise
+    except Exception as error:  # A primitive in a form that its rule does not know stops no run.
+        raise Declined(f"the step could not be unrolled ({error!r:.200})") from error
     if (count := registers(code)) > _MAX_REGISTERS:
         raise Declined(
             f"an episode's weights and state need about {count:,} registers, "

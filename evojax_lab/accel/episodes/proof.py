@@ -6,7 +6,6 @@ After one failure the process warns, and builds no more kernels.
 
 import contextlib
 import contextvars
-import dataclasses
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -29,27 +28,39 @@ _EPISODES, _STEPS = 200, 3
 _TOLERANCE = 1e-3
 _MAX_DIFFERENT = 0.05  # of the episodes, as rounding can tip an action or a threshold
 
-
-@dataclasses.dataclass
-class Lowering:
-    """Whether the program that is being lowered may have a kernel, and whether it got one."""
-
-    allows_kernel: bool = True
-    has_kernel: bool = False
-
-
-_lowering: contextvars.ContextVar[Lowering | None] = contextvars.ContextVar("lowering")
+_is_allowed = jax.make_user_context(True)  # JAX's cache of lowerings tells its values apart.
+_kernels: contextvars.ContextVar[list[Code]] = contextvars.ContextVar("kernels")
 _proven: set[Any] = set()
 _failures: list[str] = []
 
 
 @contextlib.contextmanager
-def watch(lowering: Lowering) -> Iterator[None]:
-    token = _lowering.set(lowering)
+def watch() -> Iterator[list[Code]]:
+    """List the kernels that enter a program while it is lowered."""
+    token = _kernels.set([])
     try:
-        yield
+        yield _kernels.get()
     finally:
-        _lowering.reset(token)
+        _kernels.reset(token)
+
+
+def without_kernels(traced: Any) -> Any:
+    """Compile a traced program with XLA alone."""
+    with _is_allowed(False):
+        return traced.lower().compile()
+
+
+def compiled(traced: Any) -> Any:
+    """Compile a traced program, and again without its kernels if that fails."""
+    with watch() as kernels:
+        try:
+            return traced.lower().compile()
+        except Exception as error:
+            if not kernels:
+                raise
+            program = without_kernels(traced)
+            give_up("made its program fail", error)
+            return program
 
 
 def plan(episodes: Episodes, devices: Sequence[Any]) -> Code:
@@ -65,15 +76,12 @@ def plan(episodes: Episodes, devices: Sequence[Any]) -> Code:
 
 def proven_kernel(episodes: Episodes, backend: Any) -> Any:
     """Return a function from the operands to the last carries, or None if XLA must play them."""
-    lowering = _lowering.get(None) or Lowering()
-    if not lowering.allows_kernel:
+    if not _is_allowed.value:
         return None
     try:
         code = plan(episodes, backend.devices())
     except Declined:
         return None
-    except Exception as error:
-        return give_up("could not be built", error)
     # Devices that exist only to be compiled for run nothing, neither the proof nor the program.
     if backend.runtime_type != "compile_only_runtime":
         device = backend.local_devices()[0]
@@ -82,11 +90,13 @@ def proven_kernel(episodes: Episodes, backend: Any) -> Any:
                 with ThreadPoolExecutor(1) as pool:  # It is outside the caller's trace and mesh.
                     share = pool.submit(share_different, code, episodes.step, device).result()
             except Exception as error:
-                return give_up("failed to compile or run", error)
+                give_up("failed to compile or run", error)
+                return None
             if share > _MAX_DIFFERENT:
-                return give_up(f"differed from XLA in {share:.0%} of {_EPISODES} trial episodes")
+                give_up(f"differed from XLA in {share:.0%} of {_EPISODES} trial episodes")
+                return None
             _proven.add(key)
-    lowering.has_kernel = True
+    _kernels.get([]).append(code)
     return partial(kernel.play, code, episodes)
 
 
