@@ -5,6 +5,7 @@ Outside `spread_over`, and for small arrays, all of this is plain indexing.
 """
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from evojax_lab.core import devices
 AXIS = "members"
 
 _SMALL_BYTES = 2**18  # Making such a population whole on every device beats exchanging it.
+_ROUNDS = 16  # in which `put` would send every row
 
 
 def spread_over(mesh: Mesh) -> contextlib.AbstractContextManager[Any]:
@@ -39,6 +41,23 @@ def spread(rows: Array) -> Array:
     return lax.with_sharding_constraint(rows, PartitionSpec(AXIS)) if is_split else rows
 
 
+def whole(rows: Array) -> Array:
+    """Have each device compute and hold all of them, even if it goes on to use only its share."""
+    is_shared = AXIS in jax.sharding.get_abstract_mesh().auto_axes
+    return lax.with_sharding_constraint(rows, PartitionSpec()) if is_shared else rows
+
+
+def map_groups(fn: Callable[..., Any], groups: Array, *args: Any) -> Any:
+    """Return `vmap(fn)(*args)`, whose first axis is that of the rows in `groups` `[k, n, dim]`.
+
+    Each device keeps to its own groups. If the devices do not divide them, each computes all.
+    """
+    if (shares := num_shares(groups)) == 1:
+        return jax.vmap(fn)(*args)
+    spec = PartitionSpec() if len(groups) % shares else PartitionSpec(AXIS)
+    return jax.shard_map(jax.vmap(fn), in_specs=spec, out_specs=spec, check_vma=False)(*args)
+
+
 def take(rows: Array, indices: Array) -> Array:
     """Return `rows[indices]`, sending those rows between devices and no others."""
     if (shares := num_shares(rows)) == 1:
@@ -52,6 +71,44 @@ def take(rows: Array, indices: Array) -> Array:
     specs = PartitionSpec(AXIS), PartitionSpec()
     taken = jax.shard_map(local, in_specs=specs, out_specs=specs[1], check_vma=False)
     return taken(_with_zeros(rows, shares), indices)
+
+
+def put(table: Array, places: Array, rows: Array) -> Array:
+    """Return `table` with `rows` at `places`. A row whose place is past the end is not sent.
+
+    In each round every device sends its next few rows, until none has any left.
+    """
+    if (shares := num_shares(rows)) == 1:
+        return put_here(table, places, rows)
+    places = jnp.pad(places, (0, -len(places) % shares), constant_values=len(table))
+
+    def local(table: Array, places: Array, rows: Array) -> Array:
+        is_sent, width = places < len(table), -(-len(rows) // _ROUNDS)
+        order = jnp.argsort(~is_sent, axis=1)
+
+        def one_round(i: Array, table: Array) -> Array:
+            chosen = lax.dynamic_slice_in_dim(order, i * width, width, axis=1)
+            sent = lax.all_gather(rows[chosen[lax.axis_index(AXIS)]], AXIS)
+            return put_here(table, jnp.take_along_axis(places, chosen, axis=1), sent)
+
+        return lax.fori_loop(0, -(-is_sent.sum(axis=1).max() // width), one_round, table)
+
+    specs = PartitionSpec(), PartitionSpec(), PartitionSpec(AXIS)
+    filled = jax.shard_map(local, in_specs=specs, out_specs=specs[0], check_vma=False)
+    return filled(table, places.reshape(shares, -1), _with_zeros(rows, shares))
+
+
+def put_here(table: Array, places: Array, rows: Array) -> Array:
+    """As `put`, for rows that every device has."""
+    return table.at[places].set(rows, mode="drop")
+
+
+def only(rows: Array, is_wanted: Array, others: Array | None = None) -> Array:
+    """Return the wanted rows on every device. The rest are those of `others`, or else any."""
+    if num_shares(rows) == 1:
+        return rows if others is None else jnp.where(is_wanted[:, None], rows, others)
+    places = jnp.where(is_wanted, jnp.arange(len(rows)), len(rows))
+    return put(jnp.zeros_like(rows) if others is None else others, places, rows)
 
 
 def padded(rows: Array, shares: int) -> Array:

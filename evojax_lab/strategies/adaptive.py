@@ -90,7 +90,10 @@ class AdaptiveES(ES):
         """
         dim = len(state.mean)
         shape = self._members(dim), dim
-        return rows.spread(random.normal(state.noise_key, shape, state.mean.dtype))
+        return self._placed(random.normal(state.noise_key, shape, state.mean.dtype))
+
+    def _placed(self, z: Array) -> Array:
+        return rows.spread(z)
 
     def _refreshed(self, state: AdaptiveState) -> AdaptiveState:
         return state

@@ -65,6 +65,10 @@ class CMAES(CMA):
     def _rates(self, dim: int, members: int) -> Rates:
         return Rates.of(dim, members, active=self.active)
 
+    def _placed(self, z: Array) -> Array:
+        # Devices add up their parts of a matrix. If the noise is smaller, each draws all of it.
+        return rows.spread(z) if len(z) > z.shape[1] else rows.whole(z)
+
     def _shaped(self, model: Model, z: Array) -> Array:
         return dot(z, model.covariance.factor.T)
 
@@ -76,9 +80,14 @@ class CMAES(CMA):
 
     def _adapt(self, model: Model, update: Update) -> tuple[Array | float, Model]:
         decay, weights, z, c_1 = update
-        weights, steps = jnp.append(weights, c_1), jnp.concatenate([z, model.p_c[None]])
+        if rows.num_shares(z) > 1:  # One more row would move the others between devices.
+            change = dot(z.T, self._placed(rows.whole(weights)[:, None] * z))
+            change += c_1 * jnp.outer(model.p_c, model.p_c)
+        else:
+            weights, steps = jnp.append(weights, c_1), jnp.concatenate([z, model.p_c[None]])
+            change = dot(steps.T, weights[:, None] * steps)
         factor, pending, age = model.covariance
-        pending = decay * pending + dot(steps.T, weights[:, None] * steps).ravel()
+        pending = decay * pending + change.ravel()
         return 1.0, model._replace(covariance=Covariance(factor, pending, age + 1))
 
 

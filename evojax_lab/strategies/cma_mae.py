@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from evojax_lab.accel import rows
 from evojax_lab.core import bounds, checks
 from evojax_lab.core.node import Default, keep_if
 from evojax_lab.core.space import Space
@@ -93,7 +94,7 @@ class CMAMAE(QualityDiversity):
         search = lax.while_loop(
             lambda x: x.is_spent.any(), lambda x: self._restart(restart_key, state, x), state.search
         )
-        children, emitters = jax.vmap(self._emitter().ask)(search.emitters)
+        children, emitters = rows.map_groups(self._emitter().ask, search.samples, search.emitters)
         state = state._replace(key=key, search=search._replace(emitters=emitters, samples=children))
         return self._next(state, children.reshape(self.pop_size, -1))
 
@@ -118,8 +119,8 @@ class CMAMAE(QualityDiversity):
 
     def _teach(self, state: QDState, gain: Array) -> tuple[AdaptiveState, Array]:
         """Return the emitters, told the `gain` `[pop]` of their samples, and the gain of each."""
-        search, gain = state.search, gain.reshape(self._count(), -1)
-        tell = jax.vmap(self._emitter().tell_as_asked)
+        search, gain = state.search, rows.whole(gain).reshape(self._count(), -1)
+        tell = partial(rows.map_groups, self._emitter().tell_as_asked, search.samples)
         return tell(search.emitters, search.samples, Scores(gain)), gain
 
     def _update(

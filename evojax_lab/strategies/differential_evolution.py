@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from evojax_lab.accel import rows
 from evojax_lab.core import bounds, checks, random
 from evojax_lab.core.algebra import dot
 from evojax_lab.core.node import Default
@@ -84,6 +85,7 @@ class DifferentialEvolution(Strategy):
 
     def ask(self, state: DEState) -> tuple[Array, DEState]:
         key, partner_key, crossover_key, gene_key = jax.random.split(state.key, 4)
+        state = state._replace(members=rows.whole(state.members))
         members, dim = state.members.shape
         partners = _three_others(partner_key, members)
         if self.base == "best":
@@ -116,7 +118,7 @@ class DifferentialEvolution(Strategy):
         fitness = fitness.astype(state.fitness.dtype).clip(jnp.finfo(state.fitness.dtype).min)
         wins = fitness >= state.fitness
         return state._replace(
-            members=jnp.where(wins[:, None], population, state.members),
+            members=rows.only(population, wins, state.members),
             fitness=jnp.where(wins, fitness, state.fitness),
         )
 
@@ -135,9 +137,9 @@ class DifferentialEvolution(Strategy):
         return dot(jnp.full(self.pop_size, 1 / self.pop_size, distances.dtype), distances)
 
 
-def _marks(rows: Array) -> Array:
+def _marks(members: Array) -> Array:
     """Return the sum of the bits of some genes in each row."""
-    genes = rows[:, :: -(-rows.shape[1] // _MARKED)].astype(jnp.float32)
+    genes = members[:, :: -(-members.shape[1] // _MARKED)].astype(jnp.float32)
     return lax.bitcast_convert_type(genes, jnp.uint32).sum(axis=1, dtype=jnp.uint32)
 
 

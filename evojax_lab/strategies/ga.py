@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from evojax_lab.accel import rows
 from evojax_lab.core import bounds, checks, random
 from evojax_lab.core.bounds import Box
 from evojax_lab.core.node import Default
@@ -129,12 +130,14 @@ class GA(Strategy):
         is_kept = jnp.arange(self.pop_size) < jnp.maximum(num_parents, self.num_elites)
         kept = jnp.concatenate([elites[: self.num_elites], parents[self.num_elites :]])
         draws = random.index(mating_key, (2, self.pop_size), num_parents)
-        couples = jnp.where(is_kept, kept, parents[draws])
-        mothers, fathers = gather(population, couples)
+        couples = rows.whole(jnp.where(is_kept, kept, parents[draws]))
+        is_parent = jnp.zeros(self.pop_size, bool).at[couples].set(True)
+        mothers, fathers = gather(rows.only(population, is_parent), couples)
         members = jnp.where(is_kept[:, None], mothers, cross(crossover_key, mothers, fathers))
 
         sigma = step_size.decayed(self, state.sigma, state.scale)
-        return state._replace(key=key, members=members, best=population[elites[0]], sigma=sigma)
+        best = rows.take(population, elites[:1])[0]
+        return state._replace(key=key, members=rows.spread(members), best=best, sigma=sigma)
 
     def recommend(self, state: GAState) -> Array:
         return bounds.inside(state.best, state.box)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from evojax_lab.accel import rows
 from evojax_lab.core import checks
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, Strategy, Traits, no_score
@@ -92,6 +93,7 @@ class NSGA2(Strategy):
 
     def ask(self, state: NSGA2State) -> tuple[Array, NSGA2State]:
         cross, mutate = self._operators()
+        state = state._replace(members=rows.whole(state.members))
         key, mating_key, crossover_key, mutation_key = jax.random.split(state.key, 4)
         # The members are in the order of the crowded comparison, so a place is a fitness.
         is_scored = state.fitness[:, 0] > jnp.finfo(state.fitness.dtype).min
@@ -114,8 +116,11 @@ class NSGA2(Strategy):
         is_scored = fitness[:, 0] > jnp.finfo(fitness.dtype).min
         front = jnp.where(is_scored, pareto.fronts(fitness), 2 * len(fitness) - 1)
         kept = jnp.lexsort((-pareto.crowding(fitness, front), front))[: self.pop_size]
+        survives = jnp.zeros(len(fitness), bool).at[kept].set(True)[: self.pop_size]
         return state._replace(
-            members=jnp.concatenate([population, state.members])[kept],
+            members=rows.whole(
+                jnp.concatenate([rows.only(population, survives), state.members])[kept]
+            ),
             fitness=fitness[kept],
             front_size=jnp.sum(front[kept] == 0, dtype=jnp.int32),
         )
@@ -135,8 +140,8 @@ class NSGA2(Strategy):
         """Return the first front, each genome once, from the best in the first objective."""
         members, fitness, size = jax.device_get((state.members, state.fitness, state.front_size))
         distinct = {member.tobytes(): i for i, member in enumerate(members[:size])}.values()
-        rows = sorted(distinct, key=lambda i: -fitness[i, 0])
-        return members[rows], Scores(fitness[rows].reshape(len(rows), *self.fitness_shape(state)))
+        best = sorted(distinct, key=lambda i: -fitness[i, 0])
+        return members[best], Scores(fitness[best].reshape(len(best), *self.fitness_shape(state)))
 
     def fitness_shape(self, state: NSGA2State) -> tuple[int, ...]:
         return state.fitness.shape[1:] if state.fitness.shape[1] > 1 else ()

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from evojax_lab.accel import rows
 from evojax_lab.core import bounds, checks, random
 from evojax_lab.core.node import Default
 from evojax_lab.core.space import Space
@@ -85,8 +86,8 @@ class QualityDiversity(Strategy):
     def elites(self, state: QDState) -> tuple[Any, Scores]:
         """Return the elite of each cell that has one, the fittest first."""
         genome, fitness, behavior, _, size = jax.device_get(state.cells[:5])
-        rows = np.argsort(-fitness, kind="stable")[:size]
-        return genome[rows], Scores(fitness[rows], behavior[rows])
+        best = np.argsort(-fitness, kind="stable")[:size]
+        return genome[best], Scores(fitness[best], behavior[best])
 
     def traits(self) -> Traits:
         warnings = {}
@@ -201,7 +202,9 @@ def low_end(fitness: Array) -> Array:
     return jnp.where(quartile < best, jnp.maximum(fence, worst), worst)
 
 
-def _insert(cells: Cells, cell: Array, genome: Array, fitness: Array, behavior: Array) -> Cells:
+def _insert(
+    cells: Cells, cell: Array, genome: Array, fitness: Array, behavior: Array, put: Any = rows.put
+) -> Cells:
     """Let the fittest member for each cell, and the first of equals, replace a worse elite."""
     n, count = len(cell), len(cells.fitness)
     held, member = cells.fitness[cell], jnp.arange(n, dtype=jnp.int32)
@@ -213,9 +216,9 @@ def _insert(cells: Cells, cell: Array, genome: Array, fitness: Array, behavior: 
     place = jnp.where(is_new, cells.size + jnp.cumsum(is_new, dtype=jnp.int32) - 1, count)
     won = jnp.where(wins, cell, count)
     return cells._replace(
-        genome=cells.genome.at[won].set(genome.astype(cells.genome.dtype), mode="drop"),
+        genome=put(cells.genome, won, genome.astype(cells.genome.dtype)),
         fitness=best,
-        behavior=cells.behavior.at[won].set(behavior, mode="drop"),
+        behavior=rows.put_here(cells.behavior, won, behavior),
         filled=cells.filled.at[place].set(cell, mode="drop"),
         size=cells.size + is_new.sum(dtype=jnp.int32),
     )
@@ -233,7 +236,7 @@ def _widened(archive: Archive, cells: Cells, behavior: Array, is_usable: Array) 
     def move(old: Cells) -> Cells:
         nothing = jnp.full_like(old.fitness, jnp.finfo(old.fitness.dtype).min)
         new = old._replace(fitness=nothing, size=jnp.int32(0), range=wanted)
-        return _insert(new, locate(archive, new, old.behavior), *old[:3])
+        return _insert(new, locate(archive, new, old.behavior), *old[:3], put=rows.put_here)
 
     # Unlike a `cond`, a loop that does not run copies nothing.
     return lax.while_loop(lambda x: jnp.any(x.range != wanted), move, cells)
