@@ -11,7 +11,7 @@ from evojax_lab.core import bounds, checks, random
 from evojax_lab.core.algebra import dot
 from evojax_lab.core.node import Default
 from evojax_lab.core.space import Space
-from evojax_lab.core.strategy import Scores, Strategy, no_score
+from evojax_lab.core.strategy import Scores, Strategy, Traits, no_score
 from evojax_lab.strategies.operators import sigma as step_size
 from evojax_lab.strategies.operators.crossover import gather
 from evojax_lab.strategies.operators.start import INITIALIZERS, first_population
@@ -109,18 +109,24 @@ class DifferentialEvolution(Strategy):
         order = told.at[asked].set(told)
         # If rows were changed, each challenges the member in whose place it comes.
         order = jnp.where(jnp.all(marks[order] == state.marks), order, jnp.arange(self.pop_size))
-        return self._select(state, population[order], scores.fitness[order])
+        return self._select(state, population, scores.fitness[order], order)
 
     def tell_as_asked(self, state: DEState, population: Array, scores: Scores) -> DEState:
         return self._select(state, population, scores.fitness)
 
-    def _select(self, state: DEState, population: Array, fitness: Array) -> DEState:
+    def _select(
+        self, state: DEState, population: Array, fitness: Array, order: Array | None = None
+    ) -> DEState:
+        """Keep the winners. Member `i` faces `fitness[i]`, which is that of row `order[i]`."""
+        has_scores = jnp.isfinite(fitness).any()
         fitness = fitness.astype(state.fitness.dtype).clip(jnp.finfo(state.fitness.dtype).min)
-        wins = fitness >= state.fitness
-        return state._replace(
-            members=rows.only(population, wins, state.members),
-            fitness=jnp.where(wins, fitness, state.fitness),
-        )
+        wins = (fitness >= state.fitness) & has_scores
+        if order is None:
+            members = rows.only(population, wins, state.members)
+        else:
+            places = jnp.where(wins, jnp.arange(self.pop_size), self.pop_size)
+            members = rows.put(state.members, places.at[order].set(places), population)
+        return state._replace(members=members, fitness=jnp.where(wins, fitness, state.fitness))
 
     def recommend(self, state: DEState) -> Array:
         return jnp.clip(state.members[jnp.argmax(state.fitness)], *state.box)
@@ -131,9 +137,13 @@ class DifferentialEvolution(Strategy):
     def converged(self, state: DEState) -> Array:
         return state.limits.has_collapsed(self._spread(state), self.recommend(state))
 
+    def traits(self) -> Traits:
+        # A subclass's own `tell` may count on being dropped.
+        return Traits(handles_failures=type(self).tell is DifferentialEvolution.tell)
+
     def _spread(self, state: DEState) -> Array:
         """Return each parameter's mean distance `[dim]` from the best member's."""
-        distances = jnp.abs(state.members - self.recommend(state))
+        distances = rows.spread(jnp.abs(state.members - self.recommend(state)))
         return dot(jnp.full(self.pop_size, 1 / self.pop_size, distances.dtype), distances)
 
 
