@@ -81,6 +81,7 @@ class CMAES(CMA):
     def _adapt(self, model: Model, update: Update) -> tuple[Array | float, Model]:
         decay, weights, z, c_1 = update
         if rows.num_shares(z) > 1:  # One more row would move the others between devices.
+            z = self._placed(z)
             change = dot(z.T, self._placed(rows.whole(weights)[:, None] * z))
             change += c_1 * jnp.outer(model.p_c, model.p_c)
         else:
