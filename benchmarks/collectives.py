@@ -18,7 +18,7 @@ from evojax_lab.engine import blocks
 from evojax_lab.engine.options import Options
 from evojax_lab.engine.run import Entry, Run
 
-DEVICES, GENERATIONS = 8, 50
+DEVICES, GENERATIONS = 8, 30
 GRID = el.GridArchive(shape=(32, 32), lower=-10, upper=10)
 CASES = {
     "OpenES": (el.OpenES(pop_size=1024), 1000),
@@ -72,42 +72,43 @@ def received(text, devices):
     return totals
 
 
-def compiled_block(strategy, problem, devices):
-    options = el.evolve.__kwdefaults__ | {"generations": 1, "devices": devices}
-    run = Run([Entry(strategy, options.pop("seed"), {})], problem, Options(**options))
-    block = jax.jit(
-        lambda *args: blocks.advance(*args), out_shardings=run.carry.generation.sharding
-    )
-    return block.lower(run.blocks.setup, run.carry, np.zeros(3, np.int32)).compile()
+def compiled_block(run):
+    """Return the program of a block, traced anew, and the arguments for a short run."""
+    args = run.blocks.setup, run.carry, np.int32([GENERATIONS, 0, 0])
+    block = jax.jit(lambda *xs: blocks.advance(*xs), out_shardings=run.carry.generation.sharding)
+    jax.clear_caches()
+    return block.lower(*args).compile(), args
 
 
-def mean_rounds(strategy, problem, devices):
+def mean_rounds(run):
     """Return the rounds of an average generation: each has the library's only `all_gather`."""
     calls, all_gather = [], jax.lax.all_gather
 
-    def counted(x, *args, **kwargs):
+    def counted(x, axis):
         jax.debug.callback(lambda: calls.append(None))
-        return all_gather(x, *args, **kwargs)
+        return all_gather(x, axis)
 
-    jax.clear_caches()
     with mock.patch.object(jax.lax, "all_gather", counted):
-        el.evolve(strategy, problem, generations=GENERATIONS, devices=devices, show_progress=False)
+        block, args = compiled_block(run)
+    generations = int(block(*args)[0].generation)
     jax.effects_barrier()
-    return len(calls) / len(devices) / GENERATIONS
+    return len(calls) / DEVICES / generations
 
 
 def main(names):
     if unknown := set(names) - set(CASES):
         sys.exit(f"Unknown: {sorted(unknown)}. Choose from {list(CASES)}.")
-    devices = jax.devices("cpu")
+    devices = jax.devices("cpu")[:DEVICES]
     print(f"KiB that each of {len(devices)} devices receives; compiled, not timed.\n")
     print("| strategy | population | a generation | of that, in rounds | once a block |")
     print("| --- | --- | --- | --- | --- |")
     for name in names or CASES:
         strategy, dim = CASES[name]
-        problem = problem_for(strategy, dim)
-        sizes = received(compiled_block(strategy, problem, devices).as_text(), len(devices))
-        in_rounds = sizes[3] and sizes[3] * mean_rounds(strategy, problem, devices)
+        options = el.evolve.__kwdefaults__ | {"generations": GENERATIONS, "devices": devices}
+        entry = Entry(strategy, options.pop("seed"), {})
+        run = Run([entry], problem_for(strategy, dim), Options(**options))
+        sizes = received(compiled_block(run)[0].as_text(), DEVICES)
+        in_rounds = sizes[3] and sizes[3] * mean_rounds(run)
         cells = 4 * strategy.pop_size * dim, sizes[2] + in_rounds, in_rounds, sizes[0] + sizes[1]
         label = f"`{type(strategy).__name__}`, {strategy.pop_size:,} x {dim:,}"
         print("|", " | ".join([label, *(f"{x / 1024:,.0f}" for x in cells)]), "|", flush=True)
