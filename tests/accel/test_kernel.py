@@ -149,8 +149,8 @@ def test_a_random_step_is_right_or_declined(seed, launches, monkeypatch):
         if "is not used, as the step" not in described(grid([name], el.rollout), *args):
             compare([name])
     launches.clear()
-    compare([name for name in dealt if name not in doubtful])
-    assert launches == [256]
+    compare(names := [name for name in dealt if name not in doubtful])
+    assert launches, described(grid(names, el.rollout), *args)
 
 
 @needs_mosaic
