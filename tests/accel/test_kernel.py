@@ -144,7 +144,7 @@ def test_a_random_step_is_right_or_declined(seed, launches, monkeypatch):
         assert_same(*(jax.jit(grid(names, loop))(*args) for loop in (el.rollout, lax.while_loop)))
 
     narrow = {"long narrow dense", "widening dense", "complex", "~narrow angle", "scan of keys"}
-    doubtful, dealt = {*narrow, "while", "bitcast"}, programs.deal("small", seed, 6)
+    doubtful, dealt = {*narrow, "while", "bitcast", "custom jvp"}, programs.deal("small", seed, 6)
     for name in doubtful.intersection(dealt):
         if "is not used, as the step" not in described(grid([name], el.rollout), *args):
             compare([name])
@@ -292,7 +292,7 @@ def test_a_fault_of_the_unrolling_only_declines_the_step(launches, monkeypatch):
         (jnp.tanh, A100, "needs an NVIDIA Hopper or Blackwell GPU, not NVIDIA A100"),
         (jnp.tanh, TPU, "not TPU v5"),
         (jnp.tanh, H100, "300 episodes run in one fused kernel"),
-        (jnp.sort, H100, "is not used, as the step uses `sort`"),
+        (jnp.sort, H100, "is not used, as the step does not suit lanes"),
         (lambda x: x.astype(jnp.float16).astype(x.dtype), H100, "has values of float16"),
         (lambda x: jnp.tanh(x @ np.eye(20, dtype=np.float32)), H100, "registers, and a thread"),
     ],

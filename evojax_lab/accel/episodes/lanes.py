@@ -100,7 +100,7 @@ def _apply(eqn: core.JaxprEqn, inputs: list[Any], width: int, is_cpu: bool) -> l
     name = eqn.primitive.name
     if is_cpu and name in ("sin", "cos") and _output(eqn).dtype == jnp.float32:
         return [_Lanes(sine(inputs[0].array, cosine=name == "cos"))]
-    rule = _elementwise if name in _ELEMENTWISE else _RULES.get(name)
+    rule: Any = _elementwise if name in _ELEMENTWISE else _RULES.get(name)
     if rule is _dense and not is_cpu:  # A GPU would launch a kernel for each unrolled slice.
         rule = partial(_dense, is_unrolled=False)
     if rule is not None and _can_unroll(eqn):

@@ -127,7 +127,7 @@ def share_different(code: Code, step: core.ClosedJaxpr, device: Any) -> float:
     def one_episode(*operands: Array) -> list[Array]:
         def advance(_: Any, state: list[Array]) -> list[Array]:
             stepped = replay(step, [*state[1:], *operands[count:]], object, exactly)
-            return list(map(partial(jnp.where, state[0]), stepped, state))
+            return [jnp.where(state[0], new, old) for new, old in zip(stepped, state, strict=True)]
 
         return lax.fori_loop(0, _STEPS, advance, list(operands[:count]))[1:]
 

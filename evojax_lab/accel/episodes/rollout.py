@@ -89,7 +89,7 @@ def describe(eqn: core.JaxprEqn, device: Any) -> str:
             raise Declined("the device is not known")
         code = proof.plan(episodes, [device])
     except Declined as reason:
-        declined = f"The fused GPU kernel is not used, as {reason}."
+        declined = str(reason)
     else:
         return (
             f"{start} in one fused kernel, each in a GPU thread with about {kernel.registers(code)}"
@@ -100,7 +100,9 @@ def describe(eqn: core.JaxprEqn, device: Any) -> str:
         tile = "together" if width >= total else f"in tiles of {width:,}"
         layout = "in lanes" if obstacle is None else f"under vmap, as {obstacle}"
         steps = rounds.length(episodes.step.jaxpr)
-        return f"{start} {tile} {layout}. The host tests them every {steps} steps. {declined}"
+        why = "as the step does not suit lanes" if declined == obstacle else f"as {declined}"
+        text = f"{start} {tile} {layout}. The host tests them every {steps} steps."
+        return f"{text} The fused GPU kernel is not used, {why}."
     if obstacle is None:
         return f"{start} in lanes, {width} at a time in one kernel, which is the fastest layout."
     text = f"{start} in tiles of {width:,} under vmap, as {obstacle}."

@@ -142,7 +142,8 @@ class _Evaluator:
             raise Declined("the step draws numbers with jax_threefry_partitionable off")
         if name == "select_n" and 0 < inputs[0].ndim < len(shape):  # It chooses among keys.
             inputs[0] = inputs[0][..., None]
-        if name in scalars.RULES and params.get("out_dtype") in (None, eqn.invars[0].aval.dtype):
+        dtype_in = stored_as(eqn.invars[0].aval)[1] if inputs else None
+        if name in scalars.RULES and params.get("out_dtype") in (None, dtype_in):
             return _each(scalars.RULES[name], *inputs)
         if name in _RULES:
             return _RULES[name](*inputs, **params | {"out": shape, "dtype": dtype})
@@ -189,7 +190,7 @@ def _dynamic_slice(x: Any, *starts: Any, slice_sizes: Any, **_: Any) -> Any:
         # A ufunc takes only a few arguments, and a table may be long.
         x = windows[0]
         for i, window in enumerate(windows[1:]):
-            x = _each(partial(scalars.where, np.asarray(start)[()] > i), window, x)
+            x = _each(partial(scalars.where, np.asarray(start).item() > i), window, x)
     return x
 
 
