@@ -78,16 +78,11 @@ class TracedProblem(Node):
 
 def trace(problem: Problem, scorer: Scorer) -> TracedProblem:
     """Trace a problem as it is now, with whatever globals and closures it reads."""
-    arrays, fill = _split(problem)
-    name, key = (
-        type(problem).__name__,
-        jax.ShapeDtypeStruct((), jax.random.key_dtype("threefry2x32")),
-    )
+    name = type(problem).__name__
+    key = jax.ShapeDtypeStruct((), jax.random.key_dtype("threefry2x32"))
 
     def begin(arrays: list[Array], key: Array) -> Any:
-        problem = fill(arrays)
-        params = as_params(problem.init(key), f"{name}.init(key)")
-        return params, jax.tree.map(with_fixed_dtype, problem.init_stats())
+        return _begin(fill(arrays), key)
 
     def score(arrays: list[Array], key: Array, batch: Any, stats: Any) -> Any:
         problem = fill(arrays)
@@ -102,6 +97,7 @@ def trace(problem: Problem, scorer: Scorer) -> TracedProblem:
         return value, behavior, observed, problem.update_stats(stats, observed)
 
     try:
+        arrays, fill = _split(problem) if scorer.is_compiled else _outline(problem, key)
         first, (params, stats) = jax.make_jaxpr(begin, return_shape=True)(arrays, key)
         layout, traces, size, cost = Layout.of(params), [first], scorer.behavior_size, {}
         if scorer.is_compiled:
@@ -165,6 +161,37 @@ def episode_layouts(score: Callable[[], Any], device: Any) -> list[str]:
     """Say how the episodes of each rollout in `score()` are laid out, and why."""
     eqns = equations(jax.make_jaxpr(score)().jaxpr)
     return [rollout.describe(eqn, device) for eqn in eqns if rollout.is_rollout(eqn)]
+
+
+def _begin(problem: Problem, key: Array) -> Any:
+    params = as_params(problem.init(key), f"{type(problem).__name__}.init(key)")
+    return params, jax.tree.map(with_fixed_dtype, problem.init_stats())
+
+
+class _Outline(Problem):
+    def __init__(self, begin: Callable[[Array], Any]) -> None:
+        self._begin = begin
+
+    def init(self, key: Array) -> Any:
+        return self._begin(key)[0]
+
+    def init_stats(self) -> Any:
+        return self._begin(jax.random.key(0))[1]
+
+
+def _outline(problem: Problem, key: Any) -> tuple[list[Array], Callable[..., Problem]]:
+    """As `_split`, for a problem on the host: it may own a simulator, so it is never copied."""
+    closed, shapes = jax.make_jaxpr(lambda key: _begin(problem, key), return_shape=True)(key)
+    jaxpr, treedef = closed.jaxpr, jax.tree.structure(shapes)
+    own = {"update_stats": problem.update_stats} if overrides(problem, "update_stats") else {}
+
+    def fill(arrays: Sequence[Array]) -> Problem:
+        replay = core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, arrays))
+        outline = _Outline(lambda key: jax.tree.unflatten(treedef, replay(key)))
+        vars(outline).update(own)
+        return outline
+
+    return list(closed.consts), fill
 
 
 def _split(problem: Problem) -> tuple[list[Array], Callable[[Sequence[Array]], Problem]]:

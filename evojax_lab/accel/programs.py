@@ -160,8 +160,10 @@ def shared_jit(fn: Callable[..., Any]) -> Callable[..., Any]:
         if (signature := (treedef, types(leaves))) not in kept:
             closed, outputs = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*args)
             key = None if plain.is_on() else fingerprint([closed])
-            if (program := _recall(key)) is None:
-                program = _Program(Future(), [], None)
+            program = _recall(key)
+            # The trace that was kept may hold a NumPy array that has since been written to.
+            if program is None or fingerprint(program.outputs) != key:
+                program = _Program(Future(), [closed], None)
                 program.executable.set_result(jax.jit(jaxpr_as_fun(closed)))
                 _remember(key, program)
             kept[signature] = program._replace(treedef=jax.tree.structure(outputs))

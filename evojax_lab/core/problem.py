@@ -12,6 +12,14 @@ from evojax_lab.core.genome import Params
 from evojax_lab.core.scorer import Evaluation, Members, Scorer, Stats
 
 
+class _NoPolicy:
+    """Reads as None, but gives no default to a field `policy` of a dataclass that subclasses."""
+
+    def __get__(self, problem: Any, kind: type) -> None:
+        if problem is None and kind is not Problem:
+            raise AttributeError("policy")
+
+
 class Problem(abc.ABC):
     """Something to score params on.
 
@@ -41,7 +49,7 @@ class Problem(abc.ABC):
     direction: str | tuple[str, ...]
     stochastic: bool
     bounds: Any = None
-    policy: Any = None
+    policy: Any = _NoPolicy()
     stats_move_objective: bool = True
 
     @abc.abstractmethod
@@ -86,10 +94,20 @@ class CompiledScorer(Scorer):
 def scorer_of(problem: Problem) -> Scorer:
     """Return a problem's scorer. Users' problems may keep something else under that name."""
     checks.instance("problem", problem, Problem, "FunctionProblem(fn, x0, direction=...)")
-    method = inspect.getattr_static(type(problem), "scorer")
-    is_ours = inspect.isfunction(method) and method.__code__.co_argcount <= 1
-    scorer = method(problem) if is_ours else None
-    return scorer if isinstance(scorer, Scorer) else CompiledScorer(problem)
+    for kind in type(problem).__mro__:
+        method: Any = vars(kind).get("scorer")
+        if isinstance(method, staticmethod | classmethod) or not callable(method):
+            continue
+        try:
+            inspect.signature(method).bind(problem)
+        except (TypeError, ValueError):
+            continue
+        scorer = method(problem) if getattr(method, "__name__", "") == "scorer" else None
+        if isinstance(scorer, type) and issubclass(scorer, Scorer):
+            checks.instance(f"What {kind.__name__}.scorer returns", scorer, Scorer, "an instance")
+        if isinstance(scorer, Scorer):
+            return scorer
+    raise AssertionError("Problem.scorer gives one.")
 
 
 def overrides(problem: Problem, method: str) -> bool:

@@ -112,11 +112,15 @@ class Scorer(abc.ABC):
         return members.params()
 
     def save(self) -> dict[str, np.ndarray]:
-        """Return what a checkpoint should keep, such as finished calls, as columns of a table."""
+        """Return what a checkpoint should keep, such as finished calls, in arrays of rows."""
         return {}
 
     def restore(self, saved: dict[str, np.ndarray]) -> None:  # noqa: B027
-        """Go back to what `save` gave. Of several processes, each gets the rows of all."""
+        """Go back to what `save` gave; of several processes, each gets the rows of all.
+
+        A run calls it as it begins, and whenever the objective may have changed. The incumbent is
+        then scored again, which is the time to test any values that were remembered.
+        """
 
 
 def checked(evaluation: Evaluation, shape: tuple[int, ...], name: str, xp: Any = jnp) -> Evaluation:

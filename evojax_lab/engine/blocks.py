@@ -170,6 +170,8 @@ def advance(setup: Setup, carry: Carry, plan: Array, length: int = MAX_BLOCK) ->
     def goes_on(carry: Carry) -> Array:
         fitness, failures = carry.validation.incumbent.fitness, carry.validation.failures
         is_over = is_at_target(fitness, failures, setup.target)
+        if setup.task.facts.stats_move:  # Between validations, its value is for earlier stats.
+            is_over &= carry.generation % setup.validate_every == 0
         is_over |= carry.failed_in_a_row >= MAX_FAILED
         if carry.stagnation is not None:
             is_over |= carry.stagnation.is_stalled

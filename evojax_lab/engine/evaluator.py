@@ -13,7 +13,7 @@ from jax import Array
 from evojax_lab.accel import programs
 from evojax_lab.core import checks
 from evojax_lab.core.errors import explained_memory_errors
-from evojax_lab.core.problem import Problem
+from evojax_lab.core.problem import Problem, scorer_of
 from evojax_lab.core.random import Stream, as_key, stream_key
 from evojax_lab.core.scorer import Stats
 from evojax_lab.core.space import Space
@@ -22,7 +22,6 @@ from evojax_lab.engine.scoring import Scoring
 from evojax_lab.engine.task import Task
 from evojax_lab.io.elites import Elites
 from evojax_lab.io.solution import Solution
-from evojax_lab.policy.policy import policy_of
 
 Asked = tuple[Strategy, State]
 
@@ -43,8 +42,11 @@ class Evaluator:
 
     def __init__(self, problem: Problem, *, devices: int | Sequence[Any] | None = None) -> None:
         self._problem, self._devices = problem, devices
-        self._kept: dict[Any, tuple[Scoring, dict[str, np.ndarray]]] = {}
+        self._kept: dict[Any, Scoring] = {}
         self._scoring = self._trace()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(type(self), devices=self._devices), (self._problem,)
 
     @functools.cached_property
     def space(self) -> Space:
@@ -76,11 +78,8 @@ class Evaluator:
         leaves, treedef = jax.tree.flatten((key, population, center, stats))
         signature = treedef, programs.types(leaves), programs.is_traced(leaves)
         if signature not in self._kept:
-            self._scoring = self._trace()
-            self._kept[signature] = self._scoring, self._scoring.scorer.save()
-        scoring, blank = self._kept[signature]
-        scoring.scorer.restore(blank)  # Between two calls, a function on the host may be edited.
-        return scoring.score(key, population, center, stats)
+            self._scoring = self._kept[signature] = self._trace()
+        return self._kept[signature].score(key, population, center, stats)
 
     def solution(self, genome: Any, stats: Stats = None) -> Solution:
         """Return a genome `[dim]` as a solution that can act and be saved."""
@@ -89,8 +88,9 @@ class Evaluator:
         return self._scoring.solution(genome, task.stats(stats))
 
     def _trace(self) -> Scoring:
-        with programs.outside_trace(getattr(self._problem, "__dict__", None)):
-            return Scoring(self._problem, self._devices)
+        problem, scorer = self._problem, scorer_of(self._problem)
+        with programs.outside_trace(vars(problem) if scorer.is_compiled else None):
+            return Scoring(problem, self._devices, scorer=scorer)
 
     def _genomes(self, name: str, x: Any, ndim: int) -> Array:
         layout = self._scoring.task.layout
@@ -158,7 +158,7 @@ def reevaluate(
     checks.instance("elites", elites, Elites, "result.elites")
     scoring = Scoring(problem, devices)
     task, stacked = scoring.task, elites._stacked
-    stacked._require_fit(policy_of(problem))
+    stacked._require_fit(scoring.policy)
     genomes = jax.device_put(task.genomes(elites.params, "elites"))
     totals: list[Any] = [0.0, 0.0]
     counts: list[Any] = [0, 0]

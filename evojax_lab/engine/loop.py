@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from evojax_lab.accel import analysis, placement
+from evojax_lab.accel import placement
 from evojax_lab.accel.distributed import Processes
 from evojax_lab.core import devices
 from evojax_lab.core.errors import EvolutionError, is_out_of_memory, warn
@@ -21,7 +21,7 @@ from evojax_lab.engine.blocks import MAX_FAILED
 from evojax_lab.engine.options import Options
 from evojax_lab.engine.run import Entry, Run
 from evojax_lab.engine.stopping import Budget
-from evojax_lab.io import identity
+from evojax_lab.io import edits, identity
 from evojax_lab.io.progress import Status, progress_bar
 from evojax_lab.io.result import Result
 
@@ -33,7 +33,6 @@ _FAILURE_WARNING = (
     "Some values or behaviours were NaN or infinite. Those members rank last, and are counted in "
     f"history['failed']. {_FAILURE_HINT}"
 )
-_RUN_PER_CHECK = 20  # So looking for a callback's edits takes at most 5% of the time.
 _log = logging.getLogger("evojax_lab")
 
 
@@ -116,9 +115,12 @@ class _Loop:
     draw: Callable[[Status], None] | None
 
     def finish(self) -> list[Result]:
-        self._edits = _Edits(self.run) if self.run.options.callback else None
+        self._edits = None
+        if self.run.options.callback is not None:
+            scoring = self.run.scoring
+            self._edits = edits.Edits(scoring.problem, scoring.scorer, scoring.task.traced)
         stop_reason = self._search()
-        self._refuse_edits(is_due=True)
+        self._refuse_edits(is_due=True, is_over=stop_reason == "callback")
         if self.checkpoints is not None:  # Before the last validation, which a longer run lacks.
             self.checkpoints.save_together()
         results = self.run.finish(stop_reason)
@@ -133,9 +135,9 @@ class _Loop:
         _log.info(title)
         budget.warn_if_overspent(run)
         stop_reason = self._stop_reason()
-        run.validate_start()
         if checkpoints is not None:
             checkpoints.note(run)
+        run.validate_start()
         while stop_reason is None:
             if (stage := run.next_stage()) is not None:
                 if not budget.affords(run, stage.pop_size):
@@ -154,7 +156,7 @@ class _Loop:
             stop_reason = "interrupted" if self._share_signals() else self._stop_reason()
             is_due = run.options.callback and run.generation % run.options.validate_every == 0
             if stop_reason is None and is_due:
-                run.report(self._asks_to_stop)
+                self._report()
                 if not run.is_live.any():
                     return "callback"
                 self._refuse_edits(is_due=False)
@@ -179,14 +181,27 @@ class _Loop:
         callback: Any = self.run.options.callback
         return any(self.processes.gather(lambda: bool(callback(result))))
 
-    def _refuse_edits(self, is_due: bool) -> None:
-        edits: Any = self._edits
-        if edits and any(self.processes.gather(lambda: edits.found(is_due))):
-            raise _Edited(
-                "A callback has changed the problem, or something that it reads. A run scores all "
-                "its members on one objective, so it ends here. For a curriculum, write "
+    def _report(self) -> None:
+        """Call the callback. Code on the host is live, so if it was edited, the run follows it."""
+        run = self.run
+        before = edits.reachable(run.scoring.problem) if run.is_expensive else None
+        run.report(self._asks_to_stop)
+        if before and any(
+            self.processes.gather(lambda: before != edits.reachable(run.scoring.problem))
+        ):
+            run.rescore("before the callback")
+
+    def _refuse_edits(self, is_due: bool, is_over: bool = False) -> None:
+        watched: Any = self._edits
+        if watched and any(self.processes.gather(lambda: watched.found(is_due))):
+            message = (
+                "A callback has changed the problem, or something that it reads, but a run scores "
+                "all its members on the objective that it began with. For a curriculum, write "
                 "update_stats, or call evolve again with init=."
             )
+            if not is_over:
+                raise _Edited(message)
+            warn(message)
 
     def _stop_reason(self) -> str | None:
         """Runs that are over have reasons of their own, which `Run.finish` gives them."""
@@ -203,36 +218,6 @@ class _Loop:
             budget.elapsed(),
             budget.seconds_left(run),
         )
-
-
-class _Edits:
-    """Tells whether a problem still computes what a run was compiled for."""
-
-    def __init__(self, run: Run) -> None:
-        self._problem, self._scorer = run.scoring.problem, run.scoring.scorer
-        self._first = self._summary(run.task.traced)
-        self._attributes, self._due_at = self._leaves(), time.monotonic() + 1
-
-    def found(self, is_due: bool) -> bool:
-        """Only a trace shows a changed global. That takes time, so it waits unless it `is_due`."""
-        old, new, began = self._attributes, self._leaves(), time.monotonic()
-        if not is_due and began < self._due_at and list(map(id, old)) == list(map(id, new)):
-            return False
-        now = self._summary()
-        self._attributes, self._due_at = new, began + _RUN_PER_CHECK * (time.monotonic() - began)
-        # Code that gives another trace each time, as by drawing from NumPy, was not edited.
-        return now != self._first and now == self._summary()
-
-    def _leaves(self) -> list[Any]:
-        return jax.tree.leaves(vars(self._problem))
-
-    def _summary(self, traced: analysis.TracedProblem | None = None) -> Any:
-        problem = self._problem
-        digest = (traced or analysis.trace(problem, self._scorer)).digest()
-        bounds = [np.asarray(x).tolist() for x in jax.tree.leaves(problem.bounds)]
-        # Code on the host has no trace, but it can be seen to be replaced.
-        code = [] if self._scorer.is_compiled else list(filter(callable, vars(problem).values()))
-        return digest, problem.direction, bool(problem.stochastic), bounds, code
 
 
 def _require_same(identities: list[identity.Identity]) -> None:

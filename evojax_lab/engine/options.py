@@ -35,6 +35,8 @@ class Options:
     callback: Callable[[Result], bool | None] | None
     show_progress: bool | None
     devices: int | Sequence[Any] | None
+    # What the checkpoints of a sweep's first groups hand on to those that have none yet.
+    inherited: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         budgets = self.generations, self.max_evaluations, self.max_seconds, self.target

@@ -26,12 +26,14 @@ _SCORER = "scorer."
 
 
 class Checkpoints:
-    def __init__(self, directory: Any, seconds: float | None, processes: Processes) -> None:
-        self._directory, self._seconds, self._processes = directory, seconds, processes
+    def __init__(self, directory: Any, options: Options, processes: Processes) -> None:
+        self._directory, self._processes = directory, processes
+        self._seconds = options.checkpoint_seconds
         self._saved = processes.from_leader(directory.read)
         if self._saved is not None:
             self._saved = self._saved._replace(**migration.upgraded(*self._saved[1:3]))
-        self._defaults = self._saved.info["defaults"] if self._saved else migration.DEFAULTS
+            options.inherited["defaults"] = self._saved.info["defaults"]
+        self._defaults = options.inherited.get("defaults", migration.DEFAULTS)
         self._run: Run | None = None
         self._noted: Snapshot | None = None
         self._calls: dict[str, np.ndarray] = {}  # as they were last saved
@@ -50,7 +52,8 @@ class Checkpoints:
         }
         if saved is not None:
             self._restore(run, saved)
-            self._step, self._calls = saved.step, run.scoring.scorer.save()
+            self._run = run
+            self._step, self._calls = saved.step, self._finished_calls()
             self._processes.from_leader(lambda: self._set_aside(saved))
         self._run = run
 
@@ -68,7 +71,7 @@ class Checkpoints:
     def save_together(self) -> None:
         """As `save`, where all processes are in step: each then adds its finished calls."""
         parts = self._processes.gather(self._finished_calls)
-        calls = jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
+        calls = parts[0] if len(parts) == 1 else jax.tree.map(lambda *xs: np.r_[xs], *parts)
         self._processes.from_leader(lambda: self._write(calls))
         self._noted = self._noted if self._processes.count == 1 else None
 
@@ -80,13 +83,15 @@ class Checkpoints:
     def _finished_calls(self) -> dict[str, np.ndarray]:
         # After nothing but failures, the user mends the function, and none of them holds.
         run = self._run
-        return self._calls if run is None or run.has_failed else run.scoring.scorer.save()
+        if run is None or run.has_failed:
+            return self._calls
+        return {name: np.array(x) for name, x in run.scoring.scorer.save().items()}
 
     def _write(self, calls: dict[str, np.ndarray]) -> None:
         (snapshot, self._noted), began = (self._noted, None), time.monotonic()
         if snapshot is None:
             return
-        has_calls = any(map(len, calls.values())) and not all(
+        has_calls = any(map(np.size, calls.values())) and not all(
             name in self._calls and x.tobytes() == self._calls[name].tobytes()
             for name, x in calls.items()
         )
@@ -113,19 +118,10 @@ class Checkpoints:
             run.restore(arrays, info, first, may_lack=is_released)
         except LookupError as error:
             self._refuse(error.args[0])
-        if is_same:
-            return
-        if moves := run.rescore():
-            warn(
-                f"The winner in {self._directory.path} had the value {as_text(moves[0], 9)}, and "
-                f"now gets {as_text(moves[1], 9)}. The run goes on with that; its history and its "
-                "elites keep their old values. If the objective is noisy, pass stochastic=True; if "
-                "it has changed, use another checkpoint_dir."
-            )
-        elif np.isfinite(run.blocks.fetch(run.carry.validation.incumbent.fitness)).all():
-            calls = {x.removeprefix(_SCORER): y for x, y in arrays.items() if x.startswith(_SCORER)}
-            if calls:
-                run.scoring.scorer.restore(calls)
+        if calls := {x[len(_SCORER) :]: y for x, y in arrays.items() if x.startswith(_SCORER)}:
+            run.scoring.scorer.restore(calls)
+        if not is_same:
+            run.rescore(f"in {self._directory.path}")
 
     def _compare_openings(self, run: Run, arrays: dict[str, Any], with_metrics: bool) -> None:
         """Notice code that has changed, by running the first generation again."""
@@ -187,7 +183,7 @@ def checkpointing(options: Options, processes: Processes) -> Iterator[Checkpoint
     directory = Directory(path)
     with contextlib.ExitStack() as stack:
         processes.from_leader(lambda: stack.enter_context(directory.locked()))
-        checkpoints = Checkpoints(directory, options.checkpoint_seconds, processes)
+        checkpoints = Checkpoints(directory, options, processes)
         stack.callback(checkpoints.save)
         yield checkpoints
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from evojax_lab.accel import placement
 from evojax_lab.core import devices
+from evojax_lab.core.errors import warn
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.random import Stream, stream_key, stream_keys
 from evojax_lab.core.strategy import Strategy
@@ -18,11 +19,11 @@ from evojax_lab.engine.restarts import Stage
 from evojax_lab.engine.stepper import Carry, Setup
 from evojax_lab.io import snapshot
 from evojax_lab.io.history import History
-from evojax_lab.io.result import Result, next_genomes
+from evojax_lab.io.result import Result, as_text, next_genomes
 from evojax_lab.io.snapshot import Arrays, Snapshot
 
 _POPULATION_COPIES = 16  # that a restart leaves memory for
-_EDGE = 1e-3  # A population this near the winner, for its size, has converged on it.
+_EDGE = 1e-4  # A population this near the winner, for its size, has converged on it.
 
 
 class Entry(NamedTuple):
@@ -60,6 +61,7 @@ class Run:
         self._history, self._is_dismissed = History(len(entries)), np.zeros(len(entries), bool)
         self._is_started = False
         self._adopt(carry)
+        self._doubt_memory()
 
     @property
     def title(self) -> str:
@@ -199,13 +201,15 @@ class Run:
         carry = snapshot.from_arrays(arrays, "carry", self.carry, may_lack)
         columns = {name: arrays[f"history[{name!r}]"] for name in info["columns"]}
         rows = {name: x if self.is_stacked else x[:, None] for name, x in columns.items()}
+        self._history = History(len(self.entries))
         self._history.write(np.zeros(len(self.entries), int), rows)
         self._is_dismissed = arrays.get("dismissed", self._is_dismissed).copy()
-        self._is_started = True
         self._adopt(self.blocks.place(carry))
+        self._is_started = bool(self._generations.any())
 
-    def rescore(self) -> tuple[Any, Any] | None:
-        """Score the incumbents again, as they were last scored. If one has moved, return how."""
+    def rescore(self, since: str) -> None:
+        """Score the incumbents again, as they were last scored, and keep values that have moved."""
+        self._doubt_memory()
         every, blocks, moved = self.options.validate_every, self.blocks, None
         fetched = blocks.fetch(self.carry.validation._replace(shortlist=None))
         incumbent, failures = fetched.incumbent, fetched.failures.copy()
@@ -226,7 +230,16 @@ class Run:
             old = self.carry.validation
             now = old._replace(incumbent=old.incumbent._replace(fitness=fitness), failures=failures)
             self._adopt(self.carry._replace(validation=now))
-        return moved
+            warn(
+                f"The winner had the value {as_text(moved[0], 9)} {since}, and now gets "
+                f"{as_text(moved[1], 9)}. The run goes on with that; its history and its elites "
+                "keep their old values. If the objective is noisy, pass stochastic=True; if it has "
+                "changed, start another run."
+            )
+
+    def _doubt_memory(self) -> None:
+        """Have a scorer that remembers values test them."""
+        self.scoring.scorer.restore(self.scoring.scorer.save())
 
     def _setups(self) -> list[Setup]:
         shared = self.options
@@ -243,7 +256,7 @@ class Run:
             for entry in self.entries
         ]
 
-    def _adopt(self, carry: Carry) -> None:
+    def _adopt(self, carry: Carry, is_validated: bool = False) -> None:
         """Take a new carry, and fetch what the host decides by."""
         best, stagnation = carry.validation, carry.stagnation
         numbers = carry.generation, carry.failed_in_a_row, best.incumbent.fitness, best.failures
@@ -256,6 +269,8 @@ class Run:
         self._has_won = np.array(
             [validation.is_at_target(*x, self._target) for x in zip(fitness, failures, strict=True)]
         )
+        if self.task.facts.stats_move and not is_validated:  # Its value was for earlier stats.
+            self._has_won &= generations % self.options.validate_every == 0
 
     def _forgive_edges(self) -> None:
         """Go on with a search that converged on the edge of where values are finite.
@@ -268,7 +283,11 @@ class Run:
                 winner = self.task.genomes(result.solution.params, "The winner")
                 gap = np.abs(self.task.inside(next_genomes(result, 16)) - winner).max()
                 is_near = gap <= _EDGE * np.abs(winner).max()
-                is_at_edge[i] = is_near or result.strategy.converged(result.state)
+                if is_near or result.strategy.converged(result.state):
+                    self._doubt_memory()  # Not if the objective has broken down.
+                    keys = self.blocks.setup.validation_keys(Stream.VALIDATION, result.generations)
+                    values = self.scoring.repeat(keys[:1], winner, result.solution.stats)
+                    is_at_edge[i] = np.isfinite(values).all()
         failed = self.blocks.fetch(self.carry.failed_in_a_row) * ~is_at_edge
         carry = self.carry._replace(failed_in_a_row=self.blocks.put(failed))
         if carry.stagnation is not None:
@@ -298,7 +317,7 @@ class Run:
 
     def _validate(self) -> None:
         if (is_due := self._generations % self.options.validate_every != 0).any():
-            self._adopt(self.blocks.validate(self.carry, Stream.VALIDATION, is_due))
+            self._adopt(self.blocks.validate(self.carry, Stream.VALIDATION, is_due), True)
 
     def _results(self, reasons: Sequence[str | None], retests: Any) -> list[Result]:
         carry, history, scoring, results = self.carry, self.history(), self.scoring, []

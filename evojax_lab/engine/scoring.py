@@ -18,7 +18,7 @@ from evojax_lab.core.errors import warn
 from evojax_lab.core.factors import Center
 from evojax_lab.core.genome import encoding_of
 from evojax_lab.core.problem import Problem, scorer_of, signs
-from evojax_lab.core.scorer import Members, Stats
+from evojax_lab.core.scorer import Members, Scorer, Stats
 from evojax_lab.core.strategy import Scores
 from evojax_lab.engine.task import Task, one_for_each
 from evojax_lab.io.elites import Elites
@@ -41,11 +41,12 @@ class Scoring:
         problem: Problem,
         devices: int | Sequence[Any] | None = None,
         pop_size: float = math.inf,
+        scorer: Scorer | None = None,
     ) -> None:
-        self.problem, self.scorer = problem, scorer_of(problem)
+        self.problem, self.scorer = problem, scorer or scorer_of(problem)
         factors = signs(_required(problem, "direction", "'minimize'"))
         stochastic = bool(_required(problem, "stochastic", "False"))
-        mesh = placement.make_mesh(devices)
+        self.policy, mesh = policy_of(problem), placement.make_mesh(devices)
         self.processes, traced = Processes(mesh), analysis.trace(problem, self.scorer)
         facts = traced.static.facts
         hardware.require_memory(
@@ -66,7 +67,7 @@ class Scoring:
             box = bounds.flatten_bounds(problem.bounds, facts.layout)
         traced, box = placement.replicate((traced, box), mesh)
         self.task = Task(traced=traced, box=box, signs=factors, stochastic=stochastic, mesh=mesh)
-        self.on_host = DividedScorer(self.scorer, self.task.problem, self.processes)
+        self.on_host = DividedScorer(self.scorer, problem, self.processes)
         self._programs = programs.Programs(mesh)
 
     def call(self, fn: Any, *args: Any) -> Any:
@@ -107,7 +108,7 @@ class Scoring:
             members = self.task.members(np.atleast_2d(rows).copy()).replace(_box=None)
             params = self.scorer.params(members)
             params = params if rows.ndim == 2 else jax.tree.map(lambda x: x[0], params)
-        return Solution(params, on_device(stats), policy_of(self.task.problem))
+        return Solution(params, on_device(stats), self.policy)
 
     def elites(self, genomes: Any, scores: Scores, stats: Stats) -> Elites:
         genomes, box = jax.device_get((genomes, self.task.box))
@@ -135,7 +136,7 @@ class Scoring:
         ):
             if encoding_of(task.layout.treedef):  # Tables for other inputs can be just as long.
                 for solution in given:
-                    solution._require_fit(policy_of(self.problem))
+                    solution._require_fit(self.policy)
             return np.concatenate([genomes(x.params) for x in given]), given[0].stats
         return genomes(given), None
 
@@ -143,7 +144,7 @@ class Scoring:
         """Return the genome `[1, dim]` and the stats of a candidate that is to act as before."""
         given, policy = (
             given.solution if isinstance(given, Result) else given,
-            policy_of(self.problem),
+            self.policy,
         )
         if isinstance(given, Solution):
             given._require_fit(policy)

@@ -106,9 +106,11 @@ def absorb(
         mean, successes = validation.finite_mean(scores.fitness)
 
     with rows.spread_over(task.mesh):
-        state = strategy.tell(state, population, scores)
+        state = strategy.tell_as_asked(state, population, scores)
     _require_steady(strategy, carry.state, state)
     stats = task.problem.update_stats(carry.stats, evaluation.observed)
+    if not task.facts.is_compiled:  # What was observed on the host is float64.
+        stats = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), stats, carry.stats)
 
     metrics = strategy.metrics(state)
     if taken := sorted(metrics.keys() & {"best", "mean", "failed", "evaluations"}):

@@ -18,8 +18,14 @@ class History:
     def write(self, starts: np.ndarray, rows: dict[str, np.ndarray]) -> None:
         """Store a block's columns, each run's from a row of its own."""
         low, high = int(starts.min()), int(starts.max())
+        if high and rows.keys() != self._columns.keys():  # A resumed strategy has other metrics.
+            for name in rows.keys() - self._columns.keys():
+                self._columns[name] = np.full((high, *rows[name].shape[1:]), np.nan)
+            for name in self._columns.keys() - rows.keys():
+                column = self._columns[name] = self._columns[name].astype(float, copy=False)
+                rows = rows | {name: np.full((len(rows["best"]), *column.shape[1:]), np.nan)}
         for name, new in rows.items():
-            column = self._columns.get(name, new[:0]) if high else new[:0]
+            column = self._columns[name] if high else new[:0]
             if len(column) < (stop := high + len(new)):
                 column = np.resize(column, (2 * stop, *column.shape[1:]))  # Copying stays linear.
             if low == high:

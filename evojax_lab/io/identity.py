@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import numbers
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -24,8 +25,9 @@ _CODE = "'s code"  # ends the name of a line that marks a function, and holds a 
 
 def summary(x: np.ndarray) -> str:
     """Return an array's numbers, or if there are many, a hash of them all."""
-    if x.dtype.hasobject:
-        return f"{x.dtype.name} of shape {x.shape}"
+    if x.dtype.hasobject:  # such as a table with text; other objects' addresses would differ
+        is_plain = np.frompyfunc(lambda item: isinstance(item, str | numbers.Number), 1, 1)
+        x = np.where(np.asarray(is_plain(x), bool), x, None).astype(str)
     if x.size <= _MAX_SHOWN:
         text = ", ".join(str(number).removesuffix(".0") for number in x.flat)
         return f"[{text}]" if x.ndim else text

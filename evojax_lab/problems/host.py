@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import hashlib
+import math
 import pickle
 from collections.abc import Callable, Sequence
 from reprlib import repr as short
@@ -19,15 +20,17 @@ from evojax_lab.core import checks
 from evojax_lab.core.bounds import flatten_bounds
 from evojax_lab.core.errors import EvolutionError
 from evojax_lab.core.genome import Layout, Params
-from evojax_lab.core.problem import Problem, value_shape
+from evojax_lab.core.problem import Problem, signs, value_shape
 from evojax_lab.core.scorer import Evaluation, Members, Scorer, Stats
 from evojax_lab.problems.function import checked_start
 
-Job = tuple[Params, int]  # a member, and its seed
+Job = tuple[bytes, np.ndarray, int]  # a digest of the two others, a point and a seed
+Calls = collections.OrderedDict[bytes, np.ndarray]  # by that digest: values, and then a behaviour
 
 _MEMORY_BYTES = 2**24  # for the calls that are remembered
 _BYTES_PER_CALL = 200  # beside its numbers: its digest, and Python's own
 _DIGEST_BYTES = 16
+_ROUNDING = 16 * np.finfo(float).eps
 
 
 class _BadOutput(EvolutionError, ValueError):
@@ -82,7 +85,6 @@ class HostProblem(Problem):
         layout = Layout.of(self.x0)
         dtypes = tuple(map(_host_dtype, layout.treedef.flatten_up_to(x0)))
         self._layout = dataclasses.replace(layout, dtypes=dtypes)
-        self._box = None if bounds is None else flatten_bounds(bounds, self._layout)
 
     def init(self, key: Array) -> Params:
         return self.x0
@@ -90,7 +92,7 @@ class HostProblem(Problem):
     def score_batch(self, key: Array, params: Params, stats: Stats) -> Evaluation:
         genomes = self._layout.stack(params, "params")
         members = Members(rows=genomes, center=None, _box=None, _layout=self._layout)
-        return self.scorer()(key, members, stats)
+        return HostScorer(self)(key, members, stats)
 
     def scorer(self) -> Scorer:
         return HostScorer(self)
@@ -104,8 +106,13 @@ class HostScorer(Scorer):
         self._value_shape = value_shape(problem.direction)
         self._num_values = sum(self._value_shape) or 1
         self._width = self._num_values + (self.behavior_size or 0)
-        # By a digest of each point and its seed: its values, and then its behaviour.
-        self._calls: collections.OrderedDict[bytes, np.ndarray] = collections.OrderedDict()
+        self._box = None
+        if problem.bounds is not None:
+            self._box = flatten_bounds(problem.bounds, problem._layout)
+        # Only a run, which begins with `restore`, remembers: between others, code may be edited.
+        self._memory: Calls | None = None
+        self._best = np.zeros((0, problem._layout.dim), problem._layout.dtype)  # of those points
+        self._is_tested = True
 
     def __call__(self, key: Array, members: Members, stats: Stats) -> Evaluation:
         (rows,) = self._score(key, members)
@@ -121,84 +128,114 @@ class HostScorer(Scorer):
         return self._problem._layout.unflatten(self._points(members))
 
     def save(self) -> dict[str, np.ndarray]:
-        digests = np.frombuffer(b"".join(self._calls), np.uint8).reshape(-1, _DIGEST_BYTES)
-        outputs = np.array(list(self._calls.values()), float).reshape(-1, self._width)
-        return {"points": digests, "outputs": outputs}
+        calls = self._memory or {}
+        digests = np.frombuffer(b"".join(calls), np.uint8).reshape(-1, _DIGEST_BYTES)
+        outputs = np.array(list(calls.values()), float).reshape(-1, self._width)
+        return {"points": digests, "outputs": outputs, "best": self._best}
 
     def restore(self, saved: dict[str, np.ndarray]) -> None:
         digests = (x.tobytes() for x in saved["points"])
-        self._calls = collections.OrderedDict(zip(digests, saved["outputs"], strict=True))
+        self._memory = collections.OrderedDict(zip(digests, saved["outputs"], strict=True))
+        self._best, self._is_tested = saved["best"], not self._memory
 
     def _points(self, members: Members) -> np.ndarray:
-        points, box = members.genomes().astype(self._problem._layout.dtype), self._problem._box
-        return points if box is None else points.clip(*box)  # A box of no width may need float64.
+        points = members.genomes().astype(self._problem._layout.dtype)
+        # A box of no width may hold a float64, and no float32.
+        return points if self._box is None else points.clip(*self._box)
 
     def _score(self, keys: Array, members: Members) -> np.ndarray:
         """Return the outputs `[keys, n, width]`, calling the function for those that are new."""
-        points, seeds = self._points(members), [0] * keys.size
+        points = self._points(members)
+        seeds = [0] * (keys.size if jnp.issubdtype(keys.dtype, jax.dtypes.prng_key) else 1)
         if self._problem.stochastic:  # NumPy, scikit-learn and Gymnasium all take one below 2^31.
             seeds = (np.ravel(np.asarray(jax.random.key_data(keys))[..., -1]) >> 1).tolist()
-        leaves, treedef = jax.tree.flatten(self._problem._layout.unflatten(points))
-        digests, jobs = [], {}
-        for seed in seeds:
-            for i, point in enumerate(points):
-                salt = seed.to_bytes(4)
-                digest = hashlib.blake2b(
-                    point.tobytes(), digest_size=_DIGEST_BYTES, salt=salt
-                ).digest()
-                digests.append(digest)
-                if digest in self._calls:
-                    self._calls.move_to_end(digest)
-                else:
-                    jobs[digest] = jax.tree.unflatten(treedef, [x[i] for x in leaves]), seed
-        self._run(jobs)
-        outputs = np.array([self._calls[digest] for digest in digests])
+        jobs = [(_digest(point, seed), point, seed) for seed in seeds for point in points]
+        if not self._is_tested:
+            self._test_memory(jobs)
+        calls = collections.OrderedDict() if self._memory is None else self._memory
+        try:
+            self._run([job for job in jobs if job[0] not in calls], calls)
+        finally:
+            self._note_best(jobs)
+        for digest, _, _ in jobs:
+            calls.move_to_end(digest)
+        outputs = np.array([calls[digest] for digest, _, _ in jobs])
         room = _MEMORY_BYTES // (_BYTES_PER_CALL + 8 * self._width)
-        while len(self._calls) > max(room, 2 * len(digests)):
-            self._calls.popitem(last=False)
+        while len(calls) > max(room, 2 * len(jobs)):
+            calls.popitem(last=False)
         return outputs.reshape(len(seeds), len(points), self._width)
 
-    def _run(self, jobs: dict[bytes, Job]) -> None:
+    def _note_best(self, jobs: list[Job]) -> None:
+        """Keep the best point that is remembered. No other of them could become the winner."""
+        calls, problem = self._memory, self._problem
+        if calls and not problem.stochastic and not self._value_shape:
+            (sign,), known = signs(problem.direction), self._best_jobs() + jobs
+            scored = [(sign * calls[x][0], point) for x, point, _ in known if x in calls]
+            finite = [x for x in scored if math.isfinite(x[0])]
+            self._best = max(finite, key=lambda x: x[0])[1][None].copy() if finite else self._best
+
+    def _best_jobs(self) -> list[Job]:
+        return [(_digest(point, 0), point, 0) for point in self._best]
+
+    def _test_memory(self, jobs: list[Job]) -> None:
+        """Make one remembered call again. If the function has changed, forget them all."""
+        calls: Any = self._memory
+        self._note_best([])
+        if job := next((x for x in self._best_jobs() + jobs if x[0] in calls), None):
+            self._run([job], fresh := collections.OrderedDict())
+            if not np.allclose(fresh[job[0]], calls[job[0]], _ROUNDING, 0, equal_nan=True):
+                self._memory, self._best = fresh, self._best[:0]
+            self._is_tested = True
+
+    def _run(self, jobs: list[Job], calls: Calls) -> None:
         """Make the calls. The first failure ends them, and those that have finished are kept."""
         problem, futures = self._problem, {}
+        distinct = {digest: (point, seed) for digest, point, seed in jobs}
+        if not distinct:
+            return
+        stacked = problem._layout.unflatten(np.stack([point for point, _ in distinct.values()]))
+        leaves, treedef = jax.tree.flatten(stacked)
+        rows = {digest: i for i, digest in enumerate(distinct)}
 
-        def arguments(params: Params, seed: int) -> Sequence[Any]:
-            # The function may write to its copy; an error reports the member as it was.
-            return [jax.tree.map(lambda x: x.copy(), params), *[seed] * bool(problem.stochastic)]
+        def member(digest: bytes) -> Params:
+            """The function may write to its copy; an error reports the member as it was."""
+            return jax.tree.unflatten(treedef, [x[rows[digest]].copy() for x in leaves])
+
+        def arguments(digest: bytes) -> Sequence[Any]:
+            return [member(digest), *distinct[digest][1:] * bool(problem.stochastic)]
 
         try:
             if problem.executor is not None:
-                for digest, job in jobs.items():
-                    futures[digest] = problem.executor.submit(problem.fn, *arguments(*job))
-            for digest, job in jobs.items():
-                output = futures[digest].result() if futures else problem.fn(*arguments(*job))
-                self._calls[digest] = self._read(output, job[0])
+                for digest in distinct:
+                    futures[digest] = problem.executor.submit(problem.fn, *arguments(digest))
+            for digest in distinct:
+                output = futures[digest].result() if futures else problem.fn(*arguments(digest))
+                calls[digest] = self._read(output)
         except BaseException as error:
             # After an error, calls that are under way are waited for. After Ctrl-C they are not.
             waits = isinstance(error, Exception)
             begun = [x for x, future in futures.items() if future.done() or not future.cancel()]
-            for digest in (x for x in begun if waits or futures[x].done()):
+            for other in (x for x in begun if waits or futures[x].done()):
                 with contextlib.suppress(Exception):
-                    self._calls[digest] = self._read(futures[digest].result(), jobs[digest][0])
-            if isinstance(error, _BadOutput) or not waits:
-                raise
-            raise self._failure(error, *job) from error
+                    calls[other] = self._read(futures[other].result())
+            if isinstance(error, _BadOutput):
+                error.params = member(digest)
+            elif waits:
+                raise self._failure(error, member(digest), distinct[digest][1]) from error
+            raise
 
-    def _read(self, output: Any, params: Params) -> np.ndarray:
+    def _read(self, output: Any) -> np.ndarray:
         if isinstance(output, float | np.floating) and not np.isfinite(output):
             # One NaN fails a member, however many numbers a success has.
             return np.where(np.arange(self._width) < self._num_values, float(output), np.nan)
         if not self.behavior_size:
-            return np.ravel(_numbers("value", output, self._value_shape, params))
+            return np.ravel(_numbers("value", output, self._value_shape))
         if not isinstance(output, tuple | list) or len(output) < 2:
             raise _BadOutput(
-                f"With behavior_size, fn must return (value, behavior); got {short(output)}.",
-                params=params,
+                f"With behavior_size, fn must return (value, behavior); got {short(output)}."
             )
-        value = _numbers("value", output[0], self._value_shape, params)
-        return np.append(
-            value, _numbers("behavior", np.ravel(output[1]), (self.behavior_size,), params)
-        )
+        value = _numbers("value", output[0], self._value_shape)
+        return np.append(value, _numbers("behavior", np.ravel(output[1]), (self.behavior_size,)))
 
     def _failure(self, error: BaseException, params: Params, seed: int) -> EvolutionError:
         with np.printoptions(threshold=20):
@@ -218,6 +255,12 @@ class HostScorer(Scorer):
         )
 
 
+def _digest(point: np.ndarray, seed: int) -> bytes:
+    return hashlib.blake2b(
+        point.tobytes(), digest_size=_DIGEST_BYTES, salt=seed.to_bytes(4)
+    ).digest()
+
+
 def _host_dtype(leaf: Any) -> Any:
     is_float_array = isinstance(leaf, np.ndarray | Array) and jnp.issubdtype(
         leaf.dtype, jnp.floating
@@ -225,7 +268,7 @@ def _host_dtype(leaf: Any) -> Any:
     return leaf.dtype if is_float_array else np.dtype(float)
 
 
-def _numbers(name: str, x: Any, shape: tuple[int, ...], params: Params) -> Any:
+def _numbers(name: str, x: Any, shape: tuple[int, ...]) -> Any:
     if isinstance(x, float) and not shape:
         return x
     if np.ma.isMaskedArray(x):
@@ -236,8 +279,7 @@ def _numbers(name: str, x: Any, shape: tuple[int, ...], params: Params) -> Any:
         raise _BadOutput(
             f"fn must return a {name} of real numbers, of shape {shape}; got {short(x)}, "
             f"of shape {array.shape}. Sum or squeeze what is left over, or return NaN for a member "
-            "that fails.",
-            params=params,
+            "that fails."
         )
     return array.astype(float)
 

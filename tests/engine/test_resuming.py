@@ -3,10 +3,12 @@
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 
 import evojax_lab as el
@@ -42,7 +44,7 @@ class Simulator:
 @pytest.mark.parametrize("more", [0, 8])
 def test_a_moved_optimum_never_gives_the_old_value(more, tmp_path):
     old, moved = run(host(Simulator()), tmp_path), Simulator(target=-2)
-    with pytest.warns(RuntimeWarning, match=f"had the value {old.value:.9g}, and now gets"):
+    with pytest.warns(RuntimeWarning, match=f"had the value {old.value:.9g} in .*, and now gets"):
         new = run(host(moved), tmp_path, 12 + more)
     assert new.value == moved(new.solution.params) > 5
 
@@ -137,25 +139,64 @@ def test_one_number_of_much_data_counts(make, tmp_path):
 
 @pytest.mark.parametrize("stochastic", [False, True])
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
-@pytest.mark.parametrize("fails_at", [[6], [31, 3, 26]])
+@pytest.mark.parametrize("fails_at", [[6], [0, 31, 3, 26]])
 def test_only_what_is_missing_is_called(fails_at, error, stochastic, tmp_path):
     def attempt(fn, folder):
         return run(host(fn, stochastic=stochastic), folder, repeats=2)
 
     calls, undisturbed = [], Simulator()
     expected = attempt(undisturbed, None)
-    for i, fn in enumerate([*(Simulator(n + 2, error) for n in fails_at), Simulator()]):
+    for fn in *(Simulator(n + 2, error) for n in fails_at), Simulator():
         try:
             result = attempt(fn, tmp_path)
         except (el.EvolutionError, KeyboardInterrupt):
             assert fn.fails_at
-        checks = (1 + stochastic) * (i > 0)
+        checks = int(bool(calls))
         assert set(fn.calls[:checks]) <= set(calls)
         calls += fn.calls[checks:]
     assert calls == undisturbed.calls and len(set(calls)) == len(calls)
     assert_same(whole(result), whole(expected))
     again = Simulator()
-    assert attempt(again, tmp_path).value == result.value and len(again.calls) == 1 + stochastic
+    assert attempt(again, tmp_path).value == result.value and len(again.calls) == 1
+
+
+@pytest.mark.filterwarnings("ignore:Some values")
+@pytest.mark.parametrize("start", [0, np.nan])
+def test_a_mended_function_never_wins_with_an_old_call(start, tmp_path):
+    def before(x):
+        calls.append(x)
+        return (-np.abs(x).sum() if x.any() else start) + 0 / (len(calls) < 6)
+
+    def after(x):
+        return 100.0 if x.any() else start
+
+    calls = []
+    with pytest.raises(el.EvolutionError):
+        run(host(before), tmp_path, 3)
+    result = run(host(after), tmp_path, 3)
+    assert result.value == after(result.solution.params)
+
+
+def test_a_metric_that_was_added_or_dropped_is_nan_where_it_is_unknown(tmp_path):
+    class Named(el.SimpleES):
+        def metrics(self, state):
+            return {name: jnp.int32(7)}
+
+    for name, generations in ("old", 2), ("new", 5):  # noqa: B007
+        history = run(Landscape(), tmp_path, generations, Named(pop_size=4)).history
+    np.testing.assert_array_equal(history["old"], [7, 7, np.nan, np.nan, np.nan])
+    np.testing.assert_array_equal(history[name], [np.nan, np.nan, 7, 7, 7])
+
+
+def test_a_table_with_text_is_hashed(tmp_path):
+    def problem(last):
+        table = pd.DataFrame({"name": list("abcd"), "x": [1, 2, 3, last]})
+        return host(partial(lambda x, table: np.sum(x), table=table))
+
+    run(problem(4), tmp_path, 1)
+    run(problem(4), tmp_path, 2)
+    with pytest.raises(ValueError, match="checksum"):
+        run(problem(5), tmp_path, 3)
 
 
 def test_calls_that_are_under_way_when_one_fails_are_kept(tmp_path):
@@ -208,6 +249,17 @@ def test_version_1_keeps_its_defaults_and_checksums_through_later_saves(tmp_path
     np.testing.assert_allclose(result.history["mean"], expected.history["mean"], rtol=1e-4)
     today = run(problem, None, 16, el.GA(pop_size=6), **options)
     assert today.history["sigma"][-1] > 2 * result.history["sigma"][-1]
+
+
+def test_the_later_groups_of_a_released_sweep_get_its_defaults(tmp_path):
+    shutil.copytree(FIXTURE.with_name("checkpoint-v1-bounded"), tmp_path / "group_0")
+    manifest = Directory(tmp_path / "group_0")
+    saved, (problem, options) = manifest.read(), released_bounded()
+    options |= {"generations": 14, "restarts": el.IPOP()}
+    saved.info["identity"].pop("restarts")
+    manifest.write(saved.step, saved.arrays, saved.info)
+    results = el.sweep(el.GA(pop_size=6), problem, seeds=2, checkpoint_dir=tmp_path, **options)
+    assert [x.history["sigma"][0] for x in results] == pytest.approx([0.1, 0.1])
 
 
 def test_version_2_resumes_with_its_finished_calls(tmp_path):

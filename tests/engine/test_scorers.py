@@ -1,5 +1,8 @@
 """A user's own scorer, the plain paths, and what `explain` says of them."""
 
+import copy
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -29,12 +32,12 @@ class Batched(el.Problem):
         return jnp.zeros(DIM)
 
     def init_stats(self):
-        return 0.0
+        return jnp.float32(0)
 
     def update_stats(self, stats, observed):
         return stats + observed.mean()
 
-    def scorer(self):
+    def scorer(self, workers=1):
         return InNumPy()
 
 
@@ -80,9 +83,21 @@ def test_other_things_under_the_new_names_are_left_alone():
         def scorer(self, y, predicted):
             return y - predicted
 
+    class OnHost(el.HostProblem):
+        def scorer(self, x):
+            return float(x[0])
+
+    @dataclasses.dataclass
+    class Fields(Landscape):
+        policy: object
+        numbers: jax.Array
+
     held = Landscape()
+    others = OnHost(np.sum, [0], direction="minimize"), Fields(None, held.numbers)
+    others[1].direction = "minimize"
+    assert Landscape().policy is None and copy.deepcopy(el.Evaluator(held)).space.dim == DIM
     held.scorer, held.policy = np.mean, el.MLP()
-    for problem in Metric(), held:
+    for problem in Metric(), held, *others:
         assert el.evolve(GA, problem, generations=1).solution.network is None
 
 

@@ -169,8 +169,10 @@ def set_bounds(problem):
     problem.bounds = (-1, 0)
 
 
-def set_function(problem):
-    problem.fn = np.max
+def around_a_callback(x):
+    scale = 2  # Each trace makes another closure around it.
+    half = jax.pure_callback(lambda x: x / scale, x, x, vmap_method="expand_dims")
+    return reads_global(half)
 
 
 @pytest.mark.parametrize(
@@ -179,14 +181,60 @@ def set_function(problem):
         (lambda: problem_of(reads_global), set_global),
         (Landscape, set_array),
         (lambda: problem_of(reads_global), set_bounds),
-        (lambda: el.HostProblem(np.sum, [0, 0], direction="minimize"), set_function),
+        (lambda: problem_of(around_a_callback), set_global),
     ],
 )
 def test_a_callback_that_edits_the_problem_is_refused(make, edit):
     problem = make()
     with pytest.raises(ValueError, match="callback has changed the problem") as error:
-        el.evolve(ES, problem, generations=30, callback=lambda _: edit(problem))
+        el.evolve(ES, problem, generations=30, callback=lambda _: edit(problem), devices=1)
     assert 10 <= error.value.result.generations <= 30
+
+
+class Shifted(el.HostProblem):
+    def __init__(self):
+        super().__init__(self.simulate, [0, 0], direction="minimize")
+        self.shift, self.names = 0, {0: "keys", "that": "do not sort"}
+
+    def simulate(self, x):
+        self.model = np.poly1d(x)
+        return np.sum((x - T["t"] - self.shift) ** 2)
+
+
+@pytest.mark.parametrize("edit", [set_global, lambda problem: vars(problem).update(shift=-3)])
+def test_a_run_on_the_host_follows_a_callbacks_edit(edit):
+    problem, ga = Shifted(), el.GA(pop_size=8, sigma=0.3)
+    assert el.evolve(ga, problem, generations=20, callback=lambda _: None).value < 0.1
+    with pytest.warns(RuntimeWarning, match="before the callback"):
+        result = el.evolve(ga, problem, generations=40, callback=lambda _: edit(problem))
+    assert result.value == problem.simulate(result.solution.params) < 0.1
+
+
+def test_a_callback_that_edits_and_stops_gets_its_result():
+    problem = problem_of(reads_global)
+    with pytest.warns(RuntimeWarning, match="callback has changed"):
+        result = el.evolve(ES, problem, generations=30, callback=lambda _: not set_global(problem))
+    assert result.stop_reason == "callback"
+
+
+def test_bounds_and_action_spaces_that_are_changed_later():
+    class Push(el.Environment):
+        power, max_steps = 1, 3
+        action_space = property(lambda self: el.Box(-self.power, self.power, (1,)))
+
+        def reset(self, key):
+            return 1.0, 0.0
+
+        def step(self, key, state, action):
+            return 1.0, state, action[0], False
+
+    problem = el.EnvironmentProblem(Push(), el.MLP(()))
+    params = jax.tree.map(lambda x: np.full(x.shape, 9.0), jax.eval_shape(problem.init, KEY))
+    problem.env.power = 5
+    assert el.evaluate(problem, params, repeats=1, devices=1)[0] == pytest.approx(15)
+    host = el.HostProblem(np.sum, [0, 0], direction="maximize", bounds=(-2, 2))
+    host.bounds = -9, 9
+    assert el.evaluate(host, [5, 5], repeats=1) == 10
 
 
 def test_a_callback_may_keep_notes_on_the_problem():

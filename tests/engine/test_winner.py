@@ -1,5 +1,8 @@
 """The winner is what was scored, on the objective as it stands."""
 
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -50,6 +53,7 @@ def test_no_point_is_called_twice_and_memory_is_bounded(monkeypatch):
 
     monkeypatch.setattr(host, "_MEMORY_BYTES", 20 * 208)
     scorer, calls = problem.scorer(), []
+    scorer.restore(scorer.save())
     for i in range(50):
         rows = np.float32([[0, 0], [1, i]])
         scorer(KEY, el.Evaluator(problem)._scoring.task.members(rows), None)
@@ -91,6 +95,38 @@ def test_candidates_are_compared_under_the_newest_stats(stochastic):
     assert result.solution.params[0] == pytest.approx(3, abs=0.1)
     assert result.solution.stats == result.stats == 3
     assert result.value == pytest.approx(el.evaluate(problem, result).mean(), abs=0.01)
+
+
+def test_a_target_is_not_met_under_earlier_stats():
+    result = el.evolve(el.SimpleES(pop_size=16), Curriculum(False), generations=25, target=0.01)
+    assert (result.stop_reason, result.generations) == ("generations", 25)
+
+
+@pytest.mark.filterwarnings("ignore:Some values")
+def test_an_objective_that_breaks_down_is_not_taken_for_an_edge():
+    def fn(x):
+        calls.append(x)
+        return np.sum(x) if len(calls) < 20 else np.nan
+
+    calls, problem = [], el.HostProblem(fn, [1e6, 1e6], direction="minimize")
+    with pytest.raises(el.EvolutionError, match="50 generations") as error:
+        el.evolve(el.GA(pop_size=6, sigma=9, num_elites=0), problem, generations=120)
+    assert error.value.result.value == min(map(np.sum, calls[:19]))
+
+
+def test_a_host_evaluator_takes_raw_keys_and_threads_and_copies_no_simulator():
+    class Owner(el.HostProblem):
+        def __del__(self):
+            closed.append(True)
+
+    closed, problem = [], Owner(lambda x: x[0], [0], direction="maximize")
+    score = el.Evaluator(problem)
+    with ThreadPoolExecutor(4) as pool:
+        values = pool.map(lambda i: score(jax.random.PRNGKey(0), [[i]]).fitness[0], range(40))
+    assert list(values) == list(range(40)) and not closed
+    score = problem = None
+    gc.collect()
+    assert closed == [True]
 
 
 class Cliff(el.Problem):

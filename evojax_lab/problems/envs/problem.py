@@ -1,5 +1,6 @@
 """The mean return of a policy in an environment."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -19,7 +20,7 @@ from evojax_lab.core.genome import Params, copied
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.random import as_key
 from evojax_lab.core.scorer import Evaluation, Stats
-from evojax_lab.policy import normalizer
+from evojax_lab.policy import normalizer, spaces
 from evojax_lab.policy.policy import Policy
 from evojax_lab.policy.sequences import generates
 from evojax_lab.problems.behavior import OverSteps, as_vector
@@ -99,6 +100,13 @@ class EnvironmentProblem(NetworkProblem):
     @derived
     def policy(self) -> Policy:
         """The `Policy` through which the problem scores, and its solutions act."""
+        # Inside a program, limits that are JAX arrays are traced. Those last read then stand.
+        with contextlib.suppress(jax.errors.JAXTypeError), jax.ensure_compile_time_eval():
+            head, space = spaces.action_head(self._environment().action_space)
+            if head.shape != self._policy.head.shape:
+                raise ValueError(f"The environment now has {space}. Build the problem again.")
+            if head != self._policy.head:
+                self._policy = self._policy._replace(head=head)
         return self._policy._replace(normalize_obs=bool(self.normalize_obs))
 
     @derived
