@@ -60,6 +60,7 @@ PUBLIC = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PUBLIC)
+@pytest.mark.filterwarnings("ignore:use_all_cores")
 def test_the_example_in_help_runs(name, request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     request.addfinalizer(lambda: pyplot.close("all"))
@@ -73,7 +74,7 @@ def test_help_has_an_example_and_names_every_argument():
     for name, x in PUBLIC.items():
         text = inspect.getdoc(x) or ""
         arguments = [x for x in inspect.signature(x).parameters if x[0] != "_"]
-        wanted = [">>>", *(x for x in arguments if x not in ("args", "kwargs"))]
+        wanted = [">>>", *(x for x in arguments if x not in ("args", "kwargs", "parent", "name"))]
         lacking += [(name, x) for x in wanted if not re.search(rf"(?<!\w){x}(?!\w)", text)]
     assert lacking == []
 

@@ -32,7 +32,7 @@ def use_all_cores() -> None:
     for a slow one however long it takes; flags that you have set there are kept. Beside a GPU or
     TPU it does no harm, as runs still go to the accelerator.
 
-    >>> el.use_all_cores()  # doctest: +SKIP
+    >>> el.use_all_cores()
     """
     cores = num_cores()
     try:

@@ -8,7 +8,7 @@ from typing import Any
 
 
 class EvolutionError(RuntimeError):
-    """A run could not go on.
+    """A run could not go on; its message says why.
 
     Attributes:
         result: the `Result` that the run had reached.

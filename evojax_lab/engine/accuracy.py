@@ -28,6 +28,7 @@ def accuracy(problem: SupervisedProblem, solution: Any, x: Any, y: Any) -> float
 
     Args:
         problem: the problem that it was evolved on.
+        solution: a `Solution`, a `Result` or params.
         x, y: examples, in any form that the problem takes. DataFrames are read by their names.
 
     >>> x, y = [-1, 1], [0, 1]

@@ -89,7 +89,10 @@ def load_elites(
     like: Params = None,
     observe: Callable[[Any], Array] | None = None,
 ) -> Elites:
-    """Read the archive or front that `Result.save` wrote. The arguments are those of `load`.
+    """Read the archive or front that `Result.save` wrote.
+
+    Args:
+        path, network, like, observe: as in `load`.
 
     >>> problem = el.HostProblem(lambda x: (x[0], -x[0]), [0.0], direction=("minimize",) * 2)
     >>> el.evolve(el.NSGA2(pop_size=4), problem, generations=1).save("front")

@@ -185,6 +185,7 @@ def load(
     """Read what `Solution.save` or `Result.save` wrote. Files hold no code, so some need help.
 
     Args:
+        path: the file.
         network: the module, if it is your own or has an activation of your own.
         like: params of the same structure, if they hold containers other than dict, list and tuple.
         observe: the problem's `observe` function, if it had one.

@@ -24,8 +24,8 @@ def novelty(problem: Problem, result: Result, path: Place = None, *, seed: int =
         seed: for the episodes or batches on which the population is scored.
 
     >>> problem = el.FunctionProblem(jnp.sum, [0, 0], direction="maximize", behavior=jnp.tanh)
-    >>> result = el.evolve(el.NoveltySearch(el.GA()), problem, generations=5)  # doctest: +SKIP
-    >>> figure = el.plot.novelty(problem, result, "novelty.png")  # doctest: +SKIP
+    >>> result = el.evolve(el.NoveltySearch(el.GA()), problem, generations=5)
+    >>> figure = el.plot.novelty(problem, result, "novelty.png")
     """
     checks.instance("result", result, Result, "what evolve returns")
     strategy = result.strategy

@@ -31,8 +31,8 @@ def archive(
         dims: the two axes of behaviour that are shown.
 
     >>> problem = el.FunctionProblem(jnp.sum, [0, 0], direction="maximize", behavior=jnp.tanh)
-    >>> result = el.evolve(el.MAPElites(), problem, generations=50)  # doctest: +SKIP
-    >>> figure = el.plot.archive(result, "archive.png")  # doctest: +SKIP
+    >>> result = el.evolve(el.MAPElites(), problem, generations=50)
+    >>> figure = el.plot.archive(result, "archive.png")
     """
     elites = _elites(result)
     if elites.behavior is None or elites.value.ndim > 1:
@@ -71,8 +71,8 @@ def front(
         dims: the two objectives on the axes; by default the first two.
 
     >>> problem = el.FunctionProblem(lambda x: (x**2, (x - 2) ** 2), 0, direction=("minimize",) * 2)
-    >>> result = el.evolve(el.NSGA2(), problem, generations=50)  # doctest: +SKIP
-    >>> figure = el.plot.front(result, "front.png")  # doctest: +SKIP
+    >>> result = el.evolve(el.NSGA2(), problem, generations=50)
+    >>> figure = el.plot.front(result, "front.png")
     """
     value = _elites(result).value
     if value.ndim == 1:

@@ -30,9 +30,9 @@ def maze(problem: GymnaxProblem, results: Result | Sequence[Result], path: Place
         results: a `Result`, or a list of them.
         path: a file to write, or matplotlib axes to draw on. Without it, a pyplot figure is made.
 
-    >>> problem = el.GymnaxProblem(el.maze("medium"), el.MLP((8,)))  # doctest: +SKIP
-    >>> result = el.evolve(el.GA(), problem, generations=2)  # doctest: +SKIP
-    >>> figure = el.plot.maze(problem, result, "maze.png")  # doctest: +SKIP
+    >>> problem = el.GymnaxProblem(el.maze("medium"), el.MLP((8,)))
+    >>> result = el.evolve(el.GA(), problem, generations=2)
+    >>> figure = el.plot.maze(problem, result, "maze.png")
     """
     from evojax_lab.problems.envs.maze_robot import Maze  # It starts JAX's backend.
 

@@ -28,8 +28,8 @@ def network(solution: Result | Solution, path: Place = None) -> Figure:
         path: a file to write, or matplotlib axes to draw on. Without it, a pyplot figure is made.
 
     >>> problem = el.experiments.get("xor-neat").problem
-    >>> result = el.evolve(el.NEAT(), problem, generations=20)  # doctest: +SKIP
-    >>> figure = el.plot.network(result, "network.png")  # doctest: +SKIP
+    >>> result = el.evolve(el.NEAT(), problem, generations=20)
+    >>> figure = el.plot.network(result, "network.png")
     """
     solution = solution.solution if isinstance(solution, Result) else solution
     if not isinstance(getattr(solution, "network", None), NEATNetwork):

@@ -35,7 +35,7 @@ class MAPElites(QualityDiversity):
 
     >>> strategy = el.MAPElites(archive=el.GridArchive(shape=(20, 20), lower=-1, upper=1))
     >>> problem = el.FunctionProblem(jnp.sum, [0, 0], direction="maximize", behavior=jnp.tanh)
-    >>> elites = el.evolve(strategy, problem, generations=100).elites  # doctest: +SKIP
+    >>> elites = el.evolve(strategy, problem, generations=100).elites
     """
 
     crossover: str | Callable[..., Array] | None = "line"

@@ -50,7 +50,7 @@ class NSGA2(Strategy):
 
     >>> strategy = el.NSGA2(pop_size=50, mutation_eta=10)
     >>> problem = el.FunctionProblem(lambda x: (x**2, (x - 2) ** 2), 0, direction=("minimize",) * 2)
-    >>> front = el.evolve(strategy, problem, generations=50).elites  # doctest: +SKIP
+    >>> front = el.evolve(strategy, problem, generations=50).elites
     """
 
     pop_size: int = 100

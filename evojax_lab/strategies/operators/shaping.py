@@ -11,7 +11,7 @@ from evojax_lab.strategies.operators.ranks import count_rivals
 
 
 def centered_ranks(fitness: Array) -> Array:
-    """Return ranks scaled to [-0.5, 0.5]; tied members share the mean of their ranks.
+    """Return the ranks of `fitness`, scaled to [-0.5, 0.5]; ties share the mean of theirs.
 
     >>> el.operators.centered_ranks(jnp.array([7.0, -3.0, 0.0])).tolist()
     [0.5, -0.5, 0.0]
