@@ -20,6 +20,7 @@ import numpy as np
 from jax.experimental import topologies
 
 import evojax_lab as el
+from evojax_lab import diagnostics
 from evojax_lab.accel import placement, programs, replay
 from evojax_lab.accel.episodes import kernel, rollout
 from evojax_lab.core import devices
@@ -45,6 +46,9 @@ gpu_device_info {{
 }}
 """
 MEMBERS = 65_536
+# Optimising machine code is much of a compilation, and changes no count but the kernel's.
+QUICK = "--xla_backend_optimization_level=0 --xla_gpu_disable_gpuasm_optimizations=true"
+FULL_EFFORT = {"xla_backend_optimization_level": 3, "xla_gpu_disable_gpuasm_optimizations": False}
 
 
 class Figures(NamedTuple):
@@ -55,6 +59,7 @@ class Figures(NamedTuple):
     is_fused: bool  # whether a kernel plays all the steps
     temporary: int
     memory: int  # with the inputs and outputs
+    may_loop_more: bool = False
 
 
 class Kernel(NamedTuple):
@@ -76,6 +81,7 @@ class Row(NamedTuple):
     peer: Callable | None  # given those, returns a program of generations, and its arguments
     targets: tuple[Callable, ...] = ()
     has_kernel: bool = True
+    explains: bool = False  # whether `explain` compiles for itself, which takes as long again
 
 
 def one_kernel(row):
@@ -109,7 +115,9 @@ def misses(targets, row):
 
 def control(env, network=None, members=MEMBERS, episodes=1):
     env, network = el.maze() if env == "maze" else env, network or el.MLP(hidden_sizes=(16,))
-    return el.OpenES(pop_size=members), el.GymnaxProblem(env, network, episodes=episodes)
+    # Ranks would need a sort, which adds nothing to a step, and much to the compilation.
+    strategy = el.OpenES(pop_size=members, shaping=el.operators.standardized)
+    return strategy, el.GymnaxProblem(env, network, episodes=episodes)
 
 
 def sphere(strategy, dim, **settings):
@@ -142,6 +150,16 @@ def evosax_generations(name, members, solution, loss):
     return run, jax.eval_shape(lambda: es.init(key, solution, es.default_params)), key
 
 
+def scorings(fitness, init, members):
+    """Return ten scorings of one population, and their arguments."""
+
+    def run(population, key):
+        return jax.lax.map(lambda key: fitness(key, population), jax.random.split(key, 10))
+
+    key = jax.random.key(0)
+    return run, jax.eval_shape(lambda: jax.vmap(init)(jax.random.split(key, members))), key
+
+
 def evosax_control(env, strategy, problem):
     from evosax.problems import MLP
     from networks import PlainCNN
@@ -156,8 +174,7 @@ def evosax_control(env, strategy, problem):
     else:
         policy = MLP(layer_sizes=(*network.hidden_sizes, network.out_features), output_fn=act)
     peer, fitness = evosax_fitness(env, policy, problem.episodes)
-    solution = zeros(peer.sample)
-    return evosax_generations("Open_ES", strategy.pop_size, solution, lambda *x: -fitness(*x))
+    return scorings(fitness, peer.sample, strategy.pop_size)
 
 
 def plain_scan(strategy, problem):
@@ -178,10 +195,9 @@ def plain_scan(strategy, problem):
 
         memory = network.initialize_carry(key, ()) if has_memory else ()
         first = memory, *env.reset_env(key, settings), 0.0, True
-        return -jax.lax.scan(step, first, jax.random.split(key, problem.max_steps))[0][3]
+        return jax.lax.scan(step, first, jax.random.split(key, problem.max_steps))[0][3]
 
-    loss = jax.vmap(episode, (None, 0))
-    return evosax_generations("Open_ES", strategy.pop_size, zeros(problem.init), loss)
+    return scorings(jax.vmap(episode, (None, 0)), problem.init, strategy.pop_size)
 
 
 def evosax_strategy(name, strategy, problem):
@@ -226,6 +242,7 @@ ROWS = {
         "CartPole, 16 episodes",
         partial(control, "CartPole-v1", el.MLP(hidden_sizes=(512, 512)), 4096, 16),
         partial(evosax_control, "CartPole-v1"),
+        explains=True,
     ),
     "openes": Row(
         "OpenES",
@@ -260,7 +277,9 @@ def figures(compiled, length, depth):
             counts.in_steps * turns / counts.steps if counts.steps else counts.kernels / length
         )
     temporary = memory.temp_size_in_bytes
-    return Figures(launches, counts.reads, is_fused, temporary, temporary + held)
+    return Figures(
+        launches, counts.reads, is_fused, temporary, temporary + held, counts.guesses > 0
+    )
 
 
 @contextlib.contextmanager
@@ -295,8 +314,11 @@ def compiled(fn, args, device):
     return own._find(fn, *jax.tree.flatten(args)).executable.result()
 
 
-def estimate(strategy, problem, device):
-    text = el.explain(strategy, problem, devices=[device])
+def estimate(strategy, problem, device, known=None):
+    """Ask `explain`. It would compile the same block again, unless its memory is `known`."""
+    shortcuts = {"compiled_bytes": lambda *_: known, "_scoring": lambda *_: ()}
+    with mock.patch.multiple(diagnostics, **shortcuts) if known else contextlib.nullcontext():
+        text = el.explain(strategy, problem, devices=[device])
     size, unit = re.search(r"^memory +about (\S+) (\w)", text, re.MULTILINE).groups()
     return float(size) * 1024 ** "BKMGT".index(unit)
 
@@ -337,7 +359,7 @@ def kernel_alone(setup, carry, device):
     if "mosaic_gpu" not in lowered.as_text():
         return None
     with native_output() as report:
-        lowered.compile()
+        lowered.compile(FULL_EFFORT)
     return read_ptxas(*report, sum(os.times()[:4]) - began)
 
 
@@ -356,10 +378,11 @@ def measure(row, device):
             fused = kernel_alone(*args[:2], device)
         with native_output():
             ours = figures(compiled(blocks.advance, args, device), length, depth=2)
-            estimated = estimate(strategy, problem, device)
+            estimated = estimate(strategy, problem, device, None if row.explains else ours.memory)
     if row.peer is not None:
         run, *args = row.peer(strategy, problem)
-        peer = figures(compiled(run, args, device), length, depth=1)
+        with native_output():
+            peer = figures(compiled(run, args, device), length, depth=1)
     return Measured(ours, estimated, fused, peer)
 
 
@@ -378,8 +401,11 @@ HEADER = [
 
 def cells(row):
     def beside_the_peer(name, unit=1):
-        numbers = (getattr(x, name) / unit for x in (row.ours, row.peer) if x)
-        ours, *peer = (f"{round(x, 1 if x < 100 else 0):,g}" for x in numbers)
+        def text(figures):
+            x, is_open = getattr(figures, name) / unit, figures.may_loop_more and unit == 1
+            return f"{round(x, 1 if x < 100 else 0):,g}" + "+" * is_open
+
+        ours, *peer = map(text, filter(None, (row.ours, row.peer)))
         ours = "1 in all" if name == "launches" and row.ours.is_fused else ours
         return " ".join([ours, *(f"({x})" for x in peer)])
 
@@ -411,6 +437,7 @@ def main(names):
     if unknown := [name for name in names if name not in ROWS]:
         sys.exit(f"There is no row {unknown[0]!r}. Choose from: {' '.join(ROWS)}")
     os.environ |= {"JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1", "MOSAIC_GPU_DUMP_PTXAS": "1"}
+    os.environ["XLA_FLAGS"] = f"{QUICK} {os.environ.get('XLA_FLAGS', '')}"
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_compilation_cache", False)  # It would hide the compile time.
     topology = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1")

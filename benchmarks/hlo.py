@@ -36,6 +36,7 @@ class Counts(NamedTuple):
     kernels: int = 0  # launches of a Mosaic kernel
     steps: int = 0
     in_steps: int = 0
+    guesses: int = 0  # loops counted as one trip, and conditionals by their cheapest branch
 
     def __add__(self, other):
         return Counts(*(a + b for a, b in zip(self, other, strict=True)))
@@ -81,7 +82,10 @@ class Program:
             return self._loop(x)
         if x.opcode == "conditional":
             branches = x.called("branch_computations", "true_computation", "false_computation")
-            return READ + max(map(self.count, branches))
+            counts = list(map(self.count, branches))
+            if self.length is not None:  # An episode's counts are to be upper bounds.
+                return READ + max(counts)
+            return READ + min(counts) + Counts(guesses=1)
         if x.opcode == "call":
             return self.count(*x.called("to_apply"))
         is_kernel = 'custom_call_target="mosaic_gpu' in x.text
@@ -95,7 +99,9 @@ class Program:
         trip = self.count(*loop.called("body")) + test
         in_round = re.search(r'op_name="[^"]*\bround_of_(\d+)/while"', loop.text)
         is_nested = any(not x.trips for x in self.loops(*loop.called("body")))
-        if not loop.trips and (self.length is None or is_nested):
+        if not loop.trips and self.length is None:
+            return trip + test + Counts(guesses=1)
+        if not loop.trips and is_nested:
             raise ValueError(f"The trips of this loop cannot be told: while({loop.text[-300:]}")
         if not trip.steps and (in_round or loop.trips in (None, self.length)):
             steps = int(in_round[1]) // loop.trips if in_round else 1

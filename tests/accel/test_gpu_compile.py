@@ -71,13 +71,16 @@ def counted(script, generation, length=100, inner='op_name="f/round_of_60/while"
     ],
 )
 def test_counts(script, generation, counts):
-    assert counted(script, generation) == counts
+    assert counted(script, generation) == (*counts, 0)
 
 
-@pytest.mark.parametrize("settings", [{"inner": ""}, {"length": None}])
-def test_a_loop_whose_trips_cannot_be_told_is_not_guessed(script, settings):
+def test_a_loop_whose_trips_cannot_be_told_is_marked_or_refused(script):
+    counts = counted(script, "while(%p), condition=%test, body=%step", length=None)
+    assert counts == (5, 2, 0, 0, 0, 1)
+    branches = "conditional(%i, %p, %p), true_computation=%step, false_computation=%test"
+    assert counted(script, branches, length=None) == (1, 1, 0, 0, 0, 1)
     with pytest.raises(ValueError, match="cannot be told"):
-        counted(script, "while(%p), condition=%test, body=%round", **settings)
+        counted(script, "while(%p), condition=%test, body=%round", inner="")
 
 
 def test_a_scan_over_chunks_launches_each_step_for_each(script):
