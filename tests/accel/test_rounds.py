@@ -14,6 +14,8 @@ import evojax_lab as el
 from evojax_lab.accel import plain
 from evojax_lab.accel.episodes import lanes, rounds, tiles
 from evojax_lab.accel.episodes.rollout import describe
+from tests.accel.programs import deal
+from tests.accel.test_differential import compare_rollouts
 from tests.accel.test_rollout import LENGTHS, STARTS, collatz, rollouts
 from tests.helpers import KEY, gaussian
 
@@ -117,3 +119,9 @@ def test_products_in_an_accelerators_lanes(dtype):
     x, weights = ((3 * gaussian(*shape)).round().astype(dtype) for shape in [(5, 8), (5, 3, 8)])
     actual = jax.jit(lanes.map_lanes(jnp.dot, is_cpu=False))(x, weights)
     chex.assert_trees_all_equal(actual, jax.vmap(jnp.dot, -1, -1)(x, weights), strict=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "parts"), [("small", 4), ("others", 2)])
+def test_a_random_program_equals_the_plain_loop(kind, parts, as_on_a_tpu):
+    compare_rollouts(0, deal(kind, 0, parts))
