@@ -90,7 +90,7 @@ def _time_limits(step: core.Jaxpr, test: Any) -> Iterator[int]:
         return next((list(eqn.invars) for eqn in makers), [])
 
     def integer(atom: Any) -> int:
-        is_integer = isinstance(atom, core.Literal) and jnp.issubdtype(atom.aval.dtype, jnp.integer)
+        is_integer = hasattr(atom, "val") and jnp.issubdtype(atom.aval.dtype, jnp.integer)
         return int(atom.val) if is_integer else 0
 
     for part in operands(test, "and", "convert_element_type"):
