@@ -1,8 +1,10 @@
 """Ranks, in which tied members share what their places are worth."""
 
+from functools import partial
+
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 
 def count_rivals(fitness: Array) -> tuple[Array, Array]:
@@ -13,9 +15,18 @@ def count_rivals(fitness: Array) -> tuple[Array, Array]:
             jnp.sum(fitness[:, None] > fitness, axis=1, dtype=jnp.int32),
             jnp.sum(fitness[:, None] < fitness, axis=1, dtype=jnp.int32),
         )
-    ordered = jnp.sort(fitness)
-    below = jnp.searchsorted(ordered, fitness, side="left")
-    return below, n - jnp.searchsorted(ordered, fitness, side="right")
+
+    def search(method: str, fitness: Array) -> tuple[Array, Array]:
+        ordered = jnp.sort(fitness)
+        below, end = (
+            jnp.searchsorted(ordered, fitness, x, method=method) for x in ("left", "right")
+        )
+        return below, n - end
+
+    # On an accelerator, each step of a loop is launched on its own.
+    return lax.platform_dependent(
+        fitness, cpu=partial(search, "scan"), default=partial(search, "scan_unrolled")
+    )
 
 
 def by_rank(fitness: Array, weights: np.ndarray | Array, dtype: np.dtype) -> Array:
