@@ -15,6 +15,7 @@ from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import (
     Scores,
     State,
+    Strategy,
     Traits,
     checked_behavior,
     needs_behavior,
@@ -191,6 +192,8 @@ class NoveltySearch(StrategyWrapper):
 
     def recommend(self, state: NoveltyState) -> Array:
         return state.best
+
+    fitness_shape = Strategy.fitness_shape  # Novelty is one number, whatever `inner` could take.
 
     def elites(self, state: NoveltyState) -> None:
         """Return None: what `inner` keeps is scored on novelty."""

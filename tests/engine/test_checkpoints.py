@@ -39,6 +39,7 @@ def contents(folder):
     return {x: x.read_bytes() for x in folder.rglob("*") if x.is_file()}
 
 
+@pytest.mark.slow
 def test_a_killed_run_ends_bit_identical(quick_children):
     is_same, torn = kills.survives("novelty", 2)
     assert is_same and torn

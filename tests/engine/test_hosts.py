@@ -35,6 +35,7 @@ def launch(folder, root):
     return [json.loads(out.splitlines()[-1]) for out, _ in outputs], [err for _, err in outputs]
 
 
+@pytest.mark.slow
 def test_two_processes_share_a_run_and_its_checkpoints(tmp_path, pytestconfig, quick_children):
     (first, second), printed = launch(tmp_path, pytestconfig.rootpath)
     assert ["evals/s" in text for text in printed] == [True, False]

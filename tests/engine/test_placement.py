@@ -41,6 +41,7 @@ def generation(strategy, count):
     ],
     ids=lambda x: f"{type(x).__name__}-{x.pop_size}",
 )
+@pytest.mark.slow
 def test_an_es_never_sends_its_population(strategy):
     (alone, _), (shared, two) = generation(strategy, 1), generation(strategy, 2)
     np.testing.assert_allclose(shared, alone, atol=1e-4)
@@ -67,6 +68,7 @@ PROBLEMS = {
 
 
 @pytest.mark.parametrize("name", PROBLEMS)
+@pytest.mark.slow
 def test_each_kind_of_problem_lowers_for_accelerators(name):
     kind = el.LowRankES if name == "data" else el.SimpleES
     assert_lowers(kind(pop_size=5), PROBLEMS[name]())

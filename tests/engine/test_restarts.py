@@ -65,7 +65,10 @@ def test_a_start_that_cannot_be_scored_falls_back_on_the_runs_own():
         return el.functions.sphere(x) / (abs(x).max() < 1)
 
     problem = el.FunctionProblem(fenced, np.zeros(4), direction="minimize", bounds=(-99, 99))
-    es, options = el.SimpleES(pop_size=8), {"restarts": el.IPOP(factor=1), "generations": 1500}
+    es, options = (
+        el.SimpleES(pop_size=8, sigma=0.1),
+        {"restarts": el.IPOP(factor=1), "generations": 1500},
+    )
     with pytest.warns(RuntimeWarning):
         result = el.evolve(es, problem, **options)
     history = result.history

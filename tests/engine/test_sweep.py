@@ -60,6 +60,7 @@ def test_new_seeds_and_values_compile_nothing(compilations):
     assert compiled == []
 
 
+@pytest.mark.slow
 def test_episodes_and_their_normaliser_on_two_devices():
     problem = el.GymnaxProblem("CartPole-v1", el.MLP(hidden_sizes=()), normalize_obs=True)
     options = {"generations": 3, "repeats": 4, "devices": jax.devices("cpu")}

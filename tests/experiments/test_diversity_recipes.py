@@ -44,6 +44,7 @@ def test_the_sphere_benchmark_has_its_published_scale():
     np.testing.assert_allclose(problem.behavior(x[2]), [25, -50], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_fitness_is_trapped_in_the_maze_and_the_plot_shows_where(tmp_path):
     recipe, frames = el.experiments.get("maze-fitness"), []
     result = el.evolve(recipe.strategy, recipe.problem, generations=20, callback=frames.append)

@@ -27,6 +27,7 @@ DRAWN = (
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_returns_equal_those_of_gymnax_and_no_picture_is_empty(name):
     problem = el.GymnaxProblem(name, NETWORKS.get(name, el.MLP(())), max_steps=30, episodes=2)
     evaluator = el.Evaluator(problem, devices=1)

@@ -169,6 +169,7 @@ def test_failing_for_long_is_an_error(strategy):
     ids=["constant", "converged", "linear", "huge-linear", "huge-bowl"],
 )
 @pytest.mark.filterwarnings("ignore:Some values")  # A sigma that grows takes 1e30 x to infinity.
+@pytest.mark.slow
 def test_state_stays_finite_in_long_runs(strategy, landscape):
     is_scheduled = hasattr(searcher(strategy), "sigma_decay") and not isinstance(strategy, el.PGPE)
     strategy = with_fields(strategy, sigma_decay=0.97) if is_scheduled else strategy
@@ -216,6 +217,7 @@ def test_each_parameter_can_have_its_own_sigma(strategy):
 
 
 @each_class
+@pytest.mark.slow
 def test_own_loop_under_vmap_over_sigma(strategy):
     def run(strategy):
         def generation(state, _):
@@ -235,6 +237,7 @@ def test_own_loop_under_vmap_over_sigma(strategy):
 
 
 @each_class
+@pytest.mark.slow
 def test_scalar_x0_with_bounds_on_all_devices(strategy):
     def falling(x):
         return jnp.where((x >= -0.1) & (x <= 0.3), -x, jnp.nan)

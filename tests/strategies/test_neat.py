@@ -223,6 +223,7 @@ def test_each_option_changes_the_search(name, value):
         NEAT.replace(**{name: -1})
 
 
+@pytest.mark.slow
 def test_runs_improve_repeat_compile_once_and_warn_once_of_full_tables(compilations):
     first = el.evolve(NEAT, Outputs(), generations=60)
     assert first.value < 0.01 and first.evaluations == 60 * POP
@@ -285,6 +286,7 @@ def test_a_start_from_a_grown_network_numbers_on_from_it():
     assert (np.asarray(state.members.source) == member.source).all()
 
 
+@pytest.mark.slow
 def test_under_novelty_in_an_environment_and_through_a_file(tmp_path):
     network = el.NEATNetwork(max_hidden=2)
     problem = el.GymnaxProblem("CartPole-v1", network, max_steps=100, normalize_obs=True)

@@ -6,6 +6,7 @@ import pytest
 
 import evojax_lab as el
 from evojax_lab.core import bounds
+from evojax_lab.strategies.operators import told
 from tests.helpers import DIM, KEY, gaussian, numbers
 
 POP = 21
@@ -146,3 +147,10 @@ def test_neat_numbers_new_genes_after_those_of_a_foreign_row():
     rows, young = strategy.ask(strategy.init(KEY, space))
     grown, _ = strategy.ask(strategy.tell(young, rows, gaussian(POP)))
     assert strategy.tell(young, grown, gaussian(POP)).innovations > young.innovations
+
+
+def test_rows_of_a_large_population_are_matched():
+    asked, order = gaussian(5000, 3), np.random.default_rng(0).permutation(5000)
+    given = np.nextafter(asked, 9)[order]
+    _, places = jax.jit(told.in_order)(asked, given, order)
+    np.testing.assert_array_equal(places, np.arange(5000))

@@ -19,6 +19,7 @@ from evojax_lab.core.bounds import Box
 
 _LONGEST = 1e9  # sigmas; the square of a step that is longer could overflow
 _SAME = 1e-5  # sigmas
+_WINDOW = 64  # So the time to match rows is linear in their number, but for a sort.
 _AXES = 8  # Rows are told apart by this many random projections.
 
 
@@ -70,8 +71,17 @@ def in_order(asked: Array, population: Array, fitness: Array) -> tuple[Array, Ar
         return dot(jnp.clip(unit, -_LONGEST, _LONGEST), axes)
 
     def nearest(points: Array, among: Array) -> Array:
-        size = max(2**20 // len(among), 1)
-        return lax.map(lambda x: jnp.argmin(((among - x) ** 2).sum(1)), points, batch_size=size)
+        """Look only at the neighbours along the first axis, among which a twin must be."""
+        order, width = jnp.argsort(among[:, 0]), min(_WINDOW, len(among))
+        among = among[order]
+        starts = jnp.searchsorted(among[:, 0], points[:, 0]) - width // 2
+
+        def of_one(x: Array, start: Array) -> Array:
+            window = lax.dynamic_slice_in_dim(among, start, width)
+            return order[start + jnp.argmin(((window - x) ** 2).sum(1))]
+
+        starts = starts.clip(0, len(among) - width)
+        return lax.map(lambda x: of_one(*x), (points, starts), batch_size=2**20 // width)
 
     places, given = projected(asked), projected(population)
     row, place = nearest(places, given), nearest(given, places)
