@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 
 PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
 
-.PHONY: demo test test-slow test-compiler test-jax notebooks wheel bench reproduce gpu gpu-compile
+.PHONY: demo test test-slow test-compiler notebooks wheel bench reproduce gpu gpu-compile
 
 demo: $(VENV)/.base
 	$(BIN)/evojax-lab run cartpole --out runs
@@ -20,10 +20,7 @@ test-slow: test-compiler
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "notebooks or slow and not default_flags"
 
 test-compiler: $(VENV)/.dev
-	$(BIN)/pytest -q -n 2 --dist worksteal -m default_flags --default-flags
-
-test-jax: test-compiler
-	$(PYTEST) -m "not slow and not default_flags" tests/accel tests/engine/test_staleness.py
+	$(BIN)/pytest -q -n 2 --dist worksteal -m default_flags --default-flags $(ONLY)
 
 notebooks: $(VENV)/.dev
 	$(BIN)/pytest -q -m notebooks --durations=0

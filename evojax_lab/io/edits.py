@@ -66,8 +66,10 @@ def reachable(x: Any, depth: int = _DEPTH) -> Any:
             with contextlib.suppress(ValueError):  # Its variable has no value yet.
                 cells.append(cell.cell_contents)
         parts = [*cells, *(x.__globals__.get(name) for name in x.__code__.co_names)]
-    elif isinstance(x, types.MethodType | functools.partial):
-        parts = (x.__func__, x.__self__) if hasattr(x, "__self__") else (x.func, x.args, x.keywords)
+    elif isinstance(x, types.MethodType):
+        parts = x.__func__, x.__self__
+    elif isinstance(x, functools.partial):
+        parts = x.func, x.args, x.keywords
     elif isinstance(x, dict | list | tuple):
         parts = x.values() if isinstance(x, dict) else x
     if not depth or isinstance(x, types.ModuleType | type) or len(parts) > _WIDTH:

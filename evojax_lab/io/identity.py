@@ -27,7 +27,7 @@ def summary(x: np.ndarray) -> str:
     """Return an array's numbers, or if there are many, a hash of them all."""
     if x.dtype.hasobject:  # such as a table with text; other objects' addresses would differ
         is_plain = np.frompyfunc(lambda item: isinstance(item, str | numbers.Number), 1, 1)
-        x = np.where(np.asarray(is_plain(x), bool), x, None).astype(str)
+        x = np.where(np.asarray(is_plain(x), bool), x, "").astype(str)
     if x.size <= _MAX_SHOWN:
         text = ", ".join(str(number).removesuffix(".0") for number in x.flat)
         return f"[{text}]" if x.ndim else text

@@ -152,7 +152,7 @@ class HostScorer(Scorer):
         jobs = [(_digest(point, seed), point, seed) for seed in seeds for point in points]
         if not self._is_tested:
             self._test_memory(jobs)
-        calls = collections.OrderedDict() if self._memory is None else self._memory
+        calls = Calls() if self._memory is None else self._memory
         try:
             self._run([job for job in jobs if job[0] not in calls], calls)
         finally:
@@ -182,7 +182,7 @@ class HostScorer(Scorer):
         calls: Any = self._memory
         self._note_best([])
         if job := next((x for x in self._best_jobs() + jobs if x[0] in calls), None):
-            self._run([job], fresh := collections.OrderedDict())
+            self._run([job], fresh := Calls())
             if not np.allclose(fresh[job[0]], calls[job[0]], _ROUNDING, 0, equal_nan=True):
                 self._memory, self._best = fresh, self._best[:0]
             self._is_tested = True

@@ -43,6 +43,7 @@ def test_each_objective_has_its_direction():
         el.evolve(el.GA(), problem, generations=1)
 
 
+@pytest.mark.default_flags
 def test_chunks_change_nothing(monkeypatch):
     sizes = []
 

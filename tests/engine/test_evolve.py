@@ -126,6 +126,7 @@ def test_block_length_changes_nothing(monkeypatch):
     assert_same(*((r.history, r.state, r.solution.params) for r in (long, short)))
 
 
+@pytest.mark.default_flags
 def test_a_population_split_over_devices_agrees_with_one_device():
     problem = el.FunctionProblem(sphere, np.zeros(5000), direction="minimize")
     one, two = (el.evolve(ES, problem, generations=3, devices=n) for n in (1, len(jax.devices())))

@@ -42,6 +42,7 @@ def generation(strategy, count):
     ids=lambda x: f"{type(x).__name__}-{x.pop_size}",
 )
 @pytest.mark.slow
+@pytest.mark.default_flags
 def test_an_es_never_sends_its_population(strategy):
     (alone, _), (shared, two) = generation(strategy, 1), generation(strategy, 2)
     np.testing.assert_allclose(shared, alone, atol=1e-4)

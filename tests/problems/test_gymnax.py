@@ -31,6 +31,7 @@ def compare(problem, members, stats=None):
     return scores, new_stats, played
 
 
+@pytest.mark.default_flags
 def test_early_ends_time_limits_and_statistics_match_the_oracle():
     problem = el.GymnaxProblem(
         "CartPole-v1",

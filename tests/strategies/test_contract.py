@@ -69,6 +69,7 @@ def test_every_public_strategy_is_in_the_table():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.default_flags
 @pytest.mark.parametrize(
     "strategy",

@@ -60,6 +60,8 @@ PROBLEMS = {
 
 
 @pytest.mark.parametrize(("name", "rank"), [*((name, 1) for name in PROBLEMS), ("linen", 5)])
+@pytest.mark.slow
+@pytest.mark.default_flags
 def test_scores_equal_those_of_the_members_built_in_full(name, rank):
     evaluator = el.Evaluator(PROBLEMS[name]())
     strategy = el.LowRankES(pop_size=5, rank=rank, sigma=0.2)
