@@ -250,7 +250,7 @@ def _guard_tell(method: Callable[..., State]) -> Callable[..., State]:
     @functools.wraps(method)
     def tell(self: Strategy, state: State, population: Array, scores: Any) -> State:
         fitness, behavior = scores if isinstance(scores, Scores) else (scores, None)
-        scores = Scores(_as_array(fitness), None if behavior is None else _as_array(behavior))
+        scores = Scores(_as_scores(fitness), None if behavior is None else _as_scores(behavior))
         return checked(self, state, _as_array(population), scores)
 
     return tell
@@ -259,6 +259,12 @@ def _guard_tell(method: Callable[..., State]) -> Callable[..., State]:
 def _as_array(x: Any) -> Any:
     is_traced = isinstance(x, list | tuple) and any(isinstance(i, jax.core.Tracer) for i in x)
     return x if isinstance(x, jax.Array) else jnp.asarray(x) if is_traced else np.asarray(x)
+
+
+def _as_scores(x: Any) -> Any:
+    """JAX would wrap a large int64 around."""
+    x = _as_array(x)
+    return x.astype(float) if isinstance(x, np.ndarray) and x.dtype.kind in "iu" else x
 
 
 def _cast_like(new: Any, old: Array) -> Array:

@@ -227,6 +227,27 @@ def test_a_kernel_that_fails_its_proof_warns_once(fault, words, launches, monkey
     assert "earlier in this process" in described(doublings, STARTS)
 
 
+@needs_mosaic
+def test_the_proof_is_not_passed_by_nan_or_by_stepping_what_is_over(launches, monkeypatch):
+    def step_of(fn):
+        def one(x, mass):
+            return el.rollout(lambda x: x < 1e6, lambda x: x + fn(jnp.sqrt(mass + 0 * x - 5)), x)
+
+        return rollout_in(jax.vmap(one), np.ones(3), np.ones(3)).params["step"]
+
+    cpu, right, wrong = jax.devices("cpu")[0], step_of(jnp.abs), step_of(jnp.negative)
+    assert proof.share_different(kernel.code_of(right), right, cpu) == 0
+    assert proof.share_different(kernel.code_of(wrong), right, cpu) > 0.1
+    play = kernel.play
+
+    def unmasked(code, episodes, operands, **options):
+        return play(code, episodes, [jnp.ones_like(operands[0]), *operands[1:]], **options)
+
+    monkeypatch.setattr(kernel, "play", unmasked)
+    step = rollout_in(doublings, STARTS).params["step"]
+    assert proof.share_different(kernel.code_of(step), step, cpu) > 0.2
+
+
 class Doublings(el.Problem):
     direction, stochastic = "maximize", False
 

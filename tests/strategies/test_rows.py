@@ -154,3 +154,16 @@ def test_rows_of_a_large_population_are_matched():
     given = np.nextafter(asked, 9)[order]
     _, places = jax.jit(told.in_order)(asked, given, order)
     np.testing.assert_array_equal(places, np.arange(5000))
+
+
+def test_a_number_outside_the_box_was_never_mirrored():
+    x, box = np.float32([[1.15, 0.95]]), (np.float32([-1, -1]), np.float32([1, 1]))
+    seen, _ = told.unmirrored(0 * x, 0 * x, x, np.float32([1.1, 1.1]), np.float32(0.1), box)
+    np.testing.assert_allclose(seen, [[1.15, 1.05]], rtol=1e-6)
+
+
+def test_large_integer_fitness_is_not_wrapped():
+    es = el.SimpleES(pop_size=4)
+    population, state = es.ask(es.init(jax.random.key(0), [0, 0]))
+    state = es.tell(state, population, [1, 2, 3_000_000_000, 4])
+    np.testing.assert_array_equal(es.recommend(state), population[2])

@@ -25,6 +25,7 @@ from evojax_lab.accel.replay import bind, replay
 from evojax_lab.core import errors
 
 _EPISODES, _STEPS = 200, 3
+_SCALES = None, 1, 30, 1000  # of the made-up floats: of either sign, and then positive
 _TOLERANCE = 1e-3
 _MAX_DIFFERENT = 0.05  # of the episodes, as rounding can tip an action or a threshold
 
@@ -89,6 +90,9 @@ def proven_kernel(episodes: Episodes, backend: Any) -> Any:
             try:
                 with ThreadPoolExecutor(1) as pool:  # It is outside the caller's trace and mesh.
                     share = pool.submit(share_different, code, episodes.step, device).result()
+            except Declined as reason:
+                errors.warn(f"The fused GPU kernel is not used for this step, as {reason}.")
+                return None
             except Exception as error:
                 give_up("failed to compile or run", error)
                 return None
@@ -131,27 +135,37 @@ def share_different(code: Code, step: core.ClosedJaxpr, device: Any) -> float:
 
         return lax.fori_loop(0, _STEPS, advance, list(operands[:count]))[1:]
 
-    def both(arrays: list[Array]) -> Array:
+    def both(arrays: list[Array]) -> tuple[Array, Array]:
         operands = [
             x if x.dtype == aval.dtype else jax.random.wrap_key_data(x, impl="threefry2x32")
             for x, aval in zip(arrays, avals, strict=True)
         ]
         ours = kernel.play(code, episodes, operands, max_steps=_STEPS)
-        differs = map(_differs, ours, jax.vmap(one_episode)(*operands))
-        return jnp.stack(list(differs)).any(axis=0).mean()
+        expected = jax.vmap(one_episode)(*operands)
+        differs = jnp.stack(list(map(_differs, ours, expected))).any(axis=0)
+        floats = [x.reshape(_EPISODES, -1) for x in expected if x.dtype == jnp.float32]
+        is_finite = jnp.isfinite(jnp.hstack([jnp.zeros((_EPISODES, 1)), *floats])).all(axis=1)
+        return differs.mean(), (is_finite & operands[0]).mean()
 
-    arrays = [_made_up(rng, aval) for aval in avals]
-    arrays[0] = np.arange(_EPISODES) % 20 > 0  # A few are over from the start.
-    with jax.transfer_guard("allow"), jax.debug_nans(False), jax.debug_infs(False):
-        return float(jax.jit(both)(jax.device_put(arrays, device)))
+    compare, worst = jax.jit(both), 0.0
+    for scale in _SCALES:  # Two NaNs agree, and prove nothing.
+        arrays = [_made_up(rng, aval, scale) for aval in avals]
+        arrays[0] = np.arange(_EPISODES) % 4 > 0  # More are over from the start than may differ.
+        with jax.transfer_guard("allow"), jax.debug_nans(False), jax.debug_infs(False):
+            share, finite = map(float, compare(jax.device_put(arrays, device)))
+        worst = max(worst, share)
+        if finite > 2 * _MAX_DIFFERENT:
+            return worst
+    raise Declined("no made-up episode gives finite numbers to compare")
 
 
-def _made_up(rng: np.random.Generator, aval: Any) -> np.ndarray:
+def _made_up(rng: np.random.Generator, aval: Any, scale: float | None) -> np.ndarray:
     """Return values for each episode: small ones, which let it go on, and then larger ones."""
     shape, dtype = stored_as(aval)
     if dtype == np.float32:
         scales = np.geomspace(0.02, 1, _EPISODES).reshape(-1, *[1] * len(shape))
-        return (scales * rng.standard_normal((_EPISODES, *shape))).astype(dtype)
+        x = scales * rng.standard_normal((_EPISODES, *shape))
+        return (x if scale is None else scale * np.abs(x)).astype(dtype)
     high = {"b": 2, "i": 4, "u": 2**32}[dtype.kind]
     return rng.integers(high, size=(_EPISODES, *shape)).astype(dtype)
 

@@ -99,6 +99,8 @@ def unmirrored(
     """
     slack = 2 * jnp.finfo(x.dtype).eps * jnp.abs(drawn) + _SAME * sigma
     is_own = jnp.abs(x - asked) <= slack
-    foreign = x if box is None else bounds.unmirror(x, mean, *box)
+    foreign = x
+    if box is not None:  # A number outside the box was never mirrored.
+        foreign = jnp.where((x < box[0]) | (x > box[1]), x, bounds.unmirror(x, mean, *box))
     x = jnp.where(is_own | ~jnp.isfinite(x), drawn, foreign)
     return x, is_own.all(axis=-1, keepdims=True)
