@@ -90,11 +90,12 @@ def row(work, library, figures, reference=None):
     seconds = figures["seconds"]
     scale, unit = (1, "s") if seconds >= 0.999 else (1e3, "ms") if seconds > 1e-5 else (1e6, "µs")
     ratio = reference and seconds / reference["seconds"]
+    is_lost = ratio is not None and ratio < 1 and not library.startswith(LABELS["ours"])
     line(
         work,
         library,
         f"{scale * seconds:.3g} {unit}",
-        "" if ratio is None else f"{ratio:.3g}" + (" **we lose**" if ratio < 1 else ""),
+        "" if ratio is None else f"{ratio:.3g}" + (" **we lose**" if is_lost else ""),
         f"{figures['compile']:.1f} s",
         f"{figures['peak'] / 2**30:.2f} GiB",
         f"{figures['check']:.4g}",

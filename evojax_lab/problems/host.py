@@ -128,7 +128,7 @@ class HostScorer(Scorer):
         return self._problem._layout.unflatten(self._points(members))
 
     def save(self) -> dict[str, np.ndarray]:
-        calls = self._memory or {}
+        calls: Calls = self._memory or collections.OrderedDict()
         digests = np.frombuffer(b"".join(calls), np.uint8).reshape(-1, _DIGEST_BYTES)
         outputs = np.array(list(calls.values()), float).reshape(-1, self._width)
         return {"points": digests, "outputs": outputs, "best": self._best}
