@@ -102,9 +102,8 @@ def test_low_rank_equals_built_matrices(seed):
         return call_factored(partial(score, el.rollout), mean, layout, factoring.offsets(row))
 
     def built(row):
-        return score(
-            lax.while_loop, layout.unflatten(mean + factoring.combine(jnp.ones(1), row[None]))
-        )
+        offset = el.Center(mean, factoring).combine(jnp.ones(1), row[None])
+        return score(lax.while_loop, layout.unflatten(mean + offset))
 
     assert factoring.width < layout.dim
     assert_same(jax.jit(jax.vmap(factored))(rows), jax.jit(jax.vmap(built))(rows))
