@@ -17,6 +17,7 @@ from evojax_lab.core.errors import warn
 from evojax_lab.core.node import Node
 from evojax_lab.core.random import Stream, as_key
 from evojax_lab.core.scorer import Evaluation, Members, Stats
+from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import State, Strategy
 from evojax_lab.engine import restarts, validation
 from evojax_lab.engine.scoring import built
@@ -139,9 +140,7 @@ def validate(setup: Setup, carry: Carry, stream: Any, scorer: Any, call: Call = 
 
 
 def start(setup: Setup, members: Array | None, stats: Stats) -> Carry:
-    task = setup.task
-    x0 = task.draw(as_key(setup.keys[Stream.PARAMS])) if members is None else members[0]
-    space = task.space(x0, members)
+    task, space = setup.task, _first_space(setup, members)
     state = setup.strategy.init(as_key(setup.keys[Stream.STRATEGY]), space)
     stats, is_low_rank = task.stats(stats), setup.strategy.low_rank_center(state) is not None
     first = validation.begin(task, space.x0, stats, is_low_rank)
@@ -153,14 +152,18 @@ def restart(
     setup: Setup, stage: Array, members: Array | None, sigma: Any, is_drawn: Array
 ) -> dict[str, Any]:
     """Return the fields of the carry that a later stage begins anew."""
-    task = setup.task
-    x0 = task.draw(as_key(setup.keys[Stream.PARAMS])) if members is None else members[0]
-    first = task.space(x0, members)
+    task, first = setup.task, _first_space(setup, members)
     x0 = jnp.where(is_drawn, first.sample(setup.key(Stream.PARAMS, stage), sigma), first.x0)
     x0 = x0.astype(first.x0.dtype)
     state = setup.strategy.init(setup.key(Stream.STRATEGY, stage), task.space(x0, x0[None]))
     stagnation = restarts.StagnationState.begin()
     return {"state": state, "stagnation": stagnation, "failed_in_a_row": jnp.int32(0)}
+
+
+def _first_space(setup: Setup, members: Array | None) -> Space:
+    task = setup.task
+    x0 = task.draw(as_key(setup.keys[Stream.PARAMS])) if members is None else members[0]
+    return task.space(x0, members)
 
 
 def _enter(task: Task, carry: Carry, members: Members, fitness: Array) -> tuple[Validation, Array]:
