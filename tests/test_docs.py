@@ -30,12 +30,18 @@ each_notebook = pytest.mark.parametrize(
 )
 
 
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    """Keep an example's files and figures from outlasting it."""
+    monkeypatch.chdir(tmp_path)
+    yield
+    pyplot.close("all")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", SCRIPTS)
 @pytest.mark.filterwarnings("ignore:use_all_cores")
-def test_the_manuals_code_runs_and_its_assertions_hold(page, request, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    request.addfinalizer(lambda: pyplot.close("all"))
+def test_the_manuals_code_runs_and_its_assertions_hold(page, scratch):
     exec(SCRIPTS[page], {"__name__": "__main__"})
 
 
@@ -61,9 +67,7 @@ PUBLIC = {
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PUBLIC)
 @pytest.mark.filterwarnings("ignore:use_all_cores")
-def test_the_example_in_help_runs(name, request, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    request.addfinalizer(lambda: pyplot.close("all"))
+def test_the_example_in_help_runs(name, scratch):
     names, runner = {"el": el, "jax": jax, "jnp": jnp, "np": np}, doctest.DocTestRunner()
     for test in doctest.DocTestFinder().find(PUBLIC[name], name, globs=names):
         assert not runner.run(test).failed
