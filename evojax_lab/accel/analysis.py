@@ -36,6 +36,7 @@ class Facts(NamedTuple):
     stats_move: bool  # whether the objective changes as the run goes on
     is_compiled: bool
     behavior_size: int | None
+    num_constraints: int = 0  # A scorer on the host tells only by scoring.
     bytes_per_member: int = 0  # what one more adds to the largest operation
     work_per_member: float = 0  # about how many numbers it computes; infinite with a loop
     has_rollout: bool = False
@@ -94,7 +95,8 @@ def trace(problem: Problem, scorer: Scorer) -> TracedProblem:
             evaluation = scorer_of(problem)(key, members, stats)
         value, behavior, observed = require_evaluation(evaluation, name)
         observed = jax.tree.map(lambda x: x[:1], observed)
-        return value, behavior, observed, problem.update_stats(stats, observed)
+        updated = problem.update_stats(stats, observed)
+        return value, behavior, evaluation.constraints, observed, updated
 
     try:
         arrays, fill = _split(problem) if scorer.is_compiled else _outline(problem, key)
@@ -106,6 +108,7 @@ def trace(problem: Problem, scorer: Scorer) -> TracedProblem:
             )
             size = None if scored[1] is None else math.prod(scored[1].shape[1:])
             traces, cost = [first, second], _cost(second.jaxpr)
+            cost["num_constraints"] = sum(x.size // _MEMBERS for x in jax.tree.leaves(scored[2]))
     except _NOT_JAX as error:
         error.add_note(
             "A problem is traced by JAX. Use jax.numpy and jnp.where on its params, in place of "

@@ -1,6 +1,7 @@
 """Scoring as the engine does it: a problem's scorer, spread over devices or over processes."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from evojax_lab.accel.analysis import TracedProblem
 from evojax_lab.accel.distributed import Processes
 from evojax_lab.core import devices
 from evojax_lab.core.problem import CompiledScorer, Problem, score_alone, scorer_of, value_shape
-from evojax_lab.core.scorer import Evaluation, Members, Scorer, Stats, checked
+from evojax_lab.core.scorer import Evaluation, Members, Scorer, Stats, checked, joined
 
 
 class LowRankScorer(CompiledScorer):
@@ -66,37 +67,43 @@ class ShardedScorer(Scorer):
         shared = self._problem, key, members, stats
         return analysis.bytes_per_member(lambda rows: score_rows(rows, shared), row)
 
-    def repeat(self, keys: Array, members: Members, stats: Stats) -> Array:
+    def repeat(self, keys: Array, members: Members, stats: Stats) -> Evaluation:
         size = len(members) * self._problem.static.facts.bytes_per_member
         if len(members) > 1 and size > placement.room():
             return self._each(keys, members, stats, jnp.ones(len(members), bool))
         return placement.map_rows(_repeat, keys, (self._problem, members, stats), self._mesh, size)
 
-    def validate(self, keys: Array, members: Members, stats: Stats, is_wanted: Array) -> Array:
+    def validate(self, keys: Array, members: Members, stats: Stats, is_wanted: Array) -> Evaluation:
         """As `repeat`. Taken in turn, as large members are, those that are not wanted get NaN."""
         if self._in_turn:
             return self._each(keys, members, stats, is_wanted)
         return self.repeat(keys, members, stats)
 
-    def _each(self, keys: Array, members: Members, stats: Stats, is_wanted: Array) -> Array:
-        problem = self._problem.get()
-        blank = jnp.full((len(keys), *value_shape(problem.direction)), jnp.nan)
+    def _each(self, keys: Array, members: Members, stats: Stats, is_wanted: Array) -> Evaluation:
+        width = self._problem.static.facts.num_constraints
+        blank = _blank(self._problem.get(), (len(keys),), width, jnp)
 
-        def scored(row: Array) -> Array:
-            own = jax.tree.map(lambda x: x[row], stats)
-            return self.repeat(keys, members[row], own)[:, 0].astype(blank.dtype)
+        def scored(row: Array) -> Evaluation:
+            found = self.repeat(keys, members[row], jax.tree.map(lambda x: x[row], stats))
+            return jax.tree.map(lambda x, like: x[:, 0].astype(like.dtype), found, blank)
 
-        def one(row: Array) -> Array:
+        def one(row: Array) -> Evaluation:
             return lax.cond(is_wanted[row], scored, lambda _: blank, row[None])
 
-        return lax.map(one, jnp.arange(len(members))).swapaxes(0, 1)
+        return jax.tree.map(lambda x: x.swapaxes(0, 1), lax.map(one, jnp.arange(len(members))))
 
 
 class DividedScorer(Scorer):
-    """Gives a scorer on the host this process's share of the calls, and checks what it returns."""
+    """Gives a scorer on the host this process's share of the calls, and checks what it returns.
+
+    Attributes:
+        calls: those of all processes.
+        num_constraints: 0 until the scorer has given some.
+    """
 
     def __init__(self, scorer: Scorer, problem: Problem, processes: Processes) -> None:
         self._inner, self._problem, self._processes = scorer, problem, processes
+        self.calls = self._own_calls = self.num_constraints = 0
 
     def __call__(self, key: Array, members: Members, stats: Stats) -> Evaluation:
         members, stats = jax.tree.map(np.asarray, members), jax.device_get(stats)
@@ -105,33 +112,67 @@ class DividedScorer(Scorer):
             own = members if len(rows) == len(members) else members[rows]
             return _checked(self._problem, self._inner(key, own, stats), len(rows), np)
 
-        return self._divided(score, len(members))
+        return self._divided(score, (len(members),))
 
-    def repeat(self, keys: Array, members: Members, stats: Stats) -> np.ndarray:
-        def score(rows: np.ndarray) -> np.ndarray:
+    def repeat(self, keys: Array, members: Members, stats: Stats) -> Evaluation:
+        def score(rows: np.ndarray) -> Evaluation:
             own = keys if len(rows) == len(keys) else keys[rows]
-            values = np.asarray(self._inner.repeat(own, members, stats))
-            _checked(self._problem, Evaluation(values[0]), len(members), np)
-            return values.astype(float)
+            found = _repeated(self._inner.repeat(own, members, stats), np)
+            first = _checked(self._problem, jax.tree.map(lambda x: x[0], found), len(members), np)
+            if (limits := first.constraints) is not None:
+                limits = found.constraints.reshape(len(rows), *limits.shape).astype(float)
+            return Evaluation(found.value.astype(float), constraints=limits)
 
-        return self._divided(score, len(keys))
+        return self._divided(score, (len(keys), len(members)))
 
-    def validate(self, keys: Array, members: Members, stats: Stats, is_wanted: Any) -> np.ndarray:
+    def validate(self, keys: Array, members: Members, stats: Stats, is_wanted: Any) -> Evaluation:
         """As `repeat`, with NaN for the members that are not wanted, as calls can be expensive."""
         rows, stats, is_wanted = jax.device_get((members.rows, stats, is_wanted))
         stats = jax.tree.map(lambda x: x[is_wanted], stats)
-        values = np.full((len(keys), len(rows), *value_shape(self._problem.direction)), np.nan)
-        if is_wanted.any():
-            values[:, is_wanted] = self.repeat(keys, members.replace(rows=rows[is_wanted]), stats)
-        return values
+        members = members.replace(rows=rows[is_wanted])
+        found = self.repeat(keys, members, stats) if len(members) else None
+        whole = self.blank(len(keys), len(rows))
+        for column, part in zip(jax.tree.leaves(whole), jax.tree.leaves(found), strict=False):
+            column[:, is_wanted] = part
+        return whole
 
-    def _divided(self, fn: Any, count: int) -> Any:
-        processes = self._processes
+    def blank(self, *shape: int) -> Evaluation:
+        """Return values and constraints of NaN, with these leading axes."""
+        return _blank(self._problem, shape, self.num_constraints, np)
+
+    def _divided(self, fn: Any, shape: tuple[int, ...]) -> Evaluation:
+        """Return `fn(rows)` for the rows of the first axis of `shape`, a call for each entry."""
+        processes, inner = self._processes, self._inner
+
+        def counted(rows: np.ndarray) -> Any:
+            before = inner.objective_calls
+            try:
+                return fn(rows) if rows.size else None
+            finally:
+                made, after = len(rows) * math.prod(shape[1:]), inner.objective_calls
+                made = made if before is None or after is None else after - before
+                self._own_calls, self.calls = self._own_calls + made, self.calls + made
+
         if processes.count == 1:
-            return fn(np.arange(count))
-        own = np.array_split(np.arange(count), processes.count)[processes.index]
-        parts = processes.gather(lambda: fn(own) if own.size else None)
-        return jax.tree.map(lambda *xs: np.concatenate(xs), *(x for x in parts if x is not None))
+            return self._with_constraints(counted(np.arange(shape[0])), shape)
+        own = np.array_split(np.arange(shape[0]), processes.count)[processes.index]
+        parts = processes.gather(lambda: (counted(own), self._own_calls))
+        self.calls = sum(calls for _, calls in parts)
+        return self._with_constraints(joined([x for x, _ in parts if x is not None]), shape)
+
+    def _with_constraints(self, found: Evaluation, shape: tuple[int, ...]) -> Evaluation:
+        """Hold the scorer to one number of constraints, which calls that fail need not give."""
+        count = 0 if found.constraints is None else found.constraints.shape[-1]
+        if self.num_constraints in (0, count):
+            self.num_constraints = count
+            return found
+        if count or np.isfinite(found.value).any():
+            raise ValueError(
+                f"{type(self._problem).__name__} gave {self.num_constraints} constraint(s) before, "
+                f"and now gives {count}. Give the same number for every member, with 0 for one "
+                "that does not apply."
+            )
+        return found._replace(constraints=self.blank(*shape).constraints)
 
 
 def score_rows(rows: Array, shared: Any) -> Evaluation:
@@ -144,21 +185,39 @@ def score_rows(rows: Array, shared: Any) -> Evaluation:
     return _checked(problem, evaluation, len(rows))
 
 
-def _repeat(keys: Array, shared: Any) -> Array:
+def _repeat(keys: Array, shared: Any) -> Evaluation:
     traced, members, stats = shared
     problem = traced.get()
     scorer = scorer_of(problem)
 
-    def repeat() -> Array:
+    def on_keys(keys: Array) -> Evaluation:
+        return _repeated(scorer.repeat(keys, members, stats), jnp)
+
+    def repeat() -> Evaluation:
         if not traced.static.facts.has_rollout:
-            return scorer.repeat(keys, members, stats)
+            return on_keys(keys)
         # One rollout for all keys fills the tiles that a few members alone would not.
-        return jax.vmap(lambda key: scorer.repeat(key[None], members, stats)[0])(keys)
+        return jax.vmap(lambda key: jax.tree.map(lambda x: x[0], on_keys(key[None])))(keys)
 
-    def check(value: Array) -> Array:
-        return _checked(problem, Evaluation(value), len(members)).value
+    found = lapack.one_matrix_at_a_time(repeat)()
+    if traced.static.facts.num_constraints and found.constraints is None:
+        raise ValueError(
+            f"{type(scorer).__name__}.repeat must give the constraints too: return "
+            "Evaluation(values, constraints=...)."
+        )
+    return jax.vmap(lambda x: _checked(problem, x, len(members)))(found)
 
-    return jax.vmap(check)(lapack.one_matrix_at_a_time(repeat)())
+
+def _repeated(output: Any, xp: Any) -> Evaluation:
+    """Return what a scorer's `repeat` gave, bare values or not, as arrays."""
+    output = output if isinstance(output, Evaluation) else Evaluation(output)
+    limits = None if output.constraints is None else xp.asarray(output.constraints)
+    return Evaluation(xp.asarray(output.value), constraints=limits)
+
+
+def _blank(problem: Problem, shape: tuple[int, ...], num_constraints: int, xp: Any) -> Evaluation:
+    limits = xp.full((*shape, num_constraints), np.nan) if num_constraints else None
+    return Evaluation(xp.full(shape + value_shape(problem.direction), np.nan), constraints=limits)
 
 
 def _checked(problem: Problem, evaluation: Evaluation, count: int, xp: Any = jnp) -> Evaluation:

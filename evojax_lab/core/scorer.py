@@ -1,6 +1,7 @@
 """The contract between the engine's loop and the scoring."""
 
 import abc
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,25 +13,40 @@ from evojax_lab.core import bounds
 from evojax_lab.core.factors import Center
 from evojax_lab.core.genome import Layout, Params
 from evojax_lab.core.node import Node, static
+from evojax_lab.core.records import WithKeywords
 
 Stats = Any
 
 
-class Evaluation(NamedTuple):
+class _Evaluation(NamedTuple):
+    value: Any
+    behavior: Any = None
+    observed: Any = None
+
+
+class Evaluation(WithKeywords, _Evaluation):  # type: ignore[misc]
     """What scoring gives, for one member or with a leading axis of members.
 
     Attributes:
         value: in the problem's own sign; one number for each direction.
         behavior: numbers for what the member did, for novelty search and archives.
         observed: what `update_stats` should see.
+        constraints: a number or several, satisfied where all are at most 0. It is keyword-only,
+            and no part of the tuple.
 
     >>> el.Evaluation(1.5, behavior=np.zeros(2)).value
     1.5
     """
 
-    value: Any
-    behavior: Any = None
-    observed: Any = None
+    _keywords = ("constraints",)
+    constraints: Any = None
+
+    def __new__(
+        cls, value: Any, behavior: Any = None, observed: Any = None, *, constraints: Any = None
+    ) -> "Evaluation":
+        self = super().__new__(cls, value, behavior, observed)
+        self.constraints = constraints
+        return self
 
 
 class Members(Node):
@@ -73,6 +89,9 @@ class Scorer(abc.ABC):
         is_compiled: whether its methods are JAX functions. If so, they are compiled into the loop,
             and get a slice of the population on each device. If not, they are called from Python.
         behavior_size: the length of a behaviour, if it gives one and is not compiled.
+        objective_calls: how often it has called the objective, if that is not once for each member
+            and key, as when it remembers values.
+        last_failure: why a member last failed, if it knows and has warned of that itself.
 
     >>> class NumPyBowl(el.Scorer):
     ...     def __call__(self, key, members, stats):
@@ -83,29 +102,42 @@ class Scorer(abc.ABC):
 
     is_compiled: bool = False
     behavior_size: int | None = None
+    objective_calls: int | None = None
+    last_failure: str = ""
 
     @abc.abstractmethod
     def __call__(self, key: Array, members: Members, stats: Stats) -> Evaluation:
         """Score all the members on one key. Every leaf has a leading member axis."""
 
     def repeat(self, keys: Array, members: Members, stats: Stats) -> Any:
-        """Return the values `[keys, n]` of members that each bring their own row of `stats`."""
+        """Return the values `[keys, n]` of members that each bring their own row of `stats`.
 
-        def on_key(key: Array) -> Any:
+        With constraints, return an `Evaluation` of those values and of constraints `[keys, n, c]`.
+        """
+
+        def scored(key: Array, members: Members, stats: Stats) -> Evaluation:
+            evaluation = self(key, members, stats)
+            return Evaluation(evaluation.value, constraints=evaluation.constraints)
+
+        def on_key(key: Array) -> Evaluation:
             if not jax.tree.leaves(stats):
-                return self(key, members, stats).value
+                return scored(key, members, stats)
 
-            def alone(row: Any) -> Any:
-                own = jax.tree.map(lambda x: x[row], stats)
-                return self(key, members[row[None]], own).value[0]
+            def alone(row: Any) -> Evaluation:
+                return scored(key, members[row[None]], jax.tree.map(lambda x: x[row], stats))
 
             if self.is_compiled:
-                return jax.vmap(alone)(jnp.arange(len(members)))
-            return [alone(row) for row in np.arange(len(members))]
+                return jax.tree.map(lambda x: x[:, 0], jax.vmap(alone)(jnp.arange(len(members))))
+            return joined([alone(row) for row in np.arange(len(members))])
 
         if not self.is_compiled:
-            return np.array([on_key(key) for key in keys])
-        return on_key(keys[0])[None] if len(keys) == 1 else jax.lax.map(on_key, keys)
+            found = joined([on_key(key) for key in keys])
+            found = jax.tree.map(lambda x: x.reshape(len(keys), -1, *x.shape[1:]), found)
+        elif len(keys) == 1:
+            found = jax.tree.map(lambda x: x[None], on_key(keys[0]))
+        else:
+            found = jax.lax.map(on_key, keys)
+        return found.value if found.constraints is None else found
 
     def params(self, members: Members) -> Params:
         """Return the stacked params as a scorer on the host scored them, for the winner to hold."""
@@ -124,7 +156,7 @@ class Scorer(abc.ABC):
 
 
 def checked(evaluation: Evaluation, shape: tuple[int, ...], name: str, xp: Any = jnp) -> Evaluation:
-    """Return values of `shape`, `[n]` or `[n, m]`, and behaviours `[n, b]`, as floats."""
+    """Return values of `shape`, `[n]` or `[n, m]`, and the rest as `[n, width]`, in floats."""
 
     def floats(x: Any) -> Any:
         if xp.iscomplexobj(x := xp.asarray(x)):
@@ -139,7 +171,28 @@ def checked(evaluation: Evaluation, shape: tuple[int, ...], name: str, xp: Any =
             "average the rest, or squeeze it."
         )
     behavior = None if behavior is None else floats(behavior).reshape(shape[0], -1)
-    return Evaluation(floats(value), behavior, observed)
+    if (constraints := evaluation.constraints) is not None:
+        if xp.asarray(constraints).dtype == bool or xp.shape(constraints)[:1] != shape[:1]:
+            raise ValueError(
+                f"{name} must give constraints as numbers that are at most 0 where satisfied, in "
+                f"an array with a row for each member; got {xp.asarray(constraints).dtype} of "
+                f"shape {xp.shape(constraints)} for {shape[0]}. For a <= b, give a - b."
+            )
+        constraints = floats(constraints).reshape(shape[0], -1) if xp.size(constraints) else None
+    return Evaluation(floats(value), behavior, observed, constraints=constraints)
+
+
+def joined(parts: Sequence[Evaluation]) -> Evaluation:
+    """Concatenate on the host. A part in which all calls failed may not know of the constraints."""
+    known = [np.shape(x.constraints) for x in parts if x.constraints is not None]
+
+    def whole(part: Evaluation) -> Evaluation:
+        value, constraints = np.asarray(part.value), part.constraints
+        if known and constraints is None:
+            constraints = np.full((len(value), *known[0][1:]), np.nan)
+        return part._replace(value=value, constraints=np.asarray(constraints) if known else None)
+
+    return jax.tree.map(lambda *xs: np.concatenate(xs), *map(whole, parts))
 
 
 def require_evaluation(x: Any, name: str) -> Evaluation:

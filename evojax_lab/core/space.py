@@ -28,6 +28,7 @@ class Space:
         behavior_size: the length of a behaviour, or None if the problem gives none or it is
             not known.
         num_objectives: the number of values that a member gets.
+        num_constraints: the number of its constraints.
 
     >>> el.Space([0, 0], lower=[-5, 0], upper=[5, np.inf]).scale.tolist()
     [5.0, 1.0]
@@ -44,6 +45,8 @@ class Space:
         members: Any = None,
         behavior_size: int | None = None,
         num_objectives: int = 1,
+        num_constraints: int = 0,
+        variables: Any = None,
     ) -> None:
         x0 = as_params(x0, "x0")
         if not isinstance(x0, jax.Array) or x0.ndim > 1:
@@ -67,7 +70,8 @@ class Space:
         self._sample = None if sample is None else Partial(sample)
         self.shapes = tuple(map(tuple, shapes or [self.x0.shape]))
         self.behavior_size = behavior_size
-        self.num_objectives = num_objectives
+        self.num_objectives, self.num_constraints = num_objectives, num_constraints
+        self.variables = variables
 
     @property
     def dim(self) -> int:
@@ -125,7 +129,7 @@ class Space:
         return jnp.broadcast_to(jnp.asarray(x, self.x0.dtype), self.x0.shape)
 
     _TRACED = ("x0", "lower", "upper", "members", "_sample")
-    _STATIC = ("shapes", "behavior_size", "num_objectives")
+    _STATIC = ("shapes", "behavior_size", "num_objectives", "num_constraints", "variables")
 
     def tree_flatten(self) -> tuple[list[Any], tuple[Any, ...]]:
         fields = vars(self)

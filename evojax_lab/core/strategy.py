@@ -11,27 +11,45 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from evojax_lab.core import devices
+from evojax_lab.core import constraints, devices
 from evojax_lab.core.code import is_library_code
 from evojax_lab.core.factors import Center
 from evojax_lab.core.genome import Encoding
 from evojax_lab.core.node import Node, keep_if, with_fixed_dtype
+from evojax_lab.core.records import WithKeywords
 from evojax_lab.core.space import Space
 
 State = Any
 
 
-class Scores(NamedTuple):
-    """How a population did: `fitness` `[pop]`, higher is better, and `behavior` `[pop, b]`.
+class _Scores(NamedTuple):
+    fitness: Array
+    behavior: Array | None = None
 
-    With several objectives, fitness is `[pop, m]`.
+
+class Scores(WithKeywords, _Scores):  # type: ignore[misc]
+    """How a population did. It unpacks to `fitness, behavior`; the rest are keyword-only.
+
+    Attributes:
+        fitness: `[pop]`, higher is better; `[pop, m]` with several objectives.
+        behavior: `[pop, b]`, if the problem gives one.
+        constraints: `[pop, c]`, if the problem has any; satisfied where at most 0.
+        is_scored: `[pop]`, if `Strategy.to_score` has left rows out. Theirs is a fitness of `-inf`.
 
     >>> el.Scores(np.zeros(8), behavior=np.zeros((8, 2))).fitness.shape
     (8,)
     """
 
-    fitness: Array
-    behavior: Array | None = None
+    _keywords = ("constraints", "is_scored")
+    constraints: Array | None = None
+    is_scored: Array | None = None
+
+    def __new__(
+        cls, fitness: Any, behavior: Any = None, *, constraints: Any = None, is_scored: Any = None
+    ) -> "Scores":
+        self = super().__new__(cls, fitness, behavior)
+        self.constraints, self.is_scored = constraints, is_scored
+        return self
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,6 +61,10 @@ class Traits:
             and restarts do not wait for the fitness to improve.
         handles_failures: `tell` itself ignores a generation that failed whole. That spares the
             choice between the old state and the new, which would copy a large archive.
+        handles_constraints: `tell` itself weighs `Scores.constraints` against the fitness.
+            Otherwise an infeasible member's fitness is replaced by one below -1e25 that falls
+            with its violation, so that a strategy which ranks needs nothing more.
+        chooses_rows: only the rows that `to_score` asks for are to be scored.
         no_restarts: why `restarts` would do harm, if so, such as `"would lose its archive"`.
         warnings: what a run should say, once, when the metric of that name is not zero.
         encoding: the `Encoding` of its genomes, if they are not free numbers.
@@ -53,6 +75,8 @@ class Traits:
 
     needs_behavior: bool = False
     handles_failures: bool = False
+    handles_constraints: bool = False
+    chooses_rows: bool = False
     no_restarts: str = ""
     warnings: dict[str, str] = dataclasses.field(default_factory=dict)
     encoding: Encoding | None = None
@@ -82,6 +106,7 @@ class Strategy(Node, abc.ABC):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         guards = {"init": _guard_init, "ask": _jitted, "tell": _guard_tell}
+        guards |= {"to_score": _guard_to_score}
         for name, guard in (guards | {"tell_as_asked": _guard_tell}).items():
             if name in vars(cls):
                 setattr(cls, name, guard(vars(cls)[name]))
@@ -112,6 +137,14 @@ class Strategy(Node, abc.ABC):
         changes `ask` or `tell` does not inherit the shortcut.
         """
         return self.tell(state, population, scores)
+
+    def to_score(self, state: State, population: Array, scores: Any) -> Array:
+        """Return which rows `[pop]` to score next, given those that `scores.is_scored` marks.
+
+        With `Traits(chooses_rows=True)` it is asked, first with nothing scored, until it wants no
+        more or the budget ends. Then `tell` gets the same `Scores`.
+        """
+        return ~scores.is_scored
 
     @abc.abstractmethod
     def recommend(self, state: State) -> Array:
@@ -146,7 +179,9 @@ class Strategy(Node, abc.ABC):
         """Return what the engine should know. By default, a strategy among the fields says."""
         parts = jax.tree.leaves(vars(self), is_leaf=lambda x: isinstance(x, Strategy))
         inner = next((x.traits() for x in parts if isinstance(x, Strategy)), Traits())
-        return dataclasses.replace(inner, handles_failures=False)
+        return dataclasses.replace(
+            inner, handles_failures=False, handles_constraints=False, chooses_rows=False
+        )
 
 
 def no_score() -> Array:
@@ -234,7 +269,7 @@ def _guard_tell(method: Callable[..., State]) -> Callable[..., State]:
                 f"{population.shape}. To leave a member out, give it a fitness of NaN."
             )
         population = population.astype(asked.dtype)
-        scores = _clean(scores, (len(population), *self.fitness_shape(state)))
+        scores = _clean(self, state, scores, len(population))
         told = method(self, state, population, scores)
         before: Any = jax.tree.structure(state)
         if before != jax.tree.structure(told):
@@ -249,11 +284,31 @@ def _guard_tell(method: Callable[..., State]) -> Callable[..., State]:
 
     @functools.wraps(method)
     def tell(self: Strategy, state: State, population: Array, scores: Any) -> State:
-        fitness, behavior = scores if isinstance(scores, Scores) else (scores, None)
-        scores = Scores(_as_scores(fitness), None if behavior is None else _as_scores(behavior))
-        return checked(self, state, _as_array(population), scores)
+        return checked(self, state, _as_array(population), _as_scores(scores))
 
     return tell
+
+
+def _guard_to_score(method: Callable[..., Array]) -> Callable[..., Array]:
+    @_jitted
+    def checked(self: Strategy, state: State, population: Array, scores: Scores) -> Array:
+        count = len(population)
+        if scores.is_scored is None:
+            scores = scores._replace(is_scored=jnp.ones(count, bool))
+        scores = _clean(self, state, scores, count)
+        wanted = jnp.asarray(method(self, state, population, scores))
+        if (wanted.shape, wanted.dtype) != ((count,), bool):
+            raise ValueError(
+                f"{type(self).__name__}.to_score must return a mask, bool[{count}]; got "
+                f"{wanted.dtype}{list(wanted.shape)}."
+            )
+        return wanted & ~jnp.asarray(scores.is_scored)
+
+    @functools.wraps(method)
+    def to_score(self: Strategy, state: State, population: Array, scores: Any) -> Array:
+        return checked(self, state, _as_array(population), _as_scores(scores))
+
+    return to_score
 
 
 def _as_array(x: Any) -> Any:
@@ -261,10 +316,13 @@ def _as_array(x: Any) -> Any:
     return x if isinstance(x, jax.Array) else jnp.asarray(x) if is_traced else np.asarray(x)
 
 
-def _as_scores(x: Any) -> Any:
-    """JAX would wrap a large int64 around."""
-    x = _as_array(x)
-    return x.astype(float) if isinstance(x, np.ndarray) and x.dtype.kind in "iu" else x
+def _as_scores(scores: Any) -> Scores:
+    def convert(x: Any) -> Any:
+        x = _as_array(x)  # JAX would wrap a large int64 around.
+        return x.astype(float) if isinstance(x, np.ndarray) and x.dtype.kind in "iu" else x
+
+    fields = (scores if isinstance(scores, Scores) else Scores(scores))._asdict()
+    return Scores(**{k: convert(x) for k, x in fields.items() if x is not None or k == "fitness"})
 
 
 def _cast_like(new: Any, old: Array) -> Array:
@@ -273,14 +331,20 @@ def _cast_like(new: Any, old: Array) -> Array:
     return jnp.asarray(new, old.dtype) if is_changed_float else new
 
 
-def with_failures(fitness: Array) -> Array:
-    """Return `fitness` `[pop]` or `[pop, m]`, all `-inf` for a member with any non-finite."""
-    is_finite = jnp.isfinite(fitness).all(axis=tuple(range(1, fitness.ndim)), keepdims=True)
-    return jnp.where(is_finite, fitness, -jnp.inf)
+def with_failures(fitness: Any, constraints: Any = None) -> Any:
+    """Return `fitness` `[pop]` or `[pop, m]`, all `-inf` for a member with any non-finite.
+
+    A constraint that is NaN or `+inf` fails its member too. NumPy stays NumPy, and so float64.
+    """
+    xp: Any = np if isinstance(fitness, np.ndarray) else jnp
+    is_finite = xp.isfinite(fitness).all(axis=tuple(range(1, fitness.ndim)), keepdims=True)
+    if constraints is not None:
+        is_finite &= (constraints < np.inf).all(axis=1).reshape(is_finite.shape)
+    return xp.where(is_finite, fitness, -np.inf)
 
 
-def _clean(scores: Scores, shape: tuple[int, ...]) -> Scores:
-    (fitness, behavior), pop_size = scores, shape[0]
+def _clean(strategy: Strategy, state: State, scores: Scores, pop_size: int) -> Scores:
+    (fitness, behavior), shape = scores, (pop_size, *strategy.fitness_shape(state))
     if fitness.shape != shape:
         raise ValueError(
             f"fitness must have shape {shape}, got {fitness.shape}. Give one number for each "
@@ -288,8 +352,21 @@ def _clean(scores: Scores, shape: tuple[int, ...]) -> Scores:
             "objectives need NSGA2, started on Space(x0, num_objectives=...)."
         )
     fitness = fitness.astype(jnp.result_type(float) if fitness.itemsize > 4 else jnp.float32)
-    if behavior is not None:
-        if behavior.shape[:1] != (pop_size,):
-            raise ValueError(f"behavior must have shape ({pop_size}, b), got {behavior.shape}.")
-        behavior = behavior.reshape(pop_size, -1).astype(jnp.promote_types(behavior.dtype, "f4"))
-    return Scores(with_failures(fitness), behavior)
+
+    def table(name: str, x: Array | None) -> Any:
+        if x is not None and x.shape[:1] != (pop_size,):
+            raise ValueError(f"{name} must have shape ({pop_size}, {name[0]}), got {x.shape}.")
+        return x if x is None else x.reshape(pop_size, -1).astype(jnp.promote_types(x.dtype, "f4"))
+
+    limits, is_scored = table("constraints", scores.constraints), scores.is_scored
+    if is_scored is not None:
+        is_scored = table("is_scored", is_scored).reshape(pop_size) > 0
+        fitness = jnp.where(is_scored, fitness.T, -jnp.inf).T
+    fitness = with_failures(fitness, limits)
+    if limits is not None:  # A sum over members stays finite, whoever has failed.
+        is_finite = jnp.isfinite(fitness).reshape(pop_size, -1)[:, :1]
+        limits = jnp.where(is_finite, jnp.maximum(limits, jnp.finfo(limits.dtype).min), 0)
+    scores = Scores(fitness, table("behavior", behavior), constraints=limits, is_scored=is_scored)
+    if limits is None or strategy.traits().handles_constraints:
+        return scores
+    return scores._replace(fitness=constraints.ordered(scores))

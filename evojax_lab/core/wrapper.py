@@ -8,7 +8,7 @@ from jax import Array
 from evojax_lab.core import checks
 from evojax_lab.core.factors import Center
 from evojax_lab.core.space import Space
-from evojax_lab.core.strategy import Scores, State, Strategy
+from evojax_lab.core.strategy import Scores, State, Strategy, Traits
 
 
 class StrategyWrapper(Strategy):
@@ -50,6 +50,12 @@ class StrategyWrapper(Strategy):
 
     def tell_as_asked(self, state: State, population: Array, scores: Scores) -> State:
         return self.inner.tell_as_asked(state, population, scores)
+
+    def to_score(self, state: State, population: Array, scores: Scores) -> Array:
+        return self.inner.to_score(self.inner_state(state), population, scores)
+
+    def traits(self) -> Traits:
+        return dataclasses.replace(self.inner.traits(), handles_failures=False)
 
     def recommend(self, state: State) -> Array:
         return self.inner.recommend(self.inner_state(state))

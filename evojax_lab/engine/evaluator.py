@@ -128,7 +128,7 @@ def evaluate(
     """
     scoring = Scoring(problem, devices)
     genomes, stats = scoring.given_solution(solution)
-    values = scoring.repeat(_fresh_keys(scoring, repeats, seed), genomes, stats)[:, 0]
+    values = scoring.repeat(_fresh_keys(scoring, repeats, seed), genomes, stats).value[:, 0]
     return np.repeat(values, int(repeats) // len(values), axis=0)
 
 

@@ -27,6 +27,7 @@ class Stage(NamedTuple):
     max_evaluations: float = math.inf
     is_drawn: bool = True  # whether its start is drawn anew, or is the run's own
     evaluations: int = 0  # what it spent, once it is over
+    generations: int = 0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -221,7 +221,9 @@ class Run:
             setup = blocks.setup.replace(keys=stream_keys(self.entries[i].seed))
             stats = jax.tree.map(lambda x, i=i: x[i, 0], incumbent.stats)
             keys = setup.validation_keys(Stream.VALIDATION, last)
-            fresh = self.task.flip(self.scoring.repeat(keys, incumbent.genome[i], stats)[:, 0])
+            fresh = self.task.flip(
+                self.scoring.repeat(keys, incumbent.genome[i], stats).value[:, 0]
+            )
             if (new := validation.if_moved(fitness[i, 0], fresh)) is not None:
                 moved = self.task.flip(fitness[i, 0]), self.task.flip(new[0])
                 fitness[i, 0], failures[i] = new
@@ -286,7 +288,7 @@ class Run:
                 if is_near or result.strategy.converged(result.state):
                     self._doubt_memory()  # Not if the objective has broken down.
                     keys = self.blocks.setup.validation_keys(Stream.VALIDATION, result.generations)
-                    values = self.scoring.repeat(keys[:1], winner, result.solution.stats)
+                    values = self.scoring.repeat(keys[:1], winner, result.solution.stats).value
                     is_at_edge[i] = np.isfinite(values).all()
         failed = self.blocks.fetch(self.carry.failed_in_a_row) * ~is_at_edge
         carry = self.carry._replace(failed_in_a_row=self.blocks.put(failed))

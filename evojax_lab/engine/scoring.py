@@ -12,13 +12,13 @@ from jax import Array
 from evojax_lab.accel import analysis, placement, plain, programs
 from evojax_lab.accel.distributed import Processes
 from evojax_lab.accel.scorers import DividedScorer
-from evojax_lab.core import bounds
+from evojax_lab.core import bounds, constraints
 from evojax_lab.core import devices as hardware
 from evojax_lab.core.errors import warn
 from evojax_lab.core.factors import Center
 from evojax_lab.core.genome import encoding_of
 from evojax_lab.core.problem import Problem, scorer_of, signs
-from evojax_lab.core.scorer import Members, Scorer, Stats
+from evojax_lab.core.scorer import Evaluation, Members, Scorer, Stats
 from evojax_lab.core.strategy import Scores
 from evojax_lab.engine.task import Task, one_for_each
 from evojax_lab.io.elites import Elites
@@ -67,6 +67,7 @@ class Scoring:
             box = bounds.flatten_bounds(problem.bounds, facts.layout)
         traced, box = placement.replicate((traced, box), mesh)
         self.task = Task(traced=traced, box=box, signs=factors, stochastic=stochastic, mesh=mesh)
+        self.task = self.task.replace(num_constraints=facts.num_constraints)
         self.on_host = DividedScorer(self.scorer, problem, self.processes)
         self._programs = programs.Programs(mesh)
 
@@ -92,10 +93,10 @@ class Scoring:
         evaluation = self.on_host(key, members, stats)
         return self.task.scores(evaluation), self.problem.update_stats(stats, evaluation.observed)
 
-    def repeat(self, keys: Array, genomes: Any, stats: Stats) -> np.ndarray:
-        """Return the values `[keys, n]` of genomes that share their stats."""
+    def repeat(self, keys: Array, genomes: Any, stats: Stats) -> Evaluation:
+        """Return the values and constraints `[keys, n, ...]` of genomes that share their stats."""
         if self.scorer.is_compiled:
-            return np.asarray(self.call(_repeat, keys, genomes, stats))
+            return jax.tree.map(np.asarray, self.call(_repeat, keys, genomes, stats))
         members, stats = jax.device_get(self.call(_for_host, genomes, None, stats))
         return self.on_host.repeat(keys, members, one_for_each(stats, len(members)))
 
@@ -111,11 +112,16 @@ class Scoring:
         return Solution(params, on_device(stats), self.policy)
 
     def elites(self, genomes: Any, scores: Scores, stats: Stats) -> Elites:
-        genomes, box = jax.device_get((genomes, self.task.box))
+        genomes, scores, box = jax.device_get((genomes, scores, self.task.box))
+        if self.task.num_constraints:
+            is_kept = constraints.is_feasible(scores.fitness).all(tuple(range(1, scores[0].ndim)))
+            if scores.constraints is not None:
+                is_kept &= constraints.violation(scores.constraints) == 0
+            genomes, scores = jax.tree.map(lambda x: x[is_kept], (genomes, scores))
         # Mirroring compiles for each number of elites, and an archive's are inside already.
         if box is not None and ((genomes < box[0]) | (genomes > box[1])).any():
             genomes = self.task.inside(genomes)
-        stacked, (fitness, behavior) = self.solution(genomes, stats), jax.device_get(scores)
+        stacked, (fitness, behavior) = self.solution(genomes, stats), scores
         return Elites(stacked.params, self.task.flip(fitness), behavior, stacked, self.task.signs)
 
     def given_members(self, given: Any, name: str) -> tuple[np.ndarray, Stats]:
@@ -191,6 +197,6 @@ def _score(
     return task.scores(evaluation), task.problem.update_stats(stats, evaluation.observed)
 
 
-def _repeat(task: Task, keys: Array, genomes: Array, stats: Stats) -> Array:
+def _repeat(task: Task, keys: Array, genomes: Array, stats: Stats) -> Evaluation:
     stats = one_for_each(task.stats(stats), len(genomes))
     return task.scorer().repeat(keys, task.members(genomes), stats)

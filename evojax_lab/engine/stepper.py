@@ -191,8 +191,10 @@ def _nominate(
     return candidates, members, setup.validation_keys(stream, carry.generation), is_wanted
 
 
-def _judge(task: Task, before: Validation, candidates: Candidates, values: Array) -> Validation:
-    return validation.judge(before, candidates, task.flip(values))
+def _judge(
+    task: Task, before: Validation, candidates: Candidates, values: Evaluation
+) -> Validation:
+    return validation.judge(before, candidates, task.flip(values.value))
 
 
 def _require_steady(strategy: Strategy, before: State, after: State) -> None:

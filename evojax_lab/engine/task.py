@@ -30,6 +30,7 @@ class Task(Node):
     signs: tuple[int, ...] = static()
     stochastic: bool
     mesh: Mesh = static()
+    num_constraints: int = 0
 
     @property
     def problem(self) -> Problem:
@@ -85,6 +86,7 @@ class Task(Node):
             members=members,
             behavior_size=self.facts.behavior_size,
             num_objectives=len(self.signs),
+            num_constraints=self.num_constraints,
         )
 
     def members(self, rows: Any, center: Center | None = None) -> Members:
@@ -109,13 +111,11 @@ class Task(Node):
         return ShardedScorer(self.traced, self.mesh, in_turn)
 
     def scores(self, evaluation: Evaluation) -> Scores:
-        if isinstance(evaluation.value, np.ndarray):  # It stays float64, whatever JAX is set to.
-            fitness = self.flip(evaluation.value)
-            fitness[~np.isfinite(fitness).reshape(len(fitness), -1).all(axis=1)] = -np.inf
-            return Scores(fitness, evaluation.behavior)
-        # Left free, XLA splits it like the population, and gathers it again for each reduction.
-        fitness = placement.keep_whole(with_failures(self.flip(evaluation.value)), self.mesh)
-        return Scores(fitness, evaluation.behavior)
+        fitness = with_failures(self.flip(evaluation.value), evaluation.constraints)
+        if not isinstance(fitness, np.ndarray):
+            # Left free, XLA splits it like the population, and gathers it again for each reduction.
+            fitness = placement.keep_whole(fitness, self.mesh)
+        return Scores(fitness, evaluation.behavior, constraints=evaluation.constraints)
 
 
 def one_for_each(stats: Stats, count: int) -> Stats:
