@@ -1,4 +1,4 @@
-"""Three ways to run the stepper for a block of generations: compiled, stacked, or from Python.
+"""The stepper, compiled for a block of generations, alone or stacked. `host_blocks` has the rest.
 
 To the host all are alike. Each holds some runs, and takes and gives one number for each of them.
 """
@@ -23,7 +23,7 @@ from evojax_lab.core.strategy import State, Strategy
 from evojax_lab.engine import stepper
 from evojax_lab.engine.scoring import Scoring
 from evojax_lab.engine.stepper import Carry, Log, Setup
-from evojax_lab.engine.validation import is_at_target
+from evojax_lab.engine.validation import is_at_target, is_up_to_date
 from evojax_lab.io import snapshot
 
 MAX_BLOCK = 1024  # generations; the size of a block's log
@@ -36,14 +36,16 @@ _COPIES = 3  # of a sweep's states: before a block, in its loop, and after it
 class Blocks:
     """One run, whose generations and validations are one compiled loop."""
 
+    is_cut = False  # whether the last generation had too little room
+
     def __init__(self, scoring: Scoring) -> None:
         self._scoring, self._programs = scoring, Programs(scoring.task.mesh)
 
     def start(self, setups: Sequence[Setup], given: Any) -> tuple[Carry, int]:
         """Return the first carry, from what `init=` gave, and the size of a population."""
-        self.setup, given = self.place((setups[0], given))
-        self._prepare(self._programs.prepare(start, self.setup, *given)[0])
-        carry, rows = self._call(start, self.setup, *given)
+        self.setup, self._given = self.place((setups[0], given))
+        self._prepare(self._programs.prepare(start, self.setup, *self._given)[0])
+        carry, rows = self._call(start, self.setup, *self._given)
         return carry, len(rows)
 
     def restart(self, carry: Carry, strategy: Strategy, *start: Any) -> Carry:
@@ -52,8 +54,11 @@ class Blocks:
         self.setup = setup
         return carry
 
-    def advance(self, carry: Carry, stops: np.ndarray) -> tuple[Carry, Log]:
-        """Run to the generations `stops` at most. The log has a row for each, and maybe more."""
+    def advance(self, carry: Carry, stops: np.ndarray, room: float = math.inf) -> tuple[Carry, Log]:
+        """Run to the generations `stops` at most. The log has a row for each, and maybe more.
+
+        A strategy that chooses its rows may have `room` of them scored.
+        """
         return self._run(carry, stops, Stream.VALIDATION, False)
 
     def validate(self, carry: Carry, stream: Stream, is_wanted: Any = True) -> Carry:
@@ -91,30 +96,6 @@ class Blocks:
             return self._programs(fn, *args)
 
 
-class HostBlocks(Blocks):
-    """One run, a generation at a time, whose scorer is called in the caller's thread.
-
-    So the scorer may use JAX itself, and debuggers and Ctrl-C reach it.
-    """
-
-    def advance(self, carry: Carry, stops: np.ndarray) -> tuple[Carry, Any]:
-        carry, entry = stepper.generation(self.setup, carry, self._scoring.on_host, self._call)
-        if np.asarray(carry.generation) % np.asarray(self.setup.validate_every) == 0:
-            carry = self.validate(carry, Stream.VALIDATION)
-        return carry, {name: np.asarray(x)[None] for name, x in entry.items()}
-
-    def validate(self, carry: Carry, stream: Stream, is_wanted: Any = True) -> Carry:
-        scorer = self._scoring.on_host
-        return stepper.validate(self.setup, carry, np.int32(stream), scorer, self._call)
-
-    def precision(self) -> contextlib.AbstractContextManager[Any]:
-        # Values stay float64, whatever the genomes are: float32 cannot rank 1000 + 1e-5.
-        return jax.enable_x64(True)
-
-    def _prepare(self, carry: Carry) -> None:
-        self._programs.prepare(stepper.propose, self.setup, carry)
-
-
 class StackedBlocks(Blocks):
     """Runs of one shape under `vmap`, each of which lies on one device."""
 
@@ -126,7 +107,7 @@ class StackedBlocks(Blocks):
         self._programs = Programs(task.mesh, task.facts.is_light(size, task.mesh))
         return carry, size
 
-    def advance(self, carry: Carry, stops: np.ndarray) -> tuple[Carry, Log]:
+    def advance(self, carry: Carry, stops: np.ndarray, room: float = math.inf) -> tuple[Carry, Log]:
         return super().advance(
             carry, np.minimum(stops, self.fetch(carry.generation) + _STACKED_BLOCK)
         )
@@ -168,10 +149,8 @@ def advance(setup: Setup, carry: Carry, plan: Array, length: int = MAX_BLOCK) ->
     scorer = setup.task.scorer(in_turn=setup.strategy.low_rank_center(carry.state) is not None)
 
     def goes_on(carry: Carry) -> Array:
-        fitness, failures = carry.validation.incumbent.fitness, carry.validation.failures
-        is_over = is_at_target(fitness, failures, setup.target)
-        if setup.task.facts.stats_move:  # Between validations, its value is for earlier stats.
-            is_over &= carry.generation % setup.validate_every == 0
+        is_current = is_up_to_date(setup.task, carry.generation, setup.validate_every)
+        is_over = is_at_target(carry.validation, setup.target) & is_current
         is_over |= carry.failed_in_a_row >= MAX_FAILED
         if carry.stagnation is not None:
             is_over |= carry.stagnation.is_stalled
@@ -190,7 +169,7 @@ def advance(setup: Setup, carry: Carry, plan: Array, length: int = MAX_BLOCK) ->
         )
         validation = lax.cond(
             is_forced | (carry.generation == due),
-            lambda: stepper.validate(setup, carry, stream, scorer).validation,
+            lambda: stepper.validate(setup, carry, stream, scorer.validate).validation,
             lambda: carry.validation,
         )
         return carry._replace(validation=validation), log, jnp.array(False)

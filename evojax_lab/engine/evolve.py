@@ -22,6 +22,7 @@ def evolve(
     *,
     generations: int | None = None,
     max_evaluations: int | None = None,
+    max_calls: int | None = None,
     max_seconds: float | None = None,
     target: float | None = None,
     seed: int = 0,
@@ -42,9 +43,11 @@ def evolve(
         problem: what its members are scored on.
         generations: stop after this many.
         max_evaluations: stop before the search would score more members than this.
+        max_calls: stop before the objective would be called more often than this, validation
+            included. On a stochastic problem, validation is cut down to under half of it.
         max_seconds: stop after about this long, compilation included.
-        target: stop once the winner's value is this good; on a stochastic problem, its mean over
-            `repeats` fresh keys.
+        target: stop once the winner's value is this good, and it is feasible; on a stochastic
+            problem, its mean over `repeats` fresh keys.
         seed: the same seed, hardware and versions give the same run, bit for bit.
         init: where to start: params, a `Solution`, a list of solutions, `Elites`, or params
             stacked along a leading axis.
@@ -52,7 +55,7 @@ def evolve(
         validate_every: generations between validations, and between calls of `callback`.
         repeats: fresh keys behind each validation and behind `result.value`.
         checkpoint_dir: where the run is saved: at intervals, on Ctrl-C or SIGTERM, and at its end.
-            A run that is there is resumed. `generations` and `max_evaluations` are totals.
+            A run that is there is resumed. All budgets but `max_seconds` are totals.
         checkpoint_seconds: between saves; by default 10, or 50 times what a save takes.
         callback: gets the `Result` so far, and the last one; returning True stops the run.
         show_progress: by default, there is a bar in terminals and notebooks only.
@@ -71,6 +74,7 @@ def evolve(
     options = Options(
         generations=generations,
         max_evaluations=max_evaluations,
+        max_calls=max_calls,
         max_seconds=max_seconds,
         target=target,
         init=init,
@@ -90,4 +94,5 @@ def evolve(
         (result,) = loop.drive([entry], problem, options, signals, is_stacked=False)
     if cause := loop.lack_of_winner(result):
         raise EvolutionError(f"{cause} The run so far is in this error's .result.", result)
+    loop.warn_if_infeasible([result])
     return result

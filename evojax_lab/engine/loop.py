@@ -60,7 +60,7 @@ def drive(
             old = {id(x.strategy): x.strategy for x in entries}
             new = {key: checkpoints.with_its_defaults(x) for key, x in old.items()}
             entries = [x._replace(strategy=new[id(x.strategy)]) for x in entries]
-        run = Run(entries, problem, options, is_stacked)
+        run = Run(entries, problem, options, is_stacked, checkpoints and checkpoints.schedule())
         if processes.count > 1:
             _require_same(processes.gather(lambda: resume.describe(run)))
         if checkpoints is not None:
@@ -70,7 +70,7 @@ def drive(
         except KeyboardInterrupt:
             if run.generation == 0 or processes.count > 1:
                 raise
-            results = run.finish("interrupted")
+            results = run.finish("interrupted", budget.calls_left(run))
         except Exception as error:
             is_ours = isinstance(error, EvolutionError | OSError) or is_out_of_memory(error)
             if is_ours and getattr(error, "result", None) is None:
@@ -96,6 +96,8 @@ def lack_of_winner(result: Result) -> str:
         cause = "There is no winner: the values of all candidates were NaN or infinite."
     else:
         return ""
+    if result._last_failure:
+        return f"{cause.replace('NaN or infinite', 'a failure')} The last: {result._last_failure}"
     floats = [x for x in jax.tree.leaves(result.state) if jnp.issubdtype(x.dtype, jnp.floating)]
     if any(np.isnan(x).any() for x in floats):
         return (
@@ -103,6 +105,16 @@ def lack_of_winner(result: Result) -> str:
             "fitness is -inf, so let tell rank the fitness, or mask those members."
         )
     return f"{cause} {_FAILURE_HINT}"
+
+
+def warn_if_infeasible(results: Sequence[Result]) -> None:
+    if never := [x for x in results if x.violation > 0 and not np.any(x.history.get("feasible"))]:
+        runs = f" in {len(never)} of {len(results)} runs" * (len(results) > 1)
+        warn(
+            f"No feasible member was found{runs}: the winner's violation is "
+            f"{never[0].violation:.3g}. Search for longer, start from a feasible point, or check "
+            "that each constraint is at most 0 where it is satisfied."
+        )
 
 
 @dataclasses.dataclass
@@ -123,7 +135,7 @@ class _Loop:
         self._refuse_edits(is_due=True, is_over=stop_reason == "callback")
         if self.checkpoints is not None:  # Before the last validation, which a longer run lacks.
             self.checkpoints.save_together()
-        results = self.run.finish(stop_reason)
+        results = self.run.finish(stop_reason, self.budget.calls_left(self.run))
         self._share_signals()
         return results
 
@@ -140,13 +152,15 @@ class _Loop:
         run.validate_start()
         while stop_reason is None:
             if (stage := run.next_stage()) is not None:
-                if not budget.affords(run, stage.pop_size):
-                    return "evaluations"
+                if limit := budget.lacks(run, stage.pop_size, extra_calls=run.cost.full):
+                    return limit
                 self._refuse_edits(is_due=True)
                 run.restart(stage)
                 if not run.is_live.any():  # The search that has ended was validated once more.
                     return "target"
             members, log = run.pop_size * run.is_live.sum(), self._block()
+            if run.scoring.scorer.last_failure:  # It has said more than we could.
+                unsaid.pop("failed", None)
             if checkpoints is not None:
                 checkpoints.note(run)
             if self.draw is not None:
@@ -160,6 +174,7 @@ class _Loop:
                 if not run.is_live.any():
                     return "callback"
                 self._refuse_edits(is_due=False)
+                stop_reason = budget.lacks(run, run.pop_size)  # An edit costs calls.
             if stop_reason is None and checkpoints is not None:
                 checkpoints.save_if_due()
         return stop_reason
@@ -169,7 +184,7 @@ class _Loop:
         first, began, stop = run.generation, time.perf_counter(), self.budget.next_stop(run)
         if run.options.callback is not None:
             stop = min(stop, first - first % every + every)
-        log = run.advance(stop)
+        log = run.advance(stop, self.budget.room(run))
         self.budget.record(len(log["best"]), run.pop_size, time.perf_counter() - began)
         return log
 

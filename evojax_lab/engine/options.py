@@ -8,10 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from evojax_lab.accel import placement
 from evojax_lab.core import checks
 from evojax_lab.core.genome import encoding_of
-from evojax_lab.core.problem import Problem
+from evojax_lab.core.problem import Problem, scorer_of
 from evojax_lab.core.strategy import Strategy
+from evojax_lab.engine.on_demand import OnDemandScorer
 from evojax_lab.engine.restarts import IPOP
 from evojax_lab.engine.scoring import Scoring
 from evojax_lab.io.result import Result
@@ -24,6 +26,7 @@ _SMALL_POPULATION = 32  # stands in for a size that follows from the dimension
 class Options:
     generations: int | None
     max_evaluations: int | None
+    max_calls: int | None
     max_seconds: float | None
     target: float | None
     init: Any
@@ -39,10 +42,11 @@ class Options:
     inherited: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        budgets = self.generations, self.max_evaluations, self.max_seconds, self.target
-        if all(x is None for x in budgets):
+        budgets = self.generations, self.max_evaluations, self.max_calls, self.max_seconds
+        if all(x is None for x in (*budgets, self.target)):
             raise ValueError(
-                "A run needs a budget: generations, max_evaluations, max_seconds or target."
+                "A run needs a budget: generations, max_evaluations, max_calls, max_seconds or "
+                "target."
             )
         if self.callback is not None and not callable(self.callback):
             raise TypeError(
@@ -55,6 +59,7 @@ class Options:
         for name, check, limits in (
             ("generations", checks.count, {}),
             ("max_evaluations", checks.count, {}),
+            ("max_calls", checks.count, {}),
             ("max_seconds", checks.real, {"above": 0}),
             ("checkpoint_seconds", checks.real, {"minimum": 0}),
         ):
@@ -69,8 +74,16 @@ def scoring_for(strategy: Strategy, problem: Problem, devices: Any, is_stacked: 
     """Make a problem ready for a strategy, unless the two do not go together."""
     # The runs of a sweep exchange nothing, so no work is too light to share.
     size = math.inf if is_stacked else getattr(strategy, "pop_size", None) or _SMALL_POPULATION
-    scoring = Scoring(problem, devices, size)
-    name, wanted = type(strategy).__name__, strategy.traits().encoding
+    name, traits, scorer = type(strategy).__name__, strategy.traits(), scorer_of(problem)
+    if traits.chooses_rows and jax.tree.leaves(problem.init_stats()):
+        raise ValueError(
+            f"{name} scores only some members, so it cannot keep the running statistics of this "
+            f"{type(problem).__name__}. Do without normalize_obs or update_stats, or use CMAES."
+        )
+    if traits.chooses_rows and scorer.is_compiled:
+        device = placement.first_local(placement.make_mesh(devices)).devices[0]
+        scorer = OnDemandScorer(problem, device)
+    scoring, wanted = Scoring(problem, devices, size, scorer), traits.encoding
     if (found := encoding_of(scoring.task.layout.treedef)) and not wanted:
         raise ValueError(f"{name} would add noise to {found.name}. {found.fix}")
     if wanted and not found:

@@ -13,6 +13,7 @@ from evojax_lab.accel.distributed import Processes
 from evojax_lab.core.code import is_library_code
 from evojax_lab.core.errors import warn
 from evojax_lab.core.strategy import Strategy
+from evojax_lab.engine.calls import Schedule
 from evojax_lab.engine.options import Options
 from evojax_lab.engine.run import Run
 from evojax_lab.io import identity, migration
@@ -42,6 +43,11 @@ class Checkpoints:
     def with_its_defaults(self, strategy: Strategy) -> Strategy:
         return migration.with_defaults(strategy, self._defaults)
 
+    def schedule(self) -> Schedule | None:
+        """Return how the saved run validates: another `max_calls` must not change that."""
+        info = {} if self._saved is None else self._saved.info
+        return Schedule(*info["schedule"]) if "schedule" in info else None
+
     def resume(self, run: Run) -> None:
         """Put a new run where the newest checkpoint left off, if there is one."""
         digest, (saved, self._saved) = run.task.traced.digest(), (self._saved, None)
@@ -49,6 +55,7 @@ class Checkpoints:
             "identity": describe(run),
             "defaults": self._defaults,
             "trace": [digest.code, digest.data],
+            "schedule": list(run.schedule),
         }
         if saved is not None:
             self._restore(run, saved)
@@ -59,7 +66,8 @@ class Checkpoints:
 
     def note(self, run: Run) -> None:
         """Remember the run as it is between two blocks."""
-        if not run.has_failed:  # Resumed from there, it would fail at once, even if mended.
+        # A failed run would fail again, even if mended; a larger budget would cut no generation.
+        if not run.has_failed and not run.blocks.is_cut:
             self._noted = run.snapshot()
 
     def save_if_due(self) -> None:
@@ -97,7 +105,8 @@ class Checkpoints:
         )
         if snapshot.step > self._step or has_calls:
             arrays = to_arrays(snapshot.trees) | {_SCORER + name: x for name, x in calls.items()}
-            self._directory.write(snapshot.step, arrays, snapshot.info | self._info)
+            info = snapshot.info | self._info | (self._run.tally() if self._run else {})
+            self._directory.write(snapshot.step, arrays, info)
             self._step, self._calls, self._saved_at = snapshot.step, calls, time.monotonic()
             self._cost = self._saved_at - began
         self._noted = snapshot  # More calls may finish before the next generation does.

@@ -9,17 +9,19 @@ import numpy as np
 
 from evojax_lab.accel import placement
 from evojax_lab.core import devices
-from evojax_lab.core.errors import warn
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.random import Stream, stream_key, stream_keys
 from evojax_lab.core.strategy import Strategy
-from evojax_lab.engine import blocks, options, restarts, validation
+from evojax_lab.engine import blocks, host_blocks, options, restarts, validation
+from evojax_lab.engine.calls import Cost, Schedule
 from evojax_lab.engine.options import Options
+from evojax_lab.engine.rescoring import rescored
 from evojax_lab.engine.restarts import Stage
 from evojax_lab.engine.stepper import Carry, Setup
+from evojax_lab.engine.task import Task
 from evojax_lab.io import snapshot
 from evojax_lab.io.history import History
-from evojax_lab.io.result import Result, as_text, next_genomes
+from evojax_lab.io.result import Result, next_genomes
 from evojax_lab.io.snapshot import Arrays, Snapshot
 
 _POPULATION_COPIES = 16  # that a restart leaves memory for
@@ -41,27 +43,43 @@ class Run:
     """
 
     def __init__(
-        self, entries: Sequence[Entry], problem: Problem, shared: Options, is_stacked: bool = False
+        self,
+        entries: Sequence[Entry],
+        problem: Problem,
+        shared: Options,
+        is_stacked: bool = False,
+        schedule: Schedule | None = None,
     ) -> None:
         self.entries, self.options, self.is_stacked = entries, shared, is_stacked
         self.strategy = entries[0].strategy
         self.scoring = options.scoring_for(self.strategy, problem, shared.devices, is_stacked)
-        self.task = self.scoring.task
+        self.schedule = schedule or Schedule.of(shared, self.strategy, self.task)
+        self.chooses_rows = self.strategy.traits().chooses_rows
         self.given: tuple[Any, Any] = None, None  # the genomes and the stats of `init`
         if shared.init is not None:
             self.given = self.scoring.given_members(shared.init, "init")
         # Calls on the host may take long, so none is made that is not needed.
         self.is_expensive = not self.task.facts.is_compiled
-        kind = blocks.HostBlocks if self.is_expensive else blocks.Blocks
-        self.blocks = (blocks.StackedBlocks if is_stacked else kind)(self.scoring)
+        kind = blocks.StackedBlocks if is_stacked else blocks.Blocks
+        on_host = host_blocks.ChoosingBlocks if self.chooses_rows else host_blocks.HostBlocks
+        self.blocks = (on_host if self.is_expensive else kind)(self.scoring)
         with self.blocks.precision():
             carry, pop_size = self.blocks.start(self._setups(), self.given)
         self._stages = [Stage(pop_size, is_drawn=False)]
         self._target = jax.device_get(self.blocks.setup.target)
         self._history, self._is_dismissed = History(len(entries)), np.zeros(len(entries), bool)
         self._is_started = False
+        candidates = validation.num_candidates(carry.validation)
+        self.cost = Cost.of(self.task, candidates, self.schedule.repeats)
+        self._calls = np.zeros(
+            len(entries), np.int64
+        )  # but for those that the host's scorer counts
         self._adopt(carry)
         self._doubt_memory()
+
+    @property
+    def task(self) -> Task:
+        return self.scoring.task
 
     @property
     def title(self) -> str:
@@ -90,6 +108,20 @@ class Run:
     def evaluations(self) -> int:
         return self._evaluations(self.generation)
 
+    @property
+    def calls(self) -> int:
+        return int(self._calls.max()) + self.scoring.on_host.calls
+
+    @property
+    def reserved_calls(self) -> int:
+        """The most that validation takes, if the next generation is the last."""
+        return self.cost.full + self.cost.alone * (self.task.stochastic + (not self._is_started))
+
+    def tally(self) -> dict[str, Any]:
+        """Return what a checkpoint notes as it is written, as calls count when they are made."""
+        calls = self._calls + self.scoring.on_host.calls if self.is_expensive else self._noted_calls
+        return {"calls": calls.tolist(), "constraints": self.scoring.on_host.num_constraints}
+
     def history(self) -> dict[str, np.ndarray]:
         """Return the columns, `[generations, runs]`."""
         return self._history.first(self._generations.max())
@@ -105,9 +137,10 @@ class Run:
         """Let the start compete too, so that a run never makes it worse."""
         if not self._is_started:
             self._adopt(self.blocks.validate(self.carry, Stream.VALIDATION))
+            self._count(self.cost.alone)
             self._is_started = True
 
-    def advance(self, stop: int) -> dict[str, np.ndarray]:
+    def advance(self, stop: int, room: float = math.inf) -> dict[str, np.ndarray]:
         """Run a block, to generation `stop` at most, and return its rows of the history.
 
         If that fails, the runs stay as they were.
@@ -116,12 +149,19 @@ class Run:
         first, stage, was_live = self._generations, self._stages[-1], self.is_live
         end = self._stage_start + stage.max_evaluations / stage.pop_size
         stops = np.where(was_live, math.ceil(min(stop, end)), first)
-        carry, log = self.blocks.advance(self.carry, stops)
+        carry, log = self.blocks.advance(self.carry, stops, room)
         generations, log = self.blocks.fetch((carry.generation, log))
         count = (generations - first).max()
         rows = {name: x.swapaxes(0, 1)[:count] for name, x in log.items()}
-        spent = self._evaluations(first + np.arange(1, count + 1, dtype=np.int64)[:, None])
+        steps = np.arange(1, count + 1, dtype=np.int64)[:, None]
+        spent = (
+            np.int64(self.evaluations) + rows["evaluations"]
+            if self.chooses_rows
+            else self._evaluations(first + steps)
+        )
         rows["evaluations"] = spent
+        validations = generations // self.schedule.every - first // self.schedule.every
+        self._count((generations - first) * stage.pop_size + validations * self.cost.full)
         if self.options.restarts is not None:
             rows["restarts"] = np.full(spent.shape, len(self._stages) - 1)
             rows["pop_size"] = np.full(spent.shape, stage.pop_size)
@@ -158,12 +198,14 @@ class Run:
             if is_due[i]:
                 self._is_dismissed[i] = asks_to_stop(result)
 
-    def finish(self, stop_reason: str) -> list[Result]:
+    def finish(self, stop_reason: str, calls_left: float = math.inf) -> list[Result]:
         """Pick each winner, and score it once more on keys that played no part in that."""
         is_interrupted, has_won = stop_reason == "interrupted", self._has_won & self.is_live.any()
         if is_interrupted and self.is_expensive:  # The user is waiting, and workers may have died.
             return self.so_far(stop_reason)
-        self._validate()
+        spare = calls_left + self.calls - self.cost.alone * self.task.stochastic
+        if self.calls + self.cost.full <= spare:  # It is, unless a resumed run has less to spend.
+            self._validate()
         has_won |= self._has_won & ~self._has_failed & (not is_interrupted)
         reasons = np.select(
             [self._is_dismissed, has_won, self._has_failed],
@@ -171,8 +213,9 @@ class Run:
             stop_reason,
         )
         retests = None
-        if self.task.stochastic:
+        if self.task.stochastic and self.calls <= spare:
             retests = self.blocks.validate(self.carry, Stream.FINAL).validation.retest
+            self._count(self.cost.alone)
         return self._results(reasons.tolist(), retests)
 
     def so_far(self, stop_reason: str | None = None) -> list[Result]:
@@ -191,11 +234,17 @@ class Run:
             {k: x for k, x in s._asdict().items() if x != math.inf} for s in self._spent_stages()
         ]
         info = {"stages": stages, "columns": list(trees["history"])}
+        self._noted_calls = self._calls
         return Snapshot(int(self._generations.sum()), trees | {"carry": self.carry}, info)
 
     def restore(self, arrays: Arrays, info: dict[str, Any], first: Carry, may_lack: bool) -> None:
         """Go to where a checkpoint is. What it `may_lack` is taken from the `first` carry."""
         self.carry, stages = first, [Stage(**stage) for stage in info.get("stages", ())]
+        stages = [
+            x._replace(generations=x.generations or x.evaluations // x.pop_size) for x in stages
+        ]
+        if isinstance(self.blocks, host_blocks.HostBlocks) and info.get("constraints"):
+            self.carry = self.blocks.constrain(first, info["constraints"])
         if len(stages) > 1:
             self._begin(stages)
         carry = snapshot.from_arrays(arrays, "carry", self.carry, may_lack)
@@ -206,38 +255,22 @@ class Run:
         self._is_dismissed = arrays.get("dismissed", self._is_dismissed).copy()
         self._adopt(self.blocks.place(carry))
         self._is_started = bool(self._generations.any())
+        self._calls = np.array(info.get("calls", self._evaluations(self._generations)), np.int64)
 
     def rescore(self, since: str) -> None:
         """Score the incumbents again, as they were last scored, and keep values that have moved."""
         self._doubt_memory()
-        every, blocks, moved = self.options.validate_every, self.blocks, None
-        fetched = blocks.fetch(self.carry.validation._replace(shortlist=None))
-        incumbent, failures = fetched.incumbent, fetched.failures.copy()
-        fitness = incumbent.fitness.copy()
-        for i in np.flatnonzero(
-            np.isfinite(fitness).reshape(len(fitness), -1).all(axis=1)
-        ).tolist():
-            last = max(self._generations[i] // every * every, self._stage_start)
-            setup = blocks.setup.replace(keys=stream_keys(self.entries[i].seed))
-            stats = jax.tree.map(lambda x, i=i: x[i, 0], incumbent.stats)
-            keys = setup.validation_keys(Stream.VALIDATION, last)
-            fresh = self.task.flip(
-                self.scoring.repeat(keys, incumbent.genome[i], stats).value[:, 0]
-            )
-            if (new := validation.if_moved(fitness[i, 0], fresh)) is not None:
-                moved = self.task.flip(fitness[i, 0]), self.task.flip(new[0])
-                fitness[i, 0], failures[i] = new
-        if moved is not None:
-            fitness, failures = blocks.put((fitness, failures))
-            old = self.carry.validation
-            now = old._replace(incumbent=old.incumbent._replace(fitness=fitness), failures=failures)
+        every = self.schedule.every
+        last = np.maximum(self._generations // every * every, self._stage_start).tolist()
+        validated = [(x.seed, at) for x, at in zip(self.entries, last, strict=True)]
+        now = rescored(self.carry.validation, self.blocks, self.scoring, validated, since)
+        if now is not self.carry.validation:
             self._adopt(self.carry._replace(validation=now))
-            warn(
-                f"The winner had the value {as_text(moved[0], 9)} {since}, and now gets "
-                f"{as_text(moved[1], 9)}. The run goes on with that; its history and its elites "
-                "keep their old values. If the objective is noisy, pass stochastic=True; if it has "
-                "changed, start another run."
-            )
+
+    def _count(self, calls: Any) -> None:
+        """Add the calls of a compiled program."""
+        if not self.is_expensive:
+            self._calls = self._calls + calls
 
     def _doubt_memory(self) -> None:
         """Have a scorer that remembers values test them."""
@@ -251,8 +284,8 @@ class Run:
                 task=self.task,
                 keys=stream_keys(entry.seed),
                 target=options.as_fitness(shared.target, self.task.signs),
-                validate_every=np.int32(shared.validate_every),
-                repeats=shared.repeats,
+                validate_every=np.int32(self.schedule.every),
+                repeats=self.schedule.repeats,
                 has_restarts=shared.restarts is not None,
             )
             for entry in self.entries
@@ -260,19 +293,18 @@ class Run:
 
     def _adopt(self, carry: Carry, is_validated: bool = False) -> None:
         """Take a new carry, and fetch what the host decides by."""
-        best, stagnation = carry.validation, carry.stagnation
-        numbers = carry.generation, carry.failed_in_a_row, best.incumbent.fitness, best.failures
-        generations, failed, fitness, failures, self._is_stalled = self.blocks.fetch(
+        stagnation = carry.stagnation
+        numbers = carry.generation, carry.failed_in_a_row, carry.validation.numbers()
+        generations, failed, best, self._is_stalled = self.blocks.fetch(
             (*numbers, stagnation and stagnation.is_stalled)
         )
         self.carry, self._generations = carry, generations.astype(np.int64)
         self._scores_nothing = failed >= blocks.MAX_FAILED
         self._has_failed = self._scores_nothing & (not self._stages[-1].is_drawn)
-        self._has_won = np.array(
-            [validation.is_at_target(*x, self._target) for x in zip(fitness, failures, strict=True)]
+        is_current = is_validated or validation.is_up_to_date(
+            self.task, generations, self.schedule.every
         )
-        if self.task.facts.stats_move and not is_validated:  # Its value was for earlier stats.
-            self._has_won &= generations % self.options.validate_every == 0
+        self._has_won = np.asarray(validation.is_at_target(best, self._target) & is_current)
 
     def _forgive_edges(self) -> None:
         """Go on with a search that converged on the edge of where values are finite.
@@ -299,15 +331,19 @@ class Run:
 
     @property
     def _stage_start(self) -> int:
-        return sum(stage.evaluations // stage.pop_size for stage in self._stages[:-1])
+        return sum(stage.generations for stage in self._stages[:-1])
 
     def _evaluations(self, generations: Any) -> Any:
+        if self.chooses_rows:
+            return int(self.history()["evaluations"][-1:].sum())
         earlier = sum(stage.evaluations for stage in self._stages[:-1])
         return earlier + (generations - self._stage_start) * self.pop_size
 
     def _spent_stages(self) -> list[Stage]:
-        spent = (self.generation - self._stage_start) * self.pop_size
-        return [*self._stages[:-1], self._stages[-1]._replace(evaluations=spent)]
+        *earlier, stage = self._stages
+        spent = self.evaluations - sum(x.evaluations for x in earlier)
+        age = self.generation - self._stage_start
+        return [*earlier, stage._replace(evaluations=spent, generations=age)]
 
     def _begin(self, stages: list[Stage]) -> None:
         first, stage = self.entries[0].strategy, stages[-1]
@@ -318,8 +354,9 @@ class Run:
         self._adopt(carry)
 
     def _validate(self) -> None:
-        if (is_due := self._generations % self.options.validate_every != 0).any():
+        if (is_due := self._generations % self.schedule.every != 0).any():
             self._adopt(self.blocks.validate(self.carry, Stream.VALIDATION, is_due), True)
+            self._count(is_due * self.cost.full)
 
     def _results(self, reasons: Sequence[str | None], retests: Any) -> list[Result]:
         carry, history, scoring, results = self.carry, self.history(), self.scoring, []
@@ -327,7 +364,11 @@ class Run:
         for i, (state, stats) in enumerate(self.blocks.split((carry.state, carry.stats))):
             best, retest = jax.tree.map(lambda x, i=i: x[i], judged)
             incumbent = jax.tree.map(lambda x: x[0], best.incumbent)
-            fitness, failures = retest or (incumbent.fitness, best.failures)
+            fitness, failures, excess = retest or (
+                incumbent.fitness,
+                best.failures,
+                incumbent.violation,
+            )
             has_winner = np.isfinite(fitness) & np.isfinite(incumbent.fitness)
             value = np.where(has_winner, self.task.flip(np.asarray(fitness, float)), np.nan)
             entry, generations = self.entries[i], int(self._generations[i])
@@ -342,11 +383,16 @@ class Run:
                     solution=scoring.solution(incumbent.genome, incumbent.stats),
                     value=value if value.ndim else float(value),
                     failure_rate=int(failures)
-                    / (self.options.repeats if self.task.stochastic else 1),
+                    / (self.schedule.repeats if self.task.stochastic else 1),
                     history={name: x[:generations, i] for name, x in history.items()},
                     elites=elites,
                     generations=generations,
                     evaluations=self._evaluations(generations),
+                    calls=int(self._calls[i]) + scoring.on_host.calls,
+                    violation=float(np.where(has_winner.all(), excess, np.nan))
+                    if excess is not None
+                    else 0.0,
+                    _last_failure=scoring.scorer.last_failure,
                     stop_reason=reasons[i],
                     state=state,
                     stats=stats,

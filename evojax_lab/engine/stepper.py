@@ -13,12 +13,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from evojax_lab.accel import placement, rows
+from evojax_lab.core import constraints
 from evojax_lab.core.errors import warn
 from evojax_lab.core.node import Node
 from evojax_lab.core.random import Stream, as_key
 from evojax_lab.core.scorer import Evaluation, Members, Stats
 from evojax_lab.core.space import Space
-from evojax_lab.core.strategy import State, Strategy
+from evojax_lab.core.strategy import Scores, State, Strategy
 from evojax_lab.engine import restarts, validation
 from evojax_lab.engine.scoring import built
 from evojax_lab.engine.task import Task
@@ -88,40 +89,62 @@ def propose(setup: Setup, carry: Carry) -> tuple[Proposal, Array]:
     return proposal, setup.key(Stream.SEARCH, carry.generation)
 
 
+def choose(setup: Setup, proposal: Proposal, evaluation: Evaluation, is_scored: Array) -> Array:
+    """Return which rows the strategy wants scored next."""
+    scores = _scores(setup, evaluation, is_scored)
+    return setup.strategy.to_score(proposal.state, proposal.population, scores)
+
+
 def absorb(
-    setup: Setup, carry: Carry, proposal: Proposal, evaluation: Evaluation
+    setup: Setup,
+    carry: Carry,
+    proposal: Proposal,
+    evaluation: Evaluation,
+    is_scored: Array | None = None,
+    *,
+    as_asked: bool = True,
 ) -> tuple[Carry, Log]:
-    """Tell the strategy, note the best members, and return the generation's row of the history."""
+    """Tell the strategy, note the best members, and return the generation's row of the history.
+
+    A row that is not scored has the value NaN.
+    """
     strategy, task, traits = setup.strategy, setup.task, setup.strategy.traits()
-    (population, state, members), scores = proposal, task.scores(evaluation)
-    if traits.needs_behavior and scores.behavior is not None:
-        is_finite = jnp.isfinite(scores.behavior).all(axis=1)
-        scores = scores._replace(fitness=jnp.where(is_finite, scores.fitness, -jnp.inf))
+    (population, state, members), scores = proposal, _scores(setup, evaluation, is_scored)
+    ranked = constraints.ordered(scores)
 
     if task.value_shape:
-        candidates, best = carry.validation, scores.fitness.max(axis=0)
+        is_first = constraints.is_feasible(ranked) | (ranked == ranked.max(axis=0))
+        is_first = True if scores.constraints is None else is_first
+        candidates, best = carry.validation, scores.fitness.max(0, where=is_first, initial=-jnp.inf)
         mean, successes = jax.vmap(validation.finite_mean, 1)(scores.fitness)
         successes = successes[0]
     else:
-        candidates, best = _enter(task, carry, members, scores.fitness)
+        candidates, best = _enter(task, carry, members, scores)
         mean, successes = validation.finite_mean(scores.fitness)
 
     with rows.spread_over(task.mesh):
-        state = strategy.tell_as_asked(state, population, scores)
+        state = (strategy.tell_as_asked if as_asked else strategy.tell)(state, population, scores)
     _require_steady(strategy, carry.state, state)
     stats = task.problem.update_stats(carry.stats, evaluation.observed)
     if not task.facts.is_compiled:  # What was observed on the host is float64.
         stats = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), stats, carry.stats)
 
-    metrics = strategy.metrics(state)
-    if taken := sorted(metrics.keys() & {"best", "mean", "failed", "evaluations"}):
-        name = type(strategy).__name__
-        warn(f"The history has its own {taken}, so {name}'s metrics are dropped. Rename them.")
-    entry = metrics | {
+    count = len(population) if is_scored is None else is_scored.sum(dtype=jnp.int32)
+    entry = {
         "best": task.flip(jnp.where(successes > 0, best, jnp.nan)),
         "mean": task.flip(mean),
-        "failed": len(population) - successes,
+        "failed": count - successes,
     }
+    if is_scored is not None:
+        entry["evaluations"] = jnp.asarray(count)
+    if scores.constraints is not None:
+        entry |= _feasibility(scores)
+        best = ranked.max(axis=0)
+    metrics = strategy.metrics(state)
+    if taken := sorted(metrics.keys() & {*entry, "evaluations"}):
+        name = type(strategy).__name__
+        warn(f"The history has its own {taken}, so {name}'s metrics are dropped. Rename them.")
+    entry = metrics | entry
     failed_in_a_row = jnp.where(successes > 0, 0, carry.failed_in_a_row + 1)
     stagnation = carry.stagnation
     if stagnation is not None:
@@ -132,10 +155,10 @@ def absorb(
     return Carry(carry.generation + 1, state, stats, candidates, failed_in_a_row, stagnation), entry
 
 
-def validate(setup: Setup, carry: Carry, stream: Any, scorer: Any, call: Call = _directly) -> Carry:
+def validate(setup: Setup, carry: Carry, stream: Any, score: Any, call: Call = _directly) -> Carry:
     """Score the candidates on the same fresh keys, and make the best the incumbent."""
     candidates, members, keys, is_wanted = call(_nominate, setup, carry, stream)
-    values = scorer.validate(keys, members, candidates.stats, is_wanted)
+    values = score(keys, members, candidates.stats, is_wanted)
     return carry._replace(validation=call(_judge, setup.task, carry.validation, candidates, values))
 
 
@@ -166,13 +189,31 @@ def _first_space(setup: Setup, members: Array | None) -> Space:
     return task.space(x0, members)
 
 
-def _enter(task: Task, carry: Carry, members: Members, fitness: Array) -> tuple[Validation, Array]:
+def _scores(setup: Setup, evaluation: Evaluation, is_scored: Array | None) -> Scores:
+    scores = setup.task.scores(evaluation)._replace(is_scored=is_scored)
+    if setup.strategy.traits().needs_behavior and scores.behavior is not None:
+        is_finite = jnp.isfinite(scores.behavior).all(axis=1)
+        scores = scores._replace(fitness=jnp.where(is_finite, scores.fitness, -jnp.inf))
+    return scores
+
+
+def _feasibility(scores: Scores) -> Log:
+    is_usable = jnp.isfinite(scores.fitness).reshape(len(scores.fitness), -1)[:, 0]
+    excess = jnp.where(is_usable, constraints.violation(scores.constraints), jnp.nan)
+    return {"violation": jnp.nanmin(excess), "feasible": jnp.sum(excess == 0, dtype=jnp.int32)}
+
+
+def _enter(task: Task, carry: Carry, members: Members, scores: Scores) -> tuple[Validation, Array]:
     """Return the candidates with a generation's best members among them, and the best fitness."""
-    top = validation.top(fitness, min(validation.num_entrants(carry.validation), len(fitness)))
+    fitness, count = scores.fitness, validation.num_entrants(carry.validation)
+    excess = jax.tree.map(constraints.violation, scores.constraints)
+    top = validation.top(fitness, min(count, len(fitness)), excess)
     with rows.spread_over(task.mesh):
         fittest = members.replace(rows=rows.take(members.rows, top))
     genomes = fittest.genomes().astype(task.layout.dtype)
-    entrants = Candidates.of(genomes, carry.stats, fitness[top])
+    entrants = Candidates.of(
+        genomes, carry.stats, fitness[top], None if excess is None else excess[top]
+    )
     return validation.enter(carry.validation, entrants), fitness[top[0]]
 
 
@@ -183,7 +224,7 @@ def _nominate(
     genome = task.inside(setup.strategy.recommend(carry.state).astype(task.layout.dtype))
     candidates = validation.challengers(carry.validation, genome, carry.stats)
     if task.facts.stats_move:  # An early candidate must not win for having had an easier task.
-        candidates = Candidates.of(candidates.genome, carry.stats, candidates.fitness)
+        candidates = Candidates.of(candidates.genome, carry.stats, *candidates[2:])
     members = task.members(candidates.genome).replace(_box=None)  # They are inside already.
     # The last evaluation is of the winner alone, who comes first.
     is_wanted = (stream != Stream.FINAL) | (jnp.arange(len(members)) == 0)
@@ -194,7 +235,7 @@ def _nominate(
 def _judge(
     task: Task, before: Validation, candidates: Candidates, values: Evaluation
 ) -> Validation:
-    return validation.judge(before, candidates, task.flip(values.value))
+    return validation.judge(before, candidates, task.flip(values.value), values.constraints)
 
 
 def _require_steady(strategy: Strategy, before: State, after: State) -> None:

@@ -24,40 +24,68 @@ _BLOCK_SECONDS = 1.0
 # A block cannot be cut short, so it is brief where a generation may be far slower than the last.
 _UNSTEADY_SECONDS, _UNSTEADY_BLOCK = 0.1, 8
 _MAX_GENERATIONS = 2**31 - 1
+_IDLE = 1000  # generations of remembered calls alone, after which `max_calls` is out of reach
 
 
 class Budget:
-    """Limits on generations, evaluations and time. The clock starts when it is made."""
+    """Limits on generations, evaluations, calls and time. The clock starts when it is made."""
 
     def __init__(self, options: Options, processes: Processes) -> None:
         self._began, self._processes = time.monotonic(), processes
         self._generations = options.generations or math.inf
         self._evaluations = options.max_evaluations or math.inf
+        self._calls = options.max_calls or math.inf
+        self._last_call = -1, 0  # the count, and the generation that reached it
         self._seconds = options.max_seconds or math.inf
         self._last_block = self._last_pop_size = 0
         self.seconds_per_generation = math.nan
 
     def last_generation(self, run: Run) -> float:
         """Return the most generations that the counted limits allow, at the present size."""
-        left = self._evaluations - run.evaluations
-        return min(
-            self._generations, run.generation + left // run.pop_size if left < math.inf else left
-        )
+        size, most = run.pop_size, [self._generations]
+        if run.chooses_rows:  # Only an estimate, but such a run stops after each generation.
+            size = max(run.evaluations // max(run.generation, 1), 1)
+        if self._evaluations < math.inf:
+            most.append(run.generation + (self._evaluations - run.evaluations) // size)
+        if self._calls < math.inf:
+            left, each = self._search_calls(run), size + run.cost.full / run.schedule.every
+            most.append(run.generation + int(max((left - run.cost.full) // each, left >= size)))
+        return min(most)
 
-    def affords(self, run: Run, pop_size: int) -> bool:
-        """Whether there are evaluations left for a generation of that size."""
-        return run.evaluations + pop_size <= self._evaluations
+    def calls_left(self, run: Run) -> float:
+        return self._calls - run.calls
+
+    def room(self, run: Run) -> float:
+        """Return the most members that the next generation may score."""
+        return min(self._evaluations - run.evaluations, self._search_calls(run))
+
+    def lacks(self, run: Run, pop_size: int, extra_calls: int = 0) -> str | None:
+        """Return which limit forbids a generation of that size, if any."""
+        least = 1 if run.chooses_rows else pop_size
+        if run.evaluations + least > self._evaluations:
+            return "evaluations"
+        return "calls" if least + extra_calls > self._search_calls(run) else None
 
     def spent(self, run: Run) -> str | None:
         """Return which limit has been reached, if any. The first generation always runs."""
+        if run.calls != self._last_call[0]:
+            self._last_call = run.calls, run.generation
+        if self._calls < math.inf and run.generation >= self._last_call[1] + _IDLE:
+            return "exhausted"
         if run.generation >= min(self._generations, _MAX_GENERATIONS):
             return "generations"
-        if self.affords(run, run.pop_size):
+        if (limit := self.lacks(run, run.pop_size)) is None:
             is_late = any(self._processes.gather(lambda: self.elapsed() >= self._seconds))
             return "time" if self._last_block and is_late else None
-        if run.generation == 0:
+        if run.generation == 0 and limit == "evaluations":
             require_one_generation(self._evaluations, run.pop_size)
-        return "evaluations"
+        if run.generation == 0:
+            least = (1 if run.chooses_rows else run.pop_size) + run.calls + run.reserved_calls
+            raise ValueError(
+                f"max_calls={self._calls} is less than the {least} that one generation and its "
+                "validation take. Raise it, or lower pop_size."
+            )
+        return limit
 
     def warn_if_overspent(self, run: Run) -> None:
         if run.generation > self._generations or run.evaluations > self._evaluations:
@@ -91,6 +119,9 @@ class Budget:
 
     def elapsed(self) -> float:
         return time.monotonic() - self._began
+
+    def _search_calls(self, run: Run) -> float:
+        return self.calls_left(run) - run.reserved_calls
 
 
 def require_one_generation(max_evaluations: float | None, pop_size: int | None) -> None:

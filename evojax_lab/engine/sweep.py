@@ -39,8 +39,8 @@ def sweep(
     """Run each combination of the grid's values on each seed, vectorised over the runs.
 
     Results come in the grid's order, the seed changing fastest, and have `.seed` and `.settings`.
-    Runs that differ only in real numbers share one program. With `restarts` or a `HostProblem`,
-    runs go one after another.
+    Runs that differ only in real numbers share one program. With `restarts`, a `HostProblem` or a
+    surrogate, runs go one after another.
 
     Args:
         strategy, problem: as in `evolve`.
@@ -63,10 +63,14 @@ def sweep(
         checks.one_of("option", name, ["seeds", "grid", *defaults])
     shared, entries = Options(**defaults | options), _expand(strategy, seeds, grid)
     for entry in entries:
-        require_one_generation(shared.max_evaluations, getattr(entry.strategy, "pop_size", None))
+        if not entry.strategy.traits().chooses_rows:
+            require_one_generation(
+                shared.max_evaluations, getattr(entry.strategy, "pop_size", None)
+            )
         if shared.restarts is not None:
             check_restarts(shared.restarts, entry.strategy)
     is_stacked = scorer_of(problem).is_compiled and shared.restarts is None
+    is_stacked &= not any(x.strategy.traits().chooses_rows for x in entries)
 
     results: dict[int, Result] = {}
     group: list[int] = []
@@ -94,7 +98,7 @@ def tabulate(results: Iterable[Result]) -> list[dict[str, Any]]:
     """Return a row for each run, as `pandas.DataFrame` and `csv.DictWriter` take them.
 
     A row has the run's settings, `seed`, `value`, `generations`, `evaluations` and `stop_reason`,
-    and the last of each metric, such as `last_qd_score`.
+    and the last of each metric, such as `last_qd_score`. With constraints it has the `violation`.
 
     Args:
         results: what `sweep` returns, or any results.
@@ -108,6 +112,8 @@ def tabulate(results: Iterable[Result]) -> list[dict[str, Any]]:
     def row(result: Result) -> dict[str, Any]:
         checks.instance("Each run", result, Result, "what sweep returns")
         numbers = {"value": np.asarray(result.value)[None]}
+        if "feasible" in result.history:
+            numbers["violation"] = np.asarray(result.violation)[None]
         numbers |= {f"last_{name}": x[-1:] for name, x in result.history.items() if len(x)}
         numbers.pop("last_evaluations", None)
         spent = {x: getattr(result, x) for x in ("generations", "evaluations", "stop_reason")}
@@ -148,6 +154,7 @@ def _checked(results: list[Result]) -> list[Result]:
         if len(failed) == len(results):
             raise EvolutionError(f"{message} That run is in this error's .result.", first)
         warn(message)
+    loop.warn_if_infeasible(results)
     return results
 
 

@@ -1,22 +1,23 @@
 """Finding the winner. On a stochastic problem the luckiest score is not the best policy.
 
-Several objectives have no best, so there the winner is whatever the strategy recommends.
+A feasible member beats any other, and among those the less violation wins. Several
+objectives have no best, so there the winner is whatever the strategy recommends.
 """
 
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
+from evojax_lab.core.constraints import violation
 from evojax_lab.core.node import keep_if
 from evojax_lab.core.scorer import Stats
 from evojax_lab.core.strategy import with_failures
 from evojax_lab.engine.task import Task, one_for_each
 
 _SHORTLIST = 6
-_ROUNDINGS = 16  # by which two programs may differ in one value
+MAX_CANDIDATES = _SHORTLIST + 2  # with the incumbent and the recommendation
 
 
 class Candidates(NamedTuple):
@@ -25,12 +26,12 @@ class Candidates(NamedTuple):
     genome: Array  # [n, dim]
     stats: Stats  # [n, ...]
     fitness: Array  # [n]; for the incumbent of several objectives, [1, m]
+    violation: Array | None = None  # [n], if there are constraints
 
     @classmethod
-    def of(cls, genomes: Array, stats: Stats, fitness: Array) -> "Candidates":
-        return cls(
-            genomes, one_for_each(stats, len(genomes)), fitness.astype(jnp.result_type(float))
-        )
+    def of(cls, genomes: Array, stats: Stats, fitness: Array, violation: Any) -> "Candidates":
+        numbers = jax.tree.map(lambda x: x.astype(jnp.result_type(float)), (fitness, violation))
+        return cls(genomes, one_for_each(stats, len(genomes)), *numbers)
 
     def join(self, *others: "Candidates") -> "Candidates":
         return jax.tree.map(lambda *xs: jnp.concatenate(xs), self, *others)
@@ -40,33 +41,40 @@ class Candidates(NamedTuple):
 
     def best(self, n: int) -> "Candidates":
         """Return the `n` fittest; the earlier of equals."""
-        return self.take(top(self.fitness, n))
+        return self.take(top(self.fitness, n, self.violation))
 
 
 class Validation(NamedTuple):
     incumbent: Candidates  # one row
     shortlist: Candidates | None  # the best since the last validation, if scores can change
     failures: Array  # on how many of the last validation's keys the incumbent failed
-    retest: tuple[Array, Array]  # the previous incumbent's fitness and failures on those keys
+    # The previous incumbent's fitness, failures and violation on those keys.
+    retest: tuple[Array, Array, Array | None]
+
+    def numbers(self) -> "Validation":
+        """Return the part that says how good the incumbent is."""
+        incumbent = Candidates(None, None, self.incumbent.fitness, self.incumbent.violation)  # type: ignore[arg-type]
+        return Validation(incumbent, None, self.failures, None)  # type: ignore[arg-type]
 
 
-def is_at_target(fitness: Any, failures: Any, target: Any) -> Array:
-    """Whether the incumbent is good enough, and never fails. It works on the host too."""
-    return (fitness[0] >= target).all() & (failures == 0)
+def is_at_target(validation: Validation, target: Any) -> Array:
+    """Whether the incumbent is good enough, feasible and never fails; on the host, for each run."""
+    incumbent, failures = validation.incumbent, validation.failures
+    is_good = (incumbent.fitness >= target).reshape(*failures.shape, -1).all(axis=-1)
+    if incumbent.violation is not None:
+        is_good &= incumbent.violation[..., 0] == 0
+    return is_good & (failures == 0)
 
 
-def if_moved(fitness: np.ndarray, fresh: np.ndarray) -> tuple[np.ndarray, int] | None:
-    """Return the mean of `fresh` `[keys, ...]` and its failures, unless that is the `fitness`."""
-    usable = fresh[np.isfinite(fresh).reshape(len(fresh), -1).all(axis=1)]
-    if not len(usable):
-        return np.full_like(fitness, -np.inf), len(fresh)
-    mean, rounding = usable.mean(axis=0, dtype=float), _ROUNDINGS * np.finfo(fresh.dtype).eps
-    is_same = np.all(np.abs(mean - fitness) <= rounding * np.abs(usable).max(axis=0))
-    return None if is_same else (mean, len(fresh) - len(usable))
+def is_up_to_date(task: Task, generation: Any, validate_every: Any) -> Any:
+    """Whether the incumbent's value holds. Between validations, it may be for earlier stats."""
+    return not task.facts.stats_move or generation % validate_every == 0
 
 
-def top(fitness: Array, n: int) -> Array:
-    """Return the indices of the `n` highest."""
+def top(fitness: Array, n: int, violation: Array | None = None) -> Array:
+    """Return the indices of the `n` best."""
+    if violation is not None:
+        return jnp.lexsort((-fitness, jnp.where(jnp.isfinite(fitness), violation, jnp.inf)))[:n]
     return jnp.argmax(fitness)[None] if n == 1 else jax.lax.top_k(fitness, n)[1]
 
 
@@ -75,17 +83,23 @@ def num_entrants(validation: Validation) -> int:
     return 1 if validation.shortlist is None else len(validation.shortlist.fitness)
 
 
+def num_candidates(validation: Validation) -> int:
+    """Return how many a validation scores."""
+    return 1 if validation.shortlist is None else 2 + validation.shortlist.fitness.shape[-1]
+
+
 def begin(task: Task, genome: Array, stats: Stats, is_low_rank: bool) -> Validation:
     def empty(n: int) -> Candidates:
         fitness = jnp.full((n, *task.value_shape), -jnp.inf)
-        return Candidates.of(jnp.tile(genome, (n, 1)), stats, fitness)
+        excess = jnp.zeros(n) if task.num_constraints else None
+        return Candidates.of(jnp.tile(genome, (n, 1)), stats, fitness, excess)
 
     # A candidate is built and scored in full, which costs as much as hundreds of low-rank members.
     size = 1 if is_low_rank else _SHORTLIST
     are_scores_final = not task.stochastic and not task.facts.stats_move
     shortlist = None if are_scores_final or task.value_shape else empty(size)
-    none = jnp.int32(0)
-    return Validation(empty(1), shortlist, failures=none, retest=(empty(1).fitness[0], none))
+    none, nobody = jnp.int32(0), empty(1).take(0)
+    return Validation(empty(1), shortlist, none, retest=(nobody.fitness, none, nobody.violation))
 
 
 def enter(validation: Validation, entrants: Candidates) -> Validation:
@@ -100,15 +114,24 @@ def enter(validation: Validation, entrants: Candidates) -> Validation:
 
 def challengers(validation: Validation, genome: Array, stats: Stats) -> Candidates:
     """Return who is scored in a validation, among them the recommended `genome`."""
-    recommended = Candidates.of(genome[None], stats, jnp.zeros(1))
+    excess = None if validation.incumbent.violation is None else jnp.zeros(1)
+    recommended = Candidates.of(genome[None], stats, jnp.zeros(1), excess)
     if validation.shortlist is None:
         return recommended
     return validation.incumbent.join(recommended, validation.shortlist)
 
 
-def judge(validation: Validation, candidates: Candidates, fresh: Array) -> Validation:
-    """Pick the incumbent, by the candidates' fitness `[keys, n]` on the same fresh keys."""
+def judge(validation: Validation, candidates: Candidates, fresh: Array, limits: Any) -> Validation:
+    """Pick the incumbent, by the candidates' fitness `[keys, n]` on the same fresh keys.
+
+    Constraints, `limits` `[keys, n, c]`, are to hold in the mean.
+    """
     fresh = fresh.astype(candidates.fitness.dtype)
+    if limits is not None:
+        fresh = jax.vmap(with_failures)(fresh, limits)
+        is_usable = jnp.isfinite(fresh).reshape(*limits.shape[:2], -1)[..., :1]
+        means = jnp.where(is_usable, limits, 0).sum(0) / jnp.maximum(is_usable.sum(0), 1)
+        candidates = candidates._replace(violation=violation(means).astype(fresh.dtype))
     if fresh.ndim == 3:
         return _appoint(candidates, with_failures(fresh[:, 0]))
     mean, successes = jax.vmap(finite_mean, in_axes=1)(fresh)
@@ -125,16 +148,16 @@ def judge(validation: Validation, candidates: Candidates, fresh: Array) -> Valid
         fitness=jnp.full_like(validation.shortlist.fitness, -jnp.inf)
     )
     failures = len(fresh) - successes
-    return Validation(incumbent, emptied, failures.min(), retest=(fitness[0], failures[0]))
+    retest = fitness[0], failures[0], candidates.take(0).violation
+    return Validation(incumbent, emptied, failures.min(), retest)
 
 
 def _appoint(recommended: Candidates, fresh: Array) -> Validation:
     """Make the recommendation the incumbent, with its mean over `fresh` `[keys, m]`."""
     mean, successes = jax.vmap(finite_mean, in_axes=1)(fresh)
     fitness, failures = jnp.where(successes > 0, mean, -jnp.inf), len(fresh) - successes[0]
-    return Validation(
-        recommended._replace(fitness=fitness[None]), None, failures, (fitness, failures)
-    )
+    retest = fitness, failures, recommended.take(0).violation
+    return Validation(recommended._replace(fitness=fitness[None]), None, failures, retest)
 
 
 def finite_mean(x: Array) -> tuple[Array, Array]:

@@ -22,16 +22,21 @@ class Result:
         solution: the winner. With several objectives, the most balanced member of the front.
         value: its value. On a stochastic problem, a mean over keys that played no part in choosing
             it; while the run goes on, its latest validation mean. `[m]` for several objectives.
+        violation: the sum of the positive parts of its constraints; 0 if it is feasible. On a
+            stochastic problem, of their means over the same keys.
         failure_rate: the share of those keys on which the winner's value was NaN or infinite,
             and which `value` leaves out.
         history: `[generations]` arrays: each generation's `"best"` and `"mean"` value, how many
             members `"failed"`, the `"evaluations"` so far, and the strategy's metrics. With
             restarts, also the `"restarts"` so far and the `"pop_size"`. With several objectives,
-            the first two are `[generations, m]`.
+            the first two are `[generations, m]`. With constraints, also the least `"violation"` and
+            how many members were `"feasible"`.
         elites: the strategy's archive or Pareto front, if it keeps one.
         generations, evaluations: what the search spent; validation is not counted.
-        stop_reason: `"generations"`, `"evaluations"`, `"time"`, `"target"`, `"callback"` or
-            `"interrupted"`; None while the run goes on, and `"failed"` in an `EvolutionError`.
+        calls: all calls of the objective, those of validation included.
+        stop_reason: `"generations"`, `"evaluations"`, `"calls"`, `"time"`, `"target"`,
+            `"exhausted"`, `"callback"` or `"interrupted"`; None while the run goes on, and
+            `"failed"` in an `EvolutionError`.
         strategy, state, stats: the search and the problem's statistics, as they stand.
         seed, settings: the run's seed, and in a sweep its values from the grid.
         hardware: where it ran, such as `"2 x cpu"`.
@@ -56,6 +61,9 @@ class Result:
     seed: int = 0
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     hardware: str = ""
+    violation: float = 0.0
+    calls: int = 0
+    _last_failure: str = ""
 
     def save(self, path: Path) -> None:
         """Write one file, for `load`, `load_history` and `load_elites`."""
@@ -69,6 +77,7 @@ class Result:
 
     def __repr__(self) -> str:
         failures = f"failure_rate={self.failure_rate:.3g}, " if self.failure_rate else ""
+        failures += f"violation={self.violation:.3g}, " if self.violation else ""
         return (
             f"Result(value={as_text(self.value, 6)}, {failures}generations={self.generations}, "
             f"evaluations={self.evaluations}, stop_reason={self.stop_reason!r})"
