@@ -1,13 +1,29 @@
-"""DTLZ1 to DTLZ4 (Deb et al. 2002), and how near a set is to their fronts."""
+"""DTLZ1 to DTLZ4 (Deb et al. 2002), and `NSGA3` beside pymoo's on them.
 
+python benchmarks/dtlz.py quality --rows pymoo.jsonl
+python benchmarks/dtlz.py speed
+"""
+
+import argparse
+import json
+import time
 from functools import partial
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
+from pymoo.algorithms.moo.nsga3 import NSGA3
+from pymoo.optimize import minimize
 from pymoo.problems import get_problem
 from pymoo.util.ref_dirs import get_reference_directions
 
 import evojax_lab as el
+
+# Those of Deb and Jain (2014), by the number of objectives; generations are for DTLZ1 to DTLZ4.
+PARTITIONS = {3: (12,), 5: (6,), 8: (3, 2)}
+POP_SIZES = {3: 92, 5: 212, 8: 156}
+GENERATIONS = {3: (400, 250, 1000, 600), 5: (600, 350, 1000, 1000), 8: (750, 500, 1000, 1250)}
+CASES = [(number, m) for number in (1, 2, 3, 4) for m in PARTITIONS]
 
 
 def objectives(number, m, x):
@@ -33,13 +49,88 @@ def problem(number, m):
     return el.FunctionProblem(fn, x0, direction=("minimize",) * m, bounds=(0, 1))
 
 
+def directions(m):
+    """Return the paper's reference directions, as pymoo makes them."""
+    layers = (
+        get_reference_directions("das-dennis", m, n_partitions=partitions, scaling=scaling)
+        for partitions, scaling in zip(PARTITIONS[m], (1.0, 0.5), strict=False)
+    )
+    return get_reference_directions("multi-layer", *layers)
+
+
+def igd(number, values, lines):
+    """Return the mean distance to `values` from where `lines` meet the front."""
+    front = lines / (2 if number == 1 else np.linalg.norm(lines, axis=1, keepdims=True))
+    return np.linalg.norm(front[:, None] - values, axis=2).min(axis=1).mean()
+
+
 def measures(number, values):
     """Return the mean distance from `values` to the front, and from the front to them (IGD)."""
     m = values.shape[1]
-    front = get_reference_directions("das-dennis", m, n_partitions=12 if m == 3 else 5)
     if number == 1:
-        front, distance = front / 2, np.abs(values.sum(axis=1) - 0.5) / np.sqrt(m)
+        distance = np.abs(values.sum(axis=1) - 0.5) / np.sqrt(m)
     else:
-        front = front / np.linalg.norm(front, axis=1, keepdims=True)
         distance = np.abs(np.linalg.norm(values, axis=1) - 1)
-    return distance.mean(), np.linalg.norm(front[:, None] - values, axis=2).min(axis=1).mean()
+    lines = get_reference_directions("das-dennis", m, n_partitions=12 if m == 3 else 5)
+    return distance.mean(), igd(number, values, lines)
+
+
+def ours(number, m, seed):
+    options = {"generations": GENERATIONS[m][number - 1], "seed": seed, "show_progress": False}
+    return el.evolve(el.NSGA3(pop_size=POP_SIZES[m]), problem(number, m), **options).elites.value
+
+
+def pymoos(number, m, seed):
+    """Return its whole last population, which can only lower its IGD."""
+    algorithm, end = NSGA3(directions(m), POP_SIZES[m]), ("n_gen", GENERATIONS[m][number - 1])
+    return minimize(of_pymoo(number, m), algorithm, end, seed=seed).pop.get("F")
+
+
+def pymoos_igd(number, m, seed, rows):
+    """Its runs are slow, so each is kept as a line of the file `rows`."""
+    for row in map(json.loads, rows.read_text().splitlines() if rows.exists() else ()):
+        if row["run"] == [number, m, seed]:
+            return row["igd"]
+    value = igd(number, pymoos(number, m, seed), directions(m))
+    with rows.open("a") as file:
+        print(json.dumps({"run": [number, m, seed], "igd": value}), file=file)
+    return value
+
+
+def quality(seeds, rows):
+    print("| problem | objectives | our IGD | pymoo's | ratio |\n" + "| --- " * 5 + "|")
+    for number, m in CASES:
+        own = [igd(number, ours(number, m, seed), directions(m)) for seed in seeds]
+        peer = [pymoos_igd(number, m, seed, rows) for seed in seeds]
+        cells = (f"{np.median(x):.5f} ({min(x):.5f} to {max(x):.5f})" for x in (own, peer))
+        ratio = np.median(own) / np.median(peer)
+        print(f"| DTLZ{number} | {m} | {' | '.join(cells)} | {ratio:.2f} |", flush=True)
+
+
+def seconds(run, *args):
+    began = time.perf_counter()
+    run(*args)
+    return time.perf_counter() - began
+
+
+def speed(cases):
+    print("| problem | objectives | compiling, s | our run, s | pymoo's, s | ratio |")
+    print("| --- " * 6 + "|")
+    for number, m in cases:
+        first, again = (seconds(ours, number, m, seed) for seed in (0, 1))
+        peer = seconds(pymoos, number, m, 1)
+        cells = f"{first - again:.1f} | {again:.2f} | {peer:.1f} | {peer / again:.1f}"
+        print(f"| DTLZ{number} | {m} | {cells} |", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["quality", "speed"])
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--seeds", type=int, default=7, help="how many")
+    parser.add_argument("--rows", type=Path, default=Path("pymoo_dtlz.jsonl"))
+    arguments = parser.parse_args()
+    if arguments.what == "speed":
+        speed(CASES)
+    else:
+        quality(range(arguments.first, arguments.first + arguments.seeds), arguments.rows)
