@@ -15,6 +15,11 @@ from .core.space import Space as Space
 from .core.strategy import Scores as Scores
 from .core.strategy import Strategy as Strategy
 from .core.strategy import Traits as Traits
+from .core.variables import Choice as Choice
+from .core.variables import Integer as Integer
+from .core.variables import Permutation as Permutation
+from .core.variables import Real as Real
+from .core.variables import Variables as Variables
 from .core.wrapper import StrategyWrapper as StrategyWrapper
 from .diagnostics import explain as explain
 from .engine.accuracy import accuracy as accuracy

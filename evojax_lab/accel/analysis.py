@@ -88,6 +88,8 @@ def trace(problem: Problem, scorer: Scorer) -> TracedProblem:
     def score(arrays: list[Array], key: Array, batch: Any, stats: Any) -> Any:
         problem = fill(arrays)
         if type(scorer) is CompiledScorer:
+            if layout.variables is not None:
+                batch = layout.unflatten(jax.vmap(layout.flatten)(batch))
             evaluation = problem.score_batch(key, batch, stats)
         else:
             rows = jax.vmap(layout.flatten)(batch)
@@ -103,6 +105,7 @@ def trace(problem: Problem, scorer: Scorer) -> TracedProblem:
         first, (params, stats) = jax.make_jaxpr(begin, return_shape=True)(arrays, key)
         layout, traces, size, cost = Layout.of(params), [first], scorer.behavior_size, {}
         if scorer.is_compiled:
+            layout.require_traceable(f"{name}.init(key)")
             second, scored = jax.make_jaxpr(score, return_shape=True)(
                 arrays, key, _batch_of(params), stats
             )

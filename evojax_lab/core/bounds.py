@@ -12,6 +12,20 @@ from evojax_lab.core.genome import Layout
 Box = tuple[Array, Array]  # the lower and upper bounds, each [dim]
 
 
+def box_of(bounds: Any, layout: Layout) -> tuple[np.ndarray, np.ndarray] | None:
+    """Return the genome's box, if any: `bounds` on plain floats, and [-1, 1] on variables."""
+    if layout.variables is None:
+        return None if bounds is None else flatten_bounds(bounds, layout)
+    if bounds is not None and all(layout.kinds):
+        raise ValueError(
+            "bounds are for plain floats, and x0 has none. Leave them out: each variable has its "
+            "own range."
+        )
+    lower, upper = flatten_bounds((None, None) if bounds is None else bounds, layout)
+    lower[layout.variables.mask()], upper[layout.variables.mask()] = -1, 1
+    return lower, upper
+
+
 def flatten_bounds(bounds: Any, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
     """Return `(lower, upper)`, each `[dim]`, with infinity on an open side."""
     # SciPy's form, a list of pairs, would pass for (lower, upper) in two dimensions.
@@ -89,7 +103,8 @@ def unmirror(x: Array, near: Array, lower: Array, upper: Array) -> Array:
 def _side(name: str, side: Any, layout: Layout, open_end: float) -> np.ndarray:
     try:
         is_scalar = side is None or np.isscalar(side) or getattr(side, "ndim", None) == 0
-        parts = [side] * len(layout.shapes) if is_scalar else layout.treedef.flatten_up_to(side)
+        parts = [None if kind else side for kind in layout.kinds]
+        parts = parts if is_scalar else layout.treedef.flatten_up_to(side)
         flat = []
         for part, shape in zip(parts, layout.shapes, strict=True):
             part = np.asarray(part)
@@ -100,6 +115,12 @@ def _side(name: str, side: Any, layout: Layout, open_end: float) -> np.ndarray:
         raise ValueError(
             f"The {name} bound must be a number, None, or shaped like x0, {layout}; got {side!r}."
         ) from error
+    for path, part, kind in zip(layout.paths(), parts, layout.kinds, strict=True):
+        if kind is not None and part is not None:
+            raise ValueError(
+                f"The {name} bound has {part!r} for x0{path}, a variable with its own range. Put "
+                "None there."
+            )
     return np.concatenate(flat)
 
 

@@ -1,9 +1,11 @@
-"""Between a user's params, which are any pytree of floats, and flat genomes."""
+"""Between a user's params, which are any pytree of floats and variables, and flat genomes."""
 
 import dataclasses
 import datetime
+import functools
 import math
 import numbers
+import reprlib
 from typing import Any
 
 import jax
@@ -11,13 +13,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from evojax_lab.core.variables import Choice, Variable, Variables
+from evojax_lab.core.variables.base import finite
+
 Params = Any
 
 _TIMES = datetime.date, datetime.timedelta, np.datetime64, np.timedelta64
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Genes:
+    """A variable at its start, in a form that can be traced."""
+
+    genes: Array
+    variable: Variable = dataclasses.field(metadata={"static": True})
+
+
+def _is_genes(x: Any) -> bool:
+    return isinstance(x, _Genes)
+
+
 def as_params(x: Any, name: str = "params") -> Params:
-    """Return `x` as a pytree of finite float arrays.
+    """Return `x` as a pytree of finite float arrays, in which a variable holds its genes.
 
     A bare number, array or list of numbers becomes one array. Inside a pytree an integer array is
     refused: it is more likely an index or a step count than a weight.
@@ -28,8 +46,13 @@ def as_params(x: Any, name: str = "params") -> Params:
         x = x if isinstance(x, jax.Array) else as_array(x, name)
         x = _as_floats(x, name) if x.dtype.kind in "iub" else x
 
-    def convert(path: Any, leaf: Any) -> Array:
+    def convert(path: Any, leaf: Any) -> Any:
         where = name + jax.tree_util.keystr(path)
+        if isinstance(leaf, Variable):
+            dtype = jax.dtypes.canonicalize_dtype(float)
+            with leaf._named(where):
+                leaf._require_precision(dtype, is_traced=False)
+            return _Genes(jax.device_put(leaf._start().astype(dtype)), leaf)
         if isinstance(leaf, int | float):
             leaf = _as_floats(np.asarray(leaf), where)
         elif hasattr(leaf, "__array__") and not isinstance(leaf, jax.Array):
@@ -37,7 +60,8 @@ def as_params(x: Any, name: str = "params") -> Params:
         if not hasattr(leaf, "dtype") or not jnp.issubdtype(leaf.dtype, jnp.floating):
             raise ValueError(
                 f"{where} is {getattr(leaf, 'dtype', type(leaf).__name__)}, but only floats can be "
-                "evolved. Cast it to float, or keep it outside the params."
+                "evolved. Cast it to float, make it an Integer or a Choice, or keep it outside the "
+                "params."
             )
         if isinstance(leaf, jax.core.Tracer):
             return leaf
@@ -51,6 +75,11 @@ def as_params(x: Any, name: str = "params") -> Params:
     if not any(leaf.size for leaf in jax.tree.leaves(params)):
         raise ValueError(f"{name} holds no numbers, so there is nothing to evolve.")
     return params
+
+
+def as_given(params: Params) -> Params:
+    """Return what `as_params` gave with its variables as the user wrote them."""
+    return jax.tree.map(lambda x: x.variable if _is_genes(x) else x, params, is_leaf=_is_genes)
 
 
 def as_array(x: Any, name: str) -> np.ndarray:
@@ -114,16 +143,41 @@ def _is_table(x: Any) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Where each leaf of the params lies in the genome."""
+    """Where each leaf of the params lies in the genome. A variable has the shape of its genes."""
 
     treedef: Any
     shapes: tuple[tuple[int, ...], ...]
     dtypes: tuple[np.dtype, ...]
+    kinds: tuple[Variable | None, ...]  # each leaf's variable, if it is one
 
     @classmethod
     def of(cls, params: Params) -> "Layout":
-        leaves, treedef = jax.tree.flatten(params)
-        return cls(treedef, tuple(x.shape for x in leaves), tuple(x.dtype for x in leaves))
+        """Return that of arrays, or of what `as_params` gave."""
+        leaves, treedef = jax.tree.flatten(params, is_leaf=_is_genes)
+        kinds = tuple(x.variable if _is_genes(x) else None for x in leaves)
+        leaves = jax.tree.leaves(leaves)
+        return cls(treedef, tuple(x.shape for x in leaves), tuple(x.dtype for x in leaves), kinds)
+
+    @classmethod
+    def on_host(cls, x0: Any) -> "Layout":
+        """Return that of a user's `x0`, with float64 for all plain floats but narrower arrays."""
+        layout = cls.of(as_params(x0, "x0"))
+
+        def dtype(leaf: Any, own: np.dtype) -> np.dtype:
+            is_floats = isinstance(leaf, np.ndarray | Array) and jnp.issubdtype(
+                leaf.dtype, jnp.floating
+            )
+            return (
+                leaf.dtype if is_floats else own if isinstance(leaf, Variable) else np.dtype(float)
+            )
+
+        dtypes = map(dtype, layout.treedef.flatten_up_to(x0), layout.dtypes)
+        return dataclasses.replace(layout, dtypes=tuple(dtypes))
+
+    @functools.cached_property
+    def variables(self) -> Variables | None:
+        leaves = [x or math.prod(shape) for x, shape in zip(self.kinds, self.shapes, strict=True)]
+        return Variables.of(leaves) if any(self.kinds) else None
 
     @property
     def dim(self) -> int:
@@ -135,19 +189,100 @@ class Layout:
         return np.dtype(np.float64 if np.dtype(np.float64) in self.dtypes else np.float32)
 
     def flatten(self, params: Params) -> Array:
-        """Return the genome `[dim]` of one candidate."""
+        """Return the genome `[dim]` of what `as_params` gave."""
         return jnp.concatenate([jnp.ravel(x).astype(self.dtype) for x in jax.tree.leaves(params)])
 
     def unflatten(self, genomes: Any) -> Params:
-        """Return the params of `genomes` `[..., dim]`; every leaf keeps the leading axes."""
+        """Return the params of `genomes` `[..., dim]`; every leaf keeps the leading axes.
+
+        Variables are as a traced function gets them; or for NumPy genomes, as one on the host does.
+        """
         leaves, start = [], 0
-        for shape, dtype in zip(self.shapes, self.dtypes, strict=True):
+        for shape, dtype, kind in zip(self.shapes, self.dtypes, self.kinds, strict=True):
             stop = start + math.prod(shape)
-            leaves.append(
-                genomes[..., start:stop].reshape(genomes.shape[:-1] + shape).astype(dtype)
-            )
+            leaf = genomes[..., start:stop].reshape(genomes.shape[:-1] + shape).astype(dtype)
+            leaves.append(leaf if kind is None else kind._given(leaf))
             start = stop
         return jax.tree.unflatten(self.treedef, leaves)
+
+    def member(self, stacked: Params, row: int) -> Params:
+        """Return a copy of a row of stacked NumPy params; with variables, in Python's types."""
+        is_typed = self.variables is not None
+        leaves = self.treedef.flatten_up_to(stacked)
+        own = [x.item(row) if is_typed and x.ndim == 1 else x[row].copy() for x in leaves]
+        return jax.tree.unflatten(self.treedef, own)
+
+    def snap(self, genomes: Any) -> Any:
+        """Return the same points, so written that equal points have equal genomes."""
+        return genomes if self.variables is None else self.variables.snap(genomes)
+
+    def with_options(self, traced: Params, genomes: np.ndarray) -> Params:
+        """Return what a traced function got for `genomes`, with the options themselves."""
+        leaves = zip(
+            self.kinds, *map(jax.tree.leaves, (traced, self.unflatten(genomes))), strict=True
+        )
+        own = [options if isinstance(kind, Choice) else np.array(x) for kind, x, options in leaves]
+        return jax.tree.unflatten(self.treedef, own)
+
+    def require_traceable(self, name: str) -> None:
+        """Refuse variables that a traced function could not be given."""
+        for path, kind, dtype in zip(self.paths(), self.kinds, self.dtypes, strict=True):
+            if kind is not None:
+                with kind._named(name + path):
+                    kind._require_precision(dtype, is_traced=True)
+
+    def read(self, given: Any, name: str) -> np.ndarray:
+        """Return `[n, dim]` for what a user gave: one candidate, or a stack of them.
+
+        With variables a list of candidates will do too, as options can be hard to stack.
+        """
+        if self.variables is None:
+            return self.stack(as_params(given, name), name)
+        try:
+            return self._encode(given, name, is_stack=False)
+        except ValueError as error:
+            errors = [error]
+        if isinstance(given, list | tuple) and given:
+            try:
+                rows = [
+                    self._encode(x, f"{name}[{i}]", is_stack=False) for i, x in enumerate(given)
+                ]
+                return np.concatenate(rows)
+            except ValueError as error:
+                errors.append(error)
+        try:
+            return self._encode(given, name, is_stack=True)
+        except ValueError as error:
+            errors.append(error)
+        raise next((x for x in errors if not isinstance(x, _Misfit)), errors[0])
+
+    def _encode(self, given: Any, name: str, is_stack: bool) -> np.ndarray:
+        try:
+            parts = self.treedef.flatten_up_to(given)
+        except (TypeError, ValueError):
+            raise _Misfit(
+                f"{name} does not fit this problem: it is {reprlib.repr(given)}, but the problem's "
+                f"params have {self}. Give a value for each leaf of x0."
+            ) from None
+        blocks = []
+        for part, path, shape, kind in zip(
+            parts, self.paths(), self.shapes, self.kinds, strict=True
+        ):
+            if kind is None:
+                genes = finite(name + path, part)
+            elif isinstance(part, Variable) and part == kind:
+                genes = kind._start()
+            else:
+                with kind._named(name + path, "is for"):
+                    genes = kind.encode(kind._read(part))
+            lead = (len(blocks[0]) if blocks else len(np.atleast_1d(genes)),) * is_stack
+            if genes.shape != lead + shape or 0 in lead:
+                raise _Misfit(
+                    f"{name}{path} has shape {np.shape(part)}, which does not fit this problem's "
+                    f"params, {self}. Give one candidate, a list of them, or a stack."
+                )
+            blocks.append(genes.reshape(math.prod(lead), -1))
+        return np.concatenate(blocks, axis=1).astype(self.dtype)
 
     def stack(self, params: Params, name: str) -> np.ndarray:
         """Return `[n, dim]` for one candidate, or for `n` that share a leading axis."""
@@ -158,7 +293,7 @@ class Layout:
                 if found.shapes == tuple(lead + shape for shape in self.shapes):
                     rows = [np.asarray(x, self.dtype).reshape(math.prod(lead), -1) for x in leaves]
                     return np.concatenate(rows, axis=1)
-        missing = [path for path in self._paths() if path not in found._paths()]
+        missing = [path for path in self.paths() if path not in found.paths()]
         lacks = f"lacks {missing[0]}, and " if missing and missing[0] else ""
         raise ValueError(
             f"{name} does not fit this problem: it {lacks}has shapes {found}, but the problem's "
@@ -168,15 +303,20 @@ class Layout:
     def name(self, index: int) -> str:
         """Return a place in the genome as a person would find it in the params."""
         ends = np.cumsum([math.prod(shape) for shape in self.shapes])
-        path = next(path for path, end in zip(self._paths(), ends, strict=True) if index < end)
+        path = next(path for path, end in zip(self.paths(), ends, strict=True) if index < end)
         return f"parameter {index}" + (f", in {path}," if path else "")
 
-    def _paths(self) -> list[str]:
+    def paths(self) -> list[str]:
         tree = jax.tree.unflatten(self.treedef, range(len(self.shapes)))
         return [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(tree)]
 
     def __str__(self) -> str:
-        return str(jax.tree.unflatten(self.treedef, self.shapes))
+        leaves = [x or shape for x, shape in zip(self.kinds, self.shapes, strict=True)]
+        return str(jax.tree.unflatten(self.treedef, leaves))
+
+
+class _Misfit(ValueError):
+    """Params have another structure or shape. A wrong value is the more telling error."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

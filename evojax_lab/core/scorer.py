@@ -78,7 +78,10 @@ class Members(Node):
         return genomes if self._box is None else bounds.mirror(genomes, *self._box)
 
     def params(self) -> Params:
-        """Return the same numbers as the problem's pytree, each leaf with a leading axis."""
+        """Return the same numbers as the problem's pytree, each leaf with a leading axis.
+
+        For a scorer on the host, a `Choice` is an array of the options themselves.
+        """
         return self._layout.unflatten(self.genomes())
 
 

@@ -12,6 +12,7 @@ from jax.tree_util import Partial
 from evojax_lab.core import random
 from evojax_lab.core.bounds import Box, check_order, mirror
 from evojax_lab.core.genome import as_params
+from evojax_lab.core.variables import Variables
 
 
 @jax.tree_util.register_pytree_node_class
@@ -29,6 +30,7 @@ class Space:
             not known.
         num_objectives: the number of values that a member gets.
         num_constraints: the number of its constraints.
+        variables: the `Variables` that the genes stand for, if `x0` had any.
 
     >>> el.Space([0, 0], lower=[-5, 0], upper=[5, np.inf]).scale.tolist()
     [5.0, 1.0]
@@ -46,7 +48,7 @@ class Space:
         behavior_size: int | None = None,
         num_objectives: int = 1,
         num_constraints: int = 0,
-        variables: Any = None,
+        variables: Variables | None = None,
     ) -> None:
         x0 = as_params(x0, "x0")
         if not isinstance(x0, jax.Array) or x0.ndim > 1:

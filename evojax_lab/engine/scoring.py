@@ -16,7 +16,7 @@ from evojax_lab.core import bounds, constraints
 from evojax_lab.core import devices as hardware
 from evojax_lab.core.errors import warn
 from evojax_lab.core.factors import Center
-from evojax_lab.core.genome import encoding_of
+from evojax_lab.core.genome import Params, encoding_of
 from evojax_lab.core.problem import Problem, scorer_of, signs
 from evojax_lab.core.scorer import Evaluation, Members, Scorer, Stats
 from evojax_lab.core.strategy import Scores
@@ -62,9 +62,7 @@ class Scoring:
         elif devices is None and facts.is_light(pop_size, mesh):
             self.why_one_device = "a generation is too little work to share"
         mesh = placement.first_local(mesh) if self.why_one_device else mesh
-        box = None
-        if problem.bounds is not None:
-            box = bounds.flatten_bounds(problem.bounds, facts.layout)
+        box = bounds.box_of(problem.bounds, facts.layout)
         traced, box = placement.replicate((traced, box), mesh)
         self.task = Task(traced=traced, box=box, signs=factors, stochastic=stochastic, mesh=mesh)
         self.task = self.task.replace(num_constraints=facts.num_constraints)
@@ -102,14 +100,31 @@ class Scoring:
 
     def solution(self, genomes: Any, stats: Stats) -> Solution:
         """Return a genome `[dim]` inside the bounds, or a stack of them, as it is scored."""
-        rows = np.asarray(genomes)
+        rows, layout = np.asarray(genomes), self.task.layout
+        if layout.variables is not None:
+            stacked = self._typed(np.atleast_2d(rows))
+            params = stacked if rows.ndim == 2 else layout.member(stacked, 0)
+            return Solution(params, on_device(stats), self.policy, layout)
         if self.scorer.is_compiled:
-            params = on_device(self.task.layout.unflatten(rows))
+            params = on_device(layout.unflatten(rows))
         else:
-            members = self.task.members(np.atleast_2d(rows).copy()).replace(_box=None)
-            params = self.scorer.params(members)
+            params = self._as_on_host(np.atleast_2d(rows))
             params = params if rows.ndim == 2 else jax.tree.map(lambda x: x[0], params)
         return Solution(params, on_device(stats), self.policy)
+
+    def _as_on_host(self, genomes: np.ndarray) -> Params:
+        return self.scorer.params(self.task.members(genomes.copy()).replace(_box=None))
+
+    def _typed(self, genomes: np.ndarray) -> Params:
+        """Return stacked params with variables, in NumPy."""
+        if not self.scorer.is_compiled:
+            return self._as_on_host(genomes)
+        # The device decodes them, to round as it did. A few sizes of stack share their programs.
+        padded = np.resize(
+            genomes, (4 ** math.ceil(math.log(len(genomes) or 1, 4)), genomes.shape[1])
+        )
+        traced = jax.tree.map(lambda x: np.asarray(x)[: len(genomes)], self.call(_decoded, padded))
+        return self.task.layout.with_options(traced, genomes)
 
     def elites(self, genomes: Any, scores: Scores, stats: Stats) -> Elites:
         genomes, scores, box = jax.device_get((genomes, scores, self.task.box))
@@ -181,6 +196,10 @@ def built(members: Members) -> Members:
         "Lower pop_size, or write the objective in JAX.",
     )
     return members.replace(rows=genomes, center=None, _box=None)
+
+
+def _decoded(task: Task, genomes: Array) -> Params:
+    return task.layout.unflatten(genomes)
 
 
 def _for_host(

@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 from evojax_lab.accel import placement
 from evojax_lab.accel.analysis import Facts, TracedProblem
 from evojax_lab.accel.scorers import ShardedScorer
-from evojax_lab.core import bounds
+from evojax_lab.core import bounds, random
 from evojax_lab.core.factors import Center
 from evojax_lab.core.genome import Layout, Params, as_params
 from evojax_lab.core.node import Node, static, with_fixed_dtype
@@ -58,7 +58,7 @@ class Task(Node):
 
     def genomes(self, params: Params, name: str) -> np.ndarray:
         """Return a user's candidate, or a stack of them, as `[n, dim]`."""
-        genomes = self.layout.stack(as_params(params, name), name)
+        genomes = self.layout.read(params, name)
         if self.box is not None:
             bounds.check_inside(name, genomes, *self.box, self.layout)
         return genomes
@@ -75,6 +75,14 @@ class Task(Node):
         """Return a starting genome."""
         return self.inside(self.layout.flatten(as_params(self.problem.init(key))))
 
+    def sample(self, key: Array) -> Array:
+        """Return an independent starting genome. A variable has one start, so it is drawn here."""
+        genome = self.draw(key)
+        if self.layout.variables is None:
+            return genome
+        anywhere = 2 * random.uniform(jax.random.fold_in(key, 1), genome.shape) - 1
+        return jnp.where(self.layout.variables.mask(), anywhere.astype(genome.dtype), genome)
+
     def space(self, x0: Array, members: Array | None = None) -> Space:
         lower, upper = self.box or (None, None)
         return Space(
@@ -82,11 +90,12 @@ class Task(Node):
             lower=lower,
             upper=upper,
             shapes=self.layout.shapes,
-            sample=Partial(Task.draw, self) if self.facts.init_is_random else None,
+            sample=Partial(Task.sample, self) if self.facts.init_is_random else None,
             members=members,
             behavior_size=self.facts.behavior_size,
             num_objectives=len(self.signs),
             num_constraints=self.num_constraints,
+            variables=self.layout.variables,
         )
 
     def members(self, rows: Any, center: Center | None = None) -> Members:

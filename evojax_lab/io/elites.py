@@ -45,6 +45,8 @@ class Elites:
 
     def __getitem__(self, index: Any) -> Any:
         rows = np.arange(len(self))[index]  # JAX would clamp an index that is out of range.
+        if rows.ndim == 0 and (layout := self._stacked._layout) is not None:
+            return dataclasses.replace(self._stacked, params=layout.member(self.params, int(rows)))
         params = jax.tree.map(lambda x: x[rows], self.params)
         stacked = dataclasses.replace(self._stacked, params=params)
         if rows.ndim == 0:

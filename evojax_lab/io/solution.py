@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -51,9 +52,11 @@ class Solution:
     params: Params
     stats: Stats = None
     _policy: Policy | None = None
+    _layout: Layout | None = None  # if the params have variables, whose options can be containers
 
     def __post_init__(self) -> None:
-        vars(self).update(params=copied(self.params), stats=copied(self.stats))
+        params = copied(self.params) if self._layout is None else self.params
+        vars(self).update(params=params, stats=copied(self.stats))
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -88,7 +91,9 @@ class Solution:
 
     def __repr__(self) -> str:
         network = "" if self.network is None else f" of {type(self.network).__name__}"
-        return f"Solution({Layout.of(self.params).dim} parameters{network})"
+        layout = self._layout or Layout.of(self.params)
+        shapes = (x.shape if x else y for x, y in zip(layout.kinds, layout.shapes, strict=True))
+        return f"Solution({sum(map(math.prod, shapes))} parameters{network})"
 
     @functools.cached_property
     def _predict(self) -> Callable[..., Any]:

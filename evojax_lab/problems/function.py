@@ -4,12 +4,13 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from evojax_lab.core import checks
-from evojax_lab.core.bounds import check_inside, flatten_bounds
-from evojax_lab.core.genome import Layout, Params, as_params
+from evojax_lab.core.bounds import box_of, check_inside
+from evojax_lab.core.genome import Layout, Params, as_given, as_params
 from evojax_lab.core.problem import Problem, signs
 from evojax_lab.core.scorer import Evaluation, Stats
 from evojax_lab.problems.behavior import as_vector
@@ -19,10 +20,14 @@ class FunctionProblem(Problem):
     """Scores `fn(params)`, or `fn(params, key)` when `stochastic`.
 
     Args:
-        fn: a pure JAX function of one candidate that returns one number.
-        x0: where the search starts: a number, a list of numbers, an array or a pytree of floats.
+        fn: a pure JAX function of one candidate that returns one number, or an `Evaluation` with
+            its constraints or its behaviour.
+        x0: where the search starts: a number, a list of numbers, an array, a variable such as
+            `Integer(1, 8)`, or a pytree of floats and variables.
         direction: `"minimize"` or `"maximize"`; a tuple of them for several objectives.
-        bounds: `(lower, upper)`, each a number, None, or shaped like `x0`.
+        bounds: `(lower, upper)`, each a number, None, or shaped like `x0`; for its plain floats.
+        constraints: `params -> numbers`, satisfied where all are at most 0. They follow any that
+            `fn` returns.
         behavior: `params -> numbers`, for novelty search.
         stochastic: whether `fn` takes a key.
 
@@ -31,6 +36,9 @@ class FunctionProblem(Problem):
     [25.0]
     """
 
+    # Not `constraints`, which users' subclasses may have for their own penalties.
+    constraints_fn: Callable[[Params], Any] | None = None
+
     def __init__(
         self,
         fn: Callable[..., Any],
@@ -38,13 +46,17 @@ class FunctionProblem(Problem):
         *,
         direction: str | tuple[str, ...],
         bounds: Any = None,
+        constraints: Callable[[Params], Any] | None = None,
         behavior: Callable[[Params], Any] | None = None,
         stochastic: bool = False,
     ) -> None:
         checks.function("fn", fn)
         if behavior is not None:
             checks.function("behavior", behavior)
-        self.x0, self.bounds = checked_start(x0, direction, bounds)
+        if constraints is not None:
+            checks.function("constraints", constraints)
+        self.x0, self.bounds = checked_start(x0, direction, bounds, is_traced=True)
+        self.constraints_fn = constraints
         self.fn, self.behavior, self.direction, self.stochastic = (
             fn,
             behavior,
@@ -56,18 +68,43 @@ class FunctionProblem(Problem):
         return self.x0
 
     def score(self, key: Array, params: Params, stats: Stats) -> Evaluation:
-        value = self.fn(params, key) if self.stochastic else self.fn(params)
-        if value is None:
+        output = self.fn(params, key) if self.stochastic else self.fn(params)
+        found = output if isinstance(output, Evaluation) else Evaluation(output)
+        if found.value is None:
             raise ValueError("fn returned None. It must return the candidate's value.")
-        behavior = None if self.behavior is None else as_vector(self.behavior(params))
-        return Evaluation(jnp.asarray(value), behavior)
+        behavior = found.behavior if self.behavior is None else self.behavior(params)
+        limits = [] if found.constraints is None else [found.constraints]
+        if self.constraints_fn is not None:
+            limits.append(self.constraints_fn(params))
+        return Evaluation(
+            jnp.asarray(found.value),
+            None if behavior is None and self.behavior is None else as_vector(behavior),
+            found.observed,
+            constraints=_joined(limits),
+        )
 
 
-def checked_start(x0: Any, direction: Any, bounds: Any) -> tuple[Params, Any]:
+def _joined(constraints: list[Any]) -> Array | None:
+    """Return all that were given as `[c]`, or None if there are none."""
+    parts = jax.tree.leaves(constraints, is_leaf=lambda x: x is None)
+    for part in parts:
+        if part is None or isinstance(part, str) or jnp.result_type(part).kind == "b":
+            raise ValueError(
+                f"Constraints must be numbers that are at most 0 where satisfied, got {part!r}. "
+                "For x <= limit, return x - limit."
+            )
+    return jnp.concatenate([jnp.ravel(x) for x in parts]) if sum(map(jnp.size, parts)) else None
+
+
+def checked_start(
+    x0: Any, direction: Any, bounds: Any, is_traced: bool = False
+) -> tuple[Params, Any]:
     """Return `x0` as params, and a copy of the bounds, once all three are sound."""
     signs(direction)
     x0 = as_params(x0, "x0")
-    if bounds is not None:
-        layout = Layout.of(x0)
-        check_inside("x0", layout.stack(x0, "x0"), *flatten_bounds(bounds, layout), layout)
+    layout, x0 = Layout.of(x0), as_given(x0)
+    if is_traced:
+        layout.require_traceable("x0")
+    if (box := box_of(bounds, layout)) is not None:
+        check_inside("x0", layout.read(x0, "x0"), *box, layout)
     return x0, copy.deepcopy(bounds)

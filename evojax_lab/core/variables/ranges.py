@@ -1,0 +1,242 @@
+"""Numbers between two ends: one gene for each, which runs from one end at -1 to the other at 1."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from evojax_lab.core import checks
+from evojax_lab.core.variables.base import Variable, arrays_for, as_tuples, finite, integers_like
+
+# The narrowest cell of an integer, in a gene's roundings. Traced arithmetic adds more of them.
+_HOST_ROUNDINGS, _TRACED_ROUNDINGS = 1, 16
+_USE_X64 = 'or call jax.config.update("jax_enable_x64", True) first'
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Range(Variable):
+    lower: Any
+    upper: Any
+    _: dataclasses.KW_ONLY
+    log: bool = False
+    shape: Any = ()
+    start: Any = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def _cleaned(self) -> dict[str, Any]:
+        is_whole = isinstance(self, Integer)
+        names = ["lower", "upper", "start"][: 2 if self.start is None else 3]
+        given = {name: finite(name, getattr(self, name), whole=is_whole) for name in names}
+        sizes = self.shape if isinstance(self.shape, tuple | list) else [self.shape]
+        shape = tuple(checks.count("Each size in shape", size) for size in sizes)
+        try:
+            shape = shape or np.broadcast_shapes(*(x.shape for x in given.values()))
+            lower, upper, *start = (np.broadcast_to(x, shape) for x in given.values())
+        except ValueError:
+            shapes = ", ".join(f"{name} {x.shape}" for name, x in given.items())
+            raise ValueError(f"These shapes do not fit shape={shape}: {shapes}.") from None
+        if not lower.size or (lower > upper).any():
+            raise ValueError("Its range is empty. Give lower first, and then upper.")
+        if not isinstance(self.log, bool | np.bool_):
+            raise ValueError(f"log must be True or False, got {self.log!r}.")
+        if self.log and (lower <= 0).any():
+            raise ValueError("A log scale needs lower > 0. Raise lower, or leave out log=True.")
+        if any(((x < lower) | (x > upper)).any() for x in start):
+            raise ValueError("Its start lies outside its range. Start inside it, or widen it.")
+        if is_whole and max(-lower.min(), upper.max()) >= 2**53:
+            raise ValueError("Its ends are too large. Search for an offset, or use a Real.")
+        cleaned = {name: as_tuples(x.astype(int) if is_whole else x) for name, x in given.items()}
+        return cleaned | {"shape": shape, "log": bool(self.log)}
+
+    def _read(self, given: Any) -> np.ndarray:
+        values = finite("It", given, whole=isinstance(self, Integer))
+        if values.shape[max(values.ndim - len(self.shape), 0) :] != self.shape:
+            raise ValueError(f"It must have shape {self.shape}, got {values.shape}.")
+        lower, upper = self._ends()
+        slack = 0 if isinstance(self, Integer) else np.finfo(np.float32).eps * np.abs(values)
+        if ((values + slack < lower) | (values - slack > upper)).any():
+            raise ValueError(f"{given!r} lies outside the range. Stay inside it, or widen it.")
+        return values.clip(lower, upper)
+
+    def _start(self) -> np.ndarray:
+        if self.start is not None:
+            return self.encode(np.broadcast_to(self.start, self.shape))
+        return np.zeros(self.size)
+
+    def _ends(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.asarray(self.lower, float), np.asarray(self.upper, float)
+
+    def _shaped(self, genes: Any) -> Any:
+        return genes.reshape(genes.shape[:-1] + self.shape)
+
+    def _flat(self, x: Any) -> Any:
+        return x.reshape(*x.shape[: x.ndim - len(self.shape)], self.size)
+
+    def _axis(self, lower: np.ndarray, upper: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the value at gene 0, and half of the range, or of its logarithm."""
+        if self.log:
+            return np.sqrt(lower) * np.sqrt(upper), (np.log(upper) - np.log(lower)) / 2
+        return lower / 2 + upper / 2, upper / 2 - lower / 2
+
+
+class Real(_Range):
+    """A float between two ends, both included.
+
+    Args:
+        lower, upper: the ends; numbers, or arrays for different ends in each place.
+        log: whether to search on a log scale, as for a rate that spans powers of ten.
+        shape: that of an array of such floats. By default it is that of the ends.
+        start: where a search starts; by default in the middle of the scale.
+
+    >>> x0 = {"rate": el.Real(1e-6, 1, log=True), "weights": el.Real(-1, 1, shape=(3,))}
+    >>> problem = el.HostProblem(lambda x: x["rate"], x0, direction="minimize")
+    >>> el.evaluate(problem, x0, repeats=1).tolist()
+    [0.001]
+    """
+
+    @property
+    def count(self) -> float:
+        return 1 if np.all(np.equal(*self._ends())) else math.inf
+
+    def decode(self, genes: Any) -> Any:
+        xp, x = arrays_for(genes)
+        x = self._shaped(x)
+        middle, half = (y.astype(x.dtype) for y in self._axis(*self._ends()))
+        values = middle * xp.exp(half * x) if self.log else middle + half * x
+        lower, upper = self._ends_in(x.dtype)
+        return xp.where(x <= -1, lower, xp.where(x >= 1, upper, xp.clip(values, lower, upper)))
+
+    def encode(self, values: Any) -> Any:
+        xp, values = arrays_for(values)
+        middle, half = self._axis(*self._ends())
+        offset = xp.log(values / middle) if self.log else values - middle
+        return self._flat(xp.clip(offset / np.where(half > 0, half, np.inf), -1, 1))
+
+    def _given(self, genes: Any) -> Any:
+        """On the host, a gene that stands for a short decimal, such as 0.1, gives exactly that."""
+        values = self.decode(genes)
+        if not isinstance(genes, np.ndarray):
+            return values
+        (lower, upper), shaped = self._ends(), self._shaped(genes)
+        with np.errstate(all="ignore"):
+            step = self._axis(lower, upper)[1] * np.spacing(np.abs(shaped))
+            step = np.maximum(step * values if self.log else step, 1e-15 * np.abs(values))
+            places = np.floor(-np.log10(step))
+            up, down = 10 ** np.maximum(places, 0), 10 ** np.maximum(-places, 0)
+            short = (np.round(values * up / down) * down / up).clip(lower, upper)
+            is_same = self._shaped(self.encode(short)).astype(genes.dtype) == shaped
+        return np.where(is_same & (np.abs(shaped) < 1), short, values)
+
+    def _bases(self) -> list[int]:
+        return [1] * self.size
+
+    def _digits(self, genes: Any) -> Any:
+        return arrays_for(genes)[0].zeros(genes.shape, np.int32)
+
+    def _from_digits(self, digits: Any) -> Any:
+        return 0.0 * digits
+
+    def _ends_in(self, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+        """Return the outermost numbers of `dtype` in the range, or the nearest if there is none."""
+        (lower, upper), far = self._ends(), np.array(np.inf, dtype)
+        low, high = lower.astype(dtype), upper.astype(dtype)
+        first = np.where(low < lower, np.nextafter(low, far), low)
+        last = np.where(high > upper, np.nextafter(high, -far), high)
+        return np.where(first > last, low, first), np.where(first > last, low, last)
+
+    def _require_precision(self, dtype: np.dtype, is_traced: bool) -> None:
+        (lower, upper), info = self._ends(), np.finfo(dtype)
+        size = np.maximum(np.abs(lower), np.abs(upper))
+        is_narrow = (lower < upper) & (upper / 2 - lower / 2 < 8 * float(info.eps) * size)
+        is_beyond = (size > float(info.max)) | (self.log & (lower < float(info.tiny)))
+        if is_traced and (is_narrow | is_beyond).any():
+            raise ValueError(
+                f"A traced function gets {dtype}, which cannot resolve this range. Shift or scale "
+                f"it, {_USE_X64}."
+            )
+
+
+class Integer(_Range):
+    """A whole number between two ends, both included. Each value has a cell of its gene's range.
+
+    Args:
+        lower, upper: the ends; numbers, or arrays for different ends in each place.
+        log: whether to search on a log scale, which gives small values wider cells.
+        shape: that of an array of such numbers. By default it is that of the ends.
+        start: where a search starts; by default in the middle of the scale.
+
+    >>> problem = el.HostProblem(lambda n: abs(n - 3), el.Integer(1, 8), direction="minimize")
+    >>> el.evolve(el.GA(pop_size=32), problem, generations=1).solution.params
+    3
+    """
+
+    @property
+    def counts(self) -> np.ndarray:
+        """The number of values of each gene, `[size]`."""
+        lower, upper = self._ends()
+        return np.broadcast_to(upper - lower + 1, self.shape).astype(int).ravel()
+
+    @property
+    def count(self) -> float:
+        return math.prod(self.counts.tolist())
+
+    def decode(self, genes: Any) -> Any:
+        xp, x = arrays_for(genes)
+        x, (lower, upper), whole = self._shaped(x), self._ends(), integers_like(x)
+        if self.log:
+            middle, half = (y.astype(x.dtype) for y in self._axis(lower - 0.5, upper + 0.5))
+            steps = xp.round(middle * xp.exp(half * x)) - lower.astype(x.dtype)
+        else:  # A sum and then a product cannot be fused, so every program rounds them alike.
+            steps = xp.floor((x + 1) * ((upper - lower + 1) / 2).astype(x.dtype))
+        steps = xp.clip(xp.nan_to_num(steps), 0, (upper - lower).astype(x.dtype))
+        return lower.astype(whole) + steps.astype(whole)
+
+    def encode(self, values: Any) -> Any:
+        below, above = self._edges(values)
+        return (below + above) / 2
+
+    def cell(self, genes: Any) -> tuple[Any, Any]:
+        """Return the edges `[..., size]` between which each gene keeps its value; -1, 1 at ends."""
+        genes = arrays_for(genes)[1]
+        below, above = self._edges(self.decode(genes))
+        return below.astype(genes.dtype), above.astype(genes.dtype)
+
+    def _edges(self, values: Any) -> tuple[Any, Any]:
+        xp, values = arrays_for(values)
+        lower, upper = self._ends()
+        steps = values - lower.astype(int)
+        if self.log:
+            middle, half = self._axis(lower - 0.5, upper + 0.5)
+            below, above = (xp.log((values + x) / middle) / half for x in (-0.5, 0.5))
+        else:
+            below, above = (2 * (steps + x) / (upper - lower + 1) - 1 for x in (0, 1))
+        below, above = xp.where(steps <= 0, -1, below), xp.where(steps >= upper - lower, 1, above)
+        return self._flat(below), self._flat(above)
+
+    def _start(self) -> np.ndarray:
+        return self.encode(self.decode(super()._start()))  # The middle may be an edge.
+
+    def _bases(self) -> list[int]:
+        return list(self.counts.tolist())
+
+    def _digits(self, genes: Any) -> Any:
+        return self._flat(self.decode(genes) - np.asarray(self.lower))
+
+    def _from_digits(self, digits: Any) -> Any:
+        return self.encode(self._shaped(digits) + np.asarray(self.lower))
+
+    def _require_precision(self, dtype: np.dtype, is_traced: bool) -> None:
+        lower, upper = self._ends()
+        below, above = self._edges(np.broadcast_to(upper, self.shape))
+        least = np.finfo(dtype).eps * (_TRACED_ROUNDINGS if is_traced else _HOST_ROUNDINGS)
+        # On a log scale the value itself is computed as a float, and not its step from lower.
+        most = 2 / least if self.log else np.iinfo(f"i{dtype.itemsize}").max
+        if (above - below).min() < least or max(-lower.min(), upper.max()) > most:
+            raise ValueError(
+                f"Genes of {dtype} cannot tell so many or such large integers apart. Search in "
+                f"coarser steps, round a Real, {_USE_X64}."
+            )
