@@ -1,13 +1,10 @@
 """A plain Python objective, which JAX never traces."""
 
-import collections
 import concurrent.futures
-import contextlib
 import dataclasses
-import hashlib
 import math
-import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from reprlib import repr as short
 from typing import Any
 
@@ -18,23 +15,15 @@ from jax import Array
 
 from evojax_lab.core import checks
 from evojax_lab.core.bounds import flatten_bounds
-from evojax_lab.core.errors import EvolutionError
 from evojax_lab.core.genome import Layout, Params
 from evojax_lab.core.problem import Problem, signs, value_shape
 from evojax_lab.core.scorer import Evaluation, Members, Scorer, Stats
+from evojax_lab.core.worker import Call
 from evojax_lab.problems.function import checked_start
+from evojax_lab.problems.host_calls import BadOutput, Caller, Request
+from evojax_lab.problems.host_memory import Job, Memory
 
-Job = tuple[bytes, np.ndarray, int]  # a digest of the two others, a point and a seed
-Calls = collections.OrderedDict[bytes, np.ndarray]  # by that digest: values, and then a behaviour
-
-_MEMORY_BYTES = 2**24  # for the calls that are remembered
-_BYTES_PER_CALL = 200  # beside its numbers: its digest, and Python's own
-_DIGEST_BYTES = 16
-_ROUNDING = 16 * np.finfo(float).eps
-
-
-class _BadOutput(EvolutionError, ValueError):
-    """The function returned something other than numbers of the right shape."""
+_MAX_TIMEOUT = 1e6  # seconds; some systems' timers hold little more
 
 
 class HostProblem(Problem):
@@ -42,13 +31,19 @@ class HostProblem(Problem):
 
     Args:
         fn: any function of one candidate that returns one number. It gets float64, but for leaves
-            of `x0` that are arrays of a narrower float.
+            of `x0` that are arrays of a narrower float. To give constraints or a behaviour from
+            the same call, it returns an `Evaluation`.
         x0, direction, bounds: as in `FunctionProblem`.
         executor: a `concurrent.futures` executor, which is given a whole generation at once. By
             default members are scored in order, in this thread.
         behavior_size: if given, `fn` returns `(value, behavior)`, with this many numbers in the
             behaviour, for novelty search.
         stochastic: whether `fn` takes an integer seed, which all members of a generation share.
+        constraints: `params -> numbers`, satisfied where all are at most 0. It runs right after
+            `fn`, in the same place, and its numbers follow any that `fn` gives.
+        on_error: what a call that raises or times out does. With `"raise"` the run stops. With
+            `"fail"` the member ranks last, and the run goes on.
+        timeout: the seconds that one call may take, from when it starts.
 
     >>> problem = el.HostProblem(np.linalg.norm, [1, 1], direction="minimize")
     >>> el.evaluate(problem, [3, 4], repeats=1).tolist()
@@ -65,8 +60,13 @@ class HostProblem(Problem):
         executor: concurrent.futures.Executor | None = None,
         behavior_size: int | None = None,
         stochastic: bool = False,
+        constraints: Callable[[Params], Any] | None = None,
+        on_error: str = "raise",
+        timeout: float | None = None,
     ) -> None:
         checks.function("fn", fn)
+        if constraints is not None:
+            checks.function("constraints", constraints)
         if executor is not None and (isinstance(executor, type) or not hasattr(executor, "submit")):
             raise TypeError(
                 "executor must be a concurrent.futures executor, such as ThreadPoolExecutor(4) or "
@@ -81,7 +81,12 @@ class HostProblem(Problem):
             direction,
             stochastic,
         )
-        self.behavior_size = behavior_size
+        self.behavior_size, self.constraints_fn = behavior_size, constraints
+        # These are private, and so no part of a run's identity: it may resume with others.
+        self._on_error = checks.one_of("on_error", on_error, ("raise", "fail"))
+        self._timeout = timeout
+        if timeout is not None:
+            self._timeout = checks.real("timeout", timeout, above=0, maximum=_MAX_TIMEOUT)
         layout = Layout.of(self.x0)
         dtypes = tuple(map(_host_dtype, layout.treedef.flatten_up_to(x0)))
         self._layout = dataclasses.replace(layout, dtypes=dtypes)
@@ -106,159 +111,149 @@ class HostScorer(Scorer):
         self._value_shape = value_shape(problem.direction)
         self._num_values = sum(self._value_shape) or 1
         self._width = self._num_values + (self.behavior_size or 0)
+        self._num_constraints: int | None = None  # until a call succeeds
         self._box = None
         if problem.bounds is not None:
             self._box = flatten_bounds(problem.bounds, problem._layout)
         # Only a run, which begins with `restore`, remembers: between others, code may be edited.
-        self._memory: Calls | None = None
-        self._best = np.zeros((0, problem._layout.dim), problem._layout.dtype)  # of those points
-        self._is_tested = True
+        self._memory: Memory | None = None
+        self._is_tested, self._caller = True, Caller()
+        self.objective_calls = 0
 
     def __call__(self, key: Array, members: Members, stats: Stats) -> Evaluation:
-        (rows,) = self._score(key, members)
-        behavior = rows[:, self._num_values :] if self.behavior_size else None
-        return Evaluation(rows[:, : self._num_values].reshape(-1, *self._value_shape), behavior)
+        value, behavior, constraints = jax.tree.map(lambda x: x[0], self._score(key, members))
+        return Evaluation(value, behavior, constraints=constraints)
 
-    def repeat(self, keys: Array, members: Members, stats: Stats) -> np.ndarray:
+    def repeat(self, keys: Array, members: Members, stats: Stats) -> np.ndarray | Evaluation:
         """An executor gets the calls of all keys at once."""
-        values = self._score(keys, members)[..., : self._num_values]
-        return values.reshape(len(keys), len(members), *self._value_shape)
+        values, _, constraints = self._score(keys, members)
+        return values if constraints is None else Evaluation(values, constraints=constraints)
 
     def params(self, members: Members) -> Params:
         return self._problem._layout.unflatten(self._points(members))
 
     def save(self) -> dict[str, np.ndarray]:
-        calls: Calls = self._memory or collections.OrderedDict()
-        digests = np.frombuffer(b"".join(calls), np.uint8).reshape(-1, _DIGEST_BYTES)
-        outputs = np.array(list(calls.values()), float).reshape(-1, self._width)
-        return {"points": digests, "outputs": outputs, "best": self._best}
+        return (self._memory or self._blank()).save()
 
     def restore(self, saved: dict[str, np.ndarray]) -> None:
-        digests = (x.tobytes() for x in saved["points"])
-        self._memory = collections.OrderedDict(zip(digests, saved["outputs"], strict=True))
-        self._best, self._is_tested = saved["best"], not self._memory
+        self._memory = Memory.restored(self._width, saved)
+        self._is_tested = not self._memory.outputs
+        for output in self._memory.outputs.values():
+            if np.isfinite(output[: self._num_values]).all():
+                self._num_constraints = len(output) - self._width
+                break
+
+    def _blank(self) -> Memory:
+        layout = self._problem._layout
+        return Memory(self._width, np.zeros((0, layout.dim), layout.dtype))
 
     def _points(self, members: Members) -> np.ndarray:
         points = members.genomes().astype(self._problem._layout.dtype)
         # A box of no width may hold a float64, and no float32.
         return points if self._box is None else points.clip(*self._box)
 
-    def _score(self, keys: Array, members: Members) -> np.ndarray:
-        """Return the outputs `[keys, n, width]`, calling the function for those that are new."""
+    def _score(self, keys: Array, members: Members) -> tuple[np.ndarray, Any, Any]:
+        """Return values, behaviours and constraints, `[keys, n, ...]`, with a call for each new."""
         points = self._points(members)
         seeds = [0] * (keys.size if jnp.issubdtype(keys.dtype, jax.dtypes.prng_key) else 1)
         if self._problem.stochastic:  # NumPy, scikit-learn and Gymnasium all take one below 2^31.
             seeds = (np.ravel(np.asarray(jax.random.key_data(keys))[..., -1]) >> 1).tolist()
-        jobs = [(_digest(point, seed), point, seed) for seed in seeds for point in points]
+        jobs = [Job.of(point, seed) for seed in seeds for point in points]
         if not self._is_tested:
             self._test_memory(jobs)
-        calls = Calls() if self._memory is None else self._memory
+        memory = self._memory or self._blank()
         try:
-            self._run([job for job in jobs if job[0] not in calls], calls)
+            self._run([job for job in jobs if job not in memory], memory)
         finally:
             self._note_best(jobs)
-        for digest, _, _ in jobs:
-            calls.move_to_end(digest)
-        outputs = np.array([calls[digest] for digest, _, _ in jobs])
-        room = _MEMORY_BYTES // (_BYTES_PER_CALL + 8 * self._width)
-        while len(calls) > max(room, 2 * len(jobs)):
-            calls.popitem(last=False)
-        return outputs.reshape(len(seeds), len(points), self._width)
+        rows = memory.recall(jobs, self._num_constraints or 0)
+        rows = rows.reshape(len(seeds), len(points), rows.shape[1])
+        values, *others = np.split(rows, [self._num_values, self._width], axis=-1)
+        behavior, constraints = (x if x.shape[-1] else None for x in others)
+        return values.reshape(*rows.shape[:2], *self._value_shape), behavior, constraints
 
     def _note_best(self, jobs: list[Job]) -> None:
-        """Keep the best point that is remembered. No other of them could become the winner."""
-        calls, problem = self._memory, self._problem
-        if calls and not problem.stochastic and not self._value_shape:
-            (sign,), known = signs(problem.direction), self._best_jobs() + jobs
-            scored = [(sign * calls[x][0], point) for x, point, _ in known if x in calls]
-            finite = [x for x in scored if math.isfinite(x[0])]
-            self._best = max(finite, key=lambda x: x[0])[1][None].copy() if finite else self._best
-
-    def _best_jobs(self) -> list[Job]:
-        return [(_digest(point, 0), point, 0) for point in self._best]
+        if self._memory and not self._problem.stochastic and not self._value_shape:
+            self._memory.note_best(jobs, *signs(self._problem.direction))
 
     def _test_memory(self, jobs: list[Job]) -> None:
         """Make one remembered call again. If the function has changed, forget them all."""
-        calls: Any = self._memory
+        memory: Any = self._memory
         self._note_best([])
-        if job := next((x for x in self._best_jobs() + jobs if x[0] in calls), None):
-            self._run([job], fresh := Calls())
-            if not np.allclose(fresh[job[0]], calls[job[0]], _ROUNDING, 0, equal_nan=True):
-                self._memory, self._best = fresh, self._best[:0]
+        if job := next((x for x in memory.best_jobs() + jobs if x in memory), None):
+            failures = self._caller.failures
+            self._run([job], fresh := self._blank())
+            if self._caller.failures > failures and not memory.agrees(fresh, job):
+                self._run([job], fresh)  # One crash may be chance, and would cost the winner.
+            if not memory.agrees(fresh, job):
+                self._memory = fresh
             self._is_tested = True
 
-    def _run(self, jobs: list[Job], calls: Calls) -> None:
-        """Make the calls. The first failure ends them, and those that have finished are kept."""
-        problem, futures = self._problem, {}
-        distinct = {digest: (point, seed) for digest, point, seed in jobs}
+    def _run(self, jobs: list[Job], memory: Memory) -> None:
+        problem, distinct = self._problem, list({job.digest: job for job in jobs}.values())
         if not distinct:
             return
-        stacked = problem._layout.unflatten(np.stack([point for point, _ in distinct.values()]))
+        stacked = problem._layout.unflatten(np.stack([job.point for job in distinct]))
         leaves, treedef = jax.tree.flatten(stacked)
-        rows = {digest: i for i, digest in enumerate(distinct)}
 
-        def member(digest: bytes) -> Params:
-            """The function may write to its copy; an error reports the member as it was."""
-            return jax.tree.unflatten(treedef, [x[rows[digest]].copy() for x in leaves])
+        def member(row: int) -> Params:
+            return jax.tree.unflatten(treedef, [x[row].copy() for x in leaves])
 
-        def arguments(digest: bytes) -> Sequence[Any]:
-            return [member(digest), *distinct[digest][1:] * bool(problem.stochastic)]
+        def remember(job: Job, output: Any, constraints: Any) -> None:
+            memory.outputs[job.digest] = self._read(output, constraints)
 
+        requests = [
+            Request(
+                partial(member, i), x.seed if problem.stochastic else None, partial(remember, x)
+            )
+            for i, x in enumerate(distinct)
+        ]
+        call = Call(
+            problem.fn,
+            problem.constraints_fn,
+            problem._timeout,
+            catches=problem._on_error == "fail",
+            owns_process=isinstance(problem.executor, concurrent.futures.ProcessPoolExecutor),
+        )
         try:
-            if problem.executor is not None:
-                for digest in distinct:
-                    futures[digest] = problem.executor.submit(problem.fn, *arguments(digest))
-            for digest in distinct:
-                output = futures[digest].result() if futures else problem.fn(*arguments(digest))
-                calls[digest] = self._read(output)
-        except BaseException as error:
-            # After an error, calls that are under way are waited for. After Ctrl-C they are not.
-            waits = isinstance(error, Exception)
-            begun = [x for x, future in futures.items() if future.done() or not future.cancel()]
-            for other in (x for x in begun if waits or futures[x].done()):
-                with contextlib.suppress(Exception):
-                    calls[other] = self._read(futures[other].result())
-            if isinstance(error, _BadOutput):
-                error.params = member(digest)
-            elif waits:
-                raise self._failure(error, member(digest), distinct[digest][1]) from error
-            raise
+            self._caller.run(call, problem.executor, requests)
+        finally:
+            self.objective_calls, self.last_failure = self._caller.count, self._caller.failure
 
-    def _read(self, output: Any) -> np.ndarray:
-        if isinstance(output, float | np.floating) and not np.isfinite(output):
-            # One NaN fails a member, however many numbers a success has.
-            return np.where(np.arange(self._width) < self._num_values, float(output), np.nan)
-        if not self.behavior_size:
-            return np.ravel(_numbers("value", output, self._value_shape))
+    def _read(self, output: Any, constraints: Any) -> np.ndarray:
+        """Return a call's values and behaviour, and after them the constraints of a success."""
+        value, behavior, own = self._parts(output)
+        if _is_failure(value) and behavior is None:
+            return np.where(np.arange(self._width) < self._num_values, float(value), np.nan)
+        row = np.ravel(_numbers("value", value, self._value_shape))
+        if self.behavior_size:
+            row = np.append(row, _numbers("behavior", np.ravel(behavior), (self.behavior_size,)))
+        if not np.isfinite(row[: self._num_values]).all():
+            return row
+        limits = [*_constraints(() if own is None else own), *_constraints(constraints)]
+        if not all(x < math.inf for x in limits):
+            row[: self._num_values] = np.nan
+            return row
+        if self._num_constraints not in (None, len(limits)):
+            raise BadOutput(
+                f"A call gave {len(limits)} constraint(s), but earlier ones gave "
+                f"{self._num_constraints}. Return the same number each time, with 0 for one that "
+                "does not apply, or NaN for a member that fails."
+            )
+        self._num_constraints = len(limits)
+        return np.append(row, limits) if limits else row
+
+    def _parts(self, output: Any) -> tuple[Any, Any, Any]:
+        """Return the value, the behaviour and the constraints in what `fn` returned."""
+        if isinstance(output, Evaluation):
+            return output.value, output.behavior, output.constraints
+        if not self.behavior_size or _is_failure(output):
+            return output, None, None
         if not isinstance(output, tuple | list) or len(output) < 2:
-            raise _BadOutput(
+            raise BadOutput(
                 f"With behavior_size, fn must return (value, behavior); got {short(output)}."
             )
-        value = _numbers("value", output[0], self._value_shape)
-        return np.append(value, _numbers("behavior", np.ravel(output[1]), (self.behavior_size,)))
-
-    def _failure(self, error: BaseException, params: Params, seed: int) -> EvolutionError:
-        with np.printoptions(threshold=20):
-            member = f"{params!r}" + (f" with seed {seed}" if self._problem.stochastic else "")
-        hint = "To rank such members last and go on, catch the error in fn and return NaN."
-        is_pickling = isinstance(error, pickle.PicklingError) or "pickle" in str(error)
-        if is_pickling or isinstance(error, concurrent.futures.BrokenExecutor):
-            hint = (
-                "Worker processes need a function that they can import, defined at the top of a "
-                "file, and a script whose work is under `if __name__ == '__main__':`. If a worker "
-                "died, any member that was then running may be the cause."
-            )
-        return EvolutionError(
-            f"{type(error).__name__}: {error}\nThis came from scoring the member {member}, which "
-            f"is in this error's .params. {hint}",
-            params=params,
-        )
-
-
-def _digest(point: np.ndarray, seed: int) -> bytes:
-    return hashlib.blake2b(
-        point.tobytes(), digest_size=_DIGEST_BYTES, salt=seed.to_bytes(4)
-    ).digest()
+        return output[0], output[1], None
 
 
 def _host_dtype(leaf: Any) -> Any:
@@ -276,12 +271,32 @@ def _numbers(name: str, x: Any, shape: tuple[int, ...]) -> Any:
     # A ragged sequence has no shape, and NumPy would read None as NaN and text as a number.
     array = np.array(x, object) if isinstance(x, tuple | list) else np.asarray(x)
     if array.shape != shape or not all(_is_real(item) for item in array.flat):
-        raise _BadOutput(
+        raise BadOutput(
             f"fn must return a {name} of real numbers, of shape {shape}; got {short(x)}, "
             f"of shape {array.shape}. Sum or squeeze what is left over, or return NaN for a member "
             "that fails."
         )
     return array.astype(float)
+
+
+def _constraints(x: Any) -> list[float]:
+    """Return a number, or numbers and arrays in any nesting, as one flat list."""
+    if isinstance(x, tuple | list):
+        return [number for part in x for number in _constraints(part)]
+    if isinstance(x, dict):  # in the order that JAX gives them
+        return _constraints([x[name] for name in sorted(x)])
+    array = np.ma.filled(x.astype(float), np.nan) if np.ma.isMaskedArray(x) else np.asarray(x)
+    if array.dtype == bool or not all(map(_is_real, array.flat)):
+        raise BadOutput(
+            "Constraints must be real numbers, at most 0 where they are satisfied; got "
+            f"{short(x)}. For a <= b, return a - b."
+        )
+    return array.astype(float).ravel().tolist()
+
+
+def _is_failure(x: Any) -> bool:
+    """One NaN fails a member, however many numbers a success has."""
+    return isinstance(x, float | np.floating) and not math.isfinite(x)
 
 
 def _is_real(x: Any) -> bool:

@@ -62,7 +62,7 @@ def test_only_the_chosen_rows_are_scored_and_counted(tmp_path):
     problem, calls = counted()
     whole = el.evolve(FRUGAL, problem, max_evaluations=50)
     assert whole.history["evaluations"].tolist() == [*range(3, 50, 3), 50]
-    assert (whole.evaluations, whole.calls, len(calls)) == (50, 52, 52)
+    assert (whole.evaluations, whole.calls, len(calls)) == (50, 51, 51)
     assert not whole.history["failed"].any() and whole.value == min(x @ x for x in calls)
 
     # The first budget cuts a generation short, which the second completes.

@@ -179,3 +179,53 @@ def test_bad_arguments():
         host(bowl, bounds=(1, 2))
     with pytest.raises(TypeError, match="HostProblem"):
         el.Evaluator(el.FunctionProblem(bowl, [0], direction="minimize"))
+
+
+def test_constraints_of_the_objective_come_first_and_are_remembered():
+    def fn(x):
+        calls.append(x)
+        return np.nan if x[2] else el.Evaluation(bowl(x), constraints=[x[0], x[1:3]])
+
+    calls, problem = [], host(fn, constraints=lambda x: np.nan if x[3] else 5 - x[0])
+    members = el.Members(rows=np.eye(4, DIM), center=None, _box=None, _layout=problem._layout)
+    saved = problem.scorer().save()
+    for _ in range(2):
+        (scorer := problem.scorer()).restore(saved)
+        found, saved = scorer(KEY, members, None), scorer.save()
+        np.testing.assert_equal(found.value, [DIM - 1, DIM - 1, np.nan, np.nan])
+        np.testing.assert_equal(found.constraints[:2], [[1, 0, 0, 4], [0, 1, 0, 5]])
+    assert len(calls) == 4 + 1  # One tests the memory.
+
+
+def test_calls_that_were_saved_before_there_were_constraints_are_remembered():
+    problem = host(bowl)
+    members = el.Members(rows=np.eye(3, DIM), center=None, _box=None, _layout=problem._layout)
+    (scorer := problem.scorer()).restore(scorer.save())
+    scorer(KEY, members, None)
+    old = {name: scorer.save()[name] for name in ("points", "outputs", "best")}
+    (scorer := problem.scorer()).restore(old)
+    assert scorer(KEY, members, None).constraints is None and scorer.objective_calls == 1
+
+
+def test_a_constrained_run_resumes_as_if_it_had_not_stopped(tmp_path):
+    problem = host(bowl, constraints=lambda x: x[0] + 0.5)
+    whole = el.evolve(ES, problem, generations=8)
+    el.evolve(ES, problem, generations=4, checkpoint_dir=tmp_path)
+    resumed = el.evolve(ES, problem, generations=8, checkpoint_dir=tmp_path)
+    assert_same(resumed.history, whole.history)
+    assert resumed.violation == 0 and resumed.solution.params[0] <= -0.5
+    assert resumed.value == bowl(resumed.solution.params)
+
+
+@pytest.mark.parametrize(
+    ("g", "complaint"),
+    [
+        (lambda x: x[0] < 1, "return a - b"),
+        (lambda x: None, "real numbers"),
+        (lambda x: x[: 1 + int(x[0])], "same number"),
+    ],
+)
+def test_wrong_constraints_are_refused(g, complaint):
+    problem = host(bowl, constraints=g, on_error="fail")
+    with pytest.raises(ValueError, match=complaint):
+        problem.score_batch(KEY, np.eye(2, DIM), None)
