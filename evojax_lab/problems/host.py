@@ -1,7 +1,6 @@
 """A plain Python objective, which JAX never traces."""
 
 import concurrent.futures
-import dataclasses
 import math
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from evojax_lab.core import checks
-from evojax_lab.core.bounds import flatten_bounds
+from evojax_lab.core.bounds import box_of
 from evojax_lab.core.genome import Layout, Params
 from evojax_lab.core.problem import Problem, signs, value_shape
 from evojax_lab.core.scorer import Evaluation, Members, Scorer, Stats
@@ -31,8 +30,8 @@ class HostProblem(Problem):
 
     Args:
         fn: any function of one candidate that returns one number. It gets float64, but for leaves
-            of `x0` that are arrays of a narrower float. To give constraints or a behaviour from
-            the same call, it returns an `Evaluation`.
+            of `x0` that are arrays of a narrower float, and variables in their own types. To give
+            constraints or a behaviour from the same call, it returns an `Evaluation`.
         x0, direction, bounds: as in `FunctionProblem`.
         executor: a `concurrent.futures` executor, which is given a whole generation at once. By
             default members are scored in order, in this thread.
@@ -87,15 +86,13 @@ class HostProblem(Problem):
         self._timeout = timeout
         if timeout is not None:
             self._timeout = checks.real("timeout", timeout, above=0, maximum=_MAX_TIMEOUT)
-        layout = Layout.of(self.x0)
-        dtypes = tuple(map(_host_dtype, layout.treedef.flatten_up_to(x0)))
-        self._layout = dataclasses.replace(layout, dtypes=dtypes)
+        self._layout = Layout.on_host(x0)
 
     def init(self, key: Array) -> Params:
         return self.x0
 
     def score_batch(self, key: Array, params: Params, stats: Stats) -> Evaluation:
-        genomes = self._layout.stack(params, "params")
+        genomes = self._layout.read(params, "params")
         members = Members(rows=genomes, center=None, _box=None, _layout=self._layout)
         return HostScorer(self)(key, members, stats)
 
@@ -112,9 +109,7 @@ class HostScorer(Scorer):
         self._num_values = sum(self._value_shape) or 1
         self._width = self._num_values + (self.behavior_size or 0)
         self._num_constraints: int | None = None  # until a call succeeds
-        self._box = None
-        if problem.bounds is not None:
-            self._box = flatten_bounds(problem.bounds, problem._layout)
+        self._box = box_of(problem.bounds, problem._layout)
         # Only a run, which begins with `restore`, remembers: between others, code may be edited.
         self._memory: Memory | None = None
         self._is_tested, self._caller = True, Caller()
@@ -148,9 +143,10 @@ class HostScorer(Scorer):
         return Memory(self._width, np.zeros((0, layout.dim), layout.dtype))
 
     def _points(self, members: Members) -> np.ndarray:
-        points = members.genomes().astype(self._problem._layout.dtype)
+        layout = self._problem._layout
+        points = members.genomes().astype(layout.dtype)
         # A box of no width may hold a float64, and no float32.
-        return points if self._box is None else points.clip(*self._box)
+        return layout.snap(points if self._box is None else points.clip(*self._box))
 
     def _score(self, keys: Array, members: Members) -> tuple[np.ndarray, Any, Any]:
         """Return values, behaviours and constraints, `[keys, n, ...]`, with a call for each new."""
@@ -194,10 +190,7 @@ class HostScorer(Scorer):
         if not distinct:
             return
         stacked = problem._layout.unflatten(np.stack([job.point for job in distinct]))
-        leaves, treedef = jax.tree.flatten(stacked)
-
-        def member(row: int) -> Params:
-            return jax.tree.unflatten(treedef, [x[row].copy() for x in leaves])
+        member = partial(problem._layout.member, stacked)
 
         def remember(job: Job, output: Any, constraints: Any) -> None:
             memory.outputs[job.digest] = self._read(output, constraints)
@@ -254,13 +247,6 @@ class HostScorer(Scorer):
                 f"With behavior_size, fn must return (value, behavior); got {short(output)}."
             )
         return output[0], output[1], None
-
-
-def _host_dtype(leaf: Any) -> Any:
-    is_float_array = isinstance(leaf, np.ndarray | Array) and jnp.issubdtype(
-        leaf.dtype, jnp.floating
-    )
-    return leaf.dtype if is_float_array else np.dtype(float)
 
 
 def _numbers(name: str, x: Any, shape: tuple[int, ...]) -> Any:

@@ -229,3 +229,16 @@ def test_wrong_constraints_are_refused(g, complaint):
     problem = host(bowl, constraints=g, on_error="fail")
     with pytest.raises(ValueError, match=complaint):
         problem.score_batch(KEY, np.eye(2, DIM), None)
+
+
+def test_variables_come_in_their_own_types_and_each_point_is_called_once():
+    def fn(x):
+        calls.append((x["n"], x["kind"], *x["order"]))
+        return abs(x["n"] - 3) + (x["kind"] is not None) + x["order"][0]
+
+    x0 = {"n": el.Integer(1, 8), "kind": el.Choice(["a", None]), "order": el.Permutation(2)}
+    calls, problem = [], el.HostProblem(fn, x0, direction="minimize")
+    result = el.evolve(el.GA(pop_size=21), problem, generations=6)
+    assert len(set(calls)) == len(calls) == result.calls < result.evaluations
+    assert {type(call[0]) for call in calls} == {int}
+    assert fn(result.solution.params) == result.value == 0
