@@ -1,4 +1,4 @@
-"""How a checkpoint of version 1 resumes: under the names, defaults and checksums that it had."""
+"""How an older checkpoint resumes: under the names, defaults and checksums that it had."""
 
 from typing import Any, TypeVar
 
@@ -6,10 +6,13 @@ import jax
 import numpy as np
 
 from evojax_lab.core.node import Default, Node
+from evojax_lab.strategies.cma import CMA
 
 T = TypeVar("T")
 
-DEFAULTS = 2  # In version 1, a default sigma or weight was the same as that number given.
+# In version 1, a default sigma or weight was the same as that number given.
+# Up to version 2, CMA-ES adapted its step size cumulatively in any dimension.
+DEFAULTS = 3
 
 _RENAMED = {"carry.contest.": "carry.validation.", "carry.watch.": "carry.stagnation."}
 
@@ -26,12 +29,14 @@ def with_defaults(strategy: T, version: int) -> T:
     """Return a strategy, with those inside it, under the defaults of that version."""
 
     def convert(x: Any) -> Any:
-        if isinstance(x, Default):
+        if isinstance(x, Default) and version < 2:
             return float(x)
         if not isinstance(x, Node):
             return x
         fields = {name: getattr(x, name) for name in x.__dataclass_fields__}  # type: ignore[attr-defined]
         changed = {}
+        if isinstance(x, CMA) and x.step_size == "auto" and version < 3:
+            changed["step_size"] = "cumulative"
         for name, old in fields.items():
             parts, treedef = jax.tree.flatten(old, is_leaf=lambda x: isinstance(x, Node))
             new = list(map(convert, parts))

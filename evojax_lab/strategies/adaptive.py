@@ -45,7 +45,7 @@ class AdaptiveES(ES):
     def init(self, key: Array, space: Space) -> AdaptiveState:
         key, model_key = jax.random.split(key)
         sigma, limits = Limits.of(self, space)
-        model = self._model(model_key, space.x0)
+        model = self._model(model_key, space)
         return AdaptiveState(key, key, space.x0, sigma, limits, model, space.bounds)
 
     def ask(self, state: AdaptiveState) -> tuple[Array, AdaptiveState]:
@@ -55,8 +55,9 @@ class AdaptiveES(ES):
         return bounds.inside(self._drawn(state, self._noise(state)), state.box), state
 
     def tell(self, state: AdaptiveState, population: Array, scores: Scores) -> AdaptiveState:
+        state, fitness = self._weighed(state, scores)
         z, unshape = self._noise(state), partial(self._unshaped, state.model)
-        drawn = Samples(self._drawn(state, z), z, scores.fitness, jnp.ones(len(z), bool))
+        drawn = Samples(self._drawn(state, z), z, fitness, jnp.ones(len(z), bool))
         samples = lax.cond(
             jnp.all(population == bounds.inside(drawn.x, state.box)),
             lambda: drawn,
@@ -65,9 +66,10 @@ class AdaptiveES(ES):
         return self._update(state, samples)
 
     def tell_as_asked(self, state: Any, population: Array, scores: Scores) -> AdaptiveState:
+        state, fitness = self._weighed(state, scores)
         z = self._noise(state)
         x = population if state.box is None else self._drawn(state, z)
-        return self._update(state, Samples(x, z, scores.fitness))
+        return self._update(state, Samples(x, z, fitness))
 
     def converged(self, state: AdaptiveState) -> Array:
         return state.limits.has_collapsed(state.sigma, state.mean)
@@ -76,10 +78,14 @@ class AdaptiveES(ES):
     def _update(self, state: AdaptiveState, samples: Samples) -> AdaptiveState:
         """Return the state that has learnt from a generation."""
 
+    def _weighed(self, state: AdaptiveState, scores: Scores) -> tuple[AdaptiveState, Array]:
+        """Return the state that has learnt from the constraints, and the fitness to rank by."""
+        return state, scores.fitness
+
     def _members(self, dim: int) -> int:
         return self.pop_size or 4 + int(3 * math.log(dim))
 
-    def _model(self, key: Array, x0: Array) -> Any:
+    def _model(self, key: Array, space: Space) -> Any:
         return None
 
     def _noise(self, state: AdaptiveState) -> Array:

@@ -7,17 +7,21 @@ So nothing is inverted, and no sum mixes the scales of an ill-conditioned C.
 
 import abc
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from evojax_lab.core import checks
 from evojax_lab.core.algebra import dot
-from evojax_lab.strategies import adaptive
+from evojax_lab.core.space import Space
+from evojax_lab.strategies import adaptive, two_point
 from evojax_lab.strategies.adaptive import AdaptiveES, AdaptiveState, accumulate
 from evojax_lab.strategies.operators.ranks import by_rank
 from evojax_lab.strategies.operators.told import Samples
+from evojax_lab.strategies.two_point import TwoPoint
 
 
 class Rates(NamedTuple):
@@ -51,6 +55,12 @@ class Model(NamedTuple):
     p_sigma: Array  # [dim]
     p_c: Array  # [dim]
     covariance: Any
+    two_point: TwoPoint | None = None
+
+    def with_paths(self, convert: Callable[[Array], Array]) -> "Model":
+        """Return the model with its directions `[dim]` in new coordinates of the noise."""
+        pair = self.two_point and self.two_point._replace(shift=convert(self.two_point.shift))
+        return self._replace(p_c=convert(self.p_c), two_point=pair)
 
 
 class Update(NamedTuple):
@@ -66,6 +76,16 @@ class CMA(AdaptiveES):
     """A subclass holds the covariance, and applies each generation's `Update` to it."""
 
     active: bool = True
+    step_size: str = "auto"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.one_of("step_size", self.step_size, ("auto", "cumulative", "two_point"))
+        if self.step_size == "two_point" and self._members(1) < two_point.MIN_POP_SIZE:
+            raise ValueError(
+                f"step_size='two_point' needs a pop_size of at least {two_point.MIN_POP_SIZE}, got "
+                f"{self.pop_size}. Raise it, or use 'cumulative'."
+            )
 
     def _update(self, state: AdaptiveState, samples: Samples) -> AdaptiveState:
         x, z, fitness, is_own = samples
@@ -83,7 +103,10 @@ class CMA(AdaptiveES):
         step = dot(good, z) / jnp.linalg.norm(good)
         p_sigma = accumulate(model.p_sigma, c_sigma, step)  # (43)
         length = jnp.linalg.norm(p_sigma) / adaptive.expected_norm(dim)
-        sigma = state.sigma * jnp.exp(jnp.minimum(c_sigma / d_sigma * (length - 1), 1))  # (44)
+        change, pair = jnp.minimum(c_sigma / d_sigma * (length - 1), 1), model.two_point  # (44)
+        if pair is not None:
+            pair, change = pair.updated(step, fitness, is_own, otherwise=change)
+        sigma = state.sigma * jnp.exp(change)
 
         generation = model.generation + 1
         warm_up = 1 - (1 - c_sigma) ** (2 * generation.astype(z.dtype))
@@ -95,11 +118,20 @@ class CMA(AdaptiveES):
         weights = good + bad * dim / jnp.maximum(jnp.sum(z**2, axis=1), 1e-12)  # (46)
         kept = jnp.where(h_sigma, decay, decay + c_1 * c_c * (2 - c_c)).astype(z.dtype)
         update = Update(kept, c_mu * weights, z, c_1)  # (47)
-        stretch, model = self._adapt(Model(generation, p_sigma, p_c, model.covariance), update)
+        model = model._replace(generation=generation, p_sigma=p_sigma, p_c=p_c, two_point=pair)
+        stretch, model = self._adapt(model, update)
         return adaptive.moved(state, mean, sigma * stretch, model)
 
-    def _model(self, key: Array, x0: Array) -> Model:
-        return Model(jnp.int32(0), jnp.zeros_like(x0), jnp.zeros_like(x0), None)
+    def _model(self, key: Array, space: Space) -> Model:
+        x0, dim = space.x0, space.dim
+        is_large = dim >= two_point.FROM_DIM and self._members(dim) >= two_point.MIN_POP_SIZE
+        has_pair = is_large if self.step_size == "auto" else self.step_size == "two_point"
+        pair = TwoPoint.begin(x0) if has_pair else None
+        return Model(jnp.int32(0), jnp.zeros_like(x0), jnp.zeros_like(x0), None, pair)
+
+    def _noise(self, state: AdaptiveState) -> Array:
+        z, pair = super()._noise(state), state.model.two_point
+        return z if pair is None else self._placed(pair.with_pair(z))
 
     @abc.abstractmethod
     def _rates(self, dim: int, members: int) -> Rates: ...

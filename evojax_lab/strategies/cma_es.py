@@ -1,5 +1,6 @@
 """CMA-ES with a full covariance matrix, kept as a Cholesky factor (Krause et al. 2016)."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -37,6 +38,8 @@ class CMAES(CMA):
         sigma: the first scale of the noise, about a quarter of the range that may hold the
             optimum; a number, or one for each parameter. By default it follows the bounds.
         active: whether the worst members shrink the variance along their steps.
+        step_size: how sigma adapts: `"cumulative"`, or `"two_point"`, which reacts faster in many
+            dimensions. `"auto"` takes that from 300 on.
 
     >>> strategy = el.CMAES(sigma=0.3)
     >>> population, state = strategy.ask(strategy.init(jax.random.key(0), [0, 0, 0]))
@@ -57,10 +60,10 @@ class CMAES(CMA):
         # Unlike a `cond`, a loop leaves the matrices in place, and stays lazy under `vmap`.
         return lax.while_loop(lambda x: x.model.covariance.age >= gap, _refresh, state)
 
-    def _model(self, key: Array, x0: Array) -> Model:
-        identity = jnp.eye(len(x0), dtype=x0.dtype)
+    def _model(self, key: Array, space: Space) -> Model:
+        identity = jnp.eye(space.dim, dtype=space.x0.dtype)
         covariance = Covariance(identity, identity.ravel(), age=jnp.int32(0))
-        return super()._model(key, x0)._replace(covariance=covariance)
+        return super()._model(key, space)._replace(covariance=covariance)
 
     def _rates(self, dim: int, members: int) -> Rates:
         return Rates.of(dim, members, active=self.active)
@@ -113,13 +116,13 @@ def _refresh(state: AdaptiveState) -> AdaptiveState:
     """Move the pending change into the factor and the sigmas. C stays what it is."""
     factor, pending, _ = state.model.covariance
     identity = jnp.eye(len(factor), dtype=factor.dtype)
-    root, p_c = _root_and_path(pending.reshape(factor.shape), state.model.p_c)
+    root = _root(pending.reshape(factor.shape))
     factor = dot(factor, root)
     stretch = jnp.linalg.norm(factor, axis=1)
     factor /= stretch[:, None]
     factor = jnp.where(identity > 0, jnp.maximum(factor, jnp.finfo(factor.dtype).eps), factor)
     covariance = Covariance(factor, identity.ravel(), age=jnp.int32(0))
-    model = state.model._replace(p_c=p_c, covariance=covariance)
+    model = state.model.with_paths(partial(_solve_path, root))._replace(covariance=covariance)
     return adaptive.moved(state, state.mean, state.sigma * stretch, model)
 
 
@@ -129,9 +132,12 @@ def _solve(factor: Array, columns: Array) -> Array:
 
 
 @unbatched_on_cpu
-def _root_and_path(pending: Array, p_c: Array) -> tuple[Array, Array]:
-    """Return the Cholesky factor of `pending`, and the path in its coordinates."""
+def _solve_path(root: Array, path: Array) -> Array:
+    return solve_triangular(root, path, lower=True)
+
+
+@unbatched_on_cpu
+def _root(pending: Array) -> Array:
     root = lax.linalg.cholesky(pending.T, symmetrize_input=False)
     # Negative weights keep C positive definite for sure over one generation, but not over several.
-    root = jnp.where(jnp.isfinite(root[-1, -1]), root, jnp.eye(len(root), dtype=root.dtype))
-    return root, solve_triangular(root, p_c, lower=True)
+    return jnp.where(jnp.isfinite(root[-1, -1]), root, jnp.eye(len(root), dtype=root.dtype))

@@ -177,4 +177,5 @@ class CMAMAE(QualityDiversity):
 
     def _emitter(self) -> CMA:
         kind = SepCMAES if self.separable else cma_es.CMAES
-        return kind(pop_size=self.pop_size // self._count(), sigma=self.sigma, active=False)
+        members = self.pop_size // self._count()
+        return kind(pop_size=members, sigma=self.sigma, active=False, step_size="cumulative")

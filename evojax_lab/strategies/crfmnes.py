@@ -10,6 +10,7 @@ from scipy.special import lambertw
 
 from evojax_lab.core import random
 from evojax_lab.core.algebra import dot
+from evojax_lab.core.space import Space
 from evojax_lab.strategies import adaptive
 from evojax_lab.strategies.adaptive import AdaptiveES, AdaptiveState, accumulate
 from evojax_lab.strategies.operators import mirroring
@@ -82,7 +83,8 @@ class CRFMNES(AdaptiveES):
     def _members(self, dim: int) -> int:
         return self.pop_size or (super()._members(dim) + 1) // 2 * 2
 
-    def _model(self, key: Array, x0: Array) -> Model:
+    def _model(self, key: Array, space: Space) -> Model:
+        x0 = space.x0
         v = random.normal(key, x0.shape, x0.dtype) / math.sqrt(len(x0))
         return Model(v, jnp.zeros_like(x0), jnp.zeros_like(x0))
 

@@ -15,6 +15,8 @@ class SepCMAES(CMA):
         sigma: the first scale of the noise; a number, or one for each parameter.
             By default it follows the range of each that has bounds.
         active: whether the worst members shrink the variance along their steps.
+        step_size: how sigma adapts: `"cumulative"`, or `"two_point"`, which reacts faster in many
+            dimensions. `"auto"` takes that from 300 on.
 
     >>> strategy = el.SepCMAES(sigma=[1, 10, 100])
     >>> population, state = strategy.ask(strategy.init(jax.random.key(0), [0, 0, 0]))
@@ -28,4 +30,4 @@ class SepCMAES(CMA):
     def _adapt(self, model: Model, update: Update) -> tuple[Array, Model]:
         variance = update.decay + dot(update.weights, update.z**2) + update.c_1 * model.p_c**2
         stretch = jnp.sqrt(jnp.maximum(variance, jnp.finfo(variance.dtype).eps))
-        return stretch, model._replace(p_c=model.p_c / stretch)
+        return stretch, model.with_paths(lambda path: path / stretch)
