@@ -1,6 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PIP ?= $(BIN)/pip
+
+# Python compiles the few modules that are used, once, in place of all that are installed.
+INSTALL = VIRTUAL_ENV=$(VENV) $(PIP) install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
 
@@ -60,9 +65,9 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.base: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable .
+	$(INSTALL) --editable .
 	@touch $@
 
 $(VENV)/.dev $(VENV)/.bench $(VENV)/.cuda: $(VENV)/.%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[$*]"
+	$(INSTALL) --editable ".[$*]"
 	@touch $@
