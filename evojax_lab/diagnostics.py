@@ -52,7 +52,8 @@ def explain(
             f"{type(strategy).__name__} with {len(members):,} members of {task.layout.dim:,} "
             f"parameters, on a {type(problem).__name__}"
         )
-        lines.update(_scoring(scoring, key, members, hardware.size_in_bytes((state, population))))
+        held = hardware.size_in_bytes((state, population))
+        lines.update(_scoring(scoring, key, members, held, strategy.traits().chooses_rows))
 
     jax.eval_shape(trace, jax.ShapeDtypeStruct((), jax.random.key_dtype("threefry2x32")))
     if task.facts.is_compiled and not placement.is_cpu(task.mesh):
@@ -107,12 +108,16 @@ def as_table(lines: dict[str, str]) -> str:
     return "\n".join(f"{name:10} {text}" for name, text in lines.items())
 
 
-def _scoring(scoring: Scoring, key: Any, members: Members, held: int) -> Iterator[tuple[str, str]]:
+def _scoring(
+    scoring: Scoring, key: Any, members: Members, held: int, chooses_rows: bool
+) -> Iterator[tuple[str, str]]:
     task, why = scoring.task, scoring.why_one_device
     where = hardware.as_text(task.mesh.devices)
     yield "devices", f"{where}, as {why}." if why else f"{where}.{idle_cores()}"
     if not task.facts.is_compiled:
         advice = "In JAX, whole generations would be compiled; for slow calls, use an executor."
+        if chooses_rows:
+            advice = "It is called only for the members that the strategy chooses."
         yield "scoring", f"on the host, by {type(scoring.scorer).__name__}. {advice}"
         working = 3 * len(members) * task.layout.dim * task.layout.dtype.itemsize
     else:

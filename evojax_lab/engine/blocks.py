@@ -154,6 +154,8 @@ def advance(setup: Setup, carry: Carry, plan: Array, length: int = MAX_BLOCK) ->
         is_over |= carry.failed_in_a_row >= MAX_FAILED
         if carry.stagnation is not None:
             is_over |= carry.stagnation.is_stalled
+        if carry.coverage is not None:
+            is_over |= carry.coverage.is_complete
         return (carry.generation < stop) & (~is_over | (carry.generation == 0))
 
     def search(carry: Carry, log: Log) -> tuple[Carry, Log]:

@@ -60,7 +60,8 @@ def drive(
             old = {id(x.strategy): x.strategy for x in entries}
             new = {key: checkpoints.with_its_defaults(x) for key, x in old.items()}
             entries = [x._replace(strategy=new[id(x.strategy)]) for x in entries]
-        run = Run(entries, problem, options, is_stacked, checkpoints and checkpoints.schedule())
+        schedule = None if checkpoints is None else checkpoints.schedule()
+        run = Run(entries, problem, options, is_stacked, schedule)
         if processes.count > 1:
             _require_same(processes.gather(lambda: resume.describe(run)))
         if checkpoints is not None:

@@ -71,9 +71,7 @@ class Run:
         self._is_started = False
         candidates = validation.num_candidates(carry.validation)
         self.cost = Cost.of(self.task, candidates, self.schedule.repeats)
-        self._calls = np.zeros(
-            len(entries), np.int64
-        )  # but for those that the host's scorer counts
+        self._calls = np.zeros(len(entries), np.int64)  # but for those that the host counts
         self._adopt(carry)
         self._doubt_memory()
 
@@ -88,7 +86,8 @@ class Run:
 
     @property
     def is_live(self) -> np.ndarray:
-        return ~(self._has_won | self._has_failed | self._is_dismissed) | (self._generations == 0)
+        is_over = self._has_won | self._has_failed | self._is_dismissed | self._is_exhausted
+        return ~is_over | (self._generations == 0)
 
     @property
     def has_failed(self) -> bool:
@@ -208,8 +207,8 @@ class Run:
             self._validate()
         has_won |= self._has_won & ~self._has_failed & (not is_interrupted)
         reasons = np.select(
-            [self._is_dismissed, has_won, self._has_failed],
-            ["callback", "target", "failed"],
+            [self._is_dismissed, has_won, self._has_failed, self._is_exhausted],
+            ["callback", "target", "failed", "exhausted"],
             stop_reason,
         )
         retests = None
@@ -265,7 +264,8 @@ class Run:
         validated = [(x.seed, at) for x, at in zip(self.entries, last, strict=True)]
         now = rescored(self.carry.validation, self.blocks, self.scoring, validated, since)
         if now is not self.carry.validation:
-            self._adopt(self.carry._replace(validation=now))
+            unseen = self.blocks.place(jax.tree.map(np.zeros_like, self.carry.coverage))
+            self._adopt(self.carry._replace(validation=now, coverage=unseen))
 
     def _count(self, calls: Any) -> None:
         """Add the calls of a compiled program."""
@@ -295,9 +295,10 @@ class Run:
         """Take a new carry, and fetch what the host decides by."""
         stagnation = carry.stagnation
         numbers = carry.generation, carry.failed_in_a_row, carry.validation.numbers()
-        generations, failed, best, self._is_stalled = self.blocks.fetch(
-            (*numbers, stagnation and stagnation.is_stalled)
+        generations, failed, best, self._is_stalled, covered = self.blocks.fetch(
+            (*numbers, stagnation and stagnation.is_stalled, carry.coverage)
         )
+        self._is_exhausted = covered.is_complete if covered else np.zeros(len(failed), bool)
         self.carry, self._generations = carry, generations.astype(np.int64)
         self._scores_nothing = failed >= blocks.MAX_FAILED
         self._has_failed = self._scores_nothing & (not self._stages[-1].is_drawn)

@@ -21,6 +21,7 @@ from evojax_lab.core.scorer import Evaluation, Members, Stats
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, State, Strategy
 from evojax_lab.engine import restarts, validation
+from evojax_lab.engine.coverage import Coverage
 from evojax_lab.engine.scoring import built
 from evojax_lab.engine.task import Task
 from evojax_lab.engine.validation import Candidates, Validation
@@ -54,12 +55,14 @@ class Carry(NamedTuple):
     validation: Validation
     failed_in_a_row: Array
     stagnation: restarts.StagnationState | None
+    coverage: Coverage | None = None
 
 
 class Proposal(NamedTuple):
     population: Array  # as `ask` gave it
     state: State
     members: Members  # the same, as a scorer takes them
+    is_added: Array | None = None  # which rows the engine put in, as the strategy had missed them
 
 
 Log = dict[str, Array]
@@ -83,16 +86,21 @@ def propose(setup: Setup, carry: Carry) -> tuple[Proposal, Array]:
     task = setup.task
     with rows.spread_over(task.mesh):
         population, state = setup.strategy.ask(carry.state)
+    key, is_added = setup.key(Stream.SEARCH, carry.generation), None
+    if carry.coverage is not None and _are_genomes(setup.strategy, state, population):
+        missed, is_added = carry.coverage.missed(key, len(population))
+        population = jnp.where(is_added[:, None], missed.astype(population.dtype), population)
     population = placement.place_rows(population, task.mesh)
     members = task.asked(setup.strategy, state, population)
-    proposal = Proposal(population, state, members if task.facts.is_compiled else built(members))
-    return proposal, setup.key(Stream.SEARCH, carry.generation)
+    members = members if task.facts.is_compiled else built(members)
+    return Proposal(population, state, members, is_added), key
 
 
 def choose(setup: Setup, proposal: Proposal, evaluation: Evaluation, is_scored: Array) -> Array:
     """Return which rows the strategy wants scored next."""
     scores = _scores(setup, evaluation, is_scored)
-    return setup.strategy.to_score(proposal.state, proposal.population, scores)
+    wanted = setup.strategy.to_score(proposal.state, proposal.population, scores)
+    return wanted if proposal.is_added is None else wanted | (proposal.is_added & ~is_scored)
 
 
 def absorb(
@@ -109,7 +117,7 @@ def absorb(
     A row that is not scored has the value NaN.
     """
     strategy, task, traits = setup.strategy, setup.task, setup.strategy.traits()
-    (population, state, members), scores = proposal, _scores(setup, evaluation, is_scored)
+    (population, state, members, is_added), scores = proposal, _scores(setup, evaluation, is_scored)
     ranked = constraints.ordered(scores)
 
     if task.value_shape:
@@ -122,8 +130,9 @@ def absorb(
         candidates, best = _enter(task, carry, members, scores)
         mean, successes = validation.finite_mean(scores.fitness)
 
+    tell = strategy.tell_as_asked if as_asked and is_added is None else strategy.tell
     with rows.spread_over(task.mesh):
-        state = (strategy.tell_as_asked if as_asked else strategy.tell)(state, population, scores)
+        state = tell(state, population, scores)
     _require_steady(strategy, carry.state, state)
     stats = task.problem.update_stats(carry.stats, evaluation.observed)
     if not task.facts.is_compiled:  # What was observed on the host is float64.
@@ -152,7 +161,11 @@ def absorb(
         wait = math.inf if traits.needs_behavior else task.layout.dim / len(population)
         is_rounded = restarts.is_at_rounding(population.astype(task.layout.dtype))
         stagnation = stagnation.observe(best, mean, strategy.converged(state), is_rounded, wait)
-    return Carry(carry.generation + 1, state, stats, candidates, failed_in_a_row, stagnation), entry
+    covered = carry.coverage and carry.coverage.observe(members.genomes(), is_scored, is_added)
+    after = Carry(
+        carry.generation + 1, state, stats, candidates, failed_in_a_row, stagnation, covered
+    )
+    return after, entry
 
 
 def validate(setup: Setup, carry: Carry, stream: Any, score: Any, call: Call = _directly) -> Carry:
@@ -168,7 +181,7 @@ def start(setup: Setup, members: Array | None, stats: Stats) -> Carry:
     stats, is_low_rank = task.stats(stats), setup.strategy.low_rank_center(state) is not None
     first = validation.begin(task, space.x0, stats, is_low_rank)
     stagnation = restarts.StagnationState.begin() if setup.has_restarts else None
-    return Carry(jnp.int32(0), state, stats, first, jnp.int32(0), stagnation)
+    return Carry(jnp.int32(0), state, stats, first, jnp.int32(0), stagnation, Coverage.begin(task))
 
 
 def restart(
@@ -195,6 +208,11 @@ def _scores(setup: Setup, evaluation: Evaluation, is_scored: Array | None) -> Sc
         is_finite = jnp.isfinite(scores.behavior).all(axis=1)
         scores = scores._replace(fitness=jnp.where(is_finite, scores.fitness, -jnp.inf))
     return scores
+
+
+def _are_genomes(strategy: Strategy, state: State, population: Array) -> bool:
+    row = population[0]
+    return strategy.genome(state, row) is row
 
 
 def _feasibility(scores: Scores) -> Log:

@@ -70,7 +70,11 @@ def test_the_winner_is_feasible_and_its_value_has_no_penalty():
     result = el.evolve(GA, Fenced(), generations=60)
     x, history = result.solution.params, result.history
     assert result.violation == 0 and 1 <= x[0] < 1.05
-    assert result.value == pytest.approx(float(x @ x)) == history["best"][history["feasible"] > 0].min()
+    assert (
+        result.value
+        == pytest.approx(float(x @ x))
+        == history["best"][history["feasible"] > 0].min()
+    )
     assert history["violation"][0] > 0 == history["feasible"][0] == history["violation"][-1]
     assert el.tabulate(result)[0]["violation"] == 0
 
