@@ -14,6 +14,7 @@ from evojax_lab.accel.replay import is_random
 from evojax_lab.core import bounds
 from evojax_lab.core.genome import Layout, as_params
 from evojax_lab.core.problem import Problem, overrides, scorer_of
+from evojax_lab.core.scorer import Evaluation
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, State, Strategy
 from evojax_lab.engine.evaluator import Evaluator
@@ -90,7 +91,9 @@ def check_problem(problem: Problem) -> None:
     layout = Layout.of(params)
     if space.bounds is not None:
         with _rule(problem, "init leaves the bounds. Start inside them, or widen them."):
-            bounds.check_inside("It", layout.stack(params, "init"), *space.bounds, layout)
+            bounds.check_inside(
+                "It", np.asarray(layout.flatten(params))[None], *space.bounds, layout
+            )
 
     rows = jnp.stack([space.x0, *(space.sample(k, 0.1) for k in other_keys[:2])])
     with _rule(problem, "it cannot be scored, for the reason below."):
@@ -118,7 +121,7 @@ def check_problem(problem: Problem) -> None:
         with _rule(problem, "it ignores its key, but stochastic is True. Set stochastic = False."):
             _require(is_random(batch))
     with _rule(problem, "the same key gave other scores. Take all noise from the key, not NumPy."):
-        together, again = (jax.jit(lambda key: batch(key))(key)[:2] for _ in range(2))
+        together, again = (_scored(jax.jit(lambda key: batch(key))(key)) for _ in range(2))
         _assert_close(again, together)
     with _rule(
         problem,
@@ -129,7 +132,11 @@ def check_problem(problem: Problem) -> None:
         _assert_close(_take(copies, 0), _take(scores, -1))
     with _rule(problem, "score and score_batch disagree. Have them agree, or write only one."):
         alone = jax.jit(problem.score)(key, layout.unflatten(rows[-1]), problem.init_stats())
-        _assert_close(alone[:2], _take(together, -1))
+        _assert_close(_scored(alone), _take(together, -1))
+
+
+def _scored(evaluation: Evaluation) -> tuple[Any, ...]:
+    return evaluation.value, evaluation.behavior, evaluation.constraints
 
 
 class _Search:
@@ -179,7 +186,9 @@ class _Search:
             genomes = np.random.default_rng(1).random((len(fitness), self.space.dim), np.float32)
         behavior = None if size is None else genomes[:, np.arange(size) % self.space.dim]
         fitness = np.broadcast_to(fitness, shape[::-1]).T
-        return Scores(fitness, behavior)
+        count = self.space.num_constraints  # All are satisfied.
+        limits = np.full((len(fitness), count), -1, np.float32) if count else None
+        return Scores(fitness, behavior, constraints=limits)
 
     def tell(self, state: State, population: Any, fitness: Any, genomes: Any = None) -> State:
         return self.strategy.tell(state, population, self.scores(state, fitness, genomes))
@@ -284,6 +293,7 @@ def _check_descent(search: _Search, must_descend: bool) -> None:
             shapes=space.shapes,
             behavior_size=space.behavior_size,
             num_objectives=space.num_objectives,
+            num_constraints=space.num_constraints,
         )
         bounded = _Search(strategy, box)
         with _rule(

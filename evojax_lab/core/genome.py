@@ -238,6 +238,8 @@ class Layout:
         """
         if self.variables is None:
             return self.stack(as_params(given, name), name)
+        if hasattr(given, "to_dict") and self.treedef.num_nodes > 1:  # a DataFrame, or its row
+            given = given.to_dict("records") if hasattr(given, "columns") else given.to_dict()
         try:
             return self._encode(given, name, is_stack=False)
         except ValueError as error:

@@ -73,6 +73,11 @@ class Space:
         self.shapes = tuple(map(tuple, shapes or [self.x0.shape]))
         self.behavior_size = behavior_size
         self.num_objectives, self.num_constraints = num_objectives, num_constraints
+        if variables is not None and (variables.dim != self.dim or self.lower is None):
+            raise ValueError(
+                f"These variables need {variables.dim} genes, and bounds of -1 and 1. "
+                "Take the whole space from Evaluator(problem).space."
+            )
         self.variables = variables
 
     @property

@@ -205,7 +205,7 @@ def describe(run: Run, summary: identity.Summary = identity.summary) -> identity
         seeds = ", ".join(str(seed) for seed in dict.fromkeys(x.seed for x in entries))
         strategies = list({id(x.strategy): x.strategy for x in entries}.values())
         settings = {"seeds": seeds, "strategies": strategies}
-    settings |= {
+    settings |= identity.of_variables(layout) | {
         "the number of parameters": layout.dim,
         "the params' shapes": " ".join(map(str, layout.shapes)),
         "jax_enable_x64": jax.config.read("jax_enable_x64"),

@@ -316,7 +316,8 @@ class Run:
         for i, result in enumerate(self.so_far()):
             if self._has_failed[i] and np.isfinite(result.value).all():
                 winner = self.task.genomes(result.solution.params, "The winner")
-                gap = np.abs(self.task.inside(next_genomes(result, 16)) - winner).max()
+                members = self.task.layout.snap(self.task.inside(next_genomes(result, 16)))
+                gap = np.abs(members - winner).max()
                 is_near = gap <= _EDGE * np.abs(winner).max()
                 if is_near or result.strategy.converged(result.state):
                     self._doubt_memory()  # Not if the objective has broken down.

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from evojax_lab.core.genome import Params
-from evojax_lab.io import solution, storage
+from evojax_lab.io import solution, storage, variables
 from evojax_lab.io.solution import Solution
 
 _MAX_SLICES = 10**6
@@ -23,7 +23,7 @@ class Elites:
     `elites[i]` is a `Solution`, and a slice, a mask or a list of indices gives `Elites`.
 
     Attributes:
-        params: their params, stacked along a leading axis.
+        params: their params, stacked along a leading axis; for a `Choice`, an array of options.
         value: `[n]`, or `[n, m]` for several objectives, in the problem's own signs. These are the
             scores that won them their places; on a stochastic problem, see `reevaluate`.
         behavior: `[n, b]` or None.
@@ -81,7 +81,8 @@ class Elites:
     def _tree(self) -> dict[str, Any]:
         """Return what a file holds."""
         scores = {"value": self.value, "behavior": self.behavior, "signs": np.array(self._signs)}
-        return {"params": self.params, "stats": self._stacked.stats} | scores
+        params = dataclasses.replace(self._stacked, params=self.params)._arrays(is_stack=True)
+        return {"params": params, "stats": self._stacked.stats} | scores
 
 
 def load_elites(
@@ -108,10 +109,16 @@ def load_elites(
             "keeps an archive or a front."
         )
     winner, saved = solution.from_file(path, trees, info, network, like, observe), trees["elites"]
-    leaves = solution.entries(path, saved["params"], winner.params)
-    params = jax.tree.unflatten(jax.tree.structure(winner.params), leaves)
-    params, stats = solution.as_saved(params, info), solution.on_device(saved["stats"])
-    stacked = dataclasses.replace(winner, params=params, stats=stats)
+    one, layout = winner._arrays(), None
+    params = jax.tree.unflatten(
+        jax.tree.structure(one), solution.entries(path, saved["params"], one)
+    )
+    if "variables" in trees:
+        params, layout = variables.unpacked(params, trees["variables"], like, path)
+    else:
+        params = solution.as_saved(params, info)
+    stats = solution.on_device(saved["stats"])
+    stacked = dataclasses.replace(winner, params=params, stats=stats, _layout=layout)
     signs = tuple(saved["signs"].tolist())
     return Elites(params, saved["value"], saved["behavior"], stacked, signs)
 

@@ -1,9 +1,11 @@
 """What makes two runs the same run, in words that hold in any process and on any machine."""
 
 import dataclasses
+import enum
 import functools
 import hashlib
 import numbers
+import pathlib
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,8 +13,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from evojax_lab.core.genome import Layout
 from evojax_lab.core.node import Default
 from evojax_lab.core.problem import Problem
+from evojax_lab.core.variables import Choice, Variable
 from evojax_lab.policy.policy import policy_of
 
 Identity = dict[str, str]
@@ -20,6 +24,7 @@ Summary = Callable[[np.ndarray], str]
 
 _MAX_SHOWN = 5
 _MAX_DEPTH = 8  # A user's attributes may refer to each other.
+_VALUES = str, bytes, numbers.Number, enum.Enum, pathlib.PurePath  # Their repr says it all.
 _CODE = "'s code"  # ends the name of a line that marks a function, and holds a hash of it
 
 
@@ -52,6 +57,12 @@ def describe(settings: dict[str, Any], problem: Problem, summary: Summary) -> Id
     return dict(x for item in (settings | named).items() for x in _lines(*item, summary))
 
 
+def of_variables(layout: Layout) -> dict[str, Any]:
+    """Return the variables as settings, so that a function among options goes by name or code."""
+    kinds = {f"x0{path}": x for path, x in zip(layout.paths(), layout.kinds, strict=True) if x}
+    return {"the list of variables": ", ".join(kinds) or "empty"} | kinds
+
+
 def differences(old: Identity, new: Identity, wording: str = "{} was {}, and is now {}") -> str:
     """Return how they differ, if they do. A release may add settings, which then do not count."""
 
@@ -78,6 +89,13 @@ def _lines(name: str, x: Any, summary: Summary, depth: int = 0) -> Iterator[tupl
         text = str(x)
     elif isinstance(x, float | np.generic | np.ndarray | jax.Array) or _are_numbers(x):
         text = summary(np.asarray(x))
+    elif isinstance(x, Variable) and name.startswith("problem."):
+        text = "a variable"  # It has its own lines, wherever the problem keeps it.
+    elif isinstance(x, Choice):
+        options = [repr(y) if isinstance(y, _VALUES) else y for y in x.options]
+        text = f"a Choice of {x.size} options"
+        parts = {f"{name}.options[{i}]": y for i, y in enumerate(options)}
+        parts[f"{name}.start"] = None if (i := x._find(x.start)) is None else f"option {i}"
     elif isinstance(x, dict):
         text, parts = f"a dict of {_names(x)}", {f"{name}[{key}]": y for key, y in x.items()}
     elif isinstance(x, tuple | list):

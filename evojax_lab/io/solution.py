@@ -16,7 +16,7 @@ from evojax_lab.accel.programs import shared_jit
 from evojax_lab.core.code import is_library_code
 from evojax_lab.core.genome import Layout, Params, as_array, copied
 from evojax_lab.core.scorer import Stats
-from evojax_lab.io import storage
+from evojax_lab.io import storage, variables
 from evojax_lab.io.storage import Path
 from evojax_lab.neat.network import NEATNetwork
 from evojax_lab.networks.cnn import CNN
@@ -91,9 +91,17 @@ class Solution:
 
     def __repr__(self) -> str:
         network = "" if self.network is None else f" of {type(self.network).__name__}"
-        layout = self._layout or Layout.of(self.params)
-        shapes = (x.shape if x else y for x, y in zip(layout.kinds, layout.shapes, strict=True))
+        if (layout := self._layout) is None:
+            shapes = list(map(np.shape, jax.tree.leaves(self.params)))
+        else:
+            shapes = [x.shape if x else y for x, y in zip(layout.kinds, layout.shapes, strict=True)]
         return f"Solution({sum(map(math.prod, shapes))} parameters{network})"
+
+    def _arrays(self, is_stack: bool = False) -> Params:
+        """Return the params as a file holds them."""
+        if self._layout is None:
+            return self.params
+        return variables.packed(self._layout, self.params, is_stack=is_stack)
 
     @functools.cached_property
     def _predict(self) -> Callable[..., Any]:
@@ -138,12 +146,14 @@ class Solution:
         return self._policy
 
     def _save(self, path: Path, history: dict[str, np.ndarray], elites: Any = None) -> None:
-        trees = {"params": self.params, "stats": self.stats, "history": history}
+        trees = {"params": self._arrays(), "stats": self.stats, "history": history}
+        if self._layout is not None:
+            trees["variables"] = jax.tree.unflatten(self._layout.treedef, self._layout.kinds)
         trees |= {} if elites is None else {"elites": elites}
         head = Head("raw", ()) if self._policy is None else self._policy.head
         # A reader of version 1 would decode these actions as others, and say nothing.
         version = 2 if head.kind == "integer" or (head.kind == "argmax" and head.low) else 1
-        in_numpy = not any(isinstance(x, Array) for x in jax.tree.leaves(self.params))
+        in_numpy = not any(isinstance(x, Array) for x in jax.tree.leaves(trees["params"]))
         info = {"policy": self._policy and _describe(self._policy), "in_numpy": in_numpy}
         storage.write(path, trees, info, version)
 
@@ -192,7 +202,8 @@ def load(
     Args:
         path: the file.
         network: the module, if it is your own or has an activation of your own.
-        like: params of the same structure, if they hold containers other than dict, list and tuple.
+        like: the problem's `x0`, if it has containers other than dict, list and tuple, or if an
+            option was chosen that JSON cannot hold.
         observe: the problem's `observe` function, if it had one.
 
     >>> el.Solution({"w": np.ones(3)}).save("best")
@@ -214,15 +225,15 @@ def from_file(
         )
     if policy is not None and policy.normalize_obs:
         entries(path, stats, {"observations": jax.eval_shape(policy.init_observed)})
+    if "variables" in trees:
+        stacked = jax.tree.map(lambda x: x[None], params)
+        stacked, layout = variables.unpacked(stacked, trees["variables"], like, path)
+        return Solution(layout.member(stacked, 0), on_device(stats), policy, layout)
     if like is None and policy is not None:
         like = jax.eval_shape(lambda: policy.init(jax.random.key(0)))
     if like is not None:
         params = _shaped_like(params, like, path)
-    elif classes := storage.unknown_classes(params):
-        raise ValueError(
-            f"The params in {path} were held in {classes[0]}. Pass like=, params of the same "
-            "structure, such as the problem's x0."
-        )
+    storage.require_known_classes(params, path)
     return Solution(as_saved(params, info), on_device(stats), policy)
 
 

@@ -1,5 +1,6 @@
 """The file format: a NumPy `.npz` archive of arrays and one JSON manifest. Never pickle."""
 
+import dataclasses
 import json
 import os
 import pathlib
@@ -12,7 +13,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-FORMAT, VERSION = "evojax_lab.solution", 2
+from evojax_lab.core.variables import Choice, Integer, Permutation, Real, Variable
+from evojax_lab.io import options
+
+FORMAT, VERSION = "evojax_lab.solution", 3
+_VARIABLES_SINCE = 3
+_KINDS = {kind.__name__: kind for kind in (Real, Integer, Choice, Permutation)}
 
 Path = str | os.PathLike[str]
 
@@ -41,12 +47,14 @@ class _Entries(dict[str, Any]):
         self.path = path
 
     def __missing__(self, key: str) -> Any:
-        raise _damaged(self.path, f"it has no {key!r}")
+        raise damaged(self.path, f"it has no {key!r}")
 
 
 def write(path: Path, trees: dict[str, Any], info: dict[str, Any], version: int = 1) -> None:
-    """Store named pytrees of arrays, and `info`, which JSON must be able to hold."""
+    """Store named pytrees of arrays and variables, and `info`, which JSON must be able to hold."""
     arrays: dict[str, Any] = {}
+    if any(isinstance(x, Variable) for x in jax.tree.leaves(trees)):
+        version = max(version, _VARIABLES_SINCE)
     manifest = {"format": FORMAT, "version": version, "info": info}
     manifest["trees"] = {name: _encode(tree, arrays) for name, tree in trees.items()}
     arrays["manifest"] = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
@@ -94,19 +102,28 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
                     trees["elites"] = _Entries(path, trees["elites"])
                 return _Entries(path, trees), _entries(path, dict(manifest["info"]))
         except KeyError as error:
-            raise _damaged(path, f"a key is missing: {error}") from error
+            raise damaged(path, f"a key is missing: {error}") from error
         except _DAMAGE as error:
-            raise _damaged(path, repr(error)) from error
+            raise damaged(path, repr(error)) from error
     raise ValueError(
         f"{path} has format version {version}, but this evojax_lab reads up to {VERSION}. "
         "Upgrade evojax_lab."
     )
 
 
-_DAMAGE = zipfile.BadZipFile, AttributeError, EOFError, OSError, RuntimeError, TypeError, ValueError
+_DAMAGE = (
+    zipfile.BadZipFile,
+    AttributeError,
+    EOFError,
+    IndexError,
+    OSError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
 
 
-def _damaged(path: Path, cause: str) -> ValueError:
+def damaged(path: Path, cause: str) -> ValueError:
     return ValueError(
         f"{path} is damaged, cut short, or not a saved solution ({cause}). "
         "Restore it from a copy, or save it again."
@@ -125,12 +142,22 @@ def unknown_classes(tree: Any) -> list[str]:
     return [node.name for node in nodes if isinstance(node, _Foreign)]
 
 
+def require_known_classes(tree: Any, path: Path) -> None:
+    """Refuse params from `read` whose containers could not be rebuilt."""
+    if classes := unknown_classes(tree):
+        raise ValueError(
+            f"The params in {path} were held in {classes[0]}. Pass like=, params of the same "
+            "structure, such as the problem's x0."
+        )
+
+
+def name_of(path: Any) -> tuple[str, ...]:
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+
+
 def by_name(tree: Any, is_leaf: Any = None) -> dict[tuple[str, ...], Any]:
     """Return the leaves under their keys, attribute names or indices, as text."""
-    return {
-        tuple(jax.tree_util.keystr((key,), simple=True) for key in path): leaf
-        for path, leaf in jax.tree.leaves_with_path(tree, is_leaf)
-    }
+    return {name_of(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, is_leaf)}
 
 
 def _encode(tree: Any, arrays: dict[str, Any]) -> Any:
@@ -140,8 +167,15 @@ def _encode(tree: Any, arrays: dict[str, Any]) -> Any:
         return {"dict": [[key, _encode(child, arrays)] for key, child in tree.items()]}
     if type(tree) in (list, tuple):
         return {type(tree).__name__: [_encode(child, arrays) for child in tree]}
+    if isinstance(tree, Variable):
+        return _encode_variable(tree)
     if jax.tree_util.all_leaves([tree]):
         name, array = f"array_{len(arrays)}", np.asarray(tree)
+        if array.dtype.kind in "OSU":
+            raise ValueError(
+                f"A file holds numbers, and {tree!r} is none. Text and other objects can be saved "
+                "as the options of a Choice, in the solution that a run gives."
+            )
         # NumPy's format has no bfloat16 or float8, so those are stored as their bits.
         arrays[name] = array if array.dtype.isbuiltin == 1 else array.view(f"u{array.itemsize}")
         return {"array": name, "dtype": array.dtype.name}
@@ -156,6 +190,8 @@ def _decode(node: Any, arrays: Any) -> Any:
             return None
         case {"array": name, "dtype": dtype}:
             return arrays[name].view(jnp.dtype(dtype))
+        case {"variable": kind, "fields": fields}:
+            return _decode_variable(kind, fields)
         case {"dict": items}:
             return {key: _decode(child, arrays) for key, child in items}
         case {"list": children}:
@@ -163,6 +199,27 @@ def _decode(node: Any, arrays: Any) -> Any:
         case {"tuple": children}:
             return tuple(_decode(child, arrays) for child in children)
     return _Foreign(node["class"], {key: _decode(x, arrays) for key, x in node["children"]})
+
+
+def _encode_variable(variable: Any) -> dict[str, Any]:
+    fields = {x.name: getattr(variable, x.name) for x in dataclasses.fields(variable)}
+    if isinstance(variable, Choice):
+        held = [options.to_json(x, i) for i, x in enumerate(variable.options)]
+        fields = {"options": held, "start": variable._find(variable.start)}
+    kind = next(name for name, kind in _KINDS.items() if isinstance(variable, kind))
+    return {"variable": kind, "fields": fields}
+
+
+def _decode_variable(kind: str, fields: dict[str, Any]) -> Variable:
+    if _KINDS[kind] is Choice:
+        held, start = (
+            [options.from_json(x, i) for i, x in enumerate(fields["options"])],
+            fields["start"],
+        )
+        fields = {"options": held} | ({} if start is None else {"start": held[start]})
+    variable: Variable = _KINDS[kind](**fields)
+    with variable._named("A variable"):
+        return variable
 
 
 def local_path(path: Path) -> pathlib.Path:

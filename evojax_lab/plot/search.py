@@ -9,8 +9,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from evojax_lab.core import checks
+from evojax_lab.core.genome import Layout
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.random import Stream, as_key, stream_key
+from evojax_lab.core.variables import Integer, Real
 from evojax_lab.engine.evaluator import Evaluator
 from evojax_lab.io.result import Result, next_genomes
 from evojax_lab.plot import canvas
@@ -34,7 +36,7 @@ def landscape(
     makes a GIF if `path` ends in `.gif`.
 
     Args:
-        problem: one with two parameters and one objective.
+        problem: one with one objective and two parameters: plain floats, `Real` or `Integer`.
         shown: a `Result`, or a list of them.
         path: a file to write, or matplotlib axes to draw on. Without it, a pyplot figure is made.
         limits: `((x_low, x_high), (y_low, y_high))`. By default the bounds, or else what holds
@@ -50,6 +52,7 @@ def landscape(
         checks.instance("What is shown", result, Result, "what evolve returns")
     evaluator = Evaluator(problem, devices=jax.local_devices())
     task = evaluator._scoring.task
+    scales = _scales(task.layout)
     if task.layout.dim != 2 or len(task.signs) != 1:
         raise ValueError(
             f"plot.landscape needs 2 parameters and 1 objective, got {task.layout.dim} and "
@@ -67,7 +70,8 @@ def landscape(
     populations = [np.asarray(task.inside(next_genomes(x, _MAX_POINTS))) for x in results]
     centers = [np.asarray(task.inside(np.asarray(x.strategy.recommend(x.state)))) for x in results]
     trail = np.array(centers)
-    view = _view(limits, task.box, np.vstack([evaluator.space.x0, trail, winners, *populations]))
+    points = np.vstack([evaluator.space.x0, trail, winners, *populations])
+    view = _view(limits, task.box, points, scales)
 
     xs, ys = np.meshgrid(*(np.linspace(low, high, size) for low, high in view))
     grid = np.stack([xs.ravel(), ys.ravel()], axis=1)
@@ -81,23 +85,28 @@ def landscape(
     ranks = np.searchsorted(np.sort(fitness[is_shown]), fitness) / max(is_shown.sum(), 1)
     shades = np.ma.array(ranks, mask=~is_shown).reshape(xs.shape)
 
+    labels = _labels(task.layout)
+
+    def placed(genomes: np.ndarray) -> list[np.ndarray]:
+        """Return the two coordinates of `genomes` `[..., 2]`, in the user's units."""
+        genes = np.moveaxis(genomes, -1, 0)
+        return [x.decode(g[..., None]) if x else g for x, g in zip(scales, genes, strict=True)]
+
     def draw(axes: Axes, i: int) -> None:
-        axes.contourf(xs, ys, shades, levels=np.linspace(0, 1, _LEVELS), cmap="Blues_r")
+        axes.contourf(
+            *placed(np.stack([xs, ys], axis=-1)),
+            shades,
+            levels=np.linspace(0, 1, _LEVELS),
+            cmap="Blues_r",
+        )
         if len(results) > 1:
-            axes.plot(*trail[: i + 1].T, color="C1", linewidth=1.2, label="path")
+            axes.plot(*placed(trail[: i + 1]), color="C1", linewidth=1.2, label="path")
         dots: dict[str, Any] = {"edgecolors": "white", "linewidths": 0.5, "zorder": 3}
-        axes.scatter(
-            populations[i][:, 0],
-            populations[i][:, 1],
-            s=16,
-            color="0.1",
-            label="population",
-            **dots,
-        )
-        axes.scatter(
-            winners[i][0], winners[i][1], s=160, marker="*", color="C3", label="winner", **dots
-        )
-        axes.set(xlim=view[0], ylim=view[1], xlabel="x[0]", ylabel="x[1]")
+        axes.scatter(*placed(populations[i]), s=16, color="0.1", label="population", **dots)
+        axes.scatter(*placed(winners[i]), s=160, marker="*", color="C3", label="winner", **dots)
+        for name, scale, ends, label in zip("xy", scales, placed(view.T), labels, strict=True):
+            kind = "log" if scale and scale.log else "linear"
+            axes.set(**{f"{name}scale": kind, f"{name}lim": ends, f"{name}label": label})
         axes.set_title(f"generation {results[i].generations}, value {results[i].value:.4g}")
         axes.legend(loc="upper left")
 
@@ -106,13 +115,38 @@ def landscape(
     return canvas.still(lambda axes: draw(axes, len(results) - 1), path)
 
 
-def _view(limits: Any, box: Any, points: np.ndarray) -> np.ndarray:
-    """Return the limits of the two axes, `[2, 2]`."""
+def _scales(layout: Layout) -> list[Real | None]:
+    """Return what turns each of two genes into a coordinate; None for a plain float."""
+    scales: list[Real | None] = [None, None]
+    for variable, genes in layout.variables or ():
+        if not isinstance(variable, Real | Integer) or variable.count == 1:
+            raise ValueError(
+                "plot.landscape needs 2 parameters that each span an axis, as "
+                f"{layout.name(genes.start)} does not. Wrap the function so that it holds it fixed."
+            )
+        rim = isinstance(variable, Integer) / 2  # An integer's cell reaches this far beyond it.
+        lower, upper = (np.broadcast_to(x, variable.shape).flat for x in variable._ends())
+        scales[genes] = [
+            Real(low - rim, high + rim, log=variable.log)
+            for low, high in zip(lower[:2], upper[:2], strict=True)
+        ]
+    return scales
+
+
+def _labels(layout: Layout) -> list[str]:
+    if layout.variables is None or len(layout.kinds) != 2:
+        return ["x[0]", "x[1]"]
+    return ["x" + path.replace("$", r"\$") for path in layout.paths()]
+
+
+def _view(limits: Any, box: Any, points: np.ndarray, scales: list[Real | None]) -> np.ndarray:
+    """Return the limits of the two genes, `[2, 2]`."""
     if limits is not None:
         view = np.asarray(limits, float)
         if view.shape != (2, 2) or not np.isfinite(view).all() or (view[:, 0] >= view[:, 1]).any():
             raise ValueError(f"limits must be ((x_low, x_high), (y_low, y_high)), got {limits!r}.")
-        return view
+        ends = zip(scales, view, strict=True)
+        return np.array([x.encode(y.clip(*x._ends()))[:, 0] if x else y for x, y in ends])
     view = np.array([canvas.padded(column) for column in points.T])
     if box is None:
         return view

@@ -92,8 +92,9 @@ class HostProblem(Problem):
         return self.x0
 
     def score_batch(self, key: Array, params: Params, stats: Stats) -> Evaluation:
-        genomes = self._layout.read(params, "params")
-        members = Members(rows=genomes, center=None, _box=None, _layout=self._layout)
+        layout = self._layout  # Plain floats are not read as a user's, which would round them.
+        genomes = (layout.read if layout.variables else layout.stack)(params, "params")
+        members = Members(rows=genomes, center=None, _box=None, _layout=layout)
         return HostScorer(self)(key, members, stats)
 
     def scorer(self) -> Scorer:
