@@ -77,3 +77,4 @@ from .strategies.pgpe import PGPE as PGPE
 from .strategies.sep_cma_es import SepCMAES as SepCMAES
 from .strategies.simple_es import SimpleES as SimpleES
 from .strategies.snes import SNES as SNES
+from .strategies.surrogate_cma_es import SurrogateCMAES as SurrogateCMAES
