@@ -110,7 +110,9 @@ def test_what_is_no_option_is_refused_before_the_file_is_touched(path):
 def test_version_3_opens_whole():
     like = dict.fromkeys(["layers", "order", "rate"], 0) | {"kind": el.Choice([abs])}
     elites = el.load_elites(FIXTURE, like=like)
-    winner = "{'kind': None, 'layers': 3, 'order': array([1, 0, 2]), 'rate': 3.5914915103032117e-06}"
+    winner = (
+        "{'kind': None, 'layers': 3, 'order': array([1, 0, 2]), 'rate': 3.5914915103032117e-06}"
+    )
     assert repr(el.load(FIXTURE).params) == repr(elites[1:][0].params) == winner
     assert elites.params["kind"].tolist() == ["relu", None, abs]
     with pytest.raises(ValueError, match=r"built-in function abs.*Pass like="):
