@@ -66,7 +66,7 @@ class ScheduledES(ES):
             "noise_key": key,
             "mean": space.x0,
             "sigma": step_size.initial(self.sigma, space),
-            "scale": step_size.scale(self, space),
+            "scale": step_size.fixed_scale(self, space),
             "box": space.bounds,
         }
 

@@ -69,6 +69,11 @@ class Variable(abc.ABC):
     def _from_digits(self, digits: Any) -> Any:
         """Return the genes `[..., size]` of the value with these digits."""
 
+    @property
+    def _stride(self) -> Any:
+        """The scale of noise, a number or `[size]`, that often changes its value wherever it is."""
+        return 0.0
+
     def _given(self, genes: Any) -> Any:
         """Return what an objective gets for `genes`."""
         return self.decode(genes)

@@ -119,6 +119,10 @@ class Choice(Variable):
         is_free = self.start is _Unset.START
         return np.zeros(self.size) if is_free else self.encode(self._find(self.start))
 
+    @property
+    def _stride(self) -> Any:
+        return math.sqrt(2) * _LEAD  # The lead of one key over another is then one deviation.
+
     def _bases(self) -> list[int]:
         return [self.size]
 
@@ -215,6 +219,10 @@ class Permutation(Variable):
 
     def _start(self) -> np.ndarray:
         return np.zeros(self.n) if self.start is None else self.encode(self.start)
+
+    @property
+    def _stride(self) -> Any:
+        return 1 / self.n
 
     def _bases(self) -> list[int]:
         return list(range(self.n, 0, -1))

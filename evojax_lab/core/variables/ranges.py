@@ -220,6 +220,11 @@ class Integer(_Range):
     def _start(self) -> np.ndarray:
         return self.encode(self.decode(super()._start()))  # The middle may be an edge.
 
+    @property
+    def _stride(self) -> Any:
+        below, above = self._edges(np.broadcast_to(self.lower, self.shape))  # the widest cell
+        return np.minimum((above - below) / 2, 0.5)
+
     def _bases(self) -> list[int]:
         return list(self.counts.tolist())
 

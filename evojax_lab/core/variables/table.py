@@ -60,6 +60,13 @@ class Variables:
             mask[genes] = isinstance(variable, kinds or Variable)
         return mask
 
+    def least_sigma(self) -> np.ndarray:
+        """Return the scale of noise `[dim]` that often changes a discrete value; 0 for floats."""
+        sigma = np.zeros(self.dim)
+        for variable, genes in self:
+            sigma[genes] = variable._stride
+        return sigma
+
     def snap(self, genomes: Any) -> Any:
         """Return the same points, so written that equal points have equal genomes."""
         snapped = [

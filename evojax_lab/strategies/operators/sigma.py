@@ -37,6 +37,15 @@ def scale(strategy: Any, space: Space) -> Array:
     )
 
 
+def fixed_scale(strategy: Any, space: Space) -> Array:
+    """As `scale`, for a sigma that never grows: by default it must move integers and choices."""
+    unit = scale(strategy, space)
+    if space.variables is None:
+        return unit
+    least = jnp.asarray(space.variables.least_sigma() / strategy.sigma, unit.dtype)
+    return jnp.where(strategy._is_default("sigma"), jnp.maximum(unit, least), unit)
+
+
 def first(strategy: Any, space: Space) -> Array:
     """Return the first sigma, a scalar or `[dim]`. By default it follows each axis's range."""
     return initial(strategy.sigma, space) * scale(strategy, space)
