@@ -85,7 +85,8 @@ def hyperparameters(first):
         print(f"  seed {seed}: {(findings := recipe.findings(result.solution))}")
         return findings["accuracy"]
 
-    print(f"  the start: {(start := recipe.findings(el.Solution(recipe.problem.x0)))}")
+    evaluator = el.Evaluator(recipe.problem)
+    print(f"  the start: {(start := recipe.findings(evaluator.solution(evaluator.space.x0)))}")
     return timed(recipe, first, 5, accuracy) > start["accuracy"]
 
 

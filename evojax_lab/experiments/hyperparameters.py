@@ -1,7 +1,7 @@
-"""Evolving the width, activation and learning rate of a network that optax trains."""
+"""Evolving the depth, width, activation and learning rate of a network that optax trains."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,55 +12,40 @@ import evojax_lab as el
 from evojax_lab.experiments import datasets
 from evojax_lab.experiments.recipe import Recipe
 
-_ACTIVATIONS = "sigmoid", "tanh", "relu"
 _STEPS, _BATCH = 200, 64
-# Scales are searched by their logarithms, and a choice as a number that is rounded down.
-_RANGES = {"log2_width": (2, 8), "activation": (0, len(_ACTIVATIONS)), "log10_rate": (-4, 0)}
-
-
-class Settings(NamedTuple):
-    width: int
-    activation: str
-    learning_rate: float
-
-    @classmethod
-    def of(cls, params: dict[str, Any]) -> "Settings":
-        # Widths are powers of two, as each one compiles.
-        return cls(
-            width=2 ** round(float(params["log2_width"])),
-            activation=_ACTIVATIONS[min(int(params["activation"]), len(_ACTIVATIONS) - 1)],
-            learning_rate=float(f"{10 ** params['log10_rate']:.3g}"),
-        )
 
 
 def search() -> Recipe:
-    """Search the width, activation and learning rate of a network that Adam trains on digits."""
+    """Search the depth, width, activation and learning rate of a network that Adam trains."""
     known, held_out = datasets.digits()
     train, validation = datasets.split(*known)
 
-    def validation_loss(params: dict[str, Any], seed: int) -> Array:
-        return _trial(Settings.of(params), seed, train, validation)[0]
+    def validation_loss(settings: dict[str, Any], seed: int) -> Array:
+        return _trial(settings, seed, train, validation)[0]
 
-    start = {"log2_width": 3.0, "activation": 0.5, "log10_rate": -3.0}
-    lower, upper = ({name: sides[i] for name, sides in _RANGES.items()} for i in (0, 1))
-    problem = el.HostProblem(
-        validation_loss, start, direction="minimize", bounds=(lower, upper), stochastic=True
-    )
+    x0 = {
+        "layers": el.Integer(1, 3, start=1),
+        "log2_width": el.Integer(3, 8, start=3),  # Few widths, as each one compiles.
+        "activation": el.Choice(["sigmoid", "tanh", "relu"], start="sigmoid"),
+        "learning_rate": el.Real(1e-4, 1, log=True, start=1e-3),
+    }
+    problem = el.HostProblem(validation_loss, x0, direction="minimize", stochastic=True)
     options = {"generations": 20, "repeats": 4}
-    return _Search(el.CMAES(pop_size=10, sigma=1), problem, options, held_out=held_out)
+    return _Search(el.CMAES(pop_size=10), problem, options, held_out=held_out)
 
 
 class _Search(Recipe):
     def findings(self, solution: el.Solution) -> dict[str, Any]:
         """Train once more with the chosen settings, and test on what the search never saw."""
-        settings = Settings.of(solution.params)
+        settings = dict(solution.params)
         accuracy = _trial(settings, 0, datasets.digits()[0], self.held_out)[1]
-        return {"accuracy": float(accuracy)} | settings._asdict()
+        return {"accuracy": float(accuracy), "width": 2 ** settings.pop("log2_width")} | settings
 
 
-def _trial(settings: Settings, seed: int, train: Any, test: Any) -> tuple[Array, Array]:
-    network = el.MLP((settings.width,), settings.activation, out_features=10)
-    return _train(network, settings.learning_rate, np.uint32(seed), train, test)
+def _trial(settings: dict[str, Any], seed: int, train: Any, test: Any) -> tuple[Array, Array]:
+    sizes = (2 ** settings["log2_width"],) * settings["layers"]
+    network = el.MLP(sizes, settings["activation"], out_features=10)
+    return _train(network, settings["learning_rate"], np.uint32(seed), train, test)
 
 
 @functools.partial(jax.jit, static_argnums=0)

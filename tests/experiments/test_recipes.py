@@ -90,19 +90,20 @@ def test_digits_are_learnt_and_tested_on_other_images(tmp_path, monkeypatch):
 def test_hyperparameters_beat_their_start():
     jax.config.update("jax_disable_most_optimizations", True)  # Too short a run to repay them.
     recipe = el.experiments.get("hyperparameters")
-    # Only the rate varies, as each width and activation would compile.
-    start, (lower, upper) = recipe.problem.x0, recipe.problem.bounds
+    # Only the rate varies, as each shape and activation would compile.
+    evaluator = el.Evaluator(recipe.problem)
+    start = evaluator.solution(evaluator.space.x0)
     problem = el.HostProblem(
-        recipe.problem.fn,
-        start,
+        lambda rate, seed: recipe.problem.fn(start.params | {"learning_rate": rate}, seed),
+        recipe.problem.x0["learning_rate"],
         direction="minimize",
-        bounds=[start | {"log10_rate": side["log10_rate"]} for side in (lower, upper)],
         stochastic=True,
     )
-    result = el.evolve(recipe.strategy, problem, generations=3, repeats=1)
-    before, after = recipe.findings(el.Solution(start)), recipe.findings(result.solution)
-    assert (before["width"], before["activation"], before["learning_rate"]) == (8, "sigmoid", 1e-3)
-    assert before["accuracy"] < 0.8 < 0.9 < after["accuracy"]
+    rate = el.evolve(recipe.strategy, problem, generations=3, repeats=1).solution.params
+    before = recipe.findings(start)
+    after = recipe.findings(el.Solution(start.params | {"learning_rate": rate}))
+    assert before.pop("accuracy") < 0.8 < 0.9 < after["accuracy"]
+    assert before == {"layers": 1, "width": 8, "activation": "sigmoid", "learning_rate": 1e-3}
 
 
 @pytest.mark.parametrize(
