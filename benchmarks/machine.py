@@ -6,19 +6,27 @@ import platform
 import re
 import subprocess
 import sys
-from importlib.metadata import version
+from functools import cache
+from importlib.metadata import distributions
 
 PACKAGES = "jax", "gymnax", "evosax", "cma", "ribs", "qdax", "pymoo", "neat-python"
 
 
-def describe():
+@cache
+def device_kind():
     # Starting JAX in this process would take the GPU's memory from those that do the work.
     ask = [sys.executable, "-c", "import jax; print(jax.devices()[0].device_kind)"]
-    device, processor = subprocess.check_output(ask, text=True).strip(), platform.machine()
+    return subprocess.check_output(ask, text=True).strip()
+
+
+def describe():
+    device, processor = device_kind(), platform.machine()
     if (info := pathlib.Path("/proc/cpuinfo")).exists():
         fields = dict(re.findall(r"^(.*?)\s*: (.*)$", info.read_text(), re.MULTILINE))
         processor = f"{fields.get('model name', processor)}, family {fields.get('cpu family')}"
-    packages = ", ".join(f"{name} {version(name)}" for name in PACKAGES)
+    packages = ", ".join(
+        f"{name} {found.version}" for name in PACKAGES for found in [*distributions(name=name)][:1]
+    )
     return (
         f"On {device}, with {os.cpu_count()} cores of {processor}.\n"
         f"Python {platform.python_version()}, {packages}."

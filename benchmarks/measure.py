@@ -1,4 +1,7 @@
-"""Time workloads for one library in this process, and print the figures as JSON."""
+"""Time workloads for one library in this process, and print the figures as JSON.
+
+It warms up, prints "ready", and waits for a line of input: for how many seconds to repeat each.
+"""
 
 import json
 import statistics
@@ -13,7 +16,8 @@ import strategies
 import workloads
 from new_process import figures, prepare
 
-SECONDS = 3  # of repeated calls, after the first
+from evojax_lab.accel.episodes import kernel
+
 WORKLOADS = {
     name: workload
     for module in (workloads, strategies, networks, diversity_speed, lasting, own_simulator)
@@ -21,27 +25,40 @@ WORKLOADS = {
 }
 
 
-def measure(name, library, seed, compiling):
+def warmed_up(name, library, seed, compiling):
+    """Compile a workload, and return a function that times it for some seconds."""
     compiling.clear()
-    times = []
     if name == "accuracy":
-        *times, check = networks.to_accuracy(library, seed)
-    else:
-        workload, units = WORKLOADS[name]
-        work = workload(library)
-        began = time.perf_counter()
-        check = float(work())
-        units = units or check  # Some work can only count its units as it goes.
-        if library.startswith("neat"):  # Plain Python has nothing to warm up, and takes long.
-            times.append((time.perf_counter() - began) / units)
-        while sum(times) * units < SECONDS:
+        return lambda _: _to_accuracy(library, seed, compiling)
+    workload, units = WORKLOADS[name]
+    work = workload("ours" if library == "no-kernel" else library)
+    is_python = library.startswith("neat")  # It has nothing to warm up, and takes long.
+    warm = figures(None, compiling, 0 if is_python else float(work()))
+
+    def timed(seconds):
+        times = []
+        while sum(times) < seconds:
             began = time.perf_counter()
-            float(work())
-            times.append((time.perf_counter() - began) / units)
-    return figures(statistics.median(times), compiling, check)
+            check = float(work())
+            times.append(time.perf_counter() - began)
+        # Some work can only count its units as it goes.
+        each = statistics.median(times) / (units or check)
+        return figures(each, [], check) if is_python else warm | {"seconds": each}
+
+    return timed
+
+
+def _to_accuracy(library, seed, compiling):
+    seconds, generations = networks.to_accuracy(library, seed)
+    return figures(seconds, compiling, generations)
 
 
 if __name__ == "__main__":
     library, seed, *names = sys.argv[1:]
     compiling = prepare(library)
-    print(json.dumps([measure(name, library, int(seed), compiling) for name in names]))
+    if library == "no-kernel":
+        kernel.device_obstacle = lambda _: "it is switched off"
+    timers = [warmed_up(name, library, int(seed), compiling) for name in names]
+    print("ready", flush=True)
+    seconds = float(input())
+    print(json.dumps([timed(seconds) for timed in timers]))

@@ -15,33 +15,34 @@ from evojax_lab.experiments import datasets
 
 MEMBERS, BATCH, GOAL = 256, 128, 0.88
 NETWORK = el.MLP(hidden_sizes=(256,), activation="relu", out_features=10)
+LARGE = NETWORK.clone(hidden_sizes=(1280,))
 # On seeds from 1,000, low-rank and full noise both reach the goal in about 200 generations here.
 SIGMA, RATE = 0.01, 0.005
 CHECK_EVERY = 10
 
 
-def classification(x, y):
-    return el.SupervisedProblem(NETWORK, x, y, loss="cross_entropy", batch_size=BATCH)
+def classification(x, y, network=NETWORK):
+    return el.SupervisedProblem(network, x, y, loss="cross_entropy", batch_size=BATCH)
 
 
 def low_rank_es(members=MEMBERS):
     return el.LowRankES(pop_size=members, sigma=SIGMA, learning_rate=RATE)
 
 
-def evosax_open_es(library, x, y):
+def evosax_open_es(library, x, y, network=NETWORK, members=MEMBERS):
     """Return `start(key) -> state`, `advance(state, key) -> (state, mean loss)` and the weights."""
     from evosax.algorithms import Open_ES
 
     x, y = jax.device_put((x, y), sharding(None))
     es = Open_ES(
-        MEMBERS,
-        NETWORK.init(jax.random.key(0), x[0]),
+        members,
+        network.init(jax.random.key(0), x[0]),
         optimizer=optax.adam(RATE),
         std_schedule=optax.constant_schedule(SIGMA),
     )
 
     def loss(params, x, y):
-        logits = jax.vmap(NETWORK.apply, (None, 0))(params, x)
+        logits = jax.vmap(network.apply, (None, 0))(params, x)
         return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
 
     def generation(x, y, state, key):
@@ -55,7 +56,7 @@ def evosax_open_es(library, x, y):
 
     @jax.jit
     def start(key):
-        return es.init(key, NETWORK.init(key, np.zeros((28, 28))), es.default_params)
+        return es.init(key, network.init(key, np.zeros((28, 28))), es.default_params)
 
     @jax.jit
     def advance(x, y, state, key):
@@ -66,20 +67,21 @@ def evosax_open_es(library, x, y):
     return start, partial(advance, x, y), es.get_mean
 
 
-def generations(library, *, count):
+def generations(library, *, count, network=NETWORK, members=MEMBERS):
     """Run on MNIST from the start; the check is the mean loss of the tenth generation."""
     (x, y), _ = datasets.mnist()
     if library == "ours":
-        run = partial(el.evolve, low_rank_es(), classification(x, y), generations=count)
+        problem = classification(x, y, network)
+        run = partial(el.evolve, low_rank_es(members), problem, generations=count)
         return lambda: run().history["mean"][CHECK_EVERY - 1]
-    start, advance, _ = evosax_open_es(library, x, y)
+    start, advance, _ = evosax_open_es(library, x, y, network, members)
 
     def run():
         state, losses = jax.device_put(start(jax.random.key(0)), sharding(None)), []
         for key in jax.random.split(jax.random.key(1), count // CHECK_EVERY):
             state, loss = advance(state, key)
-            losses.append(float(loss))
-        return losses[0]
+            losses.append(loss)
+        return jax.block_until_ready(losses)[0]
 
     return run
 
@@ -123,10 +125,7 @@ def to_accuracy(library, seed):
 
 def million_weights(library, *, count):
     """Run 4,096 members of a 784-1280-10 network; the check is the number of weights."""
-    network = NETWORK.clone(hidden_sizes=(1280,))
-    problem = el.SupervisedProblem(
-        network, *datasets.mnist()[0], loss="cross_entropy", batch_size=BATCH
-    )
+    problem = classification(*datasets.mnist()[0], LARGE)
     return lambda: el.evolve(low_rank_es(4096), problem, generations=count).state.mean.size
 
 
@@ -172,6 +171,8 @@ def control(library, *, env):
 WORKLOADS = {
     "low-rank": (partial(generations, count=30), 30),
     "million": (partial(million_weights, count=10), 10),
+    "low-rank-long": (partial(generations, count=1000), 1000),
+    "million-long": (partial(generations, count=50, network=LARGE, members=4096), 50),
     "acrobot": (partial(control, env="Acrobot-v1"), 8),
     "pendulum": (partial(control, env="Pendulum-v1"), 8),
     "breakout": (partial(control, env="Breakout-MinAtar"), 8),

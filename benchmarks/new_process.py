@@ -47,6 +47,9 @@ def prepare(library):
 def figures(seconds, compiling, check):
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     peak *= 1 if sys.platform == "darwin" else 1024
+    if compiling:  # A process without JAX is not made to start it.
+        stats = sys.modules["jax"].local_devices()[0].memory_stats() or {}
+        peak = stats.get("peak_bytes_in_use", peak)  # of an accelerator, where there is one
     return {"seconds": seconds, "compile": sum(compiling), "peak": peak, "check": float(check)}
 
 

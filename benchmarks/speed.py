@@ -4,12 +4,14 @@ Every figure is the median over rounds of fresh processes, in which the librarie
 """
 
 import json
+import os
 import pathlib
 import statistics
 import subprocess
 import sys
 import time
 from functools import partial
+from subprocess import PIPE
 from typing import Annotated
 
 import machine
@@ -31,6 +33,7 @@ LABELS = {
     "own-environment": "evojax_lab, a user's Environment",
     "own-problem": "evojax_lab, a user's Problem",
     "one-device": "evojax_lab, on one device",
+    "no-kernel": "evojax_lab, without the fused kernel",
 }
 EVOSAX, PYCMA = ["ours", "evosax", "sharded"], ["ours", "evosax", "pycma", "pycma-serial"]
 COMPARED = {
@@ -57,24 +60,48 @@ COMPARED = {
     "sweep": ("32 seeds of regression", ["ours", "singles"]),
     "devices": ("Score 1,024 full-length episodes", ["ours", "one-device"]),
     "own": ("The same, on a simulator of one's own", ["ours", "own-environment", "own-problem"]),
-    "full-65k": ("Score 65,536 full-length episodes", EVOSAX),
 }
+ONLY_FOR_A_GPU = {
+    "full-65k": ("Score 65,536 full-length episodes", [*EVOSAX, "no-kernel"]),
+    "random-65k": ("The same, N(0,1) weights", [*EVOSAX, "no-kernel"]),
+    "openes-long": ("OpenES generation, 256 x 100,000, in a run of 2,000", EVOSAX),
+    "openes-4096": ("OpenES generation, 4,096 x 100,000", EVOSAX),
+    "cmaes-1024": ("CMAES generation, 1,024 members in 1,000-D", EVOSAX[:2]),
+    "low-rank-long": ("LowRankES or OpenES generation, 784-256-10, in a run of 1,000", EVOSAX),
+    "million-long": ("The same, 4,096 x a million weights, in a run of 50", EVOSAX),
+}
+COMPARED |= ONLY_FOR_A_GPU
+FOR_A_GPU = [*ONLY_FOR_A_GPU, "random", "full", "openes", "low-rank", "million", "sweep"]
+WHOLE = ["solve"], ["first-run"]  # These are timed from the start of their process.
 SCALING = {"": "1,024 members", "-10k": "10,240", "-100k": "102,400"}
 COLUMNS = "time", "ratio", "compile", "peak memory", "check"
 
 
-def in_new_process(names, library, seed):
-    is_whole = names in (["solve"], ["first-run"])
-    script = pathlib.Path(__file__).with_name("new_process.py" if is_whole else "measure.py")
-    began = time.perf_counter()
-    command = [sys.executable, script, library, str(seed), *names]
-    rows = json.loads(subprocess.check_output(command, text=True).splitlines()[-1])
-    return [row | {"seconds": row["seconds"] or time.perf_counter() - began} for row in rows]
+def launch(script, names, library, seed, **options):
+    command = [sys.executable, pathlib.Path(__file__).with_name(script), library, str(seed), *names]
+    return subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True, **options)
 
 
-def medians(jobs, rounds):
-    """Return the figures of each workload of each job, which is `(workloads, library)`."""
-    runs = [[row for job in jobs for row in in_new_process(*job, seed)] for seed in range(rounds)]
+def in_new_processes(calls, seconds):
+    """Yield the figures of each `(workloads, library, seed)`. All compile, then they take turns."""
+    # By default, the first process would take most of a GPU's memory.
+    env = os.environ | ({"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if len(calls) > 1 else {})
+    warm = [None if x[0] in WHOLE else launch("measure.py", *x, env=env) for x in calls]
+    for process in filter(None, warm):
+        next((line for line in process.stdout if line == "ready\n"), None)
+    for call, process in zip(calls, warm, strict=True):
+        began = time.perf_counter()
+        process = process or launch("new_process.py", *call, env=env)
+        output, _ = process.communicate(f"{seconds}\n")
+        if process.returncode:
+            sys.exit(f"{call} failed.")
+        rows, whole = json.loads(output.splitlines()[-1]), time.perf_counter() - began
+        yield [row | {"seconds": row["seconds"] or whole} for row in rows]
+
+
+def medians(measured, jobs, rounds):
+    """Take a part from `measured`, and return the figures of each workload of each job."""
+    runs = [[row for _ in jobs for row in next(measured)] for _ in range(rounds)]
     return [
         {key: statistics.median(run[key] for run in same) for key in same[0]}
         for same in zip(*runs, strict=True)
@@ -102,45 +129,66 @@ def row(work, library, figures, reference=None):
     )
 
 
-def compared(name, rounds):
+def compared(name):
+    """A part is its jobs, each `(workloads, library)`, and a function that prints their figures."""
     title, libraries = COMPARED[name]
-    ours, *others = medians([([name], library) for library in libraries], rounds)
-    row(f"`{name}`: {title}", LABELS["ours"], ours)
-    for library, figures in zip(libraries[1:], others, strict=True):
-        row("", LABELS[library], figures, ours)
+    left_out = "no-kernel" if machine.device_kind() == "cpu" else "sharded"
+    libraries = [library for library in libraries if library != left_out]
+
+    def show(ours, *others):
+        row(f"`{name}`: {title}", LABELS["ours"], ours)
+        for library, figures in zip(libraries[1:], others, strict=True):
+            row("", LABELS[library], figures, ours)
+
+    return [([name], library) for library in libraries], show
 
 
-def scaling(rounds):
-    for kind in ("random", "full"):
-        rows = medians([([kind + size], "ours") for size in SCALING], rounds)
-        for label, own, above in zip(SCALING.values(), rows, [None, *rows], strict=False):
-            row("" if above else f"`scaling`: `{kind}`, each over the last", label, own, above)
+def scaling():
+    def show(*figures):
+        for kind, rows in ("random", figures[: len(SCALING)]), ("full", figures[len(SCALING) :]):
+            for label, own, above in zip(SCALING.values(), rows, [None, *rows], strict=False):
+                row("" if above else f"`scaling`: `{kind}`, each over the last", label, own, above)
+
+    return [([kind + size], "ours") for kind in ("random", "full") for size in SCALING], show
 
 
-def counterparts(rounds):
+def counterparts():
     names = list(strategies.COUNTERPART_WORKLOADS)
-    rows = medians([(names, "ours"), (names, "evosax")], rounds)
-    for name, ours, theirs in zip(names, rows, rows[len(names) :], strict=False):
-        row(f"`strategies`: {name}", LABELS["ours"], ours)
-        row("", "evosax", theirs, ours)
+
+    def show(*rows):
+        for name, ours, theirs in zip(names, rows, rows[len(names) :], strict=False):
+            row(f"`strategies`: {name}", LABELS["ours"], ours)
+            row("", "evosax", theirs, ours)
+
+    return [(names, "ours"), (names, "evosax")], show
 
 
 PARTS = {name: partial(compared, name) for name in COMPARED} | {
     "scaling": scaling,
     "strategies": counterparts,
 }
-FOR_A_GPU = {"full-65k"}
 
 
-def main(names: Annotated[list[str] | None, typer.Argument()] = None, rounds: int = 3):
-    """Print the named parts of the scoreboard, or all that suit a CPU, as Markdown."""
+def main(
+    names: Annotated[list[str] | None, typer.Argument()] = None,
+    rounds: int = 3,
+    seconds: Annotated[float, typer.Option(help="Of repeated calls, in each process.")] = 3,
+    together: Annotated[int, typer.Option(help="Processes that compile at once.")] = 1,
+):
+    """Print the named parts of the scoreboard, or all that suit this machine, as Markdown."""
     if unknown := set(names or []) - set(PARTS):
         raise typer.BadParameter(f"{sorted(unknown)}; choose from {list(PARTS)}")
     print(f"{machine.describe()}\nMedians of {rounds} processes, with seeds from 0.\n")
     line("work", "library", *COLUMNS)
     line(*["---"] * (2 + len(COLUMNS)))
-    for name in names or [name for name in PARTS if name not in FOR_A_GPU]:
-        PARTS[name](rounds)
+    for_a_cpu = [name for name in PARTS if name not in ONLY_FOR_A_GPU]
+    names = names or (for_a_cpu if machine.device_kind() == "cpu" else FOR_A_GPU)
+    parts = [PARTS[name]() for name in names]
+    calls = [(*job, seed) for jobs, _ in parts for seed in range(rounds) for job in jobs]
+    batches = (calls[i : i + together] for i in range(0, len(calls), together))
+    measured = (rows for batch in batches for rows in in_new_processes(batch, seconds))
+    for jobs, show in parts:
+        show(*medians(measured, jobs, rounds))
 
 
 if __name__ == "__main__":

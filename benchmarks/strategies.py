@@ -91,4 +91,5 @@ WORKLOADS = COUNTERPART_WORKLOADS | {
     "host": (partial(on_host, generations=100), 100),
     "cmaes-100": workload("CMAES", 100, 100, 301),
     "cmaes-1000": workload("CMAES", 24, 1000, 101),
+    "cmaes-1024": workload("CMAES", 1024, 1000, 101),
 }

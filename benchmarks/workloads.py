@@ -100,7 +100,7 @@ def scoring(library, problem, peer, weights, devices=None):
     return lambda: np.mean([np.asarray(fitness(key, population)) for key in keys])
 
 
-def open_es(library, *, members=256, dim=100_000):
+def open_es(library, *, members=256, dim=100_000, generations=ES_GENERATIONS):
     """Run OpenES on a sphere; the check is the mean loss of the last generation."""
     import optax
 
@@ -108,7 +108,7 @@ def open_es(library, *, members=256, dim=100_000):
     if library == "ours":
         strategy = el.OpenES(pop_size=members, sigma=0.1, learning_rate=0.01)
         problem = el.FunctionProblem(sphere, x0, direction="minimize")
-        return lambda: el.evolve(strategy, problem, generations=ES_GENERATIONS).history["mean"][-1]
+        return lambda: el.evolve(strategy, problem, generations=generations).history["mean"][-1]
 
     from evosax.algorithms import Open_ES
 
@@ -125,7 +125,7 @@ def open_es(library, *, members=256, dim=100_000):
     @jax.jit
     def run(key):
         state = es.init(key, x0, es.default_params)
-        return jax.lax.scan(generation, state, jax.random.split(key, ES_GENERATIONS))[1][-1]
+        return jax.lax.scan(generation, state, jax.random.split(key, generations))[1][-1]
 
     return lambda: run(jax.random.key(0))
 
@@ -171,6 +171,9 @@ WORKLOADS = {
     "random": (partial(score, members=1024, balanced=False), 8),
     "full": (partial(score, members=1024, balanced=True), 8),
     "openes": (open_es, ES_GENERATIONS),
+    "openes-long": (partial(open_es, generations=2000), 2000),
+    "openes-4096": (partial(open_es, members=4096, generations=200), 200),
+    "random-65k": (partial(score, members=65_536, balanced=False), 8),
     "random-10k": (partial(score, members=10_240, balanced=False), 8),
     "full-10k": (partial(score, members=10_240, balanced=True), 8),
     "full-65k": (partial(score, members=65_536, balanced=True), 8),
