@@ -190,7 +190,7 @@ def test_what_is_spelled_out_equals_xla_at_the_edges(launches, monkeypatch):
 def test_evolve_plays_and_validates_in_the_kernel_on_each_device(launches, monkeypatch):
     def run():
         problem = el.EnvironmentProblem(Drift(), el.MLP(hidden_sizes=(2,)), normalize_obs=True)
-        return el.evolve(el.OpenES(pop_size=20), problem, generations=2, devices=2)
+        return el.evolve(el.OpenES(pop_size=20), problem, generations=2, devices=jax.devices("cpu"))
 
     fused = run()
     assert launches.count(128) >= 2
@@ -294,7 +294,7 @@ def test_a_program_that_is_only_measured_goes_on_without_its_kernel(launches, mo
 def test_an_evaluator_in_a_users_jit_is_proven_too(is_right, launches, monkeypatch):
     if not is_right:
         monkeypatch.setitem(scalars.RULES, "mul", scalars.RULES["add"])
-    evaluator = el.Evaluator(Doublings(), devices=2)
+    evaluator = el.Evaluator(Doublings(), devices=jax.devices("cpu"))
     with contextlib.nullcontext() if is_right else pytest.warns(RuntimeWarning, match="differed"):
         fitness = jax.jit(lambda x: evaluator(KEY, x).fitness)(np.float32([[1], [30], [500]]))
     assert fitness.tolist() == [7, 2, 0] and (128 in launches) == is_right
@@ -330,7 +330,7 @@ def test_no_kernel_where_the_device_is_unknown_or_xla_divides_the_work(launches)
     for platforms in ["cuda", "tpu"], ["cuda"]:
         jax.export.export(fn, platforms=platforms)(STARTS)
     fn.trace(STARTS).lower(lowering_platforms=("cuda",))
-    mesh = jax.sharding.Mesh(jax.devices()[:2], "all")
+    mesh = jax.sharding.Mesh(jax.devices("cpu"), "all")
     fn.lower(jax.device_put(STARTS, jax.NamedSharding(mesh, jax.P("all"))))
     assert not launches
 

@@ -68,7 +68,7 @@ def test_inside_scan_cond_and_another_rollout():
 
 @pytest.mark.parametrize("check_vma", [False, True])
 def test_inside_shard_map(check_vma):
-    rows, mesh = PartitionSpec("rows"), Mesh(jax.devices()[:2], ("rows",))
+    rows, mesh = PartitionSpec("rows"), Mesh(jax.devices("cpu"), ("rows",))
     split = jax.shard_map(
         jax.vmap(collatz), mesh=mesh, in_specs=rows, out_specs=rows, check_vma=check_vma
     )

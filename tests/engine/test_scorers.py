@@ -71,7 +71,9 @@ class Shrunk(Landscape):
 
 
 def test_a_compiled_scorer_can_wrap_the_default_one():
-    result = el.evolve(el.LowRankES(pop_size=21), Shrunk(), generations=200, devices=2)
+    result = el.evolve(
+        el.LowRankES(pop_size=21), Shrunk(), generations=200, devices=jax.devices("cpu")
+    )
     assert result.value == pytest.approx(DIM / 2, rel=0.01)
     assert "has a scorer of its own" in el.explain(el.LowRankES(), Shrunk())
 
