@@ -72,6 +72,7 @@ from .strategies.low_rank_es import LowRankES as LowRankES
 from .strategies.map_elites import MAPElites as MAPElites
 from .strategies.novelty import NoveltySearch as NoveltySearch
 from .strategies.nsga2 import NSGA2 as NSGA2
+from .strategies.nsga3 import NSGA3 as NSGA3
 from .strategies.open_es import OpenES as OpenES
 from .strategies.pgpe import PGPE as PGPE
 from .strategies.sep_cma_es import SepCMAES as SepCMAES

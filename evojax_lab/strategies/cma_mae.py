@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from evojax_lab.accel import rows
-from evojax_lab.core import bounds, checks
+from evojax_lab.core import bounds, checks, constraints
 from evojax_lab.core.node import Default, keep_if
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores
@@ -137,6 +137,9 @@ class CMAMAE(QualityDiversity):
             threshold = jnp.where(has_grown, jnp.finfo(threshold.dtype).min, threshold)
         bar = jnp.maximum(threshold[cell], floor)
         gain = fitness / 4 - bar / 4  # Quarters keep the span of any two floats in range.
+        if scores.constraints is not None:  # The infeasible rank last, by their violation.
+            is_feasible = constraints.is_feasible(scores.fitness)
+            gain = jnp.where(is_feasible, gain, scores.fitness.astype(gain.dtype))
 
         # The k members that beat a threshold move it towards their mean, as k visits would.
         is_above = fitness > bar

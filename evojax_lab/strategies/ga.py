@@ -1,4 +1,4 @@
-"""A genetic algorithm on real-valued genomes: select, cross, mutate."""
+"""A genetic algorithm: select, cross, mutate."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,8 +14,10 @@ from evojax_lab.core.bounds import Box
 from evojax_lab.core.node import Default
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, Strategy
+from evojax_lab.core.variables import Variables
 from evojax_lab.strategies import operators
 from evojax_lab.strategies.operators import sigma as step_size
+from evojax_lab.strategies.operators import variation
 from evojax_lab.strategies.operators.crossover import CROSSOVERS, gather
 from evojax_lab.strategies.operators.mutation import MUTATIONS
 from evojax_lab.strategies.operators.start import INITIALIZERS, first_population
@@ -30,12 +32,15 @@ class GAState(NamedTuple):
     scale: Array  # the unit of sigma
     box: Box | None
     drawn: Array | None  # with a box, the last population before it was mirrored into it
+    variables: Variables | None = None
 
 
 class GA(Strategy):
     """Each generation holds the parents and their children; all but the elites are mutated.
 
-    Every member is scored in every generation, so a lucky score is not inherited.
+    Every member is scored in every generation, so a lucky score is not inherited. Integers creep,
+    a choice is inherited whole and mutates to another option, and permutations have operators of
+    their own. A function that is given as `crossover` or `mutation` replaces all these, on genes.
 
     Attributes:
         pop_size: members in a generation.
@@ -45,13 +50,18 @@ class GA(Strategy):
         crossover: `"uniform"`, `"one_point"`, `"simulated_binary"`, `"line"`, `"none"` (or None),
             or a function.
         mutation: `"gaussian"`, `"polynomial"` or a function.
-        mutation_probability: the chance that a gene is mutated.
+        mutation_probability: the chance that a gene, or a discrete value, is mutated. By default
+            all floats are, and each of `k` discrete values with a chance of `1 / (k + 1)`.
         sigma: the scale of a mutation; a number, or one for each parameter.
             By default it follows the range of each that has bounds.
         sigma_decay, sigma_min: sigma's factor in each generation, and where it stops.
         num_elites: how many of the fittest members pass on unmutated.
         initializer: what fills the first population after `space.members`: `"problem"` (`x0`, then
             `space.sample`), `"zeros"`, `"normal"`, `"he"` or `"xavier"`.
+        permutation_crossover: `"order"`, `"none"`, or a function like `operators.order_crossover`.
+            By default `"order"`, unless `crossover` is a function or `"none"`.
+        permutation_mutation: `"inversion"`, `"swap"`, or a function like them. By default
+            `"inversion"`, unless `mutation` is a function.
 
     >>> strategy = el.GA(pop_size=8, crossover="one_point")
     >>> population, state = strategy.ask(strategy.init(jax.random.key(0), [0, 0, 0]))
@@ -65,12 +75,14 @@ class GA(Strategy):
     tournament_size: int = 3
     crossover: str | Callable[..., Array] | None = "uniform"
     mutation: str | Callable[..., Array] = "gaussian"
-    mutation_probability: float = 1.0
+    mutation_probability: float = Default(1.0)
     sigma: float | Array = Default(0.1)
     sigma_decay: float = 1.0
     sigma_min: float = 0.0
     num_elites: int = 1
     initializer: str = "problem"
+    permutation_crossover: str | Callable[..., Array] | None = None
+    permutation_mutation: str | Callable[..., Array] | None = None
 
     def __post_init__(self) -> None:
         pop_size = checks.count("pop_size", self.pop_size, minimum=2)
@@ -87,6 +99,7 @@ class GA(Strategy):
             initializer=checks.one_of("initializer", self.initializer, INITIALIZERS),
             **step_size.checked_schedule(self),
         )
+        variation.check(self)
         self._operators()
 
     def init(self, key: Array, space: Space) -> GAState:
@@ -96,16 +109,17 @@ class GA(Strategy):
             start_key, space, pop_size=self.pop_size, initializer=self.initializer, sigma=sigma
         )
         box, drawn = space.bounds, None if space.bounds is None else members
-        return GAState(key, members, members[0], sigma, jnp.array(True), scale, box, drawn)
+        is_first, variables = jnp.array(True), space.variables
+        return GAState(key, members, members[0], sigma, is_first, scale, box, drawn, variables)
 
     def ask(self, state: GAState) -> tuple[Array, GAState]:
         *_, mutate = self._operators()
         key, mutation_key = jax.random.split(state.key)
-        mutants = mutate(
-            mutation_key,
-            state.members,
-            sigma=state.sigma * state.scale,
-            probability=self.mutation_probability,
+        sigma, chance = state.sigma * state.scale, self.mutation_probability
+        mutants = mutate(mutation_key, state.members, sigma=sigma, probability=chance)
+        is_default = self._is_default("mutation_probability")
+        mutants = variation.mutated(
+            self, state.variables, mutation_key, state.members, mutants, sigma, chance, is_default
         )
         is_spared = state.is_first | (jnp.arange(self.pop_size) < self.num_elites)
         population = jnp.where(is_spared[:, None], state.members, mutants)
@@ -133,7 +147,8 @@ class GA(Strategy):
         couples = rows.whole(jnp.where(is_kept, kept, parents[draws]))
         is_parent = jnp.zeros(self.pop_size, bool).at[couples].set(True)
         mothers, fathers = gather(rows.only(population, is_parent), couples)
-        members = jnp.where(is_kept[:, None], mothers, cross(crossover_key, mothers, fathers))
+        children = variation.crossed(self, state.variables, cross, crossover_key, mothers, fathers)
+        members = jnp.where(is_kept[:, None], mothers, children)
 
         sigma = step_size.decayed(self, state.sigma, state.scale)
         best = rows.take(population, elites[:1])[0]

@@ -18,6 +18,7 @@ from evojax_lab.strategies import operators
 from evojax_lab.strategies.es import ScheduledES
 from evojax_lab.strategies.operators import mirroring, told
 from evojax_lab.strategies.operators import sigma as step_size
+from evojax_lab.strategies.operators.shaping import penalized
 
 SHAPINGS: dict[str, Callable[[Array], Array]] = {
     "centered_ranks": operators.centered_ranks,
@@ -68,15 +69,22 @@ class GradientES(ScheduledES):
         return GradientState(**self._start(key, space))
 
     def tell(self, state: Any, population: Array, scores: Scores) -> Any:
+        fitness = self._fitness(scores)
         sums = lax.cond(
             jnp.all(population == self._asked(state)),
-            lambda: self._sums_as_asked(state, population, scores.fitness),
-            lambda: self._sums_as_told(state, population, scores.fitness),
+            lambda: self._sums_as_asked(state, population, fitness),
+            lambda: self._sums_as_told(state, population, fitness),
         )
         return self._update(state, sums)
 
     def tell_as_asked(self, state: Any, population: Array, scores: Scores) -> Any:
-        return self._update(state, self._sums_as_asked(state, population, scores.fitness))
+        return self._update(state, self._sums_as_asked(state, population, self._fitness(scores)))
+
+    def _fitness(self, scores: Scores) -> Array:
+        """Return fitness whose size can weight the noise, and not only its order."""
+        is_ranked = getattr(self, "shaping", None) in ("centered_ranks", operators.centered_ranks)
+        is_plain = scores.constraints is None or is_ranked
+        return scores.fitness if is_plain else penalized(scores.fitness)
 
     def _start(self, key: Array, space: Space) -> dict[str, Any]:
         return super()._start(key, space) | {"optimizer_state": self._optimizer().init(space.x0)}

@@ -11,6 +11,7 @@ from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores
 from evojax_lab.strategies import operators
 from evojax_lab.strategies.operators import sigma as step_size
+from evojax_lab.strategies.operators import variation
 from evojax_lab.strategies.operators.crossover import CROSSOVERS, gather
 from evojax_lab.strategies.quality_diversity import QDState, QualityDiversity
 
@@ -31,7 +32,8 @@ class MAPElites(QualityDiversity):
         min_fitness: the fitness at which an elite adds nothing to the QD score; when minimising,
             minus the worst value of interest. By default 0, or the low end of the first
             generation's if that is negative.
-        initializer: as in `GA`.
+        initializer, permutation_crossover, permutation_mutation: as in `GA`. Discrete variables
+            get its mutations in place of the noise.
 
     >>> strategy = el.MAPElites(archive=el.GridArchive(shape=(20, 20), lower=-1, upper=1))
     >>> problem = el.FunctionProblem(jnp.sum, [0, 0], direction="maximize", behavior=jnp.tanh)
@@ -40,10 +42,13 @@ class MAPElites(QualityDiversity):
 
     crossover: str | Callable[..., Array] | None = "line"
     crossover_sigma: float = 0.2
+    permutation_crossover: str | Callable[..., Array] | None = None
+    permutation_mutation: str | Callable[..., Array] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set(crossover_sigma=checks.real("crossover_sigma", self.crossover_sigma, minimum=0))
+        variation.check(self)
         self._crossover()
 
     def init(self, key: Array, space: Space) -> QDState:
@@ -52,11 +57,13 @@ class MAPElites(QualityDiversity):
     def ask(self, state: QDState) -> tuple[Array, QDState]:
         key, mating_key, crossover_key, noise_key = jax.random.split(state.key, 4)
         cross, sigma = self._crossover(), state.search * state.scale
-        is_alone = cross is operators.no_crossover
+        is_alone = cross is operators.no_crossover and self.permutation_crossover is None
         couples = self._draw(mating_key, state, (1 if is_alone else 2, self.pop_size))
         parents = gather(state.cells.genome, couples)
-        children = cross(crossover_key, parents[0], parents[-1])
-        children += sigma * random.normal(noise_key, children.shape, children.dtype)
+        variables, mothers, fathers = state.variables, parents[0], parents[-1]
+        children = variation.crossed(self, variables, cross, crossover_key, mothers, fathers)
+        mutants = children + sigma * random.normal(noise_key, children.shape, children.dtype)
+        children = variation.mutated(self, variables, noise_key, children, mutants, sigma)
         return self._next(state._replace(key=key), children)
 
     def tell(self, state: QDState, population: Array, scores: Scores) -> QDState:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from evojax_lab.accel import rows
-from evojax_lab.core import bounds, checks, random
+from evojax_lab.core import bounds, checks, constraints, random
 from evojax_lab.core.node import keep_if
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import (
@@ -53,7 +53,8 @@ class NoveltySearch(StrategyWrapper):
 
     The recommendation is the fittest member so far, and a failed member ranks last. Around `OpenES`
     this is NS-ES; with a `fitness_weight` of 0.5, NSR-ES; and with `adapt_fitness_weight`, NSRA-ES
-    (Conti et al. 2018).
+    (Conti et al. 2018). With constraints, `inner` gets them beside the novelty, and only feasible
+    members enter the archive.
 
     Attributes:
         inner: the strategy that searches.
@@ -105,6 +106,11 @@ class NoveltySearch(StrategyWrapper):
                 f"{type(self.inner).__name__} seeks diversity by itself, and would fill its "
                 "archive with novelty in place of fitness. Use it alone."
             )
+        if self.inner.traits().chooses_rows:
+            raise ValueError(
+                f"{type(self.inner).__name__} leaves members unscored, but novelty needs the "
+                "behaviour of each. Use a strategy that scores them all, such as CMAES or GA."
+            )
         if (weight := self.fitness_weight) is not None:
             self._set(fitness_weight=checks.real("fitness_weight", weight, minimum=0, maximum=1))
         if self.archive_admission == "threshold" and not self.archive_capacity:
@@ -148,7 +154,7 @@ class NoveltySearch(StrategyWrapper):
         novelties = self.novelty(state, scores)
         is_usable = jnp.isfinite(novelties)
         fitness, merit, w = (
-            jnp.where(is_usable, scores.fitness, -jnp.inf),
+            jnp.where(is_usable, constraints.ordered(scores), -jnp.inf),
             novelties,
             state.fitness_weight,
         )
@@ -160,8 +166,12 @@ class NoveltySearch(StrategyWrapper):
         key, archive = state.key, state.archive
         if archive is not None and scores.behavior is not None:
             key, admission_key = jax.random.split(key)
-            is_chosen, archive = self._choose(admission_key, archive, novelties)
-            archive = _admit(archive, scores.behavior, is_usable & is_chosen)
+            may_enter = (
+                is_usable if scores.constraints is None else constraints.is_feasible(fitness)
+            )
+            entrants = jnp.where(may_enter, novelties, -jnp.inf)
+            is_chosen, archive = self._choose(admission_key, archive, entrants)
+            archive = _admit(archive, scores.behavior, may_enter & is_chosen)
 
         i = jnp.argmax(fitness)
         best, best_fitness = keep_if(

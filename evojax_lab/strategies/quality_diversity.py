@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from evojax_lab.accel import rows
-from evojax_lab.core import bounds, checks, random
+from evojax_lab.core import bounds, checks, constraints, random
 from evojax_lab.core.node import Default
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import (
@@ -19,6 +19,7 @@ from evojax_lab.core.strategy import (
     needs_behavior,
     no_score,
 )
+from evojax_lab.core.variables import Variables
 from evojax_lab.strategies.archives import Archive, CVTArchive, GridArchive
 from evojax_lab.strategies.operators import sigma as step_size
 from evojax_lab.strategies.operators.start import INITIALIZERS, first_population
@@ -48,6 +49,7 @@ class QDState(NamedTuple):
     out_of_range: Array  # members of the last generation
     scale: Array  # the unit of sigma
     search: Any  # what the subclass adds
+    variables: Variables | None = None
 
 
 class QualityDiversity(Strategy):
@@ -134,7 +136,7 @@ class QualityDiversity(Strategy):
         floor = jnp.asarray(0 if self.min_fitness is None else self.min_fitness, dtype)
         zero = jnp.int32(0)
         box, scale = space.finite_bounds(self.sigma), step_size.scale(self, space)
-        return QDState(key, cells, starts, zero, box, floor, zero, scale, search=None)
+        return QDState(key, cells, starts, zero, box, floor, zero, scale, None, space.variables)
 
     def _next(self, state: QDState, children: Array) -> tuple[Array, QDState]:
         """Return the `children`, or else starting members while there are any left."""
@@ -151,10 +153,16 @@ class QualityDiversity(Strategy):
     def _archived(
         self, state: QDState, population: Array, scores: Scores
     ) -> tuple[QDState, Array, Array]:
-        """Store the members that beat their cell's elite. Also return all cells and fitness."""
+        """Store the members that beat their cell's elite. Also return all cells and fitness.
+
+        An infeasible member is never stored, and its fitness comes back as `-inf`.
+        """
         cells = state.cells
         behavior = checked_behavior(self, scores, cells.range.shape[1]).astype(cells.range.dtype)
         is_usable = jnp.isfinite(scores.fitness) & jnp.isfinite(behavior).all(axis=1)
+        if scores.constraints is not None:
+            is_usable &= constraints.is_feasible(scores.fitness)
+            cells = _seeded(cells, population, scores.fitness)
         fitness = jnp.where(is_usable, scores.fitness, -jnp.inf).astype(cells.fitness.dtype)
         behavior = jnp.where(is_usable[:, None], behavior, cells.range[0])
         floor = state.min_fitness
@@ -200,6 +208,14 @@ def low_end(fitness: Array) -> Array:
     best, quartile, worst = ordered[0], ordered[count // 4], ordered[count - 1]
     fence = best - _FENCE * (best - quartile)
     return jnp.where(quartile < best, jnp.maximum(fence, worst), worst)
+
+
+def _seeded(cells: Cells, population: Array, fitness: Array) -> Cells:
+    """Have an archive that is still empty breed from the member that is nearest to feasible."""
+    is_taken = (cells.size == 0) & jnp.isfinite(fitness).any()
+    nearest = rows.take(population, jnp.argmax(fitness)).astype(cells.genome.dtype)
+    seed = jnp.where(is_taken, nearest, cells.genome[0])
+    return cells._replace(genome=cells.genome.at[0].set(seed))
 
 
 def _insert(

@@ -7,6 +7,13 @@ from evojax_lab.strategies.operators.crossover import (
     simulated_binary,
     uniform,
 )
+from evojax_lab.strategies.operators.discrete import (
+    creep,
+    inversion,
+    order_crossover,
+    random_reset,
+    swap,
+)
 from evojax_lab.strategies.operators.mutation import gaussian, polynomial
 from evojax_lab.strategies.operators.neighbors import novelty
 from evojax_lab.strategies.operators.optimizers import clipup
@@ -16,15 +23,20 @@ from evojax_lab.strategies.operators.shaping import centered_ranks, raw, standar
 __all__ = [
     "centered_ranks",
     "clipup",
+    "creep",
     "gaussian",
+    "inversion",
     "line",
     "no_crossover",
     "novelty",
     "one_point",
+    "order_crossover",
     "polynomial",
+    "random_reset",
     "raw",
     "simulated_binary",
     "standardized",
+    "swap",
     "tournament",
     "truncation",
     "uniform",

@@ -7,6 +7,7 @@ is `-inf`, get the lowest.
 import jax.numpy as jnp
 from jax import Array
 
+from evojax_lab.core.constraints import is_feasible
 from evojax_lab.strategies.operators.ranks import count_rivals
 
 
@@ -40,6 +41,20 @@ def standardized(fitness: Array) -> Array:
     deviations, _ = _scaled_deviations(fitness)
     spread = jnp.std(deviations)
     return deviations / jnp.where(spread > 0, spread, 1)
+
+
+def penalized(fitness: Array) -> Array:
+    """Return `constraints.ordered` fitness in the same order, but on the scale of the feasible.
+
+    The worst of those gets 0, and the infeasible lie up to their span below it, by rank.
+    """
+    is_good = is_feasible(fitness)
+    is_bad = jnp.isfinite(fitness) & ~is_good
+    gains = jnp.where(is_good, fitness - fitness.min(where=is_good, initial=jnp.inf), 0)
+    span = jnp.where(gains.max() > 0, gains.max(), 1)
+    depth = (count_rivals(fitness)[1] - is_good.sum() + 1) / jnp.maximum(is_bad.sum(), 1)
+    near = jnp.where(is_bad, -span * depth.astype(span.dtype), gains)
+    return jnp.where(is_bad.any() & jnp.isfinite(fitness), near, fitness)
 
 
 def _scaled_deviations(fitness: Array) -> tuple[Array, Array]:
