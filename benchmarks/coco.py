@@ -18,8 +18,8 @@ TARGETS = np.logspace(2, -8, 51)  # COCO's own, as distances to the optimal valu
 KEPT = pathlib.Path(os.environ.get("COCO_ROWS", "runs/coco"))
 
 
-class Finished(Exception):
-    """The run has nothing more to gain."""
+class Finished(BaseException):
+    """The run has nothing more to gain. No solver should take that for a failed call."""
 
 
 class Problem:

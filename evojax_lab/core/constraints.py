@@ -31,6 +31,15 @@ def ordered(scores: Any) -> Array:
     return jnp.where(jnp.isfinite(fitness), ranked, fitness).astype(fitness.dtype)
 
 
+def require_count(strategy: Any, scores: Any, count: int) -> None:
+    """Refuse scores with another number of constraints than a strategy's state was made for."""
+    if (given := 0 if scores.constraints is None else scores.constraints.shape[1]) != count:
+        raise ValueError(
+            f"{type(strategy).__name__} was started for {count} constraint(s), and got {given}. "
+            f"Give init a Space with num_constraints={given}."
+        )
+
+
 def is_feasible(fitness: Any) -> Any:
     """Whether fitness from `ordered` is that of a feasible member, for each of its numbers."""
     return fitness >= 1.1 * _LEAST_FEASIBLE  # A cast to float32 may have rounded it down.

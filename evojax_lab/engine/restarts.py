@@ -12,9 +12,9 @@ from jax import Array
 from evojax_lab.core import checks
 from evojax_lab.core.node import Default
 from evojax_lab.core.strategy import Strategy
+from evojax_lab.strategies.operators.ranks import tolerance
 
 _MAX_GROWTH = 512
-_ROUNDINGS = 16
 _PATIENCE = 400  # generations; on a rugged function, a search wanders for long before it settles
 
 
@@ -140,9 +140,9 @@ class StagnationState(NamedTuple):
     ) -> "StagnationState":
         """Take in a generation's fitness. `wait`, `dim / pop`, is how long progress can take."""
         now = jnp.stack([best, mean])
-        tolerance = _tolerance(now)
-        is_record = now - tolerance > self.record
-        is_flat = jnp.all(jnp.abs(now - self.level) <= tolerance) & jnp.isfinite(best)
+        least = tolerance(now)
+        is_record = now - least > self.record
+        is_flat = jnp.all(jnp.abs(now - self.level) <= least) & jnp.isfinite(best)
         since_record = jnp.where(is_record.any(), 0, self.since_record + 1)
         since_change = jnp.where(is_flat, self.since_change + 1, 0)
         # Rounded genomes make noise, which keeps the scores from ever being flat.
@@ -162,8 +162,4 @@ class StagnationState(NamedTuple):
 def is_at_rounding(population: Array) -> Array:
     """Whether the members differ by only a few rounding errors in some parameter."""
     low, high = population.min(axis=0), population.max(axis=0)
-    return jnp.any((low < high) & (high - low <= _tolerance(high)))
-
-
-def _tolerance(x: Array) -> Array:
-    return _ROUNDINGS * jnp.finfo(x.dtype).eps * jnp.abs(x)
+    return jnp.any((low < high) & (high - low <= tolerance(high)))

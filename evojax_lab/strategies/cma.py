@@ -8,17 +8,21 @@ So nothing is inverted, and no sum mixes the scales of an ill-conditioned C.
 import abc
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from evojax_lab.core import checks
+from evojax_lab.core import checks, constraints
 from evojax_lab.core.algebra import dot
 from evojax_lab.core.space import Space
+from evojax_lab.core.strategy import Scores, Traits
 from evojax_lab.strategies import adaptive, two_point
 from evojax_lab.strategies.adaptive import AdaptiveES, AdaptiveState, accumulate
+from evojax_lab.strategies.lagrangian import Lagrangian
+from evojax_lab.strategies.margin import Margin
 from evojax_lab.strategies.operators.ranks import by_rank
 from evojax_lab.strategies.operators.told import Samples
 from evojax_lab.strategies.two_point import TwoPoint
@@ -56,6 +60,8 @@ class Model(NamedTuple):
     p_c: Array  # [dim]
     covariance: Any
     two_point: TwoPoint | None = None
+    lagrangian: Lagrangian | None = None
+    margin: Margin | None = None
 
     def with_paths(self, convert: Callable[[Array], Array]) -> "Model":
         """Return the model with its directions `[dim]` in new coordinates of the noise."""
@@ -86,6 +92,38 @@ class CMA(AdaptiveES):
                 f"step_size='two_point' needs a pop_size of at least {two_point.MIN_POP_SIZE}, got "
                 f"{self.pop_size}. Raise it, or use 'cumulative'."
             )
+
+    def traits(self) -> Traits:
+        return Traits(handles_constraints=True)
+
+    def converged(self, state: AdaptiveState) -> Array:
+        if (margin := state.model.margin) is None:
+            return super().converged(state)
+        dim = len(state.mean)
+        return margin.since_change >= 10 + 30 * dim / self._members(dim)
+
+    def _weighed(self, state: AdaptiveState, scores: Scores) -> tuple[AdaptiveState, Array]:
+        (*_, lagrangian, margin), fitness = state.model, constraints.ordered(scores)
+        if margin is not None:
+            sigma = jnp.where(margin.is_held, 0, state.sigma)
+            has_collapsed = state.limits.has_collapsed(sigma, state.mean) & ~margin.is_held.all()
+            margin = margin.observe(fitness.max(), has_collapsed)
+        if lagrangian is not None and scores.constraints is not None:
+            constraints.require_count(self, scores, len(lagrangian.penalty))
+            lagrangian, fitness = lagrangian.weighed(scores, len(state.mean))
+        model = state.model._replace(lagrangian=lagrangian, margin=margin)
+        return state._replace(model=model), fitness
+
+    def _refreshed(self, state: AdaptiveState) -> AdaptiveState:
+        if (margin := state.model.margin) is None:
+            return state
+        members, spreads = self._members(len(state.mean)), partial(self._spreads, state.model)
+        mean, sigma = margin.kept(state.mean, state.sigma, state.box, members, spreads)
+        return state._replace(mean=mean, sigma=sigma)
+
+    def _spreads(self, model: Model, sigma: Array, partner: Array) -> Array:
+        """Return the standard deviation `[dim]` of each parameter minus its `partner`."""
+        return jnp.hypot(sigma, sigma[partner])
 
     def _update(self, state: AdaptiveState, samples: Samples) -> AdaptiveState:
         x, z, fitness, is_own = samples
@@ -127,7 +165,9 @@ class CMA(AdaptiveES):
         is_large = dim >= two_point.FROM_DIM and self._members(dim) >= two_point.MIN_POP_SIZE
         has_pair = is_large if self.step_size == "auto" else self.step_size == "two_point"
         pair = TwoPoint.begin(x0) if has_pair else None
-        return Model(jnp.int32(0), jnp.zeros_like(x0), jnp.zeros_like(x0), None, pair)
+        lagrangian = Lagrangian.begin(space.num_constraints) if space.num_constraints else None
+        parts = pair, lagrangian, Margin.begin(space.variables)
+        return Model(jnp.int32(0), jnp.zeros_like(x0), jnp.zeros_like(x0), None, *parts)
 
     def _noise(self, state: AdaptiveState) -> Array:
         z, pair = super()._noise(state), state.model.two_point

@@ -58,7 +58,12 @@ class CMAES(CMA):
         # 2 / (dim (c_1 + c_mu)) generations, which is about the second term.
         gap = max(min(dim // 10, 4 * dim // self._members(dim)), 1)
         # Unlike a `cond`, a loop leaves the matrices in place, and stays lazy under `vmap`.
-        return lax.while_loop(lambda x: x.model.covariance.age >= gap, _refresh, state)
+        state = lax.while_loop(lambda x: x.model.covariance.age >= gap, _refresh, state)
+        return super()._refreshed(state)
+
+    def _spreads(self, model: Model, sigma: Array, partner: Array) -> Array:
+        scaled = sigma[:, None] * model.covariance.factor
+        return jnp.linalg.norm(scaled - scaled[partner], axis=1)
 
     def _model(self, key: Array, space: Space) -> Model:
         identity = jnp.eye(space.dim, dtype=space.x0.dtype)

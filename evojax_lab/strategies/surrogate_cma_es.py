@@ -22,11 +22,10 @@ from evojax_lab.strategies.quadratic import Quadratic
 _MAX_DIM = 500
 _COPIES = 4  # of the regression's matrix, during a fit
 
-_ARCHIVE = 2.0  # points for each term of the largest model
+_ARCHIVE = 1.6  # points for each term of the largest model
 _KEPT = 0.75  # the share of them, the best, that a fit uses
 _SURPLUS = 1.1  # of those for each term, before a model is used
 _TOP_WEIGHT = 20.0  # that of the best; the worst has 1
-_POWER = 1.0
 _MIN_TAU = 0.85
 _MIN_TESTED = 15  # of the newest points, for tau
 
@@ -73,9 +72,7 @@ class Archive(NamedTuple):
         used = jnp.minimum(jnp.maximum(terms + 2, (_KEPT * (self.count + 1)) // 1), self.count)
         rows = jnp.argsort(jnp.where(self.is_filled, _loss(self.outputs), jnp.inf))
         rank = jnp.arange(len(rows), dtype=self.outputs.dtype)
-        weights = (
-            1 + (_TOP_WEIGHT - 1) * jnp.maximum(1 - rank / jnp.maximum(used - 1, 1), 0) ** _POWER
-        )
+        weights = 1 + (_TOP_WEIGHT - 1) * (1 - rank / jnp.maximum(used - 1, 1)) ** 2
         weights = jnp.where(rank < used, weights, 0).astype(rank.dtype)
         return Quadratic.fit(
             self.genomes[rows].astype(rank.dtype), self.outputs[rows], weights, terms
@@ -183,7 +180,7 @@ class SurrogateCMAES(Strategy):
         points, is_scored = _points(state, population), jnp.asarray(scores.is_scored)
         archive, model, tau = self._fitted(state, points, scores)
         modelled = model(points)
-        is_real = is_scored.all() | (is_scored & ~jnp.isfinite(scores.fitness)) | (_MIX & is_scored)
+        is_real = is_scored.all() | (is_scored & ~jnp.isfinite(scores.fitness))
         told = Scores(jnp.where(is_real, scores.fitness, -modelled[:, 0]))
         if scores.constraints is not None:
             limits = jnp.where(is_real[:, None], scores.constraints, modelled[:, 1:])
@@ -209,19 +206,11 @@ class SurrogateCMAES(Strategy):
         self, state: SurrogateState, points: Array, scores: Scores
     ) -> tuple[Archive, Quadratic, Array]:
         """Return the archive with what has been scored so far, its model, and that model's tau."""
-        given = 0 if scores.constraints is None else scores.constraints.shape[1]
-        if given != (wanted := state.archive.outputs.shape[1] - 1):
-            raise ValueError(
-                f"SurrogateCMAES was started for {wanted} constraints, and got {given}. Give init "
-                f"a Space with num_constraints={given}."
-            )
+        constraints.require_count(self, scores, state.archive.outputs.shape[1] - 1)
         archive = state.archive.adding(points, scores)
         model, done = archive.model(), jnp.sum(jnp.asarray(scores.is_scored))
         tested = jnp.maximum(_MIN_TESTED, jnp.minimum(6 * done // 5, 3 * len(points) // 4))
         return archive, model, archive.tau(model, tested)
-
-
-_MIX = False
 
 
 def kendall_tau(a: Array, b: Array, is_used: Array) -> Array:

@@ -6,6 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+_ROUNDINGS = 16
+
 
 def count_rivals(fitness: Array) -> tuple[Array, Array]:
     """Return how many members are worse than each, and how many better; both `[pop]`."""
@@ -43,3 +45,8 @@ def log_weights(pop_size: int) -> np.ndarray:
     """Return the weights of natural evolution strategies (Wierstra et al. 2014): they sum to 1."""
     weights = np.maximum(np.log(pop_size / 2 + 1) - np.log(np.arange(1, pop_size + 1)), 0)
     return weights / weights.sum()
+
+
+def tolerance(x: Array) -> Array:
+    """Return by how much numbers near `x` may differ through rounding alone."""
+    return _ROUNDINGS * jnp.finfo(x.dtype).eps * jnp.abs(x)
