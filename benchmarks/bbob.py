@@ -6,13 +6,12 @@ are spent. Validation counts among our calls.
 
 import itertools
 
+import coco
 import numpy as np
 
 import evojax_lab as el
-import coco
 
 SIGMA = 2.0
-INSTANCES = range(1, 16)
 
 
 def ours(strategy, restarts):
@@ -44,11 +43,18 @@ def pycma(name, **keywords):
     return solve
 
 
-def many_calls(first, count=15):
-    """To 1e-5, which float32 genomes resolve on every function."""
-    instances = range(first + 1, first + 1 + count)
-    return coco.Experiment("bbob", 10, 100_000, instances, num_targets=36)
+def many_calls(first):
+    """10,000 calls a dimension. The targets end at 1e-5, which float32 genomes can resolve."""
+    experiment = coco.Experiment("bbob", 10, 100_000, range(first + 1, first + 16), num_targets=36)
+    solvers = {"pycma": pycma("fmin2"), "ours": ours(el.CMAES(sigma=SIGMA), el.IPOP())}
+    return experiment.compare(solvers)[2] >= 1  # Level means that the interval reaches 1.
 
 
-def few_calls(first, dim, count=5):
-    return coco.Experiment("bbob", dim, 100 * dim, range(first + 1, first + 1 + count))
+def few_calls(first):
+    """100 calls a dimension."""
+    strategy = el.SurrogateCMAES(sigma=SIGMA)
+    solvers = {"pycma": pycma("fmin_lq_surr2"), "ours": ours(strategy, el.IPOP())}
+    experiments = [
+        coco.Experiment("bbob", x, 100 * x, range(first + 1, first + 6)) for x in (5, 10)
+    ]
+    return min(x.compare(solvers)[0] for x in experiments) >= 0.95

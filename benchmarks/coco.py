@@ -78,8 +78,8 @@ class Experiment:
     functions: Sequence[int] = range(1, 25)
     num_targets: int = len(TARGETS)
 
-    def reached(self, solve, keep_as=None, within=None):
-        """Return how many targets each run reached `within` some calls, `[functions, instances]`.
+    def reached(self, solve, keep_as=None):
+        """Return how many targets each run reached, `[functions, instances]`.
 
         With `keep_as`, each run is added to a file of that name as it ends, and never made again.
         """
@@ -93,8 +93,23 @@ class Experiment:
                     found = self._hits(solve, function, instance)
                     if keep_as:
                         _append(path, {"function": function, "instance": instance, "hits": found})
-                counts[i, j] = np.sum(np.array(found) <= (within or self.budget))
+                counts[i, j] = len(found)
         return counts
+
+    def compare(self, solvers):
+        """Print what each reaches, and return the `ratio` of "ours" to the best of the others.
+
+        The peers' runs are kept in `KEPT`, as they are slow and do not change with our code.
+        """
+        reached = {x: self.reached(solvers[x], None if x == "ours" else x) for x in solvers}
+        peer = max(reached.keys() - {"ours"}, key=lambda name: reached[name].sum())
+        size = len(self.functions) * len(self.instances) * self.num_targets
+        print(f"  {self.suite}, {self.dim}-D, {self.budget:,} calls, {size:,} targets:")
+        for name, counts in reached.items():
+            share = "; {:.3f} ({:.3f} to {:.3f})".format(*ratio(counts, reached[peer]))
+            print(f"    {name}: {counts.sum():,}" + f"{share} of {peer}" * (name != peer))
+            print("      by function:", *counts.sum(axis=1), flush=True)
+        return ratio(reached["ours"], reached[peer])
 
     def _hits(self, solve, function, instance):
         targets = TARGETS[: self.num_targets]
@@ -112,14 +127,6 @@ def ratio(ours, theirs):
     picks = np.random.default_rng(0).integers(ours.shape[1], size=(10_000, *ours.shape))
     a, b = (np.take_along_axis(x[None], picks, axis=2).sum(axis=(1, 2)) for x in (ours, theirs))
     return ours.sum() / theirs.sum(), *np.percentile(a / b, [2.5, 97.5])
-
-
-def report(reached, peer):
-    """Print the counts of each solver in `reached`, by name, beside those of `peer`."""
-    for name, counts in reached.items():
-        share = "; {:.3f} ({:.3f} to {:.3f})".format(*ratio(counts, reached[peer]))
-        print(f"  {name}: {counts.sum():,} targets" + f"{share} of {peer}" * (name != peer))
-        print("    by function:", *counts.sum(axis=1))
 
 
 def _append(path, row):

@@ -14,9 +14,9 @@ import jax
 import numpy as np
 
 import evojax_lab as el
-from evojax_lab.engine import blocks
 from evojax_lab.engine.options import Options
-from evojax_lab.engine.run import Entry, Run
+from evojax_lab.engine.runs import blocks
+from evojax_lab.engine.runs.run import Entry, Run
 
 DEVICES, GENERATIONS = 8, 30
 GRID = el.GridArchive(shape=(32, 32), lower=-10, upper=10)

@@ -5,15 +5,13 @@ restart from a uniform draw with twice the population. Only feasible points reac
 """
 
 import itertools
-import sys
 import warnings
 
 import coco
 import numpy as np
 
 DIM, BUDGET, INSTANCES, SIGMA = 10, 10_000, 2, 2.5
-FUNCTIONS = range(1, 55)  # nine objectives, each with these numbers of constraints:
-CONSTRAINTS = (1, 3, 9, 16, 24, 54)
+FUNCTIONS = range(1, 55)  # nine objectives, each with 1, 3, 9, 16, 24 and 54 constraints
 
 
 def ours(problem, seed):
@@ -61,13 +59,4 @@ def pycma(problem, seed):
 def compare(first):
     instances = range(first + 1, first + 1 + INSTANCES)
     experiment = coco.Experiment("bbob-constrained", DIM, BUDGET, instances, FUNCTIONS)
-    reached = {"pycma": experiment.reached(pycma, "pycma"), "ours": experiment.reached(ours)}
-    coco.report(reached, "pycma")
-    for name, counts in reached.items():
-        totals = counts.reshape(-1, len(CONSTRAINTS), INSTANCES).sum(axis=(0, 2))
-        print(f"  {name}, by constraints:", dict(zip(CONSTRAINTS, totals.tolist(), strict=True)))
-    return reached["ours"].sum() >= 0.95 * reached["pycma"].sum()
-
-
-if __name__ == "__main__":
-    sys.exit(not compare(0))
+    return experiment.compare({"pycma": pycma, "ours": ours})[0] >= 0.95

@@ -25,7 +25,8 @@ from evojax_lab.accel import placement, programs, replay
 from evojax_lab.accel.episodes import kernel, rollout
 from evojax_lab.core import devices
 from evojax_lab.core.random import stream_keys
-from evojax_lab.engine import blocks, options, stepper
+from evojax_lab.engine import options, stepper
+from evojax_lab.engine.runs import blocks
 
 MEMORY = 84_942_979_072
 H100 = f"""

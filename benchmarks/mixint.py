@@ -5,7 +5,6 @@ with twice the population. Each keeps its own first population and its own tests
 """
 
 import itertools
-import sys
 
 import coco
 import numpy as np
@@ -76,18 +75,11 @@ def cmawm(problem, seed):
 SOLVERS = {"pycma": pycma, "CMAwM": cmawm, "ours": ours}
 
 
-def compare(first, names=tuple(SOLVERS)):
-    is_met = True
-    for dim, count in INSTANCES.items():
-        instances = range(first + 1, first + 1 + count)
-        experiment = coco.Experiment("bbob-mixint", dim, CALLS_PER_DIM * dim, instances)
-        reached = {x: experiment.reached(SOLVERS[x], None if x == "ours" else x) for x in names}
-        peer = max(reached.keys() - {"ours"}, key=lambda name: reached[name].sum())
-        print(f"{dim}-D, {experiment.budget:,} calls, {count} instances:", flush=True)
-        coco.report(reached, peer)
-        is_met &= reached.get("ours", reached[peer]).sum() >= 0.95 * reached[peer].sum()
-    return is_met
-
-
-if __name__ == "__main__":
-    sys.exit(not compare(0))
+def compare(first):
+    experiments = [
+        coco.Experiment(
+            "bbob-mixint", dim, CALLS_PER_DIM * dim, range(first + 1, first + 1 + count)
+        )
+        for dim, count in INSTANCES.items()
+    ]
+    return min(x.compare(SOLVERS)[0] for x in experiments) >= 0.95

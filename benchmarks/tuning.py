@@ -15,7 +15,6 @@ from pathlib import Path
 import numpy as np
 import optuna
 from sklearn import datasets, metrics, preprocessing
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import train_test_split
 from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.svm import SVR
@@ -121,7 +120,7 @@ def losses(task, method, seed):
 
     def objective(settings):
         with warnings.catch_warnings(), np.errstate(all="ignore"):
-            warnings.simplefilter("ignore", ConvergenceWarning)
+            warnings.simplefilter("ignore", UserWarning)  # of short fits, and of large batches
             try:
                 loss = float(np.fmin(fit(**settings), FAILED))
             except ValueError as error:

@@ -20,7 +20,6 @@ from .core.variables import Integer as Integer
 from .core.variables import Permutation as Permutation
 from .core.variables import Real as Real
 from .core.variables import Variables as Variables
-from .core.wrapper import StrategyWrapper as StrategyWrapper
 from .diagnostics import explain as explain
 from .engine.accuracy import accuracy as accuracy
 from .engine.evaluator import Evaluator as Evaluator
@@ -57,7 +56,7 @@ from .problems.envs.gymnax import GymnaxProblem as GymnaxProblem
 from .problems.envs.mazes import maze as maze
 from .problems.envs.problem import EnvironmentProblem as EnvironmentProblem
 from .problems.function import FunctionProblem as FunctionProblem
-from .problems.host import HostProblem as HostProblem
+from .problems.host.problem import HostProblem as HostProblem
 from .problems.supervised import SupervisedProblem as SupervisedProblem
 from .strategies import operators as operators
 from .strategies.archives import CVTArchive as CVTArchive
@@ -79,3 +78,4 @@ from .strategies.sep_cma_es import SepCMAES as SepCMAES
 from .strategies.simple_es import SimpleES as SimpleES
 from .strategies.snes import SNES as SNES
 from .strategies.surrogate_cma_es import SurrogateCMAES as SurrogateCMAES
+from .strategies.wrapper import StrategyWrapper as StrategyWrapper

@@ -17,8 +17,9 @@ from evojax_lab.core.problem import Problem
 from evojax_lab.core.random import stream_keys
 from evojax_lab.core.scorer import Members
 from evojax_lab.core.strategy import Strategy
-from evojax_lab.engine import blocks, options, stepper
+from evojax_lab.engine import options, stepper
 from evojax_lab.engine.evolve import evolve
+from evojax_lab.engine.runs import blocks
 from evojax_lab.engine.scoring import Scoring
 from evojax_lab.engine.task import Task
 

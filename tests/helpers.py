@@ -7,7 +7,7 @@ import numpy as np
 
 import evojax_lab as el
 from evojax_lab.engine.options import Options
-from evojax_lab.engine.run import Entry, Run
+from evojax_lab.engine.runs.run import Entry, Run
 
 DIM = 10
 KEY = jax.random.key(0)

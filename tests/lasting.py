@@ -5,7 +5,7 @@ import numpy as np
 
 import evojax_lab as el
 from evojax_lab.accel.replay import equations
-from evojax_lab.engine import blocks
+from evojax_lab.engine.runs import blocks
 from tests.helpers import assert_same, new_run
 
 

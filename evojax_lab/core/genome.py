@@ -266,7 +266,7 @@ class Layout:
                 f"{name} does not fit this problem: it is {reprlib.repr(given)}, but the problem's "
                 f"params have {self}. Give a value for each leaf of x0."
             ) from None
-        blocks = []
+        blocks: list[np.ndarray] = []
         for part, path, shape, kind in zip(
             parts, self.paths(), self.shapes, self.kinds, strict=True
         ):

@@ -1,9 +1,9 @@
-"""Pytrees: frozen dataclasses that are ones, and choosing between two."""
+"""Pytrees: dataclasses and named tuples that are ones, and choosing between two."""
 
 import dataclasses
 import inspect
 import re
-from typing import Any, Self, dataclass_transform
+from typing import Any, ClassVar, Self, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -93,9 +93,46 @@ class Node:
         self.__dict__.update(values)
 
 
+class WithKeywords:
+    """Among a class's bases, it adds fields to a named tuple that unpacking leaves out."""
+
+    _fields: ClassVar[tuple[str, ...]]
+    _keywords: ClassVar[tuple[str, ...]]
+
+    def __init_subclass__(cls) -> None:
+        if "_keywords" not in vars(cls):  # JAX takes a user's subclass for a plain named tuple.
+            return
+        names = cls._fields + cls._keywords
+        keys = tuple(map(jax.tree_util.GetAttrKey, names))
+        jax.tree_util.register_pytree_with_keys(
+            cls,
+            lambda x: ([(key, getattr(x, key.name)) for key in keys], None),
+            lambda _, children: cls(**dict(zip(names, children, strict=True))),
+        )
+
+    def _asdict(self) -> dict[str, Any]:
+        given = tuple(name for name in self._keywords if getattr(self, name) is not None)
+        return {name: getattr(self, name) for name in self._fields + given}
+
+    def _replace(self, **changes: Any) -> Self:
+        return type(self)(**self._asdict() | changes)
+
+    __replace__ = _replace
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={x!r}" for name, x in self._asdict().items())
+        return f"{type(self).__name__}({fields})"
+
+
 def keep_if(condition: Array, new: Any, old: Any) -> Any:
     """Return the pytree `new` where `condition` holds, else `old`."""
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), new, old)
+
+
+def carried_over(old: Any, new: Any) -> Any:
+    """Return the pytree `new`, with each leaf that `old` has in the same place and shape."""
+    kept = {(path, x.shape): x for path, x in jax.tree.leaves_with_path(old)}
+    return jax.tree.map_with_path(lambda path, x: kept.get((path, x.shape), x), new)
 
 
 def with_fixed_dtype(leaf: Any) -> Array:

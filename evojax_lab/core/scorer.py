@@ -12,8 +12,7 @@ from jax import Array
 from evojax_lab.core import bounds
 from evojax_lab.core.factors import Center
 from evojax_lab.core.genome import Layout, Params
-from evojax_lab.core.node import Node, static
-from evojax_lab.core.records import WithKeywords
+from evojax_lab.core.node import Node, WithKeywords, static
 
 Stats = Any
 

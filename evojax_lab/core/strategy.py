@@ -15,8 +15,7 @@ from evojax_lab.core import constraints, devices
 from evojax_lab.core.code import is_library_code
 from evojax_lab.core.factors import Center
 from evojax_lab.core.genome import Encoding
-from evojax_lab.core.node import Node, keep_if, with_fixed_dtype
-from evojax_lab.core.records import WithKeywords
+from evojax_lab.core.node import Node, WithKeywords, keep_if, with_fixed_dtype
 from evojax_lab.core.space import Space
 
 State = Any
@@ -35,20 +34,28 @@ class Scores(WithKeywords, _Scores):  # type: ignore[misc]
         behavior: `[pop, b]`, if the problem gives one.
         constraints: `[pop, c]`, if the problem has any; satisfied where at most 0.
         is_scored: `[pop]`, if `Strategy.to_score` has left rows out. Theirs is a fitness of `-inf`.
+        noise: `[pop, k]`, if rows come late: what `Strategy.asked_noise` gave for each, or NaN.
 
     >>> el.Scores(np.zeros(8), behavior=np.zeros((8, 2))).fitness.shape
     (8,)
     """
 
-    _keywords = ("constraints", "is_scored")
+    _keywords = ("constraints", "is_scored", "noise")
     constraints: Array | None = None
     is_scored: Array | None = None
+    noise: Array | None = None
 
     def __new__(
-        cls, fitness: Any, behavior: Any = None, *, constraints: Any = None, is_scored: Any = None
+        cls,
+        fitness: Any,
+        behavior: Any = None,
+        *,
+        constraints: Any = None,
+        is_scored: Any = None,
+        noise: Any = None,
     ) -> "Scores":
         self = super().__new__(cls, fitness, behavior)
-        self.constraints, self.is_scored = constraints, is_scored
+        self.constraints, self.is_scored, self.noise = constraints, is_scored, noise
         return self
 
 
@@ -59,6 +66,7 @@ class Traits:
     Attributes:
         needs_behavior: it selects on behaviours. A member whose behaviour is not finite fails,
             and restarts do not wait for the fitness to improve.
+        behavior_size: the length that a behaviour must have, if its settings fix one.
         handles_failures: `tell` itself ignores a generation that failed whole. That spares the
             choice between the old state and the new, which would copy a large archive.
         handles_constraints: `tell` itself weighs `Scores.constraints` against the fitness.
@@ -74,6 +82,7 @@ class Traits:
     """
 
     needs_behavior: bool = False
+    behavior_size: int | None = None
     handles_failures: bool = False
     handles_constraints: bool = False
     chooses_rows: bool = False
@@ -145,6 +154,13 @@ class Strategy(Node, abc.ABC):
         more or the budget ends. Then `tell` gets the same `Scores`.
         """
         return ~scores.is_scored
+
+    def asked_noise(self, state: State) -> Array | None:
+        """Return the draws `[pop, k]` behind the rows of the last `ask`, if `tell` can use them.
+
+        An `Optimizer` hands them back in `Scores.noise`, with rows that come generations later.
+        """
+        return None
 
     @abc.abstractmethod
     def recommend(self, state: State) -> Array:
@@ -366,7 +382,8 @@ def _clean(strategy: Strategy, state: State, scores: Scores, pop_size: int) -> S
     if limits is not None:  # A sum over members stays finite, whoever has failed.
         is_finite = jnp.isfinite(fitness).reshape(pop_size, -1)[:, :1]
         limits = jnp.where(is_finite, jnp.maximum(limits, jnp.finfo(limits.dtype).min), 0)
-    scores = Scores(fitness, table("behavior", behavior), constraints=limits, is_scored=is_scored)
+    behavior, noise = table("behavior", behavior), table("noise", scores.noise)
+    scores = Scores(fitness, behavior, constraints=limits, is_scored=is_scored, noise=noise)
     if limits is None or strategy.traits().handles_constraints:
         return scores
     return scores._replace(fitness=constraints.ordered(scores))

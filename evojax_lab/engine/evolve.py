@@ -7,11 +7,11 @@ from evojax_lab.core import checks
 from evojax_lab.core.errors import EvolutionError, explained_memory_errors
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.strategy import Strategy
-from evojax_lab.engine import loop
 from evojax_lab.engine.options import Options
 from evojax_lab.engine.restarts import IPOP, check_restarts
-from evojax_lab.engine.run import Entry
-from evojax_lab.engine.stopping import deferred_signals
+from evojax_lab.engine.runs import loop
+from evojax_lab.engine.runs.run import Entry
+from evojax_lab.engine.runs.stopping import deferred_signals
 from evojax_lab.io.result import Result
 from evojax_lab.io.storage import Path
 

@@ -136,8 +136,9 @@ class Scoring:
         # Mirroring compiles for each number of elites, and an archive's are inside already.
         if box is not None and ((genomes < box[0]) | (genomes > box[1])).any():
             genomes = self.task.inside(genomes)
-        stacked, (fitness, behavior) = self.solution(genomes, stats), scores
-        return Elites(stacked.params, self.task.flip(fitness), behavior, stacked, self.task.signs)
+        stacked, value = self.solution(genomes, stats), self.task.flip(scores.fitness)
+        behavior = jax.tree.map(np.asarray, scores.behavior)
+        return Elites(stacked.params, value, behavior, stacked, self.task.signs)
 
     def given_members(self, given: Any, name: str) -> tuple[np.ndarray, Stats]:
         """Return the genomes `[n, dim]` and the stats of whatever a user holds candidates in."""

@@ -109,12 +109,13 @@ def absorb(
     proposal: Proposal,
     evaluation: Evaluation,
     is_scored: Array | None = None,
+    noise: Array | None = None,
     *,
     as_asked: bool = True,
 ) -> tuple[Carry, Log]:
     """Tell the strategy, note the best members, and return the generation's row of the history.
 
-    A row that is not scored has the value NaN.
+    A row that is not scored has the value NaN. Late rows may bring their `noise`.
     """
     strategy, task, traits = setup.strategy, setup.task, setup.strategy.traits()
     (population, state, members, is_added), scores = proposal, _scores(setup, evaluation, is_scored)
@@ -132,7 +133,7 @@ def absorb(
 
     tell = strategy.tell_as_asked if as_asked and is_added is None else strategy.tell
     with rows.spread_over(task.mesh):
-        state = tell(state, population, scores)
+        state = tell(state, population, scores._replace(noise=noise))
     _require_steady(strategy, carry.state, state)
     stats = task.problem.update_stats(carry.stats, evaluation.observed)
     if not task.facts.is_compiled:  # What was observed on the host is float64.

@@ -1,3 +1,5 @@
 """What is scored. Problems know params, never strategies."""
 
-from evojax_lab.problems import functions as functions  # for `el.functions`
+import lazy_loader
+
+__getattr__, *_ = lazy_loader.attach(__name__, ["functions"])  # for `el.functions`

@@ -57,6 +57,11 @@ class AdaptiveES(ES):
     def tell(self, state: AdaptiveState, population: Array, scores: Scores) -> AdaptiveState:
         state, fitness = self._weighed(state, scores)
         z, unshape = self._noise(state), partial(self._unshaped, state.model)
+        if scores.noise is not None:
+            z = scores.noise.astype(z.dtype)
+            again = Samples(self._drawn(state, jnp.nan_to_num(z)), z, fitness)
+            found = told.late(again, population, state.mean, state.sigma, state.box, unshape)
+            return self._update(state, found)
         drawn = Samples(self._drawn(state, z), z, fitness, jnp.ones(len(z), bool))
         samples = lax.cond(
             jnp.all(population == bounds.inside(drawn.x, state.box)),
@@ -70,6 +75,9 @@ class AdaptiveES(ES):
         z = self._noise(state)
         x = population if state.box is None else self._drawn(state, z)
         return self._update(state, Samples(x, z, fitness))
+
+    def asked_noise(self, state: AdaptiveState) -> Array:
+        return self._noise(state)
 
     def converged(self, state: AdaptiveState) -> Array:
         return state.limits.has_collapsed(state.sigma, state.mean)

@@ -40,6 +40,11 @@ class Archive(Node, abc.ABC):
                 "number, or one for each axis of the behaviour."
             )
 
+    def _behavior_size(self) -> int | None:
+        """Return the length of a behaviour, if the settings have a number for each axis."""
+        sides: Any = self.lower, self.upper, getattr(self, "shape", None)
+        return next((len(x) for x in sides if np.ndim(x) and len(x) > 1), None)
+
     @abc.abstractmethod
     def _layout(self, size: int) -> tuple[int, Array | None]:
         """Return the number of cells for behaviours of that size, and what `_cell` needs."""

@@ -143,7 +143,7 @@ class CMA(AdaptiveES):
         length = jnp.linalg.norm(p_sigma) / adaptive.expected_norm(dim)
         change, pair = jnp.minimum(c_sigma / d_sigma * (length - 1), 1), model.two_point  # (44)
         if pair is not None:
-            pair, change = pair.updated(step, fitness, is_own, otherwise=change)
+            pair, change = pair.updated(step, samples, otherwise=change)
         sigma = state.sigma * jnp.exp(change)
 
         generation = model.generation + 1

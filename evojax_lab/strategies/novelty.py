@@ -21,9 +21,9 @@ from evojax_lab.core.strategy import (
     needs_behavior,
     no_score,
 )
-from evojax_lab.core.wrapper import StrategyWrapper
 from evojax_lab.strategies.operators import centered_ranks, novelty
 from evojax_lab.strategies.quality_diversity import QualityDiversity
+from evojax_lab.strategies.wrapper import StrategyWrapper
 
 _RAISE, _LOWER = 1.2, 0.95  # the threshold's factors
 

@@ -29,8 +29,8 @@ class NSGA3(ParetoGA):
         reference_directions: `[h, m]`, at most `pop_size`. Each gives the proportions in which a
             member may fall short of the best value in each objective, scaled to the front's
             extent. By default as many as fit, evenly spread; in two layers for many objectives.
-        crossover, crossover_eta, mutation, mutation_eta, mutation_probability, sigma: as in `NSGA2`.
-        initializer, permutation_crossover, permutation_mutation: as in `GA`.
+        crossover_eta, mutation_eta, mutation_probability, sigma: as in `NSGA2`.
+        crossover, mutation, initializer, permutation_crossover, permutation_mutation: as in `GA`.
 
     >>> def distances(x): return jnp.sum((x - jnp.eye(4)) ** 2, axis=1)
     >>> problem = el.FunctionProblem(distances, [0] * 4, direction=("minimize",) * 4, bounds=(0, 1))
@@ -69,7 +69,7 @@ class NSGA3(ParetoGA):
         losses = fitness / -4  # Quarters keep the span of any two floats in range.
         frame = niches.reframed(frame, losses, counts, counts & (front == 0))
         points = niches.normalized(losses, frame.ideal, frame.extent)
-        niche, _, off = niches.associate(points, lines)
+        niche, off = niches.associate(points, lines)
         turn = niches.turns(niche, front, off)
         order = jnp.lexsort((random.uniform(tie_key, front.shape), turn, front))
         return order, state._replace(key=key, niches=Niches(lines, frame))

@@ -102,6 +102,7 @@ class QualityDiversity(Strategy):
             )
         return Traits(
             needs_behavior=True,
+            behavior_size=None if self.archive is None else self.archive._behavior_size(),
             handles_failures=True,
             no_restarts="would lose its archive",
             warnings=warnings,

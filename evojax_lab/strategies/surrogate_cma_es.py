@@ -35,11 +35,11 @@ class Archive(NamedTuple):
 
     genomes: Array  # [capacity, dim]
     outputs: Array  # [capacity, 1 + constraints]: the negated fitness, then the constraints
-    count: Array
+    size: Array
 
     @property
     def is_filled(self) -> Array:
-        return jnp.arange(len(self.genomes)) < self.count
+        return jnp.arange(len(self.genomes)) < self.size
 
     def matches(self, genomes: Array) -> Array:
         """Return which of `genomes` equals which of its own, `[n, capacity]`."""
@@ -53,7 +53,7 @@ class Archive(NamedTuple):
         stays = self.is_filled & ~(self.matches(genomes) & is_new[:, None]).any(axis=0)
         outputs = -scores.fitness[:, None]
         if self.outputs.shape[1] > 1:
-            outputs = jnp.column_stack([outputs, scores.constraints])
+            outputs = jnp.column_stack([outputs, jnp.asarray(scores.constraints)])
         outputs = jnp.where(is_new[:, None], outputs, 0).astype(self.outputs.dtype)
         first = jnp.argsort(_loss(outputs))
         is_kept = jnp.concatenate([is_new[first], stays])
@@ -67,9 +67,9 @@ class Archive(NamedTuple):
     def model(self) -> Quadratic:
         """Fit the largest model that the best points can bear, with weights that fall by rank."""
         linear, diagonal, full = quadratic.sizes(self.genomes.shape[1])
-        usable = _KEPT * self.count / _SURPLUS
+        usable = _KEPT * self.size / _SURPLUS
         terms = jnp.where(usable >= full, full, jnp.where(usable >= diagonal, diagonal, linear))
-        used = jnp.minimum(jnp.maximum(terms + 2, (_KEPT * (self.count + 1)) // 1), self.count)
+        used = jnp.minimum(jnp.maximum(terms + 2, (_KEPT * (self.size + 1)) // 1), self.size)
         rows = jnp.argsort(jnp.where(self.is_filled, _loss(self.outputs), jnp.inf))
         rank = jnp.arange(len(rows), dtype=self.outputs.dtype)
         weights = 1 + (_TOP_WEIGHT - 1) * (1 - rank / jnp.maximum(used - 1, 1)) ** 2
@@ -85,7 +85,7 @@ class Archive(NamedTuple):
         tau = kendall_tau(real[:, 0], modelled[:, 0], is_tested)
         if real.shape[1] > 1:
             tau = jnp.minimum(tau, kendall_tau(_loss(real), _loss(modelled), is_tested))
-        return jnp.where(self.count > 3, tau, 0)
+        return jnp.where(self.size > 3, tau, 0)
 
 
 class SurrogateState(NamedTuple):
@@ -149,7 +149,7 @@ class SurrogateCMAES(Strategy):
         archive = Archive(
             jnp.zeros((capacity, space.dim), space.x0.dtype),
             jnp.zeros((capacity, 1 + space.num_constraints), dtype),
-            count=jnp.int32(0),
+            size=jnp.int32(0),
         )
         search, no = self._search.init(key, space), jnp.array(False)
         return SurrogateState(
@@ -168,7 +168,7 @@ class SurrogateCMAES(Strategy):
         done, successes = is_scored.sum(), jnp.isfinite(scores.fitness).sum()
         # The model knows nothing of failures, so it has no say where they are common.
         is_trusted = (tau >= _MIN_TAU) & (2 * successes > done)
-        first = 1 + jnp.maximum(len(points) // 50, 4 - archive.count)
+        first = 1 + jnp.maximum(len(points) // 50, 4 - archive.size)
         batch = jnp.maximum(jnp.where(done == 0, first, (done + 1) // 2), self.min_batch)
         is_known = archive.matches(points).any(axis=1)
         order = jnp.lexsort([_loss(model(points)), is_known, is_scored])
@@ -181,7 +181,7 @@ class SurrogateCMAES(Strategy):
         archive, model, tau = self._fitted(state, points, scores)
         modelled = model(points)
         is_real = is_scored.all() | (is_scored & ~jnp.isfinite(scores.fitness))
-        told = Scores(jnp.where(is_real, scores.fitness, -modelled[:, 0]))
+        told = Scores(jnp.where(is_real, scores.fitness, -modelled[:, 0]), noise=scores.noise)
         if scores.constraints is not None:
             limits = jnp.where(is_real[:, None], scores.constraints, modelled[:, 1:])
             told = told._replace(constraints=limits)
@@ -192,6 +192,11 @@ class SurrogateCMAES(Strategy):
         return state._replace(
             search=search, archive=archive, optimum=optimum, has_optimum=is_new, tau=tau
         )
+
+    def asked_noise(self, state: SurrogateState) -> Array:
+        return (
+            self._search.asked_noise(state.search).at[-1].set(jnp.nan)
+        )  # The last is the model's.
 
     def recommend(self, state: SurrogateState) -> Array:
         return self._search.recommend(state.search)

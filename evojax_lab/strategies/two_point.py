@@ -12,6 +12,7 @@ from jax import Array
 
 from evojax_lab.strategies.adaptive import expected_norm
 from evojax_lab.strategies.operators.ranks import count_rivals
+from evojax_lab.strategies.operators.told import Samples
 
 FROM_DIM = 300  # as in pycma
 MIN_POP_SIZE = 4  # The mean could not leave the line of the pair without others.
@@ -32,17 +33,16 @@ class TwoPoint(NamedTuple):
         ahead = self.shift * (expected_norm(z.shape[1]) / jnp.where(length > 0, length, 1))
         return jnp.where((row < 2) & (length > 0), jnp.where(row == 0, ahead, -ahead), z)
 
-    def updated(
-        self, shift: Array, fitness: Array, is_own: Array | None, otherwise: Array
-    ) -> tuple["TwoPoint", Array]:
+    def updated(self, shift: Array, samples: Samples, otherwise: Array) -> tuple["TwoPoint", Array]:
         """Also return the change of log sigma, which is `otherwise` if the pair was replaced."""
-        members, dim = len(fitness), len(shift)
+        (_, z, fitness, is_own), (members, dim) = samples, samples.z.shape
         rank, _ = count_rivals(fitness)
         gap = (rank[0] - rank[1]).astype(shift.dtype) / (members - 1)
         gap *= jnp.any(self.shift != 0)
         lead = (1 - _RATE) * self.lead + _RATE * jnp.sign(gap) * jnp.sqrt(jnp.abs(gap))
         change = lead / (0.7 + 2 * math.log(dim) + 2 * math.log(max(members - dim, 1)))
         if is_own is not None:
-            has_pair = is_own[0] & is_own[1]
+            is_opposed = jnp.all(z[0] == -z[1]) | jnp.all(self.shift == 0)
+            has_pair = is_own[0] & is_own[1] & is_opposed
             lead, change = jnp.where(has_pair, lead, 0), jnp.where(has_pair, change, otherwise)
         return TwoPoint(shift, lead), change

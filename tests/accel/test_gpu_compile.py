@@ -11,7 +11,7 @@ from jax import lax
 import evojax_lab as el
 from evojax_lab.accel import plain
 from evojax_lab.accel.episodes import tiles
-from evojax_lab.engine import blocks
+from evojax_lab.engine.runs import blocks
 
 PROGRAM = """
 %fused (p: f32[4]) -> f32[4] {

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import evojax_lab as el
-from evojax_lab.engine import stopping
+from evojax_lab.engine.runs import stopping
 from evojax_lab.engine.scoring import Scoring
 from tests.helpers import DIM, Landscape, assert_same, sphere
 

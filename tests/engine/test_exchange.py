@@ -8,7 +8,7 @@ import pytest
 import evojax_lab as el
 from benchmarks.collectives import received
 from evojax_lab.accel import placement, rows
-from evojax_lab.engine import blocks
+from evojax_lab.engine.runs import blocks
 from tests.helpers import gaussian, new_run, numbers
 
 GRID = el.GridArchive(shape=8)

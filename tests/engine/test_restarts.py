@@ -3,8 +3,9 @@ import numpy as np
 import pytest
 
 import evojax_lab as el
-from evojax_lab.engine import restarts, stopping
+from evojax_lab.engine import restarts
 from evojax_lab.engine.restarts import Stage
+from evojax_lab.engine.runs import stopping
 from tests.helpers import Landscape, assert_same
 
 RASTRIGIN = el.FunctionProblem(

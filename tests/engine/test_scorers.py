@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import evojax_lab as el
-from evojax_lab.engine import stopping
+from evojax_lab.engine.runs import stopping
 from tests.helpers import DIM, KEY, Landscape, gaussian, new_run, sphere
 from tests.lasting import assert_resumes
 

@@ -7,7 +7,7 @@ import pytest
 
 import evojax_lab as el
 from evojax_lab.engine.options import Options
-from evojax_lab.engine.run import Entry
+from evojax_lab.engine.runs.run import Entry
 from evojax_lab.engine.sweep import _groups
 from tests.helpers import DIM, Landscape, assert_same, numbers
 from tests.lasting import whole

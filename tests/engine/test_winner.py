@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import evojax_lab as el
-from evojax_lab.problems import host_memory
+from evojax_lab.problems.host import memory
 from tests.helpers import KEY, assert_same
 
 
@@ -51,7 +51,7 @@ def test_no_point_is_called_twice_and_memory_is_bounded(monkeypatch):
     result = el.evolve(el.GA(pop_size=6, num_elites=3), problem, generations=25)
     assert len(calls) == len(set(calls)) == 6 + 24 * 3 and result.evaluations == 25 * 6
 
-    monkeypatch.setattr(host_memory, "_MEMORY_BYTES", 20 * 208)
+    monkeypatch.setattr(memory, "_MEMORY_BYTES", 20 * 208)
     scorer, calls = problem.scorer(), []
     scorer.restore(scorer.save())
     for i in range(50):

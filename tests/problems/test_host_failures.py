@@ -107,7 +107,7 @@ def test_calls_that_never_return_fail_and_those_that_waited_do_not(workers):
 
 def test_a_call_that_never_returns_lets_python_exit_and_workers_load_no_jax():
     script = (
-        "import sys, threading; from evojax_lab.core.worker import Call\n"
+        "import sys, threading; from evojax_lab.problems.host.worker import Call\n"
         "print(Call(threading.Event().wait, None, 0.01, True, False)([], None).summary)\n"
         "assert 'jax' not in sys.modules"
     )

@@ -74,13 +74,13 @@ class Choice(Variable):
         return 0 if self._fault else self.size
 
     def _cleaned(self) -> dict[str, Any]:
-        given = self.options
+        given: Any = self.options
         if isinstance(given, str | bytes | Mapping | Set) or not isinstance(given, Iterable):
             raise ValueError(
                 f"options must be a list, in an order that lasts; got {type(given).__name__}."
             )
         is_array = isinstance(given, np.ndarray | jax.Array) and given.ndim == 1
-        vars(self)["options"] = options = tuple(given.tolist() if is_array else given)  # type: ignore[union-attr]
+        vars(self)["options"] = options = tuple(np.asarray(given).tolist() if is_array else given)
         if not options:
             raise ValueError("It has no options. Give at least one.")
         alike: dict[Any, list[Any]] = {}
@@ -153,7 +153,7 @@ class Choice(Variable):
         kind = np.array(self.options).dtype.kind
         with np.errstate(over="ignore"):
             kinds = {"b": bool, "i": f"i{dtype.itemsize}", "u": f"i{dtype.itemsize}"}
-            return np.array(self.options).astype(kinds.get(kind, dtype))  # type: ignore[call-overload, no-any-return]
+            return np.array(self.options).astype(kinds.get(kind, dtype))  # type: ignore[call-overload]
 
     def _require_precision(self, dtype: np.dtype, is_traced: bool) -> None:
         if is_traced and all(map(_is_number, self.options)):

@@ -111,7 +111,8 @@ class Variables:
 
 def _with(genomes: Any, parts: Sequence[tuple[slice, Any]]) -> Any:
     """Return a copy of `genomes` with other genes in some slices, which are in order."""
-    pieces, done = [], 0
+    pieces: list[Any] = []
+    done = 0
     for genes, new in parts:
         pieces += genomes[..., done : genes.start], new.astype(genomes.dtype)
         done = genes.stop

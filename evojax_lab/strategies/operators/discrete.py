@@ -79,7 +79,8 @@ def creep(
         sigma: the scale of the steps, which are at most `4 * sigma + 2` long.
         probability: the chance that an integer changes.
 
-    >>> el.operators.creep(jax.random.key(0), jnp.array([[0, 1]]), lower=0, upper=1, sigma=1).tolist()
+    >>> bits = jnp.array([[0, 1]])
+    >>> el.operators.creep(jax.random.key(0), bits, lower=0, upper=1, sigma=1).tolist()
     [[1, 0]]
     """
     size, side, luck = random.uniform(key, (3, *integers.shape))

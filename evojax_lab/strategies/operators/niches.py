@@ -108,8 +108,8 @@ def _plane(points: Array) -> Array:
     return jnp.where((jnp.abs(dot(points, w) - 1) < 1e-3).all() & ~is_twice, w, jnp.nan)
 
 
-def associate(points: Array, lines: Array) -> tuple[Array, Array, Array]:
-    """Return each point's nearest of the unit `lines`, how far along it, and how far off it."""
+def associate(points: Array, lines: Array) -> tuple[Array, Array]:
+    """Return each point's nearest of the unit `lines`, and its distance from that."""
 
     def nearest(x: Array) -> Array:
         # Two plain reductions are vectorised, and so several times as fast as an argmax.
@@ -118,7 +118,7 @@ def associate(points: Array, lines: Array) -> tuple[Array, Array, Array]:
 
     niche = lax.map(nearest, points, batch_size=max(_PAIRS // len(lines), 1))
     along = jnp.sum(points * lines[niche], axis=1)
-    return niche, along, jnp.linalg.norm(points - along[:, None] * lines[niche], axis=1)
+    return niche, jnp.linalg.norm(points - along[:, None] * lines[niche], axis=1)
 
 
 def turns(niche: Array, front: Array, distance: Array) -> Array:

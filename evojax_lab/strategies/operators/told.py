@@ -18,6 +18,7 @@ from evojax_lab.core.algebra import dot
 from evojax_lab.core.bounds import Box
 
 _LONGEST = 1e9  # sigmas; the square of a step that is longer could overflow
+_NEAR = 1.0
 _SAME = 1e-5  # sigmas
 _WINDOW = 64  # So the time to match rows is linear in their number, but for a sort.
 _AXES = 8  # Rows are told apart by this many random projections.
@@ -44,15 +45,52 @@ def samples(
 
     A foreign row is drawn in until its Mahalanobis length is a likely one (Hansen 2011).
     """
-    asked, dim = bounds.inside(drawn.x, box), len(mean)
+    asked = bounds.inside(drawn.x, box)
     x, fitness = in_order(asked, population, drawn.fitness)
     x, is_own = unmirrored(drawn.x, asked, x, mean, sigma, box)
+    return _mixed(drawn._replace(fitness=fitness), x, is_own, mean, sigma, unshape)
+
+
+def late(
+    again: Samples,
+    population: Array,
+    mean: Array,
+    sigma: Array,
+    box: Box | None,
+    unshape: Callable[[Array], Array],
+) -> Samples:
+    """Return the samples for rows of earlier generations, whose noise has been drawn `again`.
+
+    Taken where they lie, they would draw the search back, and halve its speed. So while the search
+    is still near, a row's score counts for the same step from today's mean. Other rows are foreign.
+    """
+    near = bounds.inside(again.x, box)
+    moved = population if box is None else bounds.unmirror(population, again.x, *box)
+    gap = unshape(jnp.clip((moved - again.x) / sigma, -_LONGEST, _LONGEST))
+    is_near = jnp.linalg.norm(gap, axis=1) <= _NEAR * _likely(len(mean))
+    is_own = (is_near & jnp.isfinite(again.z).all(axis=1))[:, None]
+    x, _ = unmirrored(again.x, near, population, mean, sigma, box)
+    return _mixed(again, x, is_own, mean, sigma, unshape)
+
+
+def _likely(dim: int) -> float:
+    """Return a length that standard normal noise seldom exceeds."""
+    return math.sqrt(dim) + 2 * dim / (dim + 2)
+
+
+def _mixed(
+    drawn: Samples,
+    x: Array,
+    is_own: Array,
+    mean: Array,
+    sigma: Array,
+    unshape: Callable[[Array], Array],
+) -> Samples:
     y = jnp.clip((x - mean) / sigma, -_LONGEST, _LONGEST)
     z = unshape(y)
-    longest = math.sqrt(dim) + 2 * dim / (dim + 2)
-    factor = jnp.minimum(1, longest / jnp.linalg.norm(z, axis=1, keepdims=True))
+    factor = jnp.minimum(1, _likely(len(mean)) / jnp.linalg.norm(z, axis=1, keepdims=True))
     x = jnp.where(is_own, drawn.x, mean + sigma * factor * y)
-    return Samples(x, jnp.where(is_own, drawn.z, factor * z), fitness, is_own[:, 0])
+    return Samples(x, jnp.where(is_own, drawn.z, factor * z), drawn.fitness, is_own[:, 0])
 
 
 def in_order(asked: Array, population: Array, fitness: Array) -> tuple[Array, Array]:

@@ -80,7 +80,7 @@ def mutated(
 ) -> Array:
     """Return the `mutants` of `genomes`, with each discrete value mutated in its own way instead.
 
-    Unless a `probability` was given, each of `k` such values changes with a chance of `1 / (k + 1)`.
+    With no `probability`, each of `k` such values changes with a chance of `1 / (k + 1)`.
     """
     if variables is None:
         return mutants
@@ -90,10 +90,8 @@ def mutated(
     is_built_in = not callable(getattr(strategy, "mutation", None))
 
     if is_built_in and (groups := _groups(variables, Integer)):
-        lower, upper = (
-            _each(groups, lambda x, end=end: np.broadcast_to(getattr(x, end), x.shape))
-            for end in ("lower", "upper")
-        )
+        lower = _each(groups, lambda x: np.broadcast_to(x.lower, x.shape))
+        upper = _each(groups, lambda x: np.broadcast_to(x.upper, x.shape))
         below, above = variables.cell(_inside(genomes))
         genes = np.concatenate([at.ravel() for at in groups.values()])
         steps = (sigma / (above.clip(max=1) - below.clip(min=-1)))[:, genes]

@@ -8,9 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from evojax_lab.core.node import carried_over
 from evojax_lab.core.random import Stream
 from evojax_lab.core.scorer import Evaluation
-from evojax_lab.engine import blocks, stepper
+from evojax_lab.engine import stepper
+from evojax_lab.engine.runs import blocks
 from evojax_lab.engine.stepper import Carry
 
 
@@ -48,9 +50,7 @@ class HostBlocks(blocks.Blocks):
         scoring.task = scoring.task.replace(num_constraints=count)
         scoring.on_host.num_constraints = count
         self.setup = self.setup.replace(task=self.setup.task.replace(num_constraints=count))
-        fresh, _ = self._call(blocks.start, self.setup, *self._given)
-        kept = {(path, x.shape): x for path, x in jax.tree.leaves_with_path(carry)}
-        return jax.tree.map_with_path(lambda path, x: kept.get((path, x.shape), x), fresh)
+        return carried_over(carry, self._call(blocks.start, self.setup, *self._given)[0])
 
     def precision(self) -> contextlib.AbstractContextManager[Any]:
         # Values stay float64, whatever the genomes are: float32 cannot rank 1000 + 1e-5.

@@ -54,6 +54,9 @@ class StrategyWrapper(Strategy):
     def to_score(self, state: State, population: Array, scores: Scores) -> Array:
         return self.inner.to_score(self.inner_state(state), population, scores)
 
+    def asked_noise(self, state: State) -> Array | None:
+        return self.inner.asked_noise(self.inner_state(state))
+
     def traits(self) -> Traits:
         return dataclasses.replace(self.inner.traits(), handles_failures=False)
 

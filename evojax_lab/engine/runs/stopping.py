@@ -14,9 +14,9 @@ import jax
 
 from evojax_lab.accel.distributed import Processes
 from evojax_lab.core.errors import warn
-from evojax_lab.engine.blocks import MAX_BLOCK
 from evojax_lab.engine.options import Options
-from evojax_lab.engine.run import Run
+from evojax_lab.engine.runs.blocks import MAX_BLOCK
+from evojax_lab.engine.runs.run import Run
 
 # Each block maps its working memory afresh, which for a large population takes as long as a
 # generation. Longer blocks hide that; shorter ones keep the bar and Ctrl-C responsive.

@@ -11,7 +11,7 @@ from evojax_lab.core.errors import warn
 from evojax_lab.core.random import Stream, stream_keys
 from evojax_lab.core.scorer import Evaluation
 from evojax_lab.core.strategy import with_failures
-from evojax_lab.engine.blocks import Blocks
+from evojax_lab.engine.runs.blocks import Blocks
 from evojax_lab.engine.scoring import Scoring
 from evojax_lab.engine.validation import Validation
 from evojax_lab.io.result import as_text

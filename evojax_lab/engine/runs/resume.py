@@ -13,9 +13,9 @@ from evojax_lab.accel.distributed import Processes
 from evojax_lab.core.code import is_library_code
 from evojax_lab.core.errors import warn
 from evojax_lab.core.strategy import Strategy
-from evojax_lab.engine.calls import Schedule
 from evojax_lab.engine.options import Options
-from evojax_lab.engine.run import Run
+from evojax_lab.engine.runs.calls import Schedule
+from evojax_lab.engine.runs.run import Run
 from evojax_lab.io import identity, migration
 from evojax_lab.io.result import as_text
 from evojax_lab.io.snapshot import Snapshot, to_arrays

@@ -12,11 +12,12 @@ from evojax_lab.core import devices
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.random import Stream, stream_key, stream_keys
 from evojax_lab.core.strategy import Strategy
-from evojax_lab.engine import blocks, host_blocks, options, restarts, validation
-from evojax_lab.engine.calls import Cost, Schedule
+from evojax_lab.engine import options, restarts, validation
 from evojax_lab.engine.options import Options
-from evojax_lab.engine.rescoring import rescored
 from evojax_lab.engine.restarts import Stage
+from evojax_lab.engine.runs import blocks, host_blocks
+from evojax_lab.engine.runs.calls import Cost, Schedule
+from evojax_lab.engine.runs.rescoring import rescored
 from evojax_lab.engine.stepper import Carry, Setup
 from evojax_lab.engine.task import Task
 from evojax_lab.io import snapshot
@@ -49,6 +50,7 @@ class Run:
         shared: Options,
         is_stacked: bool = False,
         schedule: Schedule | None = None,
+        host_kind: type[host_blocks.HostBlocks] | None = None,
     ) -> None:
         self.entries, self.options, self.is_stacked = entries, shared, is_stacked
         self.strategy = entries[0].strategy
@@ -62,7 +64,7 @@ class Run:
         self.is_expensive = not self.task.facts.is_compiled
         kind = blocks.StackedBlocks if is_stacked else blocks.Blocks
         on_host = host_blocks.ChoosingBlocks if self.chooses_rows else host_blocks.HostBlocks
-        self.blocks = (on_host if self.is_expensive else kind)(self.scoring)
+        self.blocks = (host_kind or (on_host if self.is_expensive else kind))(self.scoring)
         with self.blocks.precision():
             carry, pop_size = self.blocks.start(self._setups(), self.given)
         self._stages = [Stage(pop_size, is_drawn=False)]
@@ -72,7 +74,7 @@ class Run:
         candidates = validation.num_candidates(carry.validation)
         self.cost = Cost.of(self.task, candidates, self.schedule.repeats)
         self._calls = np.zeros(len(entries), np.int64)  # but for those that the host counts
-        self._adopt(carry)
+        self.adopt(carry)
         self._doubt_memory()
 
     @property
@@ -135,7 +137,7 @@ class Run:
     def validate_start(self) -> None:
         """Let the start compete too, so that a run never makes it worse."""
         if not self._is_started:
-            self._adopt(self.blocks.validate(self.carry, Stream.VALIDATION))
+            self.adopt(self.blocks.validate(self.carry, Stream.VALIDATION))
             self._count(self.cost.alone)
             self._is_started = True
 
@@ -165,7 +167,7 @@ class Run:
             rows["restarts"] = np.full(spent.shape, len(self._stages) - 1)
             rows["pop_size"] = np.full(spent.shape, stage.pop_size)
         self._history.write(first, rows)
-        self._adopt(carry)
+        self.adopt(carry)
         if (self._has_failed & was_live).any():
             self._forgive_edges()
         return rows
@@ -252,7 +254,7 @@ class Run:
         self._history = History(len(self.entries))
         self._history.write(np.zeros(len(self.entries), int), rows)
         self._is_dismissed = arrays.get("dismissed", self._is_dismissed).copy()
-        self._adopt(self.blocks.place(carry))
+        self.adopt(self.blocks.place(carry))
         self._is_started = bool(self._generations.any())
         self._calls = np.array(info.get("calls", self._evaluations(self._generations)), np.int64)
 
@@ -265,7 +267,7 @@ class Run:
         now = rescored(self.carry.validation, self.blocks, self.scoring, validated, since)
         if now is not self.carry.validation:
             unseen = self.blocks.place(jax.tree.map(np.zeros_like, self.carry.coverage))
-            self._adopt(self.carry._replace(validation=now, coverage=unseen))
+            self.adopt(self.carry._replace(validation=now, coverage=unseen))
 
     def _count(self, calls: Any) -> None:
         """Add the calls of a compiled program."""
@@ -291,7 +293,7 @@ class Run:
             for entry in self.entries
         ]
 
-    def _adopt(self, carry: Carry, is_validated: bool = False) -> None:
+    def adopt(self, carry: Carry, is_validated: bool = False) -> None:
         """Take a new carry, and fetch what the host decides by."""
         stagnation = carry.stagnation
         numbers = carry.generation, carry.failed_in_a_row, carry.validation.numbers()
@@ -329,7 +331,7 @@ class Run:
         if carry.stagnation is not None:
             is_stalled = self.blocks.put(is_at_edge)
             carry = carry._replace(stagnation=carry.stagnation._replace(is_stalled=is_stalled))
-        self._adopt(carry)
+        self.adopt(carry)
 
     @property
     def _stage_start(self) -> int:
@@ -353,11 +355,11 @@ class Run:
         start = self.given[0], restarts.first_sigma(first), np.bool(stage.is_drawn)
         carry = self.blocks.restart(self.carry, strategy, np.int32(len(stages) - 1), *start)
         self.strategy, self._stages = strategy, stages
-        self._adopt(carry)
+        self.adopt(carry)
 
     def _validate(self) -> None:
         if (is_due := self._generations % self.schedule.every != 0).any():
-            self._adopt(self.blocks.validate(self.carry, Stream.VALIDATION, is_due), True)
+            self.adopt(self.blocks.validate(self.carry, Stream.VALIDATION, is_due), True)
             self._count(is_due * self.cost.full)
 
     def _results(self, reasons: Sequence[str | None], retests: Any) -> list[Result]:

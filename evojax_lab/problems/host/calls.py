@@ -12,7 +12,8 @@ import numpy as np
 
 from evojax_lab.core.errors import EvolutionError, warn
 from evojax_lab.core.genome import Params
-from evojax_lab.core.worker import Call, Failure
+from evojax_lab.problems.host.output import BadOutput
+from evojax_lab.problems.host.worker import Call, Failure
 
 _POOL_SETTINGS = "_max_workers", "_mp_context", "_initializer", "_initargs", "_max_tasks_per_child"
 
@@ -23,10 +24,6 @@ class Request(NamedTuple):
     params: Callable[[], Params]  # gives a new copy, as a function may write to its own
     seed: int | None
     deliver: Callable[[Any, Any], None]  # takes the outputs of the objective and the constraints
-
-
-class BadOutput(EvolutionError, ValueError):
-    """The function returned something other than numbers of the right shape."""
 
 
 class WorkerDied(RuntimeError):

@@ -1,0 +1,1 @@
+"""Runs, seen from the host: their blocks, budgets and checkpoints."""
