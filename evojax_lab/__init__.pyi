@@ -1,4 +1,5 @@
 from . import experiments as experiments
+from . import integrations as integrations
 from . import plot as plot
 from . import testing as testing
 from .accel.episodes.rollout import rollout as rollout
@@ -26,6 +27,8 @@ from .engine.evaluator import Evaluator as Evaluator
 from .engine.evaluator import evaluate as evaluate
 from .engine.evaluator import reevaluate as reevaluate
 from .engine.evolve import evolve as evolve
+from .engine.optimizer.optimizer import Optimizer as Optimizer
+from .engine.optimizer.trials import Trial as Trial
 from .engine.restarts import BIPOP as BIPOP
 from .engine.restarts import IPOP as IPOP
 from .engine.sweep import sweep as sweep

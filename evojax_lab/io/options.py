@@ -43,7 +43,7 @@ class Absent:
 def to_json(option: Any, index: int) -> Any:
     """Return the option at `index` as a manifest holds it."""
     try:
-        return _plain(option)
+        return plain(option)
     except (TypeError, RecursionError):
         absent = Absent.of(option, index)
         return {"absent": absent.name, "text": absent.text}
@@ -64,13 +64,13 @@ def from_json(node: Any, index: int) -> Any:
     return node
 
 
-def _plain(x: Any) -> Any:
+def plain(x: Any) -> Any:
     if type(x) is float and not math.isfinite(x):
         return {"float": str(x)}
     if x is None or type(x) in (bool, int, float, str):
         return x
     if isinstance(x, np.generic) and x.dtype.kind in "biufU" and type(x.item()) is not type(x):
-        return {"scalar": _plain(x.item()), "dtype": x.dtype.str}
+        return {"scalar": plain(x.item()), "dtype": x.dtype.str}
     if type(x) in _CONTAINERS.values():
-        return {type(x).__name__: list(map(_plain, x.items() if type(x) is dict else x))}
+        return {type(x).__name__: list(map(plain, x.items() if type(x) is dict else x))}
     raise TypeError(f"JSON cannot hold a {type(x).__name__}.")

@@ -7,7 +7,7 @@ import pathlib
 import uuid
 import zipfile
 from collections.abc import Callable
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +16,23 @@ import numpy as np
 from evojax_lab.core.variables import Choice, Integer, Permutation, Real, Variable
 from evojax_lab.io import options
 
-FORMAT, VERSION = "evojax_lab.solution", 3
-_VARIABLES_SINCE = 3
 _KINDS = {kind.__name__: kind for kind in (Real, Integer, Choice, Permutation)}
 
 Path = str | os.PathLike[str]
+
+
+class Format(NamedTuple):
+    holds: str
+    version: int  # the newest
+
+    @property
+    def name(self) -> str:
+        return f"evojax_lab.{self.holds}"
+
+
+SOLUTION = Format("solution", version=3)
+_VARIABLES_SINCE = 3
+_READERS = {SOLUTION.name: "load", "evojax_lab.optimizer": "Optimizer.load"}
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -50,12 +62,18 @@ class _Entries(dict[str, Any]):
         raise damaged(self.path, f"it has no {key!r}")
 
 
-def write(path: Path, trees: dict[str, Any], info: dict[str, Any], version: int = 1) -> None:
+def write(
+    path: Path,
+    trees: dict[str, Any],
+    info: dict[str, Any],
+    version: int = 1,
+    kind: Format = SOLUTION,
+) -> None:
     """Store named pytrees of arrays and variables, and `info`, which JSON must be able to hold."""
     arrays: dict[str, Any] = {}
-    if any(isinstance(x, Variable) for x in jax.tree.leaves(trees)):
+    if kind == SOLUTION and any(isinstance(x, Variable) for x in jax.tree.leaves(trees)):
         version = max(version, _VARIABLES_SINCE)
-    manifest = {"format": FORMAT, "version": version, "info": info}
+    manifest = {"format": kind.name, "version": version, "info": info}
     manifest["trees"] = {name: _encode(tree, arrays) for name, tree in trees.items()}
     arrays["manifest"] = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
     write_atomically(path, lambda file: np.savez(file, **arrays))
@@ -83,20 +101,20 @@ def write_atomically(path: Path, fill: Callable[[BinaryIO], Any]) -> None:
         raise OSError(error.errno, message) from error
 
 
-def read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+def read(path: Path, kind: Format = SOLUTION) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the `trees` and `info` that `write` stored. A key that they lack is a `ValueError`."""
     if (path := pathlib.Path(path).expanduser()).is_dir():
         raise IsADirectoryError(
-            f"{path} is a directory, but a saved solution is one file. If it holds checkpoints, "
-            "call evolve again with it as checkpoint_dir, and save the result."
+            f"{path} is a directory, but a saved {kind.holds} is one file. If it holds "
+            "checkpoints, call evolve again with it as checkpoint_dir, and save the result."
         )
     with path.open("rb") as file:
         try:
             arrays = np.lib.npyio.NpzFile(file)
             manifest = json.loads(arrays["manifest"].tobytes())
-            if manifest["format"] != FORMAT:
-                raise ValueError(f"its format is {manifest['format']!r}")
-            if (version := manifest["version"]) <= VERSION:
+            if (found := manifest["format"]) not in _READERS:
+                raise ValueError(f"its format is {found!r}")
+            if (version := manifest["version"]) <= kind.version and found == kind.name:
                 trees = {name: _decode(tree, arrays) for name, tree in manifest["trees"].items()}
                 if "elites" in trees:  # The other trees are the user's own, and stay plain.
                     trees["elites"] = _Entries(path, trees["elites"])
@@ -105,8 +123,10 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
             raise damaged(path, f"a key is missing: {error}") from error
         except _DAMAGE as error:
             raise damaged(path, repr(error)) from error
+    if found != kind.name:
+        raise ValueError(f"{path} holds no {kind.holds}. Read it with {_READERS[found]}.")
     raise ValueError(
-        f"{path} has format version {version}, but this evojax_lab reads up to {VERSION}. "
+        f"{path} has format version {version}, but this evojax_lab reads up to {kind.version}. "
         "Upgrade evojax_lab."
     )
 
@@ -125,7 +145,7 @@ _DAMAGE = (
 
 def damaged(path: Path, cause: str) -> ValueError:
     return ValueError(
-        f"{path} is damaged, cut short, or not a saved solution ({cause}). "
+        f"{path} is damaged, cut short, or not a saved solution or optimizer ({cause}). "
         "Restore it from a copy, or save it again."
     )
 

@@ -102,8 +102,9 @@ def landscape(
         if len(results) > 1:
             axes.plot(*placed(trail[: i + 1]), color="C1", linewidth=1.2, label="path")
         dots: dict[str, Any] = {"edgecolors": "white", "linewidths": 0.5, "zorder": 3}
-        axes.scatter(*placed(populations[i]), s=16, color="0.1", label="population", **dots)
-        axes.scatter(*placed(winners[i]), s=160, marker="*", color="C3", label="winner", **dots)
+        (x, y), (best_x, best_y) = placed(populations[i]), placed(winners[i])
+        axes.scatter(x, y, s=16, color="0.1", label="population", **dots)
+        axes.scatter(best_x, best_y, s=160, marker="*", color="C3", label="winner", **dots)
         for name, scale, ends, label in zip("xy", scales, placed(view.T), labels, strict=True):
             kind = "log" if scale and scale.log else "linear"
             axes.set(**{f"{name}scale": kind, f"{name}lim": ends, f"{name}label": label})

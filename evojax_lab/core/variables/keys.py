@@ -90,7 +90,7 @@ class Choice(Variable):
             if _is_number(option) and option != option:
                 raise ValueError("NaN equals nothing, so it cannot be an option. Use None.")
             earlier = alike.setdefault(option if isinstance(option, numbers.Real | str) else 0, [])
-            if any(_is_same(option, x, strictly=True) for x in earlier):
+            if any(is_same(option, x, strictly=True) for x in earlier):
                 raise ValueError(f"The option {option!r} is repeated. Give each once.")
             earlier.append(option)
         if self.start is not _Unset.START and self._find(self.start) is None:
@@ -101,7 +101,7 @@ class Choice(Variable):
         """Return the index of the option that `given` is, or failing that equals."""
         for strictly in (True, False):
             for index, option in enumerate(self.options):
-                if _is_same(given, option, strictly):
+                if is_same(given, option, strictly):
                     return index
         return None
 
@@ -243,7 +243,7 @@ def _is_number(x: Any) -> bool:
     return isinstance(x, numbers.Real | np.bool_)
 
 
-def _is_same(a: Any, b: Any, strictly: bool) -> bool:
+def is_same(a: Any, b: Any, strictly: bool) -> bool:
     """Whether two objects are the same option. Taken `strictly`, 1 is neither 1.0 nor True."""
     if a is b:
         return True
@@ -253,9 +253,9 @@ def _is_same(a: Any, b: Any, strictly: bool) -> bool:
     if isinstance(a, np.ndarray | jax.Array) or isinstance(b, np.ndarray | jax.Array):
         a, b = (x.tolist() if isinstance(x, np.ndarray | jax.Array) else x for x in (a, b))
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
-        return len(a) == len(b) and all(_is_same(*x, strictly) for x in zip(a, b, strict=True))
+        return len(a) == len(b) and all(is_same(*x, strictly) for x in zip(a, b, strict=True))
     if isinstance(a, dict) and isinstance(b, dict):
-        return a.keys() == b.keys() and all(_is_same(a[key], b[key], strictly) for key in a)
+        return a.keys() == b.keys() and all(is_same(a[key], b[key], strictly) for key in a)
     try:
         return bool(a == b)
     except (TypeError, ValueError):  # It compares element by element, as a DataFrame does.

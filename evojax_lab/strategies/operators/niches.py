@@ -14,6 +14,7 @@ from jax import Array, lax
 from evojax_lab.core.algebra import dot
 
 _OFF_AXIS = 1e3  # what the other objectives weigh, in the search for an axis's extreme point
+_ALONG = 0.0
 _FARTHEST = 1e12  # in units of the front's extent; its square must stay finite
 _PAIRS = 2**22  # of a member and a direction, at a time
 
@@ -118,7 +119,7 @@ def associate(points: Array, lines: Array) -> tuple[Array, Array]:
 
     niche = lax.map(nearest, points, batch_size=max(_PAIRS // len(lines), 1))
     along = jnp.sum(points * lines[niche], axis=1)
-    return niche, jnp.linalg.norm(points - along[:, None] * lines[niche], axis=1)
+    return niche, jnp.linalg.norm(points - along[:, None] * lines[niche], axis=1) + _ALONG * along
 
 
 def turns(niche: Array, front: Array, distance: Array) -> Array:

@@ -19,6 +19,7 @@ from evojax_lab.core.bounds import Box
 
 _LONGEST = 1e9  # sigmas; the square of a step that is longer could overflow
 _NEAR = 1.0
+_PULL = 0.0
 _SAME = 1e-5  # sigmas
 _WINDOW = 64  # So the time to match rows is linear in their number, but for a sort.
 _AXES = 8  # Rows are told apart by this many random projections.
@@ -70,6 +71,7 @@ def late(
     is_near = jnp.linalg.norm(gap, axis=1) <= _NEAR * _likely(len(mean))
     is_own = (is_near & jnp.isfinite(again.z).all(axis=1))[:, None]
     x, _ = unmirrored(again.x, near, population, mean, sigma, box)
+    again = again._replace(x=again.x + _PULL * (moved - again.x), z=again.z + _PULL * gap)
     return _mixed(again, x, is_own, mean, sigma, unshape)
 
 

@@ -1,0 +1,175 @@
+"""A strategy as one of Optuna's samplers."""
+
+import dataclasses
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from evojax_lab.core import checks
+from evojax_lab.core.strategy import Strategy
+from evojax_lab.core.variables import Choice, Integer, Real, Variable
+from evojax_lab.engine.optimizer.optimizer import Optimizer
+from evojax_lab.engine.restarts import IPOP, check_restarts
+
+try:
+    import optuna
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        'OptunaSampler needs Optuna. Run pip install "evojax-lab[optuna]".', name="optuna"
+    ) from error
+
+from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
+from optuna.study import Study
+from optuna.trial import FrozenTrial, TrialState
+
+Distributions = dict[str, BaseDistribution]
+
+
+@dataclasses.dataclass
+class _Search:
+    """The search of one study, over the parameters that all its complete trials have."""
+
+    shared: Any = dataclasses.field(default_factory=optuna.search_space.IntersectionSearchSpace)
+    space: Distributions = dataclasses.field(default_factory=dict)
+    optimizer: Any = None
+    asked: dict[int, Any] = dataclasses.field(default_factory=dict)  # by Optuna's trial numbers
+
+
+class OptunaSampler(optuna.samplers.BaseSampler):
+    """Samples with a strategy, for `optuna.create_study(sampler=)`.
+
+    The first trial, which shows the parameters, is drawn at random, as is any parameter that some
+    trials lack. A trial that fails or is pruned ranks last. The search lives in this process; on a
+    study that has trials already, it starts from the best.
+
+    Args:
+        strategy: such as `CMAES()`, or `NSGA2()` for several directions.
+        seed, restarts: as in `evolve`.
+        constraints_func: `trial -> numbers`, satisfied where all are at most 0, as in Optuna's own.
+
+    >>> import optuna
+    >>> study = optuna.create_study(sampler=el.integrations.OptunaSampler(el.CMAES()))
+    >>> study.optimize(lambda trial: abs(trial.suggest_int("n", 1, 9) - 3), n_trials=10)
+    >>> study.best_params
+    {'n': 3}
+    """
+
+    def __init__(
+        self,
+        strategy: Strategy,
+        *,
+        seed: int = 0,
+        restarts: IPOP | None = None,
+        constraints_func: Callable[[FrozenTrial], Sequence[float]] | None = None,
+    ) -> None:
+        checks.instance("strategy", strategy, Strategy, "CMAES()")
+        if restarts is not None:
+            check_restarts(restarts, strategy)
+        self._strategy, self._restarts, self._constraints = strategy, restarts, constraints_func
+        self._seed = checks.count("seed", seed, minimum=0)
+        self._random = optuna.samplers.RandomSampler(self._seed % 2**32)
+        self._searches: dict[str, _Search] = {}
+        self._lock = threading.Lock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Optuna's users pickle their studies. The copy starts anew, from the best trial."""
+        return vars(self) | {"_searches": {}, "_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
+
+    def reseed_rng(self) -> None:
+        self._random.reseed_rng()
+
+    def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> Distributions:
+        with self._lock:
+            shared = self._searches.setdefault(study.study_name, _Search()).shared.calculate(study)
+        return {name: x for name, x in shared.items() if not x.single()}
+
+    def sample_relative(
+        self, study: Study, trial: FrozenTrial, search_space: Distributions
+    ) -> dict[str, Any]:
+        if not search_space:
+            return {}
+        with self._lock:
+            search = self._searches[study.study_name]
+            if search.space != search_space:
+                search.optimizer = self._optimizer(study, trial, search_space)
+                search.space, search.asked = search_space, {}
+            (own,) = search.optimizer.ask(1)
+            params = {name: _for_optuna(own.params[name], x) for name, x in search_space.items()}
+            search.asked[trial.number] = own.id, params
+        return params
+
+    def sample_independent(
+        self,
+        study: Study,
+        trial: FrozenTrial,
+        param_name: str,
+        param_distribution: BaseDistribution,
+    ) -> Any:
+        return self._random.sample_independent(study, trial, param_name, param_distribution)
+
+    def after_trial(
+        self, study: Study, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None
+    ) -> None:
+        value: Any = values if state == TrialState.COMPLETE else None
+        limits = None
+        if value is not None and self._constraints is not None:
+            # By this attribute, `study.best_trial` knows which trials are feasible.
+            limits = [float(x) for x in self._constraints(trial)]
+            study._storage.set_trial_system_attr(trial._trial_id, "constraints", limits)
+        with self._lock:
+            search = self._searches.get(study.study_name, _Search())
+            number, params = search.asked.pop(trial.number, (None, {}))
+            # An enqueued trial has params of its own, and says nothing about ours.
+            given = {name: trial.params.get(name, x) for name, x in params.items()}
+            if number is not None and given == params:
+                value = value[0] if value is not None and len(value) == 1 else value
+                search.optimizer.tell(number, value, constraints=limits)
+
+    def _optimizer(self, study: Study, trial: FrozenTrial, space: Distributions) -> Optimizer:
+        directions, init = tuple(x.name.lower() for x in study.directions), None
+        done = study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
+        # One random trial is a worse start than the middle of the ranges.
+        if len(directions) == 1 and (len(done) > 1 or "fixed_params" in done[0].system_attrs):
+            sign = 1 if directions == ("minimize",) else -1
+
+            def standing(x: Any) -> tuple[float, float]:
+                return sum(max(y, 0) for y in x.system_attrs.get("constraints", ())), sign * x.value
+
+            best = min(done, key=standing).params
+            init = {name: _from_optuna(best[name], x) for name, x in space.items()}
+        return Optimizer(
+            self._strategy,
+            {name: _variable(x) for name, x in space.items()},
+            direction=directions,
+            seed=self._seed + trial.number,  # Workers that share a study must not all draw alike.
+            init=init,
+            restarts=self._restarts,
+        )
+
+
+def _is_stepped(x: Any) -> bool:
+    return x.step is not None and not (isinstance(x, IntDistribution) and x.step == 1)
+
+
+def _variable(x: Any) -> Variable:
+    if isinstance(x, CategoricalDistribution):
+        return Choice(range(len(x.choices)))
+    if _is_stepped(x):
+        return Integer(0, round((x.high - x.low) / x.step))
+    return (Integer if isinstance(x, IntDistribution) else Real)(x.low, x.high, log=x.log)
+
+
+def _for_optuna(value: Any, x: Any) -> Any:
+    if isinstance(x, CategoricalDistribution):
+        return x.choices[value]
+    return min(x.low + value * x.step, x.high) if _is_stepped(x) else value
+
+
+def _from_optuna(value: Any, x: Any) -> Any:
+    if isinstance(x, CategoricalDistribution):
+        return int(x.to_internal_repr(value))
+    value = min(max(value, x.low), x.high)  # An enqueued one may lie outside.
+    return round((value - x.low) / x.step) if _is_stepped(x) else value

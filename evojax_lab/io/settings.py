@@ -1,0 +1,52 @@
+"""Built-in strategies and their parts as JSON, by their public names and their fields."""
+
+import dataclasses
+import importlib
+from typing import Any
+
+import jax
+import numpy as np
+
+from evojax_lab.core.node import Default, Node
+from evojax_lab.io import options
+
+
+def to_json(x: Any) -> Any:
+    """Return a manifest's node, or None if `x` has a class or a function of the user's."""
+    try:
+        return _encoded(x)
+    except TypeError:
+        return None
+
+
+def from_json(node: Any) -> Any:
+    match node:
+        case {"class": name, "fields": fields}:
+            if (kind := _public(name)) is None:
+                raise ValueError(f"This evojax_lab has no {name}. Upgrade it, or pass strategy=.")
+            return kind(**{key: from_json(x) for key, x in fields.items()})
+        case {"array": items, "dtype": dtype}:
+            return np.array(items, dtype)
+        case {"default": number}:
+            return Default(number)
+    return options.from_json(node, 0)
+
+
+def _public(name: str) -> Any:
+    kind = getattr(importlib.import_module("evojax_lab"), name, None)
+    return kind if isinstance(kind, type) and dataclasses.is_dataclass(kind) else None
+
+
+def _encoded(x: Any) -> Any:
+    if isinstance(x, np.ndarray | jax.Array):
+        return {"array": x.tolist(), "dtype": x.dtype.name}
+    if _public(type(x).__name__) is not type(x):
+        return options.plain(x)
+    fields = {
+        field.name: {"default": float(value)}
+        if isinstance(x, Node) and x._is_default(field.name)
+        else _encoded(value)
+        for field in dataclasses.fields(x)
+        for value in [getattr(x, field.name)]
+    }
+    return {"class": type(x).__name__, "fields": fields}
