@@ -127,7 +127,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["quality", "speed"])
     parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--seeds", type=int, default=7, help="how many")
+    parser.add_argument("--seeds", type=int, default=9, help="how many")
     parser.add_argument("--rows", type=Path, default=Path("pymoo_dtlz.jsonl"))
     arguments = parser.parse_args()
     if arguments.what == "speed":

@@ -69,8 +69,8 @@ class NSGA3(ParetoGA):
         losses = fitness / -4  # Quarters keep the span of any two floats in range.
         frame = niches.reframed(frame, losses, counts, counts & (front == 0))
         points = niches.normalized(losses, frame.ideal, frame.extent)
-        niche, off = niches.associate(points, lines)
-        turn = niches.turns(niche, front, off)
+        niche, distance = niches.associate(points, lines)
+        turn = niches.turns(niche, front, distance)
         order = jnp.lexsort((random.uniform(tie_key, front.shape), turn, front))
         return order, state._replace(key=key, niches=Niches(lines, frame))
 

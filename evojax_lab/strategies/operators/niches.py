@@ -14,7 +14,7 @@ from jax import Array, lax
 from evojax_lab.core.algebra import dot
 
 _OFF_AXIS = 1e3  # what the other objectives weigh, in the search for an axis's extreme point
-_ALONG = 0.0
+_THETA = 5.0  # what the distance from a line weighs, beside that along it (Yuan et al. 2016)
 _FARTHEST = 1e12  # in units of the front's extent; its square must stay finite
 _PAIRS = 2**22  # of a member and a direction, at a time
 
@@ -110,7 +110,10 @@ def _plane(points: Array) -> Array:
 
 
 def associate(points: Array, lines: Array) -> tuple[Array, Array]:
-    """Return each point's nearest of the unit `lines`, and its distance from that."""
+    """Return each point's nearest of the unit `lines`, and its distance within that niche.
+
+    The paper's is the distance from the line alone, which gives no reason to converge further.
+    """
 
     def nearest(x: Array) -> Array:
         # Two plain reductions are vectorised, and so several times as fast as an argmax.
@@ -119,7 +122,8 @@ def associate(points: Array, lines: Array) -> tuple[Array, Array]:
 
     niche = lax.map(nearest, points, batch_size=max(_PAIRS // len(lines), 1))
     along = jnp.sum(points * lines[niche], axis=1)
-    return niche, jnp.linalg.norm(points - along[:, None] * lines[niche], axis=1) + _ALONG * along
+    off = jnp.linalg.norm(points - along[:, None] * lines[niche], axis=1)
+    return niche, along + _THETA * off
 
 
 def turns(niche: Array, front: Array, distance: Array) -> Array:

@@ -18,8 +18,6 @@ from evojax_lab.core.algebra import dot
 from evojax_lab.core.bounds import Box
 
 _LONGEST = 1e9  # sigmas; the square of a step that is longer could overflow
-_NEAR = 1.0
-_PULL = 0.0
 _SAME = 1e-5  # sigmas
 _WINDOW = 64  # So the time to match rows is linear in their number, but for a sort.
 _AXES = 8  # Rows are told apart by this many random projections.
@@ -62,16 +60,18 @@ def late(
 ) -> Samples:
     """Return the samples for rows of earlier generations, whose noise has been drawn `again`.
 
-    Taken where they lie, they would draw the search back, and halve its speed. So while the search
-    is still near, a row's score counts for the same step from today's mean. Other rows are foreign.
+    Taken where they lie, they would draw the search back. Taken as the same steps from today's
+    mean, they would make it overshoot. So a row counts for a point between the two, as long as
+    they are near. Otherwise it is foreign.
     """
     near = bounds.inside(again.x, box)
     moved = population if box is None else bounds.unmirror(population, again.x, *box)
     gap = unshape(jnp.clip((moved - again.x) / sigma, -_LONGEST, _LONGEST))
-    is_near = jnp.linalg.norm(gap, axis=1) <= _NEAR * _likely(len(mean))
+    is_near = jnp.linalg.norm(gap, axis=1) <= _likely(len(mean))
     is_own = (is_near & jnp.isfinite(again.z).all(axis=1))[:, None]
     x, _ = unmirrored(again.x, near, population, mean, sigma, box)
-    again = again._replace(x=again.x + _PULL * (moved - again.x), z=again.z + _PULL * gap)
+    pull = 0.2 + 0.8 / max(len(mean), 2)
+    again = again._replace(x=again.x + pull * (moved - again.x), z=again.z + pull * gap)
     return _mixed(again, x, is_own, mean, sigma, unshape)
 
 
