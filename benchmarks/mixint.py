@@ -19,13 +19,14 @@ def ours(problem, seed):
     import evojax_lab as el
 
     n = problem.num_integers
-    box = list(zip(problem.lower, problem.upper, problem.x0, strict=True))
-    x0 = [el.Integer(int(low), int(high), start=int(start)) for low, high, start in box[:n]]
-    x0 += [el.Real(low, high, start=start) for low, high, start in box[n:]]
+    x0 = [
+        kind(problem.lower[part], problem.upper[part], start=problem.x0[part])
+        for kind, part in ((el.Integer, slice(n)), (el.Real, slice(n, None)))
+    ]
     with jax.enable_x64():  # The last targets are finer than float32.
         el.evolve(
             el.CMAES(),
-            el.HostProblem(lambda x: problem(np.array(x, float)), x0, direction="minimize"),
+            el.HostProblem(lambda x: problem(np.concatenate(x)), x0, direction="minimize"),
             restarts=el.IPOP(),
             max_evaluations=100 * problem.budget,
             seed=seed,

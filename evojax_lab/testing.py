@@ -53,6 +53,8 @@ def check_strategy(strategy: Strategy, space: Space | None = None) -> None:
     space = _example_space(strategy) if space is None else space
     search = _Search(strategy, space)
     _check_scores(search)
+    if traits.chooses_rows:
+        _check_rounds(search)
     _check_transforms(search)
     if traits.encoding is None:
         _check_descent(search, must_descend=not traits.needs_behavior)
@@ -244,6 +246,19 @@ def _check_scores(search: _Search) -> None:
         # A counter that is folded into the key does as well.
         pairs = [(a, b) for a, b in zip(_numbers(first), told, strict=True) if a.dtype.kind in "iu"]
         _require(not any(map(_is_key, first)) or any(np.any(a != b) for a, b in pairs))
+
+
+def _check_rounds(search: _Search) -> None:
+    strategy, population, asked = search.strategy, search.population, search.asked
+    scores = search.scores(asked, search.fitness)._replace(
+        is_scored=np.zeros(len(population), bool)
+    )
+    with _rule(strategy, "to_score must ask for at least one row, and then come to an end."):
+        while (wanted := np.asarray(strategy.to_score(asked, population, scores))).any():
+            scores = scores._replace(is_scored=wanted | np.asarray(scores.is_scored))
+        _require(np.any(scores.is_scored))
+    with _rule(strategy, "a row that was not scored gives NaN. Its fitness is -inf: mask it."):
+        chex.assert_tree_all_finite(strategy.ask(strategy.tell(asked, population, scores))[0])
 
 
 def _check_transforms(search: _Search) -> None:

@@ -55,7 +55,7 @@ def test_links_lead_to_files_and_headings():
             assert not heading or heading in anchors, (path.name, heading)
 
 
-MODULES = el, el.operators, el.functions, el.plot, el.experiments, el.testing
+MODULES = el, el.operators, el.functions, el.plot, el.experiments, el.testing, el.integrations
 PUBLIC = {
     f"{module.__name__.rpartition('.')[2]}.{name}": getattr(module, name)
     for module in MODULES

@@ -6,9 +6,14 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 from evojax_lab.core.node import Default, Node
 from evojax_lab.io import options
+from evojax_lab.strategies import operators
+
+_OPERATORS = {name: getattr(operators, name) for name in operators.__all__}
+_FUNCTIONS = _OPERATORS | {"adam": optax.adam, "sgd": optax.sgd}
 
 
 def to_json(x: Any) -> Any:
@@ -27,6 +32,8 @@ def from_json(node: Any) -> Any:
             return kind(**{key: from_json(x) for key, x in fields.items()})
         case {"array": items, "dtype": dtype}:
             return np.array(items, dtype)
+        case {"function": name}:
+            return _FUNCTIONS[name]
         case {"default": number}:
             return Default(number)
     return options.from_json(node, 0)
@@ -40,6 +47,8 @@ def _public(name: str) -> Any:
 def _encoded(x: Any) -> Any:
     if isinstance(x, np.ndarray | jax.Array):
         return {"array": x.tolist(), "dtype": x.dtype.name}
+    if name := next((name for name, fn in _FUNCTIONS.items() if fn is x), None):
+        return {"function": name}
     if _public(type(x).__name__) is not type(x):
         return options.plain(x)
     fields = {

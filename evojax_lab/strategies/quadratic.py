@@ -65,6 +65,10 @@ class Quadratic(NamedTuple):
         terms = _terms(dot(x - self.center, self.inverse))
         return jnp.nan_to_num(self.offset + self.unit * dot(terms, self.coefficients))
 
+    def only(self, output: int) -> "Quadratic":
+        """Return the model of one of the outputs."""
+        return Quadratic(*self[:3], *(x[..., output, None] for x in self[3:]))  # type: ignore[arg-type]
+
     def minimum(self, box: Box | None) -> Array:
         """Return where in the box the first output is least, with all others at most 0.
 

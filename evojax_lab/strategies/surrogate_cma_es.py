@@ -11,7 +11,7 @@ from jax import Array
 
 from evojax_lab.core import checks, constraints, devices
 from evojax_lab.core.bounds import Box
-from evojax_lab.core.node import Default
+from evojax_lab.core.node import Default, keep_if
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, Strategy, Traits
 from evojax_lab.core.variables import Choice, Integer, Permutation, Variables
@@ -27,6 +27,7 @@ _KEPT = 0.75  # the share of them, the best, that a fit uses
 _SURPLUS = 1.1  # of those for each term, before a model is used
 _TOP_WEIGHT = 20.0  # that of the best; the worst has 1
 _MIN_TAU = 0.85
+_BIAS = 0.0
 _MIN_TESTED = 15  # of the newest points, for tau
 
 
@@ -64,8 +65,11 @@ class Archive(NamedTuple):
             jnp.minimum(is_kept.sum(dtype=jnp.int32), len(rows)),
         )
 
-    def model(self) -> Quadratic:
-        """Fit the largest model that the best points can bear, with weights that fall by rank."""
+    def model(self, tested: Array) -> tuple[Quadratic, Array]:
+        """Fit the largest model that the best points can bear, with weights that fall by rank.
+
+        Also return its tau on the newest `tested` points.
+        """
         linear, diagonal, full = quadratic.sizes(self.genomes.shape[1])
         usable = _KEPT * self.size / _SURPLUS
         terms = jnp.where(usable >= full, full, jnp.where(usable >= diagonal, diagonal, linear))
@@ -74,9 +78,14 @@ class Archive(NamedTuple):
         rank = jnp.arange(len(rows), dtype=self.outputs.dtype)
         weights = 1 + (_TOP_WEIGHT - 1) * (1 - rank / jnp.maximum(used - 1, 1)) ** 2
         weights = jnp.where(rank < used, weights, 0).astype(rank.dtype)
-        return Quadratic.fit(
-            self.genomes[rows].astype(rank.dtype), self.outputs[rows], weights, terms
-        )
+        x, y = self.genomes[rows].astype(rank.dtype), self.outputs[rows]
+        if y.shape[1] > 1:
+            return (model := Quadratic.fit(x, y, weights, terms)), self.tau(model, tested)
+        # Values that span powers of ten fit no quadratic, where their ranks may.
+        ranks = jnp.sum((y > y.T) & (rank < self.size), axis=1, keepdims=True, dtype=y.dtype)
+        both = Quadratic.fit(x, jnp.hstack([y, ranks]), weights, terms)
+        of_values, of_ranks = ((x, self.tau(x, tested)) for x in (both.only(0), both.only(1)))
+        return keep_if(of_values[1] + _BIAS >= of_ranks[1], of_values, of_ranks)
 
     def tau(self, model: Quadratic, count: Any) -> Array:
         """Return how well the model ranks the newest `count` points, by Kendall's tau."""
@@ -213,9 +222,9 @@ class SurrogateCMAES(Strategy):
         """Return the archive with what has been scored so far, its model, and that model's tau."""
         constraints.require_count(self, scores, state.archive.outputs.shape[1] - 1)
         archive = state.archive.adding(points, scores)
-        model, done = archive.model(), jnp.sum(jnp.asarray(scores.is_scored))
+        done = jnp.sum(jnp.asarray(scores.is_scored))
         tested = jnp.maximum(_MIN_TESTED, jnp.minimum(6 * done // 5, 3 * len(points) // 4))
-        return archive, model, archive.tau(model, tested)
+        return archive, *archive.model(tested)
 
 
 def kendall_tau(a: Array, b: Array, is_used: Array) -> Array:

@@ -112,3 +112,25 @@ def test_constraints_that_appear_after_failures_and_across_a_checkpoint(tmp_path
     edited.failing = 0
     with pytest.warns(RuntimeWarning, match="with a violation of"):
         assert el.evolve(GA, edited, generations=30, checkpoint_dir=tmp_path).violation > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        el.DifferentialEvolution(pop_size=32),
+        el.OpenES(pop_size=32, shaping="raw"),
+        el.ARS(pop_size=32),
+        el.SNES(),
+        el.NoveltySearch(el.GA(pop_size=32), fitness_weight=0.8, archive_capacity=8),
+        el.MAPElites(pop_size=32),
+        el.CMAMAE(pop_size=32),
+    ],
+    ids=lambda x: type(x).__name__,
+)
+def test_other_strategies_leave_an_infeasible_start_and_keep_only_the_feasible(strategy):
+    options = {"behavior": lambda x: x[1], "constraints": lambda x: 3 - x[0]}
+    problem = el.FunctionProblem(lambda x: x @ x, [0, 0], direction="minimize", **options)
+    result = el.evolve(strategy, problem, generations=300)
+    assert result.violation == 0 and 9 <= result.value < 9.5
+    assert result.elites is None or result.elites.params[:, 0].min() >= 3

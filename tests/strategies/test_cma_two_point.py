@@ -7,6 +7,7 @@ import pytest
 
 import evojax_lab as el
 from evojax_lab.io import migration
+from evojax_lab.strategies.operators.told import Samples
 from tests.helpers import DIM, KEY, gaussian
 
 POP = 21
@@ -34,7 +35,8 @@ def test_the_pair_lies_on_the_last_shift_and_moves_sigma_as_pycmas(kind):
             unit = shift / np.linalg.norm(shift)
             np.testing.assert_allclose(ahead / np.linalg.norm(ahead), unit, atol=1e-5)
             change = np.log(peer.update2(options, -fitness))
-        assert pair.updated(pair.shift, fitness, None, 0)[1] == pytest.approx(change, abs=1e-6)
+        samples = Samples(population, population, fitness)
+        assert pair.updated(pair.shift, samples, 0)[1] == pytest.approx(change, abs=1e-6)
         state = es.tell(state, population, fitness)
         means.append(np.asarray(state.mean))
     assert state.model.two_point.lead == pytest.approx(peer.s, abs=1e-6)

@@ -32,6 +32,7 @@ STRATEGIES = {
     "map_elites": el.MAPElites(pop_size=POP, archive=el.GridArchive(shape=6)),
     "cma_mae": el.CMAMAE(pop_size=POP, archive=el.CVTArchive(num_cells=32)),
     "nsga2": el.NSGA2(pop_size=POP, sigma=0.1),
+    "nsga3": el.NSGA3(pop_size=POP, sigma=0.1),
 }
 # The variants above share these strategies' code for all that is not numerical.
 ONE_OF_EACH = list({type(s): name for name, s in reversed(STRATEGIES.items())}.values())
@@ -64,7 +65,8 @@ def test_every_public_strategy_is_in_the_table():
     public = [getattr(el, name) for name in el.__all__]
     classes = {x for x in public if isinstance(x, type) and issubclass(x, el.Strategy)}
     # NEAT needs tables for genomes, so test_neat.py gives it the same faults.
-    assert classes - {el.Strategy, el.StrategyWrapper, el.NEAT} == {
+    # SurrogateCMAES scores only some members, so test_surrogate.py does.
+    assert classes - {el.Strategy, el.StrategyWrapper, el.NEAT, el.SurrogateCMAES} == {
         type(s) for s in STRATEGIES.values()
     }
 
@@ -286,7 +288,7 @@ def test_fitness_shapes_and_types(strategy):
 def test_refuses_what_cannot_fit_or_has_several_objectives(strategy):
     with pytest.raises(ValueError, match=r"needs [\d,.]+ GiB.*pop_size"):
         with_fields(strategy, pop_size=10**9).init(KEY, el.Space(np.zeros(1000), behavior_size=2))
-    if not isinstance(strategy, el.NSGA2):
+    if not isinstance(strategy, el.NSGA2 | el.NSGA3):
         with pytest.raises(ValueError, match=r"one objective.*NSGA2"):
             strategy.init(KEY, el.Space(np.zeros(DIM), num_objectives=2))
     with pytest.raises(ValueError, match=r"sigma has shape \(2,\)|sigma must be a number, got"):

@@ -20,7 +20,7 @@ from evojax_lab.io.result import Result
 from evojax_lab.io.storage import Path
 
 _MAX_TRIALS = 2**20  # in one call of `ask`
-_PATIENCE = 100  # generations of known points alone, after which they are handed out again
+_PATIENCE = 20  # generations of known points alone, after which they are handed out again
 
 
 class Optimizer:

@@ -1,0 +1,72 @@
+import pickle
+
+import optuna
+import pytest
+
+import evojax_lab as el
+
+pytestmark = pytest.mark.slow
+
+
+def study_of(strategy=None, directions=("minimize",), **options):
+    sampler = el.integrations.OptunaSampler(strategy or el.CMAES(), **options)
+    return optuna.create_study(sampler=sampler, directions=directions)
+
+
+def mixed(trial):
+    kind = trial.suggest_categorical("kind", ["a", None, 3])
+    if kind == "a":
+        trial.suggest_float("only_sometimes", 0, 1)
+    if trial.number % 11 == 5:
+        raise optuna.TrialPruned if trial.number % 2 else RuntimeError
+    terms = (
+        trial.suggest_float("rate", 1e-4, 1, log=True) * 100 - 1,
+        trial.suggest_float("share", 0, 1, step=0.1) * 10 - 3,
+        trial.suggest_int("width", 4, 40, step=4) / 4 - 3,
+        trial.suggest_int("depth", 1, 16, log=True) - trial.suggest_int("fixed", 2, 2),
+    )
+    return (kind is not None) + sum(min(abs(x), 9) for x in terms)
+
+
+def bowl(trial):
+    return (trial.suggest_float("x", -5, 5) - 1) ** 2 + trial.suggest_float("y", -5, 5) ** 2
+
+
+def test_it_tunes_every_kind_of_parameter_past_failed_and_pruned_trials():
+    study = study_of(seed=1)
+    study.optimize(mixed, n_trials=500, catch=RuntimeError)
+    best = {"rate": 0.01, "share": 0.3, "width": 12, "depth": 2, "fixed": 2}
+    found = study.best_params
+    assert found.pop("kind") is None and found == pytest.approx(best, rel=0.03)
+
+
+def test_a_seed_repeats_and_threads_and_copies_go_on():
+    first, again, threaded = study_of(), study_of(), study_of()
+    for study, jobs in (first, 1), (again, 1), (threaded, 4):
+        study.optimize(bowl, n_trials=150, n_jobs=jobs)
+    assert first.best_params == again.best_params
+    assert max(first.best_value, threaded.best_value) < 0.01
+    copy = pickle.loads(pickle.dumps(first))
+    copy.optimize(bowl, n_trials=300)
+    assert copy.best_value < first.best_value
+
+
+def test_an_enqueued_trials_value_is_not_taken_for_one_of_ours():
+    study = study_of()
+    study.optimize(bowl, n_trials=3)
+    study.enqueue_trial({"x": 1.0})
+    study.optimize(bowl, n_trials=1)
+    (search,) = study.sampler._searches.values()
+    assert [x.state for x in search.optimizer.trials] == ["complete", "complete", "pending"]
+
+
+def test_constraints_and_maximising():
+    study = study_of(directions=["maximize"], constraints_func=lambda x: [2 - x.params["x"]])
+    study.optimize(lambda trial: -bowl(trial), n_trials=400)
+    assert -1.01 < study.best_value <= -1
+
+
+def test_several_directions_get_a_front():
+    study = study_of(el.NSGA2(pop_size=12), ["minimize", "maximize"])
+    study.optimize(lambda trial: (bowl(trial), trial.params["x"]), n_trials=200)
+    assert sum(abs(x.params["y"]) < 0.3 and x.params["x"] > 0.9 for x in study.best_trials) > 20

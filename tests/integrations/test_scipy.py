@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+from scipy import optimize
+
+import evojax_lab as el
+
+pytestmark = pytest.mark.slow
+
+
+def minimize(fun, x0=(0, 0), **options):
+    return optimize.minimize(fun, x0, method=el.integrations.scipy_method(el.CMAES()), **options)
+
+
+def bowl(x, at=2):
+    return np.sum((x - at) ** 2)
+
+
+def test_it_converges_and_counts_its_calls():
+    calls = []
+    result = minimize(lambda x: calls.append(x) or np.array([optimize.rosen(x)]))
+    assert result.success and result.nfev == len(calls) < 2000
+    assert result.fun == optimize.rosen(result.x) < 1e-9
+    assert minimize(optimize.rosen, tol=1e-3).nfev < result.nfev
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"bounds": [(None, 1), (-1, 0.5)], "args": (3,)},
+        {"bounds": optimize.Bounds(0.5, 1)},
+        {"constraints": {"type": "ineq", "fun": lambda x, r: r - x @ x, "args": (1,)}},
+        {"constraints": [{"type": "eq", "fun": lambda x: x[0] + 2 * x[1] - 1}]},
+        {"constraints": optimize.LinearConstraint([[1, 1], [1, 0]], [-np.inf, 0], [1, 0.2])},
+        {"constraints": optimize.NonlinearConstraint(lambda x: x @ x, 20, np.inf)},
+    ],
+)
+def test_bounds_and_constraints_give_what_slsqp_gives(options):
+    ours = minimize(bowl, [0.1, 0.1], **options)
+    theirs = optimize.minimize(bowl, [0.1, 0.1], method="SLSQP", **options)
+    assert ours.success and ours.fun == pytest.approx(theirs.fun, rel=1e-4)
+
+
+def test_limits_and_callbacks_end_it():
+    def stop(intermediate_result):
+        if intermediate_result.nit == 3:
+            raise StopIteration
+
+    seen = []
+    assert minimize(bowl, options={"maxfev": 10}).nfev == 10
+    assert minimize(bowl, [2, 2], options={"maxiter": 4}, callback=seen.append).fun == 0
+    assert np.array(seen).tolist() == [[2, 2]] * 4
+    stopped = minimize(bowl, callback=stop)
+    assert (stopped.nit, stopped.success) == (3, False)
+    never = minimize(
+        bowl, constraints={"type": "ineq", "fun": lambda x: -1}, options={"maxfev": 50}
+    )
+    assert (never.success, never.maxcv) == (False, 1)
+    with pytest.warns(optimize.OptimizeWarning, match="maxfevs"):
+        minimize(bowl, options={"maxfevs": 1, "maxiter": 1})
