@@ -1,15 +1,13 @@
 """DTLZ1 to DTLZ4 (Deb et al. 2002), and `NSGA3` beside pymoo's on them.
 
-python benchmarks/dtlz.py quality --rows pymoo.jsonl
-python benchmarks/dtlz.py speed
+`make reproduce ONLY=nsga3` compares their fronts, and `python benchmarks/dtlz.py` their speed.
 """
 
-import argparse
 import json
 import time
 from functools import partial
-from pathlib import Path
 
+import coco
 import jax.numpy as jnp
 import numpy as np
 from pymoo.algorithms.moo.nsga3 import NSGA3
@@ -92,19 +90,25 @@ def pymoos_igd(number, m, seed, rows):
         if row["run"] == [number, m, seed]:
             return row["igd"]
     value = igd(number, pymoos(number, m, seed), directions(m))
-    with rows.open("a") as file:
-        print(json.dumps({"run": [number, m, seed], "igd": value}), file=file)
+    coco.append(rows, {"run": [number, m, seed], "igd": value})
     return value
 
 
 def quality(seeds, rows):
     print("| problem | objectives | our IGD | pymoo's | ratio |\n" + "| --- " * 5 + "|")
+    worst = 0
     for number, m in CASES:
         own = [igd(number, ours(number, m, seed), directions(m)) for seed in seeds]
         peer = [pymoos_igd(number, m, seed, rows) for seed in seeds]
         cells = (f"{np.median(x):.5f} ({min(x):.5f} to {max(x):.5f})" for x in (own, peer))
         ratio = np.median(own) / np.median(peer)
         print(f"| DTLZ{number} | {m} | {' | '.join(cells)} | {ratio:.2f} |", flush=True)
+        worst = max(worst, ratio)
+    return worst <= 1.1
+
+
+def compare(first):
+    return quality(range(first, first + 9), coco.KEPT / "dtlz-pymoo.jsonl")
 
 
 def seconds(run, *args):
@@ -124,13 +128,4 @@ def speed(cases):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["quality", "speed"])
-    parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--seeds", type=int, default=9, help="how many")
-    parser.add_argument("--rows", type=Path, default=Path("pymoo_dtlz.jsonl"))
-    arguments = parser.parse_args()
-    if arguments.what == "speed":
-        speed(CASES)
-    else:
-        quality(range(arguments.first, arguments.first + arguments.seeds), arguments.rows)
+    speed(CASES)

@@ -106,3 +106,21 @@ def beside_pycma(first):
             )
             is_met &= own <= 1.2 * theirs
     return is_met
+
+
+def large_sphere(first, dim=1000, evaluations=2424):
+    """The scoreboard's `cmaes-1000`, by how far it gets."""
+    import cma
+
+    def bowl(x):
+        return np.sum((x - 1) ** 2)
+
+    problem, ours, theirs = el.HostProblem(bowl, np.zeros(dim), direction="minimize"), [], []
+    for seed in range(first, first + 7):
+        result = el.evolve(el.CMAES(sigma=0.5), problem, max_evaluations=evaluations, seed=seed)
+        peer = cma.CMAEvolutionStrategy(np.zeros(dim), 0.5, {"seed": seed + 1, "verbose": -9})
+        peer.optimize(bowl, iterations=result.generations)
+        ours.append(result.history["best"].min())  # pycma does not score its mean.
+        theirs.append(peer.result.fbest)
+    print(f"  ours: {spread(ours)}; pycma: {spread(theirs)}")
+    return np.median(ours) <= 1.1 * np.median(theirs)

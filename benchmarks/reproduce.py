@@ -10,16 +10,21 @@ from typing import Annotated
 
 import bbob
 import choosing
+import constrained
 import diversity
+import dtlz
 import faults
 import functions
 import gymnasium
 import jax
 import kills
 import lasting
+import late
 import machine
+import mixint
 import neuroevolution
 import numpy as np
+import tuning
 import typer
 from seeds import at_random, runs, spread
 
@@ -107,7 +112,14 @@ CHECKS = {
     "rastrigin": functions.rastrigin,
     "rastrigin-global": functions.rastrigin_global,
     "pycma": functions.beside_pycma,
-    "bbob": bbob.compare,
+    "sphere-1000": functions.large_sphere,
+    "bbob": bbob.many_calls,
+    "bbob-few": bbob.few_calls,
+    "bbob-mixint": mixint.compare,
+    "bbob-constrained": constrained.compare,
+    "nsga3": dtlz.compare,
+    "tuning": tuning.compare,
+    "late": late.compare,
     "choosing": choosing.table,
     "faults": faults.check,
     "kills": kills.check,

@@ -3,7 +3,7 @@
 python benchmarks/tuning.py
 python benchmarks/tuning.py --task svr --first 1001 --seeds 40 --method CMAES --method GA
 
-The method in the manual was chosen on `svr` and `regressor`, on seeds from 1,001.
+SurrogateCMAES's defaults were tuned on seeds from 1,001, on all three tasks.
 """
 
 import argparse
@@ -143,14 +143,14 @@ def ratio(own, other):
     return f"{np.exp(np.log(own).mean() - np.log(other).mean()):.2f} ({low:.2f} to {high:.2f})"
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--task", choices=TASKS, default="digits")
     parser.add_argument("--method", choices=METHODS, action="append")
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--rows", type=Path, help="a file that keeps finished runs")
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     optuna.logging.set_verbosity(optuna.logging.WARNING)
 
     lines = args.rows.read_text().splitlines() if args.rows and args.rows.exists() else []
@@ -171,6 +171,12 @@ def main():
             + (f", over random {ratio(own, best['random'])}" if "random" in best else ""),
             flush=True,
         )
+    means = {method: np.log(found).mean() for method, found in best.items()}
+    return means["Optuna"] >= means[method] < means["random"]
+
+
+def compare(first):
+    return main(["--first", str(first)])
 
 
 if __name__ == "__main__":

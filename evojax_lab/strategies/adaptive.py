@@ -128,9 +128,9 @@ def moved(state: AdaptiveState, mean: Array, sigma: Array, model: Any = None) ->
     return state._replace(mean=mean, sigma=state.limits.apply(sigma, mean), model=model)
 
 
-def expected_norm(dim: int) -> float:
+def expected_norm(dim: Any) -> Any:
     """Return the mean length of a standard normal vector."""
-    return math.sqrt(dim) * (1 - 1 / (4 * dim) + 1 / (21 * dim**2))
+    return dim**0.5 * (1 - 1 / (4 * dim) + 1 / (21 * dim**2))
 
 
 def path_rates(dim: int, mu_eff: float) -> tuple[float, float, float]:

@@ -141,7 +141,12 @@ class CMA(AdaptiveES):
         step = dot(good, z) / jnp.linalg.norm(good)
         p_sigma = accumulate(model.p_sigma, c_sigma, step)  # (43)
         length = jnp.linalg.norm(p_sigma) / adaptive.expected_norm(dim)
-        change, pair = jnp.minimum(c_sigma / d_sigma * (length - 1), 1), model.two_point  # (44)
+        felt = length
+        if model.margin is not None:  # Steps within a cell would drown the others (Hansen 2011).
+            counts = ~model.margin.is_settled(state.mean, state.sigma, state.box)
+            count = jnp.maximum(counts.sum(), 1).astype(z.dtype)
+            felt = jnp.linalg.norm(p_sigma * counts) / adaptive.expected_norm(count)
+        change, pair = jnp.minimum(c_sigma / d_sigma * (felt - 1), 1), model.two_point  # (44)
         if pair is not None:
             pair, change = pair.updated(step, samples, otherwise=change)
         sigma = state.sigma * jnp.exp(change)

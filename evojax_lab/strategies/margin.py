@@ -19,6 +19,7 @@ from evojax_lab.core.variables import Choice, Integer, Variables
 from evojax_lab.strategies.operators.ranks import tolerance
 
 _LEAST_SPREAD = 0.02  # of the lead of one option's gene over another's
+_SETTLED = 0.3  # cells; a little over the least sigma that a margin leaves
 
 # `(sigma, partner) -> [dim]`: the standard deviation of each gene minus its partner
 Spreads = Callable[[Array, Array], Array]
@@ -49,6 +50,10 @@ class Margin(NamedTuple):
         level = jnp.where(is_flat, self.level, best).astype(self.level.dtype)
         return Margin(self.variables, level, jnp.where(is_flat, self.since_change + 1, 0))
 
+    def is_settled(self, mean: Array, sigma: Array, box: Box) -> Array:
+        """Which genes `[dim]` are integers that hardly leave their cell."""
+        return sigma < _SETTLED * _widths(*self.variables.cell(bounds.mirror(mean, *box)))
+
     def kept(
         self, mean: Array, sigma: Array, box: Box, members: int, spreads: Spreads
     ) -> tuple[Array, Array]:
@@ -66,14 +71,19 @@ class Margin(NamedTuple):
         return jnp.where(moved == point, mean, bounds.unmirror(moved, mean, *box)), sigma
 
 
+def _widths(below: Array, above: Array) -> Array:
+    """Return the width of each cell, or 0 for a gene that has no other."""
+    has_edge = jnp.isfinite(below) | jnp.isfinite(above)
+    return jnp.where(has_edge, above.clip(max=1) - below.clip(min=-1), 0)
+
+
 def _on_integers(
     variables: Variables, mean: Array, sigma: Array, alpha: float
 ) -> tuple[Array, Array]:
     """Keep an edge of each cell within reach. The first cell and the last have only one."""
     reach, (below, above) = NormalDist().inv_cdf(1 - alpha / 2), variables.cell(mean)
-    has_edge = jnp.isfinite(below) | jnp.isfinite(above)
-    width = jnp.where(has_edge, above.clip(max=1) - below.clip(min=-1), 0)
-    sigma = jnp.maximum(sigma, width / (2 * reach))
+    width = _widths(below, above)
+    sigma, has_edge = jnp.maximum(sigma, width / (2 * reach)), width > 0
     mean = jnp.where(has_edge & jnp.isinf(below), jnp.maximum(mean, above - reach * sigma), mean)
     mean = jnp.where(has_edge & jnp.isinf(above), jnp.minimum(mean, below + reach * sigma), mean)
     return mean, sigma

@@ -27,7 +27,7 @@ _KEPT = 0.75  # the share of them, the best, that a fit uses
 _SURPLUS = 1.1  # of those for each term, before a model is used
 _TOP_WEIGHT = 20.0  # that of the best; the worst has 1
 _MIN_TAU = 0.85
-_BIAS = 0.0
+_MIN_TAU_DISCRETE = 0.7  # No quadratic follows the steps between choices or integers closely.
 _MIN_TESTED = 15  # of the newest points, for tau
 
 
@@ -84,8 +84,8 @@ class Archive(NamedTuple):
         # Values that span powers of ten fit no quadratic, where their ranks may.
         ranks = jnp.sum((y > y.T) & (rank < self.size), axis=1, keepdims=True, dtype=y.dtype)
         both = Quadratic.fit(x, jnp.hstack([y, ranks]), weights, terms)
-        of_values, of_ranks = ((x, self.tau(x, tested)) for x in (both.only(0), both.only(1)))
-        return keep_if(of_values[1] + _BIAS >= of_ranks[1], of_values, of_ranks)
+        of_values, of_ranks = ((one, self.tau(one, tested)) for one in map(both.only, (0, 1)))
+        return keep_if(of_values[1] >= of_ranks[1], of_values, of_ranks)
 
     def tau(self, model: Quadratic, count: Any) -> Array:
         """Return how well the model ranks the newest `count` points, by Kendall's tau."""
@@ -111,10 +111,11 @@ class SurrogateCMAES(Strategy):
     """CMA-ES that has only as many members scored as a model of the objective needs.
 
     The model is linear at first, then has squares, and then, up to 50 parameters, all products.
-    Each constraint gets one too. It takes at most 500 parameters.
+    It is fitted to the values or to their ranks, whichever it orders better. Each constraint gets
+    one too. It takes at most 500 parameters.
 
     Attributes:
-        pop_size, sigma, active: as in `CMAES`.
+        pop_size, sigma, active: as in `CMAES`. The default sigma is smaller, as few calls must do.
         min_batch: the least number of members that are scored together. A generation is scored in
             rounds, and most rounds have one member; with an executor, give its number of workers.
 
@@ -124,7 +125,7 @@ class SurrogateCMAES(Strategy):
     """
 
     pop_size: int | None = None
-    sigma: float | Array = Default(0.5)
+    sigma: float | Array = Default(0.3)
     active: bool = True
     min_batch: int = 1
 
@@ -176,7 +177,9 @@ class SurrogateCMAES(Strategy):
         archive, model, tau = self._fitted(state, points, scores)
         done, successes = is_scored.sum(), jnp.isfinite(scores.fitness).sum()
         # The model knows nothing of failures, so it has no say where they are common.
-        is_trusted = (tau >= _MIN_TAU) & (2 * successes > done)
+        is_discrete = state.variables and state.variables.mask(Integer, Choice, Permutation).any()
+        least = _MIN_TAU_DISCRETE if is_discrete else _MIN_TAU
+        is_trusted = (tau >= least) & (2 * successes > done)
         first = 1 + jnp.maximum(len(points) // 50, 4 - archive.size)
         batch = jnp.maximum(jnp.where(done == 0, first, (done + 1) // 2), self.min_batch)
         is_known = archive.matches(points).any(axis=1)
