@@ -67,7 +67,7 @@ class Quadratic(NamedTuple):
 
     def only(self, output: int) -> "Quadratic":
         """Return the model of one of the outputs."""
-        return Quadratic(*self[:3], *(x[..., output, None] for x in self[3:]))  # type: ignore[arg-type]
+        return Quadratic(*self[:3], *(x[..., output, None] for x in self[3:]))
 
     def minimum(self, box: Box | None) -> Array:
         """Return where in the box the first output is least, with all others at most 0.
