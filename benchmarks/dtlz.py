@@ -7,7 +7,6 @@ import json
 import time
 from functools import partial
 
-import coco
 import jax.numpy as jnp
 import numpy as np
 from pymoo.algorithms.moo.nsga3 import NSGA3
@@ -90,7 +89,9 @@ def pymoos_igd(number, m, seed, rows):
         if row["run"] == [number, m, seed]:
             return row["igd"]
     value = igd(number, pymoos(number, m, seed), directions(m))
-    coco.append(rows, {"run": [number, m, seed], "igd": value})
+    rows.parent.mkdir(parents=True, exist_ok=True)
+    with rows.open("a") as file:
+        print(json.dumps({"run": [number, m, seed], "igd": value}), file=file)
     return value
 
 
@@ -107,8 +108,8 @@ def quality(seeds, rows):
     return worst <= 1.1
 
 
-def compare(first):
-    return quality(range(first, first + 9), coco.KEPT / "dtlz-pymoo.jsonl")
+def compare(kept, first):
+    return quality(range(first, first + 9), kept / "dtlz-pymoo.jsonl")
 
 
 def seconds(run, *args):

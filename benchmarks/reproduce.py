@@ -10,6 +10,7 @@ from typing import Annotated
 
 import bbob
 import choosing
+import coco
 import constrained
 import diversity
 import dtlz
@@ -117,7 +118,7 @@ CHECKS = {
     "bbob-few": bbob.few_calls,
     "bbob-mixint": mixint.compare,
     "bbob-constrained": constrained.compare,
-    "nsga3": dtlz.compare,
+    "nsga3": partial(dtlz.compare, coco.KEPT),
     "tuning": tuning.compare,
     "late": late.compare,
     "choosing": choosing.table,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from evojax_lab.core import checks
+from evojax_lab.core.errors import warn
 from evojax_lab.core.strategy import Strategy
 from evojax_lab.core.variables import Choice, Integer, Real, Variable
 from evojax_lab.engine.optimizer.optimizer import Optimizer
@@ -18,11 +19,13 @@ except ModuleNotFoundError as error:
         'OptunaSampler needs Optuna. Run pip install "evojax-lab[optuna]".', name="optuna"
     ) from error
 
-from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
+from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.study import Study
 from optuna.trial import FrozenTrial, TrialState
 
 Distributions = dict[str, BaseDistribution]
+
+_MAX_INTEGER = 10**5  # A wider one is a float that is rounded, as genes may not resolve it.
 
 
 @dataclasses.dataclass
@@ -68,7 +71,7 @@ class OptunaSampler(optuna.samplers.BaseSampler):
         self._strategy, self._restarts, self._constraints = strategy, restarts, constraints_func
         self._seed = checks.count("seed", seed, minimum=0)
         self._random = optuna.samplers.RandomSampler(self._seed % 2**32)
-        self._searches: dict[str, _Search] = {}
+        self._searches: dict[Any, _Search] = {}
         self._lock = threading.Lock()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -83,7 +86,7 @@ class OptunaSampler(optuna.samplers.BaseSampler):
 
     def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> Distributions:
         with self._lock:
-            shared = self._searches.setdefault(study.study_name, _Search()).shared.calculate(study)
+            shared = self._search(study).shared.calculate(study)
         return {name: x for name, x in shared.items() if not x.single()}
 
     def sample_relative(
@@ -92,7 +95,7 @@ class OptunaSampler(optuna.samplers.BaseSampler):
         if not search_space:
             return {}
         with self._lock:
-            search = self._searches[study.study_name]
+            search = self._search(study)
             if search.space != search_space:
                 search.optimizer = self._optimizer(study, trial, search_space)
                 search.space, search.asked = search_space, {}
@@ -108,6 +111,12 @@ class OptunaSampler(optuna.samplers.BaseSampler):
         param_name: str,
         param_distribution: BaseDistribution,
     ) -> Any:
+        done = study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
+        if done and done[-1].distributions.get(param_name) not in (None, param_distribution):
+            warn(
+                f"The range of {param_name!r} has changed within this study, so it is drawn at "
+                "random from now on. Begin a new study, and enqueue the best trial."
+            )
         return self._random.sample_independent(study, trial, param_name, param_distribution)
 
     def after_trial(
@@ -120,13 +129,20 @@ class OptunaSampler(optuna.samplers.BaseSampler):
             limits = [float(x) for x in self._constraints(trial)]
             study._storage.set_trial_system_attr(trial._trial_id, "constraints", limits)
         with self._lock:
-            search = self._searches.get(study.study_name, _Search())
+            search = self._search(study)
             number, params = search.asked.pop(trial.number, (None, {}))
             # An enqueued trial has params of its own, and says nothing about ours.
             given = {name: trial.params.get(name, x) for name, x in params.items()}
             if number is not None and given == params:
                 value = value[0] if value is not None and len(value) == 1 else value
                 search.optimizer.tell(number, value, constraints=limits)
+
+    def _search(self, study: Study) -> _Search:
+        """A notebook makes new studies under an old name, so their first trials tell them apart."""
+        first = next(iter(study.get_trials(deepcopy=False)), None)
+        return self._searches.setdefault(
+            (study.study_name, first and first.datetime_start), _Search()
+        )
 
     def _optimizer(self, study: Study, trial: FrozenTrial, space: Distributions) -> Optimizer:
         directions, init = tuple(x.name.lower() for x in study.directions), None
@@ -150,26 +166,25 @@ class OptunaSampler(optuna.samplers.BaseSampler):
         )
 
 
-def _is_stepped(x: Any) -> bool:
-    return x.step is not None and not (isinstance(x, IntDistribution) and x.step == 1)
-
-
 def _variable(x: Any) -> Variable:
     if isinstance(x, CategoricalDistribution):
         return Choice(range(len(x.choices)))
-    if _is_stepped(x):
-        return Integer(0, round((x.high - x.low) / x.step))
-    return (Integer if isinstance(x, IntDistribution) else Real)(x.low, x.high, log=x.log)
+    if x.step is None:
+        return Real(x.low, x.high, log=x.log)
+    lower, upper = (x.low, x.high) if x.log else (0, round((x.high - x.low) / x.step))
+    return (Integer if upper <= _MAX_INTEGER else Real)(lower, upper, log=x.log)
 
 
 def _for_optuna(value: Any, x: Any) -> Any:
     if isinstance(x, CategoricalDistribution):
         return x.choices[value]
-    return min(x.low + value * x.step, x.high) if _is_stepped(x) else value
+    if x.step is None:
+        return value
+    return round(value) if x.log else min(x.low + round(value) * x.step, x.high)
 
 
 def _from_optuna(value: Any, x: Any) -> Any:
     if isinstance(x, CategoricalDistribution):
         return int(x.to_internal_repr(value))
     value = min(max(value, x.low), x.high)  # An enqueued one may lie outside.
-    return round((value - x.low) / x.step) if _is_stepped(x) else value
+    return round((value - x.low) / x.step) if x.step and not x.log else value

@@ -31,8 +31,8 @@ def scipy_method(
     """Return a `method=` for `scipy.optimize.minimize`, which takes bounds and constraints.
 
     It succeeds when the search has converged on a feasible point, or a generation's values lie
-    within `tol`. Its `options` are `maxfev` (10,000 for each parameter), `maxiter`, `catol` (1e-6,
-    by which an equality may be missed) and `disp`. Derivatives are not used.
+    within `tol` of the best. Its `options` are `maxfev` (10,000 for each parameter), `maxiter`,
+    `catol` (1e-6, by which an equality may be missed) and `disp`. Derivatives are not used.
 
     Args:
         strategy: such as `CMAES()`.
@@ -97,7 +97,8 @@ def scipy_method(
             result = optimizer.result
             is_new, best.nit = result.generations > best.nit, result.generations
             has_converged |= bool(np.any(result.history.get("restarts", [0])[-1:]))
-            has_converged |= bool(tol and len(values) > 3 and max(values) - min(values) <= tol)
+            if tol and len(values) > 3 and best.maxcv == 0:  # A plateau above the best is no end.
+                has_converged |= all(abs(x - best.fun) <= tol for x in values)
             if is_new and _asks_to_stop(callback, best):
                 status = 99
             elif has_converged and restarts is None:

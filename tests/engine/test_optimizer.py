@@ -231,9 +231,11 @@ def test_other_strategies_learn_from_late_results_and_are_saved(strategy, tmp_pa
         optimizer.tell(trial, value, behavior=trial.params[:2])
 
     optimizer = new(strategy)
-    assert keep_busy(optimizer, 603, tell).value < 0.5
+    calls = 103 if strategy.traits().chooses_rows else 603
+    assert keep_busy(optimizer, calls, tell).value < 0.5
     optimizer.save(tmp_path / "state")
-    assert el.Optimizer.load(tmp_path / "state").ask(20) == optimizer.ask(20)
+    loaded = el.Optimizer.load(tmp_path / "state")
+    assert loaded.result.value == optimizer.result.value and loaded.ask(20) == optimizer.ask(20)
 
 
 @pytest.mark.slow

@@ -87,7 +87,7 @@ def test_a_traced_function_gets_arrays_and_its_winner_pythons_types():
 
 def test_a_run_starts_from_typed_params():
     start = X0 | BEST | {"rate": 0.65, "weights": [0.1, 0.09], "plain": 0.25}
-    for init in (start, pd.DataFrame([start])):
+    for init in (start, pd.DataFrame([start, start | {"kind": "relu"}])):
         result = el.evolve(STRATEGY, host_problem(), generations=1, init=init)
         assert_is_best(result.solution.params)
         assert result.solution.params["rate"] == 0.65

@@ -60,6 +60,20 @@ def test_an_enqueued_trials_value_is_not_taken_for_one_of_ours():
     assert [x.state for x in search.optimizer.trials] == ["complete", "complete", "pending"]
 
 
+def test_a_new_study_of_an_old_name_gets_a_new_search_and_integers_may_be_wide():
+    def total(trial):
+        wide = trial.suggest_int("a", 1000, 10**7, log=True), trial.suggest_int("b", 0, 2**31)
+        return wide[0] / 1e7 + wide[1] / 2**31
+
+    sampler = el.integrations.OptunaSampler(el.CMAES())
+    for direction, best in ("minimize", 0), ("maximize", 2):
+        study = optuna.create_study(sampler=sampler, study_name="same", direction=direction)
+        study.optimize(total, n_trials=200)
+        assert study.best_value == pytest.approx(best, abs=0.05)
+    with pytest.warns(RuntimeWarning, match="range of 'a' has changed"):
+        study.optimize(lambda trial: trial.suggest_int("a", 1, 9, log=True), n_trials=1)
+
+
 def test_constraints_and_maximising():
     study = study_of(directions=["maximize"], constraints_func=lambda x: [2 - x.params["x"]])
     study.optimize(lambda trial: -bowl(trial), n_trials=400)

@@ -40,6 +40,16 @@ def test_bounds_and_constraints_give_what_slsqp_gives(options):
     assert ours.success and ours.fun == pytest.approx(theirs.fun, rel=1e-4)
 
 
+def test_tol_is_not_met_by_failures_a_penalty_or_infeasible_points():
+    for bad in np.nan, 1e10:
+        assert (
+            minimize(lambda x, y: bowl(x[1]) if abs(x[0]) < 0.1 else y, args=bad, tol=1e-8).fun
+            < 1e-6
+        )
+    far = {"type": "ineq", "fun": lambda x: x.sum() - 10}
+    assert minimize(lambda x: 0, tol=1e-6, constraints=far).success
+
+
 def test_limits_and_callbacks_end_it():
     def stop(intermediate_result):
         if intermediate_result.nit == 3:

@@ -103,7 +103,8 @@ class Choice(Variable):
             for index, option in enumerate(self.options):
                 if is_same(given, option, strictly):
                     return index
-        return None
+        is_missing = isinstance(given, float) and math.isnan(given)  # So pandas stores None.
+        return self._find(None) if is_missing else None
 
     def _read(self, given: Any) -> np.ndarray:
         is_stack = isinstance(given, np.ndarray) and given.dtype == object and given.ndim == 1

@@ -256,7 +256,8 @@ class Run:
         self._is_dismissed = arrays.get("dismissed", self._is_dismissed).copy()
         self.adopt(self.blocks.place(carry))
         self._is_started = bool(self._generations.any())
-        self._calls = np.array(info.get("calls", self._evaluations(self._generations)), np.int64)
+        calls = info.get("calls", self._evaluations(self._generations))
+        self._calls = np.array(calls, np.int64, ndmin=1)
 
     def rescore(self, since: str) -> None:
         """Score the incumbents again, as they were last scored, and keep values that have moved."""
