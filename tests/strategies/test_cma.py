@@ -69,7 +69,7 @@ class Textbook:
     ],
 )
 def test_follows_the_tutorial(kind, dim, active, gap):
-    es = kind(pop_size=POP, active=active)
+    es = kind(pop_size=POP, active=active, step_size="cumulative")
     book = Textbook(dim, POP, 0.5, active=active, separable=kind is el.SepCMAES, gap=gap)
     state, slope = es.init(KEY, el.Space(np.zeros(dim), behavior_size=2)), gaussian(dim)
     for _ in range(14):  # On a slope the path grows long, so that h_sigma turns off.
