@@ -95,10 +95,11 @@ def pymoos_igd(number, m, seed, rows):
     return value
 
 
-def quality(seeds, rows):
+def quality(first, rows):
     print("| problem | objectives | our IGD | pymoo's | ratio |\n" + "| --- " * 5 + "|")
     worst = 0
     for number, m in CASES:
+        seeds = range(first, first + (51 if (number, m) == (1, 3) else 9))  # Its runs vary most.
         own = [igd(number, ours(number, m, seed), directions(m)) for seed in seeds]
         peer = [pymoos_igd(number, m, seed, rows) for seed in seeds]
         cells = (f"{np.median(x):.5f} ({min(x):.5f} to {max(x):.5f})" for x in (own, peer))
@@ -109,7 +110,7 @@ def quality(seeds, rows):
 
 
 def compare(kept, first):
-    return quality(range(first, first + 9), kept / "dtlz-pymoo.jsonl")
+    return quality(first, kept / "dtlz-pymoo.jsonl")
 
 
 def seconds(run, *args):

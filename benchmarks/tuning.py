@@ -3,7 +3,7 @@
 python benchmarks/tuning.py
 python benchmarks/tuning.py --task svr --first 1001 --seeds 40 --method CMAES --method GA
 
-SurrogateCMAES's defaults were tuned on seeds from 1,001, on all three tasks.
+SurrogateCMAES's defaults were tuned on all three tasks, on seeds from 1,001 and below 10.
 """
 
 import argparse
@@ -147,7 +147,7 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--task", choices=TASKS, default="digits")
     parser.add_argument("--method", choices=METHODS, action="append")
-    parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--first", type=int, default=10)
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--rows", type=Path, help="a file that keeps finished runs")
     args = parser.parse_args(arguments)
@@ -176,7 +176,7 @@ def main(arguments=None):
 
 
 def compare(first):
-    return main(["--first", str(first)])
+    return main(["--first", str(first + 10)])
 
 
 if __name__ == "__main__":
