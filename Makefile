@@ -9,16 +9,22 @@ unexport PYTHONDONTWRITEBYTECODE
 
 PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
 
-.PHONY: demo test test-slow test-compiler notebooks wheel bench reproduce gpu gpu-compile
+.PHONY: demo test lint test-quick test-slow test-compiler notebooks wheel bench reproduce gpu gpu-compile
 
 demo: $(VENV)/.base
 	$(BIN)/evojax-lab run cartpole --out runs
 
+# Side by side, as the linters use one core.
 test: $(VENV)/.dev
+	@$(MAKE) --no-print-directory -j 2 lint test-quick
+
+lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+test-quick: $(VENV)/.dev
 	$(PYTEST)
 
 test-slow: test-compiler

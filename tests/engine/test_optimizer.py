@@ -155,6 +155,7 @@ def test_threads_may_share_it():
     assert (optimizer.result.generations, optimizer.result.calls) == (10, 80)
 
 
+@pytest.mark.slow
 def test_a_loaded_optimizer_goes_on_as_the_saved_one_does(tmp_path):
     optimizer = mixed()
     for calls in 0, 13, 1500, 5:  # Before any result, within a generation, and after a restart.

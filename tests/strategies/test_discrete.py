@@ -44,6 +44,7 @@ def test_integers_and_choices_change_and_stay_in_range():
         assert [set(x) for x in values.T] == [set(range(6)) - {i} for i in range(6)]
 
 
+@pytest.mark.slow
 def test_the_ga_finds_a_round_trip_that_noise_on_genes_misses():
     cities = jnp.exp(2j * np.pi * np.random.default_rng(0).permutation(30) / 30)
 

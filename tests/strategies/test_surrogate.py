@@ -49,6 +49,7 @@ def test_evaluations_are_real_calls_and_a_quadratic_takes_few():
     assert result.calls == len(calls) <= 43 < 7 * result.generations
 
 
+@pytest.mark.slow
 def test_it_resumes_and_is_the_same_on_an_executor(tmp_path):
     resumed = assert_resumes(STRATEGY, problem_of(optimize.rosen), tmp_path)
     with ThreadPoolExecutor(2) as pool:
@@ -56,6 +57,7 @@ def test_it_resumes_and_is_the_same_on_an_executor(tmp_path):
     assert_same(whole(pooled), whole(resumed))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Some values")
 def test_failures_ties_and_huge_values_leave_it_sound():
     def run(fn):
