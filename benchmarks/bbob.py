@@ -28,7 +28,7 @@ def ours(strategy, restarts):
     return solve
 
 
-def pycma(name, **keywords):
+def pycma(name):
     """Return one of pycma's functions as a solver, set up as in COCO's example experiment."""
 
     def solve(problem, seed):
@@ -38,7 +38,7 @@ def pycma(name, **keywords):
         later = (rng.uniform(-4, 4, problem.dim) for _ in itertools.count())
         starts = itertools.chain([problem.x0], later)
         options = {"verbose": -9, "seed": seed}
-        getattr(cma, name)(problem, lambda: next(starts), SIGMA, options, restarts=9, **keywords)
+        getattr(cma, name)(problem, lambda: next(starts), SIGMA, options, restarts=9)
 
     return solve
 

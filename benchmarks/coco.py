@@ -92,7 +92,7 @@ class Experiment:
                 if (found := hits.get((function, instance))) is None:
                     found = self._hits(solve, function, instance)
                     if keep_as:
-                        append(path, {"function": function, "instance": instance, "hits": found})
+                        _append(path, {"function": function, "instance": instance, "hits": found})
                 counts[i, j] = len(found)
         return counts
 
@@ -129,7 +129,7 @@ def ratio(ours, theirs):
     return ours.sum() / theirs.sum(), *np.percentile(a / b, [2.5, 97.5])
 
 
-def append(path, row):
+def _append(path, row):
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a") as file:
         file.write(json.dumps(row) + "\n")

@@ -95,7 +95,7 @@ def pymoos_igd(number, m, seed, rows):
     return value
 
 
-def quality(first, rows):
+def quality(rows, first):
     print("| problem | objectives | our IGD | pymoo's | ratio |\n" + "| --- " * 5 + "|")
     worst = 0
     for number, m in CASES:
@@ -107,10 +107,6 @@ def quality(first, rows):
         print(f"| DTLZ{number} | {m} | {' | '.join(cells)} | {ratio:.2f} |", flush=True)
         worst = max(worst, ratio)
     return worst <= 1.1
-
-
-def compare(kept, first):
-    return quality(first, kept / "dtlz-pymoo.jsonl")
 
 
 def seconds(run, *args):

@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
+from new_process import numpy_sphere
 from seeds import placed, runs, spread
 
 import evojax_lab as el
@@ -112,14 +113,12 @@ def large_sphere(first, dim=1000, evaluations=2424):
     """The scoreboard's `cmaes-1000`, by how far it gets."""
     import cma
 
-    def bowl(x):
-        return np.sum((x - 1) ** 2)
-
-    problem, ours, theirs = el.HostProblem(bowl, np.zeros(dim), direction="minimize"), [], []
+    problem = el.HostProblem(numpy_sphere, np.zeros(dim), direction="minimize")
+    ours, theirs = [], []
     for seed in range(first, first + 7):
         result = el.evolve(el.CMAES(sigma=0.5), problem, max_evaluations=evaluations, seed=seed)
         peer = cma.CMAEvolutionStrategy(np.zeros(dim), 0.5, {"seed": seed + 1, "verbose": -9})
-        peer.optimize(bowl, iterations=result.generations)
+        peer.optimize(numpy_sphere, iterations=result.generations)
         ours.append(result.history["best"].min())  # pycma does not score its mean.
         theirs.append(peer.result.fbest)
     print(f"  ours: {spread(ours)}; pycma: {spread(theirs)}")

@@ -40,8 +40,8 @@ def calls(strategy, fn, seed, duration=None):
     return asked
 
 
-def compare(first, strategy=None):
-    strategy, seeds, worst = strategy or el.CMAES(pop_size=10), range(first, first + SEEDS), 0
+def compare(first):
+    strategy, seeds, worst = el.CMAES(pop_size=10), range(first, first + SEEDS), 0
     for name, fn in FUNCTIONS.items():
         waiting = np.median([calls(strategy, fn, seed) for seed in seeds])
         ratios = {

@@ -118,7 +118,7 @@ CHECKS = {
     "bbob-few": bbob.few_calls,
     "bbob-mixint": mixint.compare,
     "bbob-constrained": constrained.compare,
-    "nsga3": partial(dtlz.compare, coco.KEPT),
+    "nsga3": partial(dtlz.quality, coco.KEPT / "dtlz-pymoo.jsonl"),
     "tuning": tuning.compare,
     "late": late.compare,
     "choosing": choosing.table,

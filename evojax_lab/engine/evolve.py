@@ -88,11 +88,15 @@ def evolve(
         devices=devices,
     )
     entry = Entry(strategy, checks.count("seed", seed, minimum=0), {})
-    if restarts is not None:
-        check_restarts(restarts, strategy)
+    check_restarts(restarts, strategy)
     with deferred_signals(options) as signals, explained_memory_errors():
         (result,) = loop.drive([entry], problem, options, signals, is_stacked=False)
     if cause := loop.lack_of_winner(result):
         raise EvolutionError(f"{cause} The run so far is in this error's .result.", result)
     loop.warn_if_infeasible([result])
     return result
+
+
+def default_options() -> dict[str, Any]:
+    """Return the defaults of `evolve` that `Options` holds."""
+    return {name: x for name, x in (evolve.__kwdefaults__ or {}).items() if name != "seed"}

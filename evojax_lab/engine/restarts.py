@@ -84,6 +84,8 @@ class BIPOP(IPOP):
 
 def check_restarts(restarts: Any, strategy: Strategy) -> None:
     """Refuse what could not restart, before the run has cost anything."""
+    if restarts is None:
+        return
     checks.instance("restarts", restarts, IPOP, "IPOP() or BIPOP()")
     if reason := _searcher(strategy).traits().no_restarts:
         raise ValueError(f"{type(_searcher(strategy)).__name__} {reason}. Leave restarts out.")

@@ -15,7 +15,7 @@ from evojax_lab.core import checks
 from evojax_lab.core.errors import EvolutionError, explained_memory_errors, warn
 from evojax_lab.core.problem import Problem, scorer_of
 from evojax_lab.core.strategy import Strategy
-from evojax_lab.engine.evolve import evolve
+from evojax_lab.engine.evolve import default_options
 from evojax_lab.engine.options import Options
 from evojax_lab.engine.restarts import check_restarts
 from evojax_lab.engine.runs import loop
@@ -58,7 +58,7 @@ def sweep(
     [(0.1, 0), (0.1, 1), (1, 0), (1, 1)]
     """
     checks.instance("strategy", strategy, Strategy, "GA(pop_size=128)")
-    defaults = {name: x for name, x in (evolve.__kwdefaults__ or {}).items() if name != "seed"}
+    defaults = default_options()
     for name in options:
         checks.one_of("option", name, ["seeds", "grid", *defaults])
     shared, entries = Options(**defaults | options), _expand(strategy, seeds, grid)
@@ -67,8 +67,7 @@ def sweep(
             require_one_generation(
                 shared.max_evaluations, getattr(entry.strategy, "pop_size", None)
             )
-        if shared.restarts is not None:
-            check_restarts(shared.restarts, entry.strategy)
+        check_restarts(shared.restarts, entry.strategy)
     is_stacked = scorer_of(problem).is_compiled and shared.restarts is None
     is_stacked &= not any(x.strategy.traits().chooses_rows for x in entries)
 

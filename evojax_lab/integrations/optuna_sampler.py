@@ -5,8 +5,12 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from evojax_lab.core import checks
+from evojax_lab.core.constraints import violation
 from evojax_lab.core.errors import warn
+from evojax_lab.core.problem import signs
 from evojax_lab.core.strategy import Strategy
 from evojax_lab.core.variables import Choice, Integer, Real, Variable
 from evojax_lab.engine.optimizer.optimizer import Optimizer
@@ -66,8 +70,7 @@ class OptunaSampler(optuna.samplers.BaseSampler):
         constraints_func: Callable[[FrozenTrial], Sequence[float]] | None = None,
     ) -> None:
         checks.instance("strategy", strategy, Strategy, "CMAES()")
-        if restarts is not None:
-            check_restarts(restarts, strategy)
+        check_restarts(restarts, strategy)
         self._strategy, self._restarts, self._constraints = strategy, restarts, constraints_func
         self._seed = checks.count("seed", seed, minimum=0)
         self._random = optuna.samplers.RandomSampler(self._seed % 2**32)
@@ -149,10 +152,10 @@ class OptunaSampler(optuna.samplers.BaseSampler):
         done = study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
         # One random trial is a worse start than the middle of the ranges.
         if len(directions) == 1 and (len(done) > 1 or "fixed_params" in done[0].system_attrs):
-            sign = 1 if directions == ("minimize",) else -1
+            (sign,) = signs(directions)
 
             def standing(x: Any) -> tuple[float, float]:
-                return sum(max(y, 0) for y in x.system_attrs.get("constraints", ())), sign * x.value
+                return violation(np.array(x.system_attrs.get("constraints", ()))), -sign * x.value
 
             best = min(done, key=standing).params
             init = {name: _from_optuna(best[name], x) for name, x in space.items()}

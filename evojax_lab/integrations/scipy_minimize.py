@@ -44,8 +44,7 @@ def scipy_method(
     [1.0, 1.0]
     """
     checks.instance("strategy", strategy, Strategy, "CMAES()")
-    if restarts is not None:
-        check_restarts(restarts, strategy)
+    check_restarts(restarts, strategy)
     # The first restart marks the end of a search, by the engine's own tests.
     can_restart = not strategy.traits().no_restarts and hasattr(strategy, "pop_size")
     schedule = restarts or (IPOP(factor=1) if can_restart else None)

@@ -56,12 +56,13 @@ class AdaptiveES(ES):
 
     def tell(self, state: AdaptiveState, population: Array, scores: Scores) -> AdaptiveState:
         state, fitness = self._weighed(state, scores)
-        z, unshape = self._noise(state), partial(self._unshaped, state.model)
+        unshape = partial(self._unshaped, state.model)
         if scores.noise is not None:
-            z = scores.noise.astype(z.dtype)
+            z = scores.noise.astype(state.mean.dtype)
             again = Samples(self._drawn(state, jnp.nan_to_num(z)), z, fitness)
             found = told.late(again, population, state.mean, state.sigma, state.box, unshape)
             return self._update(state, found)
+        z = self._noise(state)
         drawn = Samples(self._drawn(state, z), z, fitness, jnp.ones(len(z), bool))
         samples = lax.cond(
             jnp.all(population == bounds.inside(drawn.x, state.box)),

@@ -17,6 +17,7 @@ from evojax_lab.core.strategy import Scores, Strategy, Traits
 from evojax_lab.core.variables import Choice, Integer, Permutation, Variables
 from evojax_lab.strategies import quadratic
 from evojax_lab.strategies.cma_es import CMAES
+from evojax_lab.strategies.operators.ranks import count_rivals
 from evojax_lab.strategies.quadratic import Quadratic
 
 _MAX_DIM = 500
@@ -82,8 +83,8 @@ class Archive(NamedTuple):
         if y.shape[1] > 1:
             return (model := Quadratic.fit(x, y, weights, terms)), self.tau(model, tested)
         # Values that span powers of ten fit no quadratic, where their ranks may.
-        ranks = jnp.sum((y > y.T) & (rank < self.size), axis=1, keepdims=True, dtype=y.dtype)
-        both = Quadratic.fit(x, jnp.hstack([y, ranks]), weights, terms)
+        ranks, _ = count_rivals(jnp.where(self.is_filled, y[:, 0], jnp.inf))
+        both = Quadratic.fit(x, jnp.column_stack([y, ranks.astype(y.dtype)]), weights, terms)
         of_values, of_ranks = ((one, self.tau(one, tested)) for one in map(both.only, (0, 1)))
         return keep_if(of_values[1] >= of_ranks[1], of_values, of_ranks)
 
@@ -176,9 +177,9 @@ class SurrogateCMAES(Strategy):
         points, is_scored = _points(state, population), jnp.asarray(scores.is_scored)
         archive, model, tau = self._fitted(state, points, scores)
         done, successes = is_scored.sum(), jnp.isfinite(scores.fitness).sum()
-        # The model knows nothing of failures, so it has no say where they are common.
         is_discrete = state.variables and state.variables.mask(Integer, Choice, Permutation).any()
         least = _MIN_TAU_DISCRETE if is_discrete else _MIN_TAU
+        # The model knows nothing of failures, so it has no say where they are common.
         is_trusted = (tau >= least) & (2 * successes > done)
         first = 1 + jnp.maximum(len(points) // 50, 4 - archive.size)
         batch = jnp.maximum(jnp.where(done == 0, first, (done + 1) // 2), self.min_batch)
@@ -206,9 +207,8 @@ class SurrogateCMAES(Strategy):
         )
 
     def asked_noise(self, state: SurrogateState) -> Array:
-        return (
-            self._search.asked_noise(state.search).at[-1].set(jnp.nan)
-        )  # The last is the model's.
+        # The last row is the model's optimum.
+        return self._search.asked_noise(state.search).at[-1].set(jnp.nan)
 
     def recommend(self, state: SurrogateState) -> Array:
         return self._search.recommend(state.search)

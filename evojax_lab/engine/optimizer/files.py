@@ -65,12 +65,8 @@ class Saved:
             )
         strategy = settings.from_json(info["strategy"]) if strategy is None else strategy
         x0 = variables.restored(trees["x0"], like, path)
-        layout, box, init, direction = (
-            Layout.on_host(x0),
-            trees["bounds"],
-            trees["init"],
-            info["direction"],
-        )
+        layout, direction = Layout.on_host(x0), info["direction"]
+        box, init = trees["bounds"], trees["init"]
         return {
             "strategy": migration.with_defaults(strategy, info["defaults"]),
             "x0": x0,

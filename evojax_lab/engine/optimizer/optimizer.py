@@ -9,7 +9,7 @@ import numpy as np
 from evojax_lab.core import checks
 from evojax_lab.core.errors import warn
 from evojax_lab.core.strategy import Strategy
-from evojax_lab.engine.evolve import evolve
+from evojax_lab.engine.evolve import default_options
 from evojax_lab.engine.optimizer import files
 from evojax_lab.engine.optimizer.search import Row, Search
 from evojax_lab.engine.optimizer.trials import ToldProblem, Trial
@@ -52,24 +52,19 @@ class Optimizer:
         restarts: IPOP | None = None,
     ) -> None:
         checks.instance("strategy", strategy, Strategy, "CMAES()")
-        if restarts is not None:
-            check_restarts(restarts, strategy)
-        entry, traits = (
-            Entry(strategy, checks.count("seed", seed, minimum=0), {}),
-            strategy.traits(),
-        )
-        settings = dict(evolve.__kwdefaults__ or {})
-        del settings["seed"]
+        check_restarts(restarts, strategy)
+        entry = Entry(strategy, checks.count("seed", seed, minimum=0), {})
+        traits = strategy.traits()
         # The budget is never read. Among several processes, each has an optimizer of its own.
-        settings |= {"generations": 1, "init": init, "restarts": restarts}
-        settings["devices"] = jax.local_devices()[:1]
+        settings = default_options()
+        settings.update(
+            generations=1, init=init, restarts=restarts, devices=jax.local_devices()[:1]
+        )
         problem = ToldProblem(x0, direction, bounds, traits.behavior_size)
         # Until the first result tells the length of a behaviour, any will do.
         size = (traits.behavior_size or 1) if traits.needs_behavior else None
-        self._search, self._ledger = (
-            Search(entry, problem, Options(**settings), size),
-            problem.ledger,
-        )
+        self._search = Search(entry, problem, Options(**settings), size)
+        self._ledger = problem.ledger
         self._pending: dict[int, Row] = {}
         self._idle = 0  # rows in a row that were known
         self._unsaid, self._lock = dict(traits.warnings), threading.RLock()

@@ -6,7 +6,6 @@ So no generation waits for a particular row, and no row that comes back is dropp
 
 import copy
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -168,10 +167,8 @@ class Search:
         is_added = np.zeros(size, bool) if proposal.is_added is None else proposal.is_added
         noise = np.zeros((size, 0), np.float32) if noise is None else noise
         columns = jax.device_get((proposal.population, proposal.members.rows, noise, is_added))
-        run.carry, progress.proposals = (
-            run.carry._replace(state=proposal.state),
-            progress.proposals + 1,
-        )
+        run.carry = run.carry._replace(state=proposal.state)
+        progress.proposals += 1
         self.offered = [
             Row(progress.stage, progress.proposals, place, *parts)
             for place, parts in enumerate(zip(*columns, strict=True))
@@ -201,7 +198,7 @@ class Search:
     def _advance(self) -> None:
         run, size = self.run, self.run.pop_size
         self._blocks().batch = self._batch(self.ready[:size])
-        run.advance(run.generation + 1, math.inf)
+        run.advance(run.generation + 1)
         self.ready, self.offered, self.progress.left = self.ready[size:], [], []
         if (stage := run.next_stage()) is not None:
             run.restart(stage)
