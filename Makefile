@@ -64,7 +64,7 @@ $(GPU_VENV)/.gpu-compile: pyproject.toml
 		$(call need_python,$(GPU_PYTHON),Name one with PYTHON=/path/to/python3.12); \
 		$(GPU_PYTHON) -m venv $(GPU_VENV); }
 	@$(call need_python,$(GPU_VENV)/bin/python,Name a new folder with VENV=.venv-gpu)
-	$(GPU_VENV)/bin/pip install --quiet --editable ".[cuda]" "jax==0.11.2" "evosax>=0.3.2"
+	$(GPU_VENV)/bin/pip install --quiet --editable ".[cuda,brax]" "jax==0.11.2" "evosax>=0.3.2"
 	@touch $@
 
 $(BIN)/pip:

@@ -121,6 +121,11 @@ def control(env, network=None, members=MEMBERS, episodes=1):
     return strategy, el.GymnaxProblem(env, network, episodes=episodes)
 
 
+def of_recipe(name):
+    recipe = el.experiments.get(name)
+    return recipe.strategy, recipe.problem
+
+
 def sphere(strategy, dim, **settings):
     x0 = np.zeros(dim, np.float32)
     return strategy, el.FunctionProblem(el.functions.sphere, x0, direction="minimize", **settings)
@@ -245,6 +250,8 @@ ROWS = {
         partial(evosax_control, "CartPole-v1"),
         explains=True,
     ),
+    "ant": Row("Brax's ant", partial(of_recipe, "ant"), None),
+    "humanoid": Row("Brax's humanoid", partial(of_recipe, "humanoid"), None),
     "openes": Row(
         "OpenES",
         partial(sphere, el.OpenES(pop_size=4096), 100_000),

@@ -12,6 +12,7 @@ import diversity_speed
 import lasting
 import networks
 import own_simulator
+import simulators
 import strategies
 import workloads
 from new_process import figures, prepare
@@ -20,7 +21,15 @@ from evojax_lab.accel.episodes import kernel
 
 WORKLOADS = {
     name: workload
-    for module in (workloads, strategies, networks, diversity_speed, lasting, own_simulator)
+    for module in (
+        workloads,
+        strategies,
+        networks,
+        diversity_speed,
+        lasting,
+        own_simulator,
+        simulators,
+    )
     for name, workload in module.WORKLOADS.items()
 }
 

@@ -1,5 +1,6 @@
 """The recipes that evolve networks, each on fresh episodes or held-out data."""
 
+import math
 import time
 from functools import partial
 
@@ -13,7 +14,7 @@ EPISODES = 1000
 FEW = 3  # seeds, where a run takes minutes on an older processor
 
 
-def timed(recipe, first, count, judge):
+def timed(recipe, first, count, judge, limit=600):
     """Return `judge(result)` for each seed, and print them with the longest run's time."""
     scores, seconds = [], []
     for seed in range(first, first + count):
@@ -22,7 +23,7 @@ def timed(recipe, first, count, judge):
         seconds.append(time.perf_counter() - began)
         scores.append(judge(result, seed))
     print(f"  {count} seeds: {spread(scores)}; the longest run took {max(seconds):.0f} s")
-    return np.median(scores) if max(seconds) < 600 else np.nan
+    return np.median(scores) if max(seconds) < limit else np.nan
 
 
 def mean_return(problem, solution, seed):
@@ -69,7 +70,26 @@ def breakout(first):
     recipe, keys = el.experiments.get("breakout"), jax.random.split(jax.random.key(first), EPISODES)
     chance = jax.vmap(partial(at_random, recipe.problem))(keys).mean()
     print(f"  random actions: {chance:.2f}; PPO, published: {recipe.reference[1]}")
-    return returns(recipe, first, FEW) > chance
+    return returns(recipe, first, FEW) >= 15
+
+
+def simulated(name, first):
+    """Judge on 100 fresh episodes, and say how many the search and its validation took."""
+    recipe = el.experiments.get(name)
+
+    def judge(result, seed):
+        value = el.evaluate(recipe.problem, result, repeats=100, seed=seed).mean()
+        print(
+            f"  seed {seed}: {value:.0f}, in {result.evaluations} episodes; {result.calls} in all"
+        )
+        return value
+
+    return timed(recipe, first, FEW, judge, math.inf) >= recipe.reference[1]
+
+
+def self_play(first):
+    recipe = el.experiments.get("self-play")
+    return timed(recipe, first, 10, lambda result, _: result.value) >= recipe.reference[1]
 
 
 def held_out(name, count, first):
@@ -97,6 +117,11 @@ CHECKS = {
         for name in ("acrobot", "pendulum", "mountain-car", "mountain-car-continuous")
     },
     "breakout": breakout,
+    **{
+        name: partial(simulated, name)
+        for name in ("swimmer", "hopper", "half-cheetah", "inverted-pendulum", "cartpole-balance")
+    },
+    "self-play": self_play,
     "digits": partial(held_out, "digits", 5),
     **{name: partial(held_out, name, FEW) for name in ("mnist", "mnist-low-rank", "reverse")},
     "hyperparameters": hyperparameters,

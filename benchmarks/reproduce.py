@@ -24,6 +24,7 @@ import late
 import machine
 import mixint
 import neuroevolution
+import noisy_archives
 import numpy as np
 import tuning
 import typer
@@ -110,6 +111,7 @@ CHECKS = {
     "cartpole-neat": partial(cartpole, "cartpole-neat"),
     **neuroevolution.CHECKS,
     **diversity.CHECKS,
+    "noisy-archives": noisy_archives.compare,
     "rastrigin": functions.rastrigin,
     "rastrigin-global": functions.rastrigin_global,
     "pycma": functions.beside_pycma,

@@ -29,6 +29,8 @@ LABELS = {
     "pymoo": "pymoo",
     "neat": "neat-python",
     "neat-pool": "neat-python, a worker for each core",
+    "plain": "a plain loop in one process",
+    "bare": "the bare simulator on every core",
     "singles": "evojax_lab, one run after another",
     "own-environment": "evojax_lab, a user's Environment",
     "own-problem": "evojax_lab, a user's Problem",
@@ -51,6 +53,11 @@ COMPARED = {
     "acrobot": ("Score 256 Acrobot members", EVOSAX),
     "pendulum": ("Score 256 Pendulum members", EVOSAX),
     "breakout": ("Score 256 Breakout-MinAtar members", EVOSAX),
+    "swimmer": ("A step of Gymnasium's Swimmer, 64 linear policies", ["ours", "plain", "bare"]),
+    "hopper": ("The same, Hopper", ["ours", "plain", "bare"]),
+    "half-cheetah": ("The same, HalfCheetah", ["ours", "plain", "bare"]),
+    "brax": ("Score 128 members on Brax's inverted pendulum", EVOSAX),
+    "playground": ("The same on Playground's cart-pole, 200 steps each", EVOSAX),
     "map-elites": ("MAP-Elites generation, 540 x 100", ["ours", "pyribs", "qdax"]),
     "cma-mae": ("CMA-MAE generation, 15 x 36 x 100", ["ours", "pyribs"]),
     "nsga2": ("NSGA-II generation on ZDT1, 100 members", ["ours", "pymoo"]),
@@ -117,7 +124,9 @@ def row(work, library, figures, reference=None):
     seconds = figures["seconds"]
     scale, unit = (1, "s") if seconds >= 0.999 else (1e3, "ms") if seconds > 1e-5 else (1e6, "µs")
     ratio = reference and seconds / reference["seconds"]
-    is_lost = ratio is not None and ratio < 1 and not library.startswith(LABELS["ours"])
+    is_lost = (
+        ratio is not None and ratio < 1 and not library.startswith((LABELS["ours"], LABELS["bare"]))
+    )
     line(
         work,
         library,

@@ -32,7 +32,8 @@ from .engine.optimizer.trials import Trial as Trial
 from .engine.restarts import BIPOP as BIPOP
 from .engine.restarts import IPOP as IPOP
 from .engine.sweep import sweep as sweep
-from .engine.sweep import tabulate as tabulate
+from .engine.tables import summarize as summarize
+from .engine.tables import tabulate as tabulate
 from .io.elites import Elites as Elites
 from .io.elites import load_elites as load_elites
 from .io.result import Result as Result
@@ -52,9 +53,13 @@ from .networks.transformer import Transformer as Transformer
 from .policy.policy import Policy as Policy
 from .policy.spaces import Box as Box
 from .policy.spaces import Discrete as Discrete
+from .policy.spaces import MultiBinary as MultiBinary
+from .policy.spaces import MultiDiscrete as MultiDiscrete
 from .problems import functions as functions
 from .problems.behavior import OverSteps as OverSteps
+from .problems.envs.brax import BraxProblem as BraxProblem
 from .problems.envs.environment import Environment as Environment
+from .problems.envs.gymnasium.problem import GymnasiumProblem as GymnasiumProblem
 from .problems.envs.gymnax import GymnaxProblem as GymnaxProblem
 from .problems.envs.mazes import maze as maze
 from .problems.envs.problem import EnvironmentProblem as EnvironmentProblem

@@ -48,7 +48,7 @@ def explain(
     def trace(key: jax.Array) -> None:
         state = strategy.init(key, task.space(task.draw(key)))
         population, state = strategy.ask(state)
-        members = task.asked(strategy, state, population)
+        members = task.asked(strategy, state, population).replace(generation=np.int32(0))
         lines["run"] = (
             f"{type(strategy).__name__} with {len(members):,} members of {task.layout.dim:,} "
             f"parameters, on a {type(problem).__name__}"
@@ -117,6 +117,7 @@ def _scoring(
     yield "devices", f"{where}, as {why}." if why else f"{where}.{idle_cores()}"
     if not task.facts.is_compiled:
         advice = "In JAX, whole generations would be compiled; for slow calls, use an executor."
+        advice = scoring.scorer.summary or advice
         if chooses_rows:
             advice = "It is called only for the members that the strategy chooses."
         yield "scoring", f"on the host, by {type(scoring.scorer).__name__}. {advice}"

@@ -98,6 +98,8 @@ def check_problem(problem: Problem) -> None:
             )
 
     rows = jnp.stack([space.x0, *(space.sample(k, 0.1) for k in other_keys[:2])])
+    do_meet = scorer_of(problem).needs_population
+    rows = jnp.concatenate([rows, rows[-1:]]) if do_meet else rows  # They may play in pairs.
     with _rule(problem, "it cannot be scored, for the reason below."):
         scores, stats = evaluator.score_and_update(key, rows)
     with _rule(problem, "all values are NaN or infinite at the start. Start where it is defined."):
@@ -128,10 +130,12 @@ def check_problem(problem: Problem) -> None:
     with _rule(
         problem,
         "a member's score depends on the others or on its place. score_batch gets any slice of "
-        "the population: score each member on its own, and all on the same key.",
+        "the population: score each member on its own, and all on the same key. For members that "
+        "meet, write score_together.",
     ):
-        copies = evaluator(key, jnp.broadcast_to(rows[-1], rows.shape))
-        _assert_close(_take(copies, 0), _take(scores, -1))
+        if not do_meet:
+            copies = evaluator(key, jnp.broadcast_to(rows[-1], rows.shape))
+            _assert_close(_take(copies, 0), _take(scores, -1))
     with _rule(problem, "score and score_batch disagree. Have them agree, or write only one."):
         alone = jax.jit(problem.score)(key, layout.unflatten(rows[-1]), problem.init_stats())
         _assert_close(_scored(alone), _take(together, -1))

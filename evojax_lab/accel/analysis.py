@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax import Array
 from jax.extend import core
 
@@ -42,6 +43,8 @@ class Facts(NamedTuple):
     has_rollout: bool = False
     has_callbacks: bool = False
     time_varies: bool = False  # whether one generation may take far longer than the last
+    needs_population: bool = False
+    search_differs: bool = False  # whether its values are others than those of validation
 
     def is_light(self, pop_size: float, mesh: jax.sharding.Mesh) -> bool:
         """Whether a generation is so little work that CPU cores would lose time by sharing it."""
@@ -61,6 +64,7 @@ class StaticProblem:
     unseen_code: object | None
     fill: Callable[[Sequence[Array]], Problem] = dataclasses.field(compare=False)
     traces: Sequence[core.ClosedJaxpr] = dataclasses.field(compare=False)
+    pop_size: int | None = dataclasses.field(compare=False)  # that it was traced for
 
 
 class TracedProblem(Node):
@@ -77,23 +81,29 @@ class TracedProblem(Node):
         return fingerprint(self.static.traces, self.arrays)
 
 
-def trace(problem: Problem, scorer: Scorer) -> TracedProblem:
-    """Trace a problem as it is now, with whatever globals and closures it reads."""
-    name = type(problem).__name__
+def trace(problem: Problem, scorer: Scorer, pop_size: int | None = None) -> TracedProblem:
+    """Trace a problem as it is now, with whatever globals and closures it reads.
+
+    Members that meet are traced only if their `pop_size` is known: a tournament may need it even.
+    """
+    name, is_whole = type(problem).__name__, bool(scorer.needs_population)
+    differs = is_whole or problem.in_search(np.int32(0)) is not problem  # type: ignore[arg-type]
     key = jax.ShapeDtypeStruct((), jax.random.key_dtype("threefry2x32"))
 
     def begin(arrays: list[Array], key: Array) -> Any:
         return _begin(fill(arrays), key)
 
-    def score(arrays: list[Array], key: Array, batch: Any, stats: Any) -> Any:
+    def score(arrays: list[Array], key: Array, batch: Any, stats: Any, generation: Any) -> Any:
         problem = fill(arrays)
-        if type(scorer) is CompiledScorer:
+        if type(scorer) is CompiledScorer and generation is None:
             if layout.variables is not None:
                 batch = layout.unflatten(jax.vmap(layout.flatten)(batch))
             evaluation = problem.score_batch(key, batch, stats)
         else:
             rows = jax.vmap(layout.flatten)(batch)
-            members = Members(rows=rows, center=None, _box=None, _layout=layout)
+            members = Members(
+                rows=rows, center=None, _box=None, _layout=layout, generation=generation
+            )
             evaluation = scorer_of(problem)(key, members, stats)
         value, behavior, observed = require_evaluation(evaluation, name)
         observed = jax.tree.map(lambda x: x[:1], observed)
@@ -106,12 +116,18 @@ def trace(problem: Problem, scorer: Scorer) -> TracedProblem:
         layout, traces, size, cost = Layout.of(params), [first], scorer.behavior_size, {}
         if scorer.is_compiled:
             layout.require_traceable(f"{name}.init(key)")
-            second, scored = jax.make_jaxpr(score, return_shape=True)(
-                arrays, key, _batch_of(params), stats
-            )
+            calls: list[tuple[int, Any]] = [(_MEMBERS, None)]
+            if differs and (count := pop_size if is_whole else _MEMBERS):
+                calls.append((count, np.int32(0)))
+            for count, generation in calls:
+                traced, scored = jax.make_jaxpr(score, return_shape=True)(
+                    arrays, key, _batch_of(params, count), stats, generation
+                )
+                traces.append(traced)
             size = None if scored[1] is None else math.prod(scored[1].shape[1:])
-            traces, cost = [first, second], _cost(second.jaxpr)
-            cost["num_constraints"] = sum(x.size // _MEMBERS for x in jax.tree.leaves(scored[2]))
+            costs = [_cost(x.jaxpr) for x in traces[1:]]
+            cost = {name: max(x[name] for x in costs) for name in costs[0]}
+            cost["num_constraints"] = sum(x.size // count for x in jax.tree.leaves(scored[2]))
     except _NOT_JAX as error:
         error.add_note(
             "A problem is traced by JAX. Use jax.numpy and jnp.where on its params, in place of "
@@ -122,12 +138,15 @@ def trace(problem: Problem, scorer: Scorer) -> TracedProblem:
     is_updated = bool(jax.tree.leaves(stats)) and overrides(problem, "update_stats")
     moves = is_updated and bool(problem.stats_move_objective)
     facts = Facts(layout, reads(first.jaxpr, len(arrays)), moves, scorer.is_compiled, size, **cost)
-    batch_code = [getattr(problem.update_stats, "__func__", problem.update_stats)]
+    facts = facts._replace(needs_population=is_whole, search_differs=differs)
+    methods: list[Any] = [problem.update_stats]
     if scorer.is_compiled:
-        batch_code += [type(scorer), getattr(problem.score_batch, "__func__", problem.score_batch)]
+        methods += [type(scorer), problem.score_batch, problem.score_together, problem.in_search]
+    batch_code = [getattr(x, "__func__", x) for x in methods]
     # The stats' classes, which may be the user's, become part of a program's outputs.
     is_seen = is_library_code([*batch_code, jax.tree.structure(stats)])
-    code = StaticProblem(facts, fingerprint(traces), None if is_seen else object(), fill, traces)
+    unseen = None if is_seen else object()
+    code = StaticProblem(facts, fingerprint(traces), unseen, fill, traces, pop_size)
     return TracedProblem(arrays=arrays, static=code)
 
 
@@ -217,8 +236,8 @@ def _split(problem: Problem) -> tuple[list[Array], Callable[[Sequence[Array]], P
     return [leaf for leaf in leaves if isinstance(leaf, jax.Array)], fill
 
 
-def _batch_of(member: Any) -> Any:
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((_MEMBERS, *x.shape), x.dtype), member)
+def _batch_of(member: Any, count: int = _MEMBERS) -> Any:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((count, *x.shape), x.dtype), member)
 
 
 def _cost(jaxpr: core.Jaxpr) -> dict[str, Any]:

@@ -23,7 +23,7 @@ class LowRankScorer(CompiledScorer):
 
     def __call__(self, key: Array, members: Members, stats: Stats) -> Evaluation:
         center: Any = members.center
-        score = functools.partial(score_alone, self.problem, key, stats=stats)
+        score = functools.partial(score_alone, self.meets(members), key, stats=stats)
         factored = functools.partial(low_rank.call_factored, score, center.mean, members._layout)
         return jax.vmap(factored)(center.factoring.offsets(members.rows))
 
@@ -34,6 +34,8 @@ def why_built(scorer: Scorer, members: Members) -> str:
         return f"{plain.VARIABLE} is set"
     if type(scorer) is not CompiledScorer:
         return "the problem has a scorer of its own"
+    if scorer.needs_population:
+        return "the members meet each other"
     return "" if members._box is None else "a member that is mirrored at the bounds is not low rank"
 
 
@@ -46,11 +48,22 @@ class ShardedScorer(Scorer):
         self._problem, self._mesh, self._in_turn = problem, mesh, in_turn
 
     def __call__(self, key: Array, members: Members, stats: Stats) -> Evaluation:
+        if self._is_whole(members):
+            shared = self._problem, key, members, stats
+            rows = placement.keep_whole(members.rows, self._mesh)
+            return placement.keep_whole(score_rows(rows, shared), self._mesh)
         return placement.map_rows(*self._work(key, members, stats))
 
     def plan(self, key: Array, members: Members, stats: Stats) -> placement.Plan:
         """Return the members in a chunk, and the memory that scoring takes on a device."""
+        if self._is_whole(members):
+            traced = jax.make_jaxpr(self)(key, members, stats).jaxpr
+            size = analysis.peak_bytes(traced, placement.is_cpu(self._mesh))
+            return placement.Plan(len(members), size)
         return placement.plan(*self._work(key, members, stats))
+
+    def _is_whole(self, members: Members) -> bool:
+        return members.generation is not None and self._problem.static.facts.needs_population
 
     def _work(self, key: Array, members: Members, stats: Stats) -> tuple[Any, ...]:
         shared = self._problem, key, members.replace(rows=None), stats
@@ -112,7 +125,8 @@ class DividedScorer(Scorer):
             own = members if len(rows) == len(members) else members[rows]
             return _checked(self._problem, self._inner(key, own, stats), len(rows), np)
 
-        return self._divided(score, (len(members),))
+        is_whole = self._inner.needs_population and members.generation is not None
+        return self._divided(score, (len(members),), is_whole)
 
     def repeat(self, keys: Array, members: Members, stats: Stats) -> Evaluation:
         def score(rows: np.ndarray) -> Evaluation:
@@ -140,7 +154,7 @@ class DividedScorer(Scorer):
         """Return values and constraints of NaN, with these leading axes."""
         return _blank(self._problem, shape, self.num_constraints, np)
 
-    def _divided(self, fn: Any, shape: tuple[int, ...]) -> Evaluation:
+    def _divided(self, fn: Any, shape: tuple[int, ...], is_whole: bool = False) -> Evaluation:
         """Return `fn(rows)` for the rows of the first axis of `shape`, a call for each entry."""
         processes, inner = self._processes, self._inner
 
@@ -155,7 +169,8 @@ class DividedScorer(Scorer):
 
         if processes.count == 1:
             return self._with_constraints(counted(np.arange(shape[0])), shape)
-        own = np.array_split(np.arange(shape[0]), processes.count)[processes.index]
+        cuts = [shape[0]] * (processes.count - 1) if is_whole else processes.count
+        own = np.array_split(np.arange(shape[0]), cuts)[processes.index]
         parts = processes.gather(lambda: (counted(own), self._own_calls))
         self.calls = sum(calls for _, calls in parts)
         return self._with_constraints(joined([x for x, _ in parts if x is not None]), shape)

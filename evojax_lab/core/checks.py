@@ -1,6 +1,7 @@
 """Argument checks whose errors name the argument, its value and the fix."""
 
 import difflib
+import inspect
 import math
 import numbers
 from collections.abc import Iterable, Mapping
@@ -74,6 +75,26 @@ def function(name: str, value: Any) -> None:
     """Refuse a `value` that cannot be called."""
     if not callable(value):
         raise TypeError(f"{name} must be a function of the params, got {value!r}.")
+
+
+def executor(value: Any) -> None:
+    """Refuse a `value` that is neither None nor an executor."""
+    if value is not None and (isinstance(value, type) or not hasattr(value, "submit")):
+        raise TypeError(
+            "executor must be a concurrent.futures executor, such as ThreadPoolExecutor(4) or "
+            f"a Dask client's get_executor(); got {value!r}."
+        )
+
+
+def takes(name: str, value: Any, *arguments: str) -> None:
+    """Refuse a `value` that is neither None nor a function which takes so many arguments."""
+    try:
+        if value is not None:
+            inspect.signature(value).bind_partial(*arguments)
+    except TypeError:
+        raise TypeError(
+            f"{name} must be a function of ({', '.join(arguments)}), got {value!r}."
+        ) from None
 
 
 def instance(name: str, value: Any, kind: type, example: str) -> None:

@@ -34,6 +34,18 @@ def warn(message: str, kind: type[Warning] = RuntimeWarning) -> None:
     warnings.warn(message, kind, stacklevel=level)
 
 
+@contextlib.contextmanager
+def needs_extra(extra: str, purpose: str) -> Iterator[None]:
+    """Have an import that fails name the extra which brings the package."""
+    try:
+        yield
+    except ImportError as error:
+        raise ImportError(
+            f'{purpose} needs a package that is missing ({error}). Run `pip install "evojax-lab'
+            f'[{extra}]"`.'
+        ) from error
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     words = "RESOURCE_EXHAUSTED", "Out of memory"
     is_xla = type(error).__module__.startswith("jax") and any(x in str(error) for x in words)

@@ -66,6 +66,21 @@ class Problem(abc.ABC):
         """Score any slice of the population on one key; every leaf has a leading member axis."""
         return jax.vmap(self.score, in_axes=(None, 0, None))(key, params, stats)
 
+    def score_together(self, key: Array, params: Params, stats: Stats) -> Evaluation:
+        """Score a whole generation of the search. Write this if members meet, as in a tournament.
+
+        It always gets all of them, on any number of devices. As their values are relative, `score`
+        must be there too, to judge winners: against a fixed opponent, say.
+        """
+        return self.score_batch(key, params, stats)
+
+    def in_search(self, generation: Array) -> "Problem":
+        """Return the problem that the search meets after so many generations, if it is another.
+
+        That is for a curriculum or a shaped reward. Winners are judged on this one.
+        """
+        return self
+
     def scorer(self) -> Scorer:
         """Return a new `Scorer`, through which the engine scores. This one compiles the above."""
         return CompiledScorer(self)
@@ -85,10 +100,24 @@ class CompiledScorer(Scorer):
     is_compiled = True
 
     def __init__(self, problem: Problem) -> None:
-        self.problem = problem
+        self.problem, self.needs_population = problem, overrides(problem, "score_together")
+        if self.needs_population and not any(
+            overrides(problem, x) for x in ("score", "score_batch")
+        ):
+            raise TypeError(
+                f"{type(problem).__name__} has score_together, whose values hold only within a "
+                "generation. Write score too, by which winners are judged: let one member play a "
+                "fixed or a random opponent."
+            )
 
     def __call__(self, key: Array, members: Members, stats: Stats) -> Evaluation:
-        return self.problem.score_batch(key, members.params(), stats)
+        problem = self.meets(members)
+        score = problem.score_batch if members.generation is None else problem.score_together
+        return score(key, members.params(), stats)
+
+    def meets(self, members: Members) -> Problem:
+        is_search = members.generation is not None
+        return self.problem.in_search(members.generation) if is_search else self.problem
 
 
 def scorer_of(problem: Problem) -> Scorer:

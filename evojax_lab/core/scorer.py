@@ -32,19 +32,27 @@ class Evaluation(WithKeywords, _Evaluation):  # type: ignore[misc]
         observed: what `update_stats` should see.
         constraints: a number or several, satisfied where all are at most 0. It is keyword-only,
             and no part of the tuple.
+        steps: the environment steps that it took, for `history["steps"]`; keyword-only too.
 
     >>> el.Evaluation(1.5, behavior=np.zeros(2)).value
     1.5
     """
 
-    _keywords = ("constraints",)
+    _keywords = ("constraints", "steps")
     constraints: Any = None
+    steps: Any = None
 
     def __new__(
-        cls, value: Any, behavior: Any = None, observed: Any = None, *, constraints: Any = None
+        cls,
+        value: Any,
+        behavior: Any = None,
+        observed: Any = None,
+        *,
+        constraints: Any = None,
+        steps: Any = None,
     ) -> "Evaluation":
         self = super().__new__(cls, value, behavior, observed)
-        self.constraints = constraints
+        self.constraints, self.steps = constraints, steps
         return self
 
 
@@ -54,6 +62,7 @@ class Members(Node):
     Attributes:
         rows: `[n, width]`, as the strategy proposed them.
         center: None, or what the rows are low-rank offsets from.
+        generation: in the search, the generations before this one; None in validation.
 
     >>> class Sum(el.Scorer):
     ...     def __call__(self, key, members, stats):
@@ -64,6 +73,7 @@ class Members(Node):
     center: Center | None
     _box: tuple[Array, Array] | None
     _layout: Layout = static()
+    generation: Any = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -90,6 +100,9 @@ class Scorer(abc.ABC):
     Attributes:
         is_compiled: whether its methods are JAX functions. If so, they are compiled into the loop,
             and get a slice of the population on each device. If not, they are called from Python.
+        needs_population: whether the search must hand it all of a generation in one call, as
+            members meet each other. In validation each is still scored on its own.
+        summary: how it scores, for `explain`, if it is not compiled.
         behavior_size: the length of a behaviour, if it gives one and is not compiled.
         objective_calls: how often it has called the objective, if that is not once for each member
             and key, as when it remembers values.
@@ -103,6 +116,8 @@ class Scorer(abc.ABC):
     """
 
     is_compiled: bool = False
+    needs_population: bool = False
+    summary: str = ""
     behavior_size: int | None = None
     objective_calls: int | None = None
     last_failure: str = ""
@@ -181,7 +196,14 @@ def checked(evaluation: Evaluation, shape: tuple[int, ...], name: str, xp: Any =
                 f"shape {xp.shape(constraints)} for {shape[0]}. For a <= b, give a - b."
             )
         constraints = floats(constraints).reshape(shape[0], -1) if xp.size(constraints) else None
-    return Evaluation(floats(value), behavior, observed, constraints=constraints)
+    if (steps := evaluation.steps) is not None:
+        if xp.shape(steps) != shape[:1]:
+            raise ValueError(
+                f"{name} must give steps as one count for each of {shape[0]} member(s), got shape "
+                f"{xp.shape(steps)}. Sum them over a member's episodes."
+            )
+        steps = xp.asarray(steps).astype(xp.uint32)
+    return Evaluation(floats(value), behavior, observed, constraints=constraints, steps=steps)
 
 
 def joined(parts: Sequence[Evaluation]) -> Evaluation:

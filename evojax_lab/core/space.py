@@ -31,6 +31,7 @@ class Space:
         num_objectives: the number of values that a member gets.
         num_constraints: the number of its constraints.
         variables: the `Variables` that the genes stand for, if `x0` had any.
+        stochastic: whether a member's scores differ from one generation to the next.
 
     >>> el.Space([0, 0], lower=[-5, 0], upper=[5, np.inf]).scale.tolist()
     [5.0, 1.0]
@@ -49,6 +50,7 @@ class Space:
         num_objectives: int = 1,
         num_constraints: int = 0,
         variables: Variables | None = None,
+        stochastic: bool = False,
     ) -> None:
         x0 = as_params(x0, "x0")
         if not isinstance(x0, jax.Array) or x0.ndim > 1:
@@ -78,7 +80,7 @@ class Space:
                 f"These variables need {variables.dim} genes, and bounds of -1 and 1. "
                 "Take the whole space from Evaluator(problem).space."
             )
-        self.variables = variables
+        self.variables, self.stochastic = variables, bool(stochastic)
 
     @property
     def dim(self) -> int:
@@ -136,7 +138,14 @@ class Space:
         return jnp.broadcast_to(jnp.asarray(x, self.x0.dtype), self.x0.shape)
 
     _TRACED = ("x0", "lower", "upper", "members", "_sample")
-    _STATIC = ("shapes", "behavior_size", "num_objectives", "num_constraints", "variables")
+    _STATIC = (
+        "shapes",
+        "behavior_size",
+        "num_objectives",
+        "num_constraints",
+        "variables",
+        "stochastic",
+    )
 
     def tree_flatten(self) -> tuple[list[Any], tuple[Any, ...]]:
         fields = vars(self)

@@ -73,6 +73,8 @@ class Traits:
             Otherwise an infeasible member's fitness is replaced by one below -1e25 that falls
             with its violation, so that a strategy which ranks needs nothing more.
         chooses_rows: only the rows that `to_score` asks for are to be scored.
+        validates_elites: on a stochastic problem, a run should end by scoring its `elites` on
+            fresh keys, for `keep_elites` to sort.
         no_restarts: why `restarts` would do harm, if so, such as `"would lose its archive"`.
         warnings: what a run should say, once, when the metric of that name is not zero.
         encoding: the `Encoding` of its genomes, if they are not free numbers.
@@ -86,6 +88,7 @@ class Traits:
     handles_failures: bool = False
     handles_constraints: bool = False
     chooses_rows: bool = False
+    validates_elites: bool = False
     no_restarts: str = ""
     warnings: dict[str, str] = dataclasses.field(default_factory=dict)
     encoding: Encoding | None = None
@@ -183,6 +186,13 @@ class Strategy(Node, abc.ABC):
         """Return the genomes `[n, dim]` and scores of an archive, if one is kept. Not jitted."""
         return None
 
+    def keep_elites(self, state: State, scores: Scores) -> tuple[Any, dict[str, Any]]:
+        """Return the indices of the elites that keep a place, given their means on fresh keys.
+
+        Also return the `metrics` that this changes. See `Traits.validates_elites`. Not jitted.
+        """
+        return np.arange(len(scores.fitness)), {}
+
     def fitness_shape(self, state: State) -> tuple[int, ...]:
         """Return the shape of one member's fitness. To take `m` objectives, return `(m,)`."""
         return ()
@@ -200,9 +210,9 @@ class Strategy(Node, abc.ABC):
         )
 
 
-def no_score() -> Array:
+def no_score(dtype: Any = float) -> Array:
     """Return the fitness that marks an empty place in a state, which holds only finite numbers."""
-    dtype = jnp.result_type(float)
+    dtype = jnp.result_type(dtype)
     return jnp.array(jnp.finfo(dtype).min, dtype)
 
 

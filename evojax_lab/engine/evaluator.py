@@ -20,6 +20,7 @@ from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, State, Strategy
 from evojax_lab.engine.scoring import Scoring
 from evojax_lab.engine.task import Task
+from evojax_lab.io import migration
 from evojax_lab.io.elites import Elites
 from evojax_lab.io.solution import Solution
 
@@ -56,17 +57,30 @@ class Evaluator:
             return scoring.task.space(scoring.call(_draw, stream_key(0, Stream.PARAMS)))
 
     def __call__(
-        self, key: Array, population: Any, stats: Stats = None, *, asked: Asked | None = None
+        self,
+        key: Array,
+        population: Any,
+        stats: Stats = None,
+        *,
+        asked: Asked | None = None,
+        generation: Any = 0,
     ) -> Scores:
         """Score `population` `[pop, dim]`. Higher fitness is better, and a failure is `-inf`.
 
-        Where rows are not genomes, as with `LowRankES`, pass `asked=(strategy, state)`.
+        Where rows are not genomes, as with `LowRankES`, pass `asked=(strategy, state)`. A
+        curriculum needs the `generation`.
         """
-        return self.score_and_update(key, population, stats, asked=asked)[0]
+        return self.score_and_update(key, population, stats, asked=asked, generation=generation)[0]
 
     @explained_memory_errors()
     def score_and_update(
-        self, key: Array, population: Any, stats: Stats = None, *, asked: Asked | None = None
+        self,
+        key: Array,
+        population: Any,
+        stats: Stats = None,
+        *,
+        asked: Asked | None = None,
+        generation: Any = 0,
     ) -> tuple[Scores, Stats]:
         """Also return the running statistics, which an observation normaliser needs passed on."""
         center = None
@@ -75,11 +89,13 @@ class Evaluator:
             population, center = members.rows, members.center
         if center is None:
             population = self._genomes("population", population, ndim=2)
-        leaves, treedef = jax.tree.flatten((key, population, center, stats))
+        if not isinstance(generation, jax.Array):
+            generation = np.int32(checks.count("generation", generation, minimum=0))
+        leaves, treedef = jax.tree.flatten((key, population, center, stats, generation))
         signature = treedef, programs.types(leaves), programs.is_traced(leaves)
         if signature not in self._kept:
             self._scoring = self._kept[signature] = self._trace()
-        return self._kept[signature].score(key, population, center, stats)
+        return self._kept[signature].score(key, population, center, stats, generation)
 
     def solution(self, genome: Any, stats: Stats = None) -> Solution:
         """Return a genome `[dim]` as a solution that can act and be saved."""
@@ -112,6 +128,7 @@ def evaluate(
     repeats: int = 32,
     seed: int = 0,
     devices: int | Sequence[Any] | None = None,
+    env_params: Any = None,
 ) -> np.ndarray:
     """Return a winner's values `[repeats]`, on keys that no search has used.
 
@@ -121,12 +138,18 @@ def evaluate(
         repeats: how many keys.
         seed: which keys.
         devices: a list of devices or their number; by default all.
+        env_params: changes to an environment's params, or a function that draws them, to test
+            transfer. They are made by the problem's `with_env_params`.
 
     >>> problem = el.FunctionProblem(el.functions.sphere, [1, 1], direction="minimize")
     >>> el.evaluate(problem, [3, 4], repeats=2).tolist()
     [25.0, 25.0]
     """
-    scoring = Scoring(problem, devices)
+    if env_params is not None:
+        if not hasattr(problem, "with_env_params"):
+            raise TypeError(f"A {type(problem).__name__} has no environment. Leave out env_params.")
+        problem = problem.with_env_params(env_params)
+    scoring = Scoring(migration.fitted(problem, solution), devices)
     genomes, stats = scoring.given_solution(solution)
     values = scoring.repeat(_fresh_keys(scoring, repeats, seed), genomes, stats).value[:, 0]
     return np.repeat(values, int(repeats) // len(values), axis=0)
@@ -143,8 +166,7 @@ def reevaluate(
 ) -> Elites:
     """Return `elites` with their mean values and behaviours on keys that no search has used.
 
-    On a stochastic problem, an archive keeps the luckiest score that each cell has seen. An elite
-    that fails on some keys gets its mean over the others, and NaN if it fails on all.
+    An elite that fails on some keys gets its mean over the others, and NaN if it fails on all.
 
     Args:
         elites: an archive or a front, such as `result.elites`.
@@ -156,25 +178,14 @@ def reevaluate(
     True
     """
     checks.instance("elites", elites, Elites, "result.elites")
-    scoring = Scoring(problem, devices)
+    scoring = Scoring(migration.fitted(problem, elites), devices)
     task, stacked = scoring.task, elites._stacked
     stacked._require_fit(scoring.policy)
     genomes = jax.device_put(task.genomes(elites.params, "elites"))
-    totals: list[Any] = [0.0, 0.0]
-    counts: list[Any] = [0, 0]
-    for key in jax.device_get(jax.random.key_data(_fresh_keys(scoring, repeats, seed))):
-        scores, _ = scoring.score(as_key(key), genomes, None, stacked.stats)
-        for i, x in enumerate(jax.device_get(scores)):
-            if x is not None:
-                totals[i] += np.where(np.isfinite(x), x.astype(float), 0)
-                counts[i] += np.isfinite(x)
-    with np.errstate(invalid="ignore"):
-        fitness, behavior = map(np.divide, totals, counts)
+    keys = jax.device_get(jax.random.key_data(_fresh_keys(scoring, repeats, seed)))
+    fitness, behavior = scoring.averaged(keys, genomes, stacked.stats)
     return dataclasses.replace(
-        elites,
-        value=task.flip(fitness),
-        behavior=behavior if behavior.ndim else None,
-        _signs=task.signs,
+        elites, value=task.flip(fitness), behavior=behavior, _signs=task.signs
     )
 
 

@@ -10,6 +10,7 @@ from evojax_lab.core.genome import Params
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.scorer import Evaluation, Members, Scorer, Stats, joined
 from evojax_lab.engine.scoring import Scoring
+from evojax_lab.engine.task import Task
 
 
 class OnDemandScorer(Scorer):
@@ -22,9 +23,7 @@ class OnDemandScorer(Scorer):
 
     def __call__(self, key: Array, members: Members, stats: Stats) -> Evaluation:
         def alone(row: np.ndarray) -> Evaluation:
-            scores = jax.device_get(self._scoring.score(key, row[None], None, None)[0])
-            value = self._scoring.task.flip(scores.fitness)
-            return Evaluation(value, scores.behavior, constraints=scores.constraints)
+            return jax.device_get(self._scoring.call(_score, key, row[None], members.generation))
 
         return joined([alone(row) for row in members.genomes()])
 
@@ -34,3 +33,8 @@ class OnDemandScorer(Scorer):
     def restore(self, saved: dict[str, np.ndarray]) -> None:
         """The objective may have changed, so it is traced again."""
         self._scoring = Scoring(self._problem, [self._device])
+
+
+def _score(task: Task, key: Array, rows: Array, generation: Any) -> Evaluation:
+    members = task.members(rows).replace(generation=generation)
+    return task.scorer()(key, members, task.stats())._replace(observed=None)

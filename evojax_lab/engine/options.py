@@ -72,18 +72,22 @@ class Options:
 
 def scoring_for(strategy: Strategy, problem: Problem, devices: Any, is_stacked: bool) -> Scoring:
     """Make a problem ready for a strategy, unless the two do not go together."""
-    # The runs of a sweep exchange nothing, so no work is too light to share.
-    size = math.inf if is_stacked else getattr(strategy, "pop_size", None) or _SMALL_POPULATION
+    size = getattr(strategy, "pop_size", None) or _SMALL_POPULATION
     name, traits, scorer = type(strategy).__name__, strategy.traits(), scorer_of(problem)
     if traits.chooses_rows and jax.tree.leaves(problem.init_stats()):
         raise ValueError(
             f"{name} scores only some members, so it cannot keep the running statistics of this "
             f"{type(problem).__name__}. Do without normalize_obs or update_stats, or use CMAES."
         )
+    if traits.chooses_rows and scorer.needs_population:
+        raise ValueError(
+            f"{name} scores only some members, but those of this {type(problem).__name__} must "
+            "all meet. Use CMAES."
+        )
     if traits.chooses_rows and scorer.is_compiled:
         device = placement.first_local(placement.make_mesh(devices)).devices[0]
         scorer = OnDemandScorer(problem, device)
-    scoring, wanted = Scoring(problem, devices, size, scorer), traits.encoding
+    scoring, wanted = Scoring(problem, devices, size, scorer, is_stacked), traits.encoding
     if (found := encoding_of(scoring.task.layout.treedef)) and not wanted:
         raise ValueError(f"{name} would add noise to {found.name}. {found.fix}")
     if wanted and not found:

@@ -18,6 +18,7 @@ from evojax_lab.core.errors import warn
 from evojax_lab.core.factors import Center
 from evojax_lab.core.genome import Params, encoding_of
 from evojax_lab.core.problem import Problem, scorer_of, signs
+from evojax_lab.core.random import as_key
 from evojax_lab.core.scorer import Evaluation, Members, Scorer, Stats
 from evojax_lab.core.strategy import Scores
 from evojax_lab.engine.task import Task, one_for_each
@@ -34,32 +35,38 @@ class Scoring:
 
     Args:
         pop_size: the members of a generation, if so few may be better off on one core.
+        is_stacked: whether it is for a sweep, whose runs exchange nothing, and so always spread.
     """
 
     def __init__(
         self,
         problem: Problem,
         devices: int | Sequence[Any] | None = None,
-        pop_size: float = math.inf,
+        pop_size: int | None = None,
         scorer: Scorer | None = None,
+        is_stacked: bool = False,
     ) -> None:
         self.problem, self.scorer = problem, scorer or scorer_of(problem)
         factors = signs(_required(problem, "direction", "'minimize'"))
         stochastic = bool(_required(problem, "stochastic", "False"))
         self.policy, mesh = policy_of(problem), placement.make_mesh(devices)
-        self.processes, traced = Processes(mesh), analysis.trace(problem, self.scorer)
+        self.processes, traced = Processes(mesh), analysis.trace(problem, self.scorer, pop_size)
         facts = traced.static.facts
         hardware.require_memory(
             "Scoring one member",
             facts.bytes_per_member // 3,
             "Use fewer episodes, a batch_size, or a smaller network.",
         )
-        self.why_one_device = ""
+        # Where the search has values of its own, the winner's must be measured, as under noise.
+        stochastic |= facts.search_differs
+        self.why_one_device, is_search = "", pop_size is not None and not is_stacked
         if not facts.is_compiled:
             self.why_one_device = "the scoring is on the host"
         elif devices is None and plain.is_on() and not mesh.is_multi_process:
             self.why_one_device = f"{plain.VARIABLE} is set"
-        elif devices is None and facts.is_light(pop_size, mesh):
+        elif facts.needs_population and is_search and not mesh.is_multi_process:
+            self.why_one_device = "the members meet each other"
+        elif devices is None and is_search and facts.is_light(pop_size or 0, mesh):
             self.why_one_device = "a generation is too little work to share"
         mesh = placement.first_local(mesh) if self.why_one_device else mesh
         box = bounds.box_of(problem.bounds, facts.layout)
@@ -77,12 +84,16 @@ class Scoring:
             return self._programs(fn, self.task, *placement.replicate(args, self.task.mesh))
 
     def score(
-        self, key: Array, rows: Any, center: Center | None, stats: Stats
+        self, key: Array, rows: Any, center: Center | None, stats: Stats, generation: Any = None
     ) -> tuple[Scores, Stats]:
-        """Score genomes, or offsets from `center`, and update the stats with what they observed."""
+        """Score genomes, or offsets from `center`, and update the stats with what they observed.
+
+        With a `generation` they are scored as in the search, and without as in validation.
+        """
         if self.scorer.is_compiled:
-            return self.call(_score, key, rows, center, stats)
+            return self.call(_score, key, rows, center, stats, generation)
         members, stats = self.call(_for_host, rows, center, stats)
+        members = members.replace(generation=generation)
         if programs.is_traced((key, members)):
             raise TypeError(
                 f"A {type(self.problem).__name__} runs plain Python, so it cannot be scored under "
@@ -97,6 +108,19 @@ class Scoring:
             return jax.tree.map(np.asarray, self.call(_repeat, keys, genomes, stats))
         members, stats = jax.device_get(self.call(_for_host, genomes, None, stats))
         return self.on_host.repeat(keys, members, one_for_each(stats, len(members)))
+
+    def averaged(self, keys: np.ndarray, genomes: Any, stats: Stats) -> Any:
+        """Return the means over the keys `[n, 2]` on which each member succeeds, or else NaN."""
+        totals: list[Any] = [0.0, 0.0]
+        counts: list[Any] = [0, 0]
+        for key in keys:
+            for i, x in enumerate(jax.device_get(self.score(as_key(key), genomes, None, stats)[0])):
+                if x is not None:
+                    totals[i] += np.where(np.isfinite(x), x.astype(float), 0)
+                    counts[i] += np.isfinite(x)
+        with np.errstate(invalid="ignore"):
+            fitness, behavior = map(np.divide, totals, counts)
+        return Scores(fitness, behavior if behavior.ndim else None)
 
     def solution(self, genomes: Any, stats: Stats) -> Solution:
         """Return a genome `[dim]` inside the bounds, or a stack of them, as it is scored."""
@@ -210,10 +234,12 @@ def _for_host(
 
 
 def _score(
-    task: Task, key: Array, rows: Array, center: Center | None, stats: Stats
+    task: Task, key: Array, rows: Array, center: Center | None, stats: Stats, generation: Any = None
 ) -> tuple[Scores, Stats]:
     stats = task.stats(stats)
-    evaluation = task.scorer()(key, task.members(rows, center), stats)
+    evaluation = task.scorer()(
+        key, task.members(rows, center).replace(generation=generation), stats
+    )
     return task.scores(evaluation), task.problem.update_stats(stats, evaluation.observed)
 
 

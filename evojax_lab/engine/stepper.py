@@ -20,7 +20,7 @@ from evojax_lab.core.random import Stream, as_key
 from evojax_lab.core.scorer import Evaluation, Members, Stats
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, State, Strategy
-from evojax_lab.engine import restarts, validation
+from evojax_lab.engine import curves, restarts, validation
 from evojax_lab.engine.coverage import Coverage
 from evojax_lab.engine.scoring import built
 from evojax_lab.engine.task import Task
@@ -91,7 +91,7 @@ def propose(setup: Setup, carry: Carry) -> tuple[Proposal, Array]:
         missed, is_added = carry.coverage.missed(key, len(population))
         population = jnp.where(is_added[:, None], missed.astype(population.dtype), population)
     population = placement.place_rows(population, task.mesh)
-    members = task.asked(setup.strategy, state, population)
+    members = task.asked(setup.strategy, state, population).replace(generation=carry.generation)
     members = members if task.facts.is_compiled else built(members)
     return Proposal(population, state, members, is_added), key
 
@@ -154,7 +154,7 @@ def absorb(
     if taken := sorted(metrics.keys() & {*entry, "evaluations"}):
         name = type(strategy).__name__
         warn(f"The history has its own {taken}, so {name}'s metrics are dropped. Rename them.")
-    entry = metrics | entry
+    entry = metrics | entry | curves.logged(carry.validation, evaluation.steps)
     failed_in_a_row = jnp.where(successes > 0, 0, carry.failed_in_a_row + 1)
     stagnation = carry.stagnation
     if stagnation is not None:

@@ -21,7 +21,6 @@ from evojax_lab.engine.restarts import check_restarts
 from evojax_lab.engine.runs import loop
 from evojax_lab.engine.runs.run import Entry
 from evojax_lab.engine.runs.stopping import deferred_signals, require_one_generation
-from evojax_lab.io.history import flat_columns
 from evojax_lab.io.result import Result
 from evojax_lab.io.storage import local_path
 
@@ -91,35 +90,6 @@ def sweep(
             error.add_note(f"The {len(results)} runs so far are in this error's .results.")
         raise
     return _checked([results[i] for i in sorted(results)])
-
-
-def tabulate(results: Iterable[Result]) -> list[dict[str, Any]]:
-    """Return a row for each run, as `pandas.DataFrame` and `csv.DictWriter` take them.
-
-    A row has the run's settings, `seed`, `value`, `generations`, `evaluations` and `stop_reason`,
-    and the last of each metric, such as `last_qd_score`. With constraints it has the `violation`.
-
-    Args:
-        results: what `sweep` returns, or any results.
-
-    >>> problem = el.FunctionProblem(el.functions.sphere, [1, 1], direction="minimize")
-    >>> (row,) = el.tabulate([el.evolve(el.GA(), problem, generations=3)])
-    >>> row["seed"], row["evaluations"]
-    (0, 384)
-    """
-
-    def row(result: Result) -> dict[str, Any]:
-        checks.instance("Each run", result, Result, "what sweep returns")
-        numbers = {"value": np.asarray(result.value)[None]}
-        if "feasible" in result.history:
-            numbers["violation"] = np.asarray(result.violation)[None]
-        numbers |= {f"last_{name}": x[-1:] for name, x in result.history.items() if len(x)}
-        numbers.pop("last_evaluations", None)
-        spent = {x: getattr(result, x) for x in ("generations", "evaluations", "stop_reason")}
-        columns = {name: x.item() for name, x in flat_columns(numbers).items()}
-        return result.settings | {"seed": result.seed} | columns | spent
-
-    return [row(result) for result in ([results] if isinstance(results, Result) else results)]
 
 
 def _shape(strategy: Strategy) -> tuple[Any, ...]:

@@ -96,6 +96,7 @@ class Task(Node):
             num_objectives=len(self.signs),
             num_constraints=self.num_constraints,
             variables=self.layout.variables,
+            stochastic=self.stochastic,
         )
 
     def members(self, rows: Any, center: Center | None = None) -> Members:

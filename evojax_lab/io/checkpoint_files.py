@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 
-FORMAT, VERSION = "evojax_lab.checkpoint", 3
+FORMAT, VERSION = "evojax_lab.checkpoint", 4
 
 _KEPT = 3
 _PREFIX = "evojax_generation"

@@ -21,7 +21,7 @@ class Edits:
     """Compares a problem with what was compiled of it."""
 
     def __init__(self, problem: Problem, scorer: Scorer, traced: analysis.TracedProblem) -> None:
-        self._problem, self._scorer = problem, scorer
+        self._problem, self._scorer, self._pop_size = problem, scorer, traced.static.pop_size
         self._first = self._summary(traced)
         self._attributes, self._due_at = self._leaves(), time.monotonic() + 1
 
@@ -47,7 +47,7 @@ class Edits:
         settings = problem.direction, bool(problem.stochastic), bounds
         if not self._scorer.is_compiled:
             return [settings]
-        digest = (traced or analysis.trace(problem, self._scorer)).digest()
+        digest = (traced or analysis.trace(problem, self._scorer, self._pop_size)).digest()
         return [settings, digest.code, digest.data, digest]
 
 

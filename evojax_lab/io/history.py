@@ -34,6 +34,10 @@ class History:
                 column[starts + np.arange(len(new))[:, None], np.arange(len(starts))] = new
             self._columns[name] = column
 
+    def column(self, name: str) -> np.ndarray | None:
+        """Return a column to read or write in place. It may have spare rows."""
+        return self._columns.get(name)
+
     def first(self, count: int) -> dict[str, np.ndarray]:
         return {name: column[:count] for name, column in self._columns.items()}
 

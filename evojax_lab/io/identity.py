@@ -48,6 +48,8 @@ def describe(settings: dict[str, Any], problem: Problem, summary: Summary) -> Id
         "problem.direction": problem.direction,
         "problem.stochastic": bool(problem.stochastic),
         "problem.network": policy and policy.network,
+        "problem.clip_actions": policy and policy.head.is_clipped,
+        "problem.sample_actions": policy and policy.head.is_sampled,
     }
     for name, value in vars(problem).items():
         is_data = isinstance(value, np.ndarray | jax.Array)

@@ -1,18 +1,26 @@
 """How an older checkpoint resumes: under the names, defaults and checksums that it had."""
 
+import copy
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from evojax_lab.core.node import Default, Node
+from evojax_lab.core.problem import Problem
+from evojax_lab.io.elites import Elites
+from evojax_lab.io.result import Result
+from evojax_lab.io.solution import Solution
+from evojax_lab.policy.policy import policy_of
 from evojax_lab.strategies.cma import CMA
+from evojax_lab.strategies.quality_diversity import QualityDiversity
 
 T = TypeVar("T")
 
 # In version 1, a default sigma or weight was the same as that number given.
 # Up to version 2, CMA-ES adapted its step size cumulatively in any dimension.
-DEFAULTS = 3
+# Up to version 3, archives scored no elite again, and a discrete observation was an integer.
+DEFAULTS = 4
 
 _RENAMED = {"carry.contest.": "carry.validation.", "carry.watch.": "carry.stagnation."}
 
@@ -34,9 +42,11 @@ def with_defaults(strategy: T, version: int) -> T:
         if not isinstance(x, Node):
             return x
         fields = {name: getattr(x, name) for name in x.__dataclass_fields__}  # type: ignore[attr-defined]
-        changed = {}
+        changed: dict[str, Any] = {}
         if isinstance(x, CMA) and x.step_size == "auto" and version < 3:
             changed["step_size"] = "cumulative"
+        if isinstance(x, QualityDiversity) and version < 4:
+            changed["rescore_fraction"] = 0.0
         for name, old in fields.items():
             parts, treedef = jax.tree.flatten(old, is_leaf=lambda x: isinstance(x, Node))
             new = list(map(convert, parts))
@@ -45,6 +55,27 @@ def with_defaults(strategy: T, version: int) -> T:
         return x.replace(**changed) if changed else x
 
     return strategy if version >= DEFAULTS else convert(strategy)
+
+
+def with_integer_input(problem: Problem) -> Problem:
+    """Return a problem whose network gets a lone discrete observation as it is, not one-hot."""
+    policy = policy_of(problem)
+    if policy is None or policy._encoder is None or (part := policy._encoder.parts[0]).path:
+        return problem
+    plain = policy._replace(_encoder=None, input_shape=part.shape, input_dtype=part.dtype)
+    problem = copy.copy(problem)
+    holders = [name for name, x in vars(problem).items() if isinstance(x, type(policy))]
+    vars(problem).update({x: plain for x in holders if x in ("policy", "_policy")})
+    return problem
+
+
+def fitted(problem: Problem, given: Any) -> Problem:
+    """Return the problem for candidates, whose network may have been evolved on such integers."""
+    given = given[0] if isinstance(given, list | tuple) and given else given
+    given = given.solution if isinstance(given, Result) else given
+    given = given._stacked if isinstance(given, Elites) else given
+    is_plain = isinstance(given, Solution) and given._policy and not given._policy._encoder
+    return with_integer_input(problem) if is_plain else problem
 
 
 def checksum(x: np.ndarray) -> str:

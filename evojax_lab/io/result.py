@@ -27,7 +27,9 @@ class Result:
         failure_rate: the share of those keys on which the winner's value was NaN or infinite,
             and which `value` leaves out.
         history: `[generations]` arrays: each generation's `"best"` and `"mean"` value, how many
-            members `"failed"`, the `"evaluations"` so far, and the strategy's metrics. With
+            members `"failed"`, the `"evaluations"` so far, and the strategy's metrics. `"value"` is
+            that of the winner so far, on keys that did not choose it; NaN until the next validation
+            has measured it. On environments, `"steps"` counts the search's steps so far. With
             restarts, also the `"restarts"` so far and the `"pop_size"`. With several objectives,
             the first two are `[generations, m]`. With constraints, also the least `"violation"` and
             how many members were `"feasible"`.

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import secrets
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from evojax_lab.accel.programs import shared_jit
+from evojax_lab.accel.programs import is_traced, shared_jit
 from evojax_lab.core.code import is_library_code
+from evojax_lab.core.errors import needs_extra
 from evojax_lab.core.genome import Layout, Params, as_array, copied
 from evojax_lab.core.scorer import Stats
 from evojax_lab.io import storage, variables
@@ -25,6 +27,7 @@ from evojax_lab.networks.polynomial import Polynomial
 from evojax_lab.networks.recurrent import GRU, LSTM, RNN
 from evojax_lab.networks.transformer import Transformer
 from evojax_lab.policy import columns, sequences
+from evojax_lab.policy.observations import Encoder, Part
 from evojax_lab.policy.policy import Policy
 from evojax_lab.policy.spaces import Head
 
@@ -76,8 +79,11 @@ class Solution:
     def initial_carry(self, key: Array | None = None) -> Any:
         """Return the memory at the start of an episode; None for a policy that has none.
 
-        A network that starts from a random memory draws it from `key`.
+        A network that starts from a random memory draws it from `key`. So are sampled actions
+        drawn; without one, they are new in each episode.
         """
+        if key is None and self._acting().head.is_sampled:
+            key = jax.random.key(secrets.randbits(31))
         return self._acting().initial_carry(key)
 
     def step(self, carry: Any, x: Any) -> tuple[Any, Any]:
@@ -88,6 +94,18 @@ class Solution:
     def save(self, path: Path) -> None:
         """Write one file at `path`. If that fails, a file that was there stays whole."""
         self._save(path, {})
+
+    def to_onnx(self, path: Path, *, example: Any = None) -> None:
+        """Write the policy, with its normaliser and the decoding of its actions, as an ONNX model.
+
+        Its inputs and outputs have a first axis for a batch. It needs the extra `onnx`. A policy
+        with an `observe` function needs an `example` of one observation.
+        """
+        with needs_extra("onnx", "Exporting to ONNX"):
+            from evojax_lab.policy.export import as_onnx
+        example = None if example is None else self._input(example)
+        model = as_onnx(self._acting(), self.params, self.stats, example)
+        storage.write_atomically(path, lambda file: file.write(model.SerializeToString()))
 
     def __repr__(self) -> str:
         network = "" if self.network is None else f" of {type(self.network).__name__}"
@@ -121,6 +139,12 @@ class Solution:
                 f"The solution's network is {own}, but the problem's is {other}. Build the problem "
                 "with solution.network."
             )
+        for name, flag in {"clip_actions": "is_clipped", "sample_actions": "is_sampled"}.items():
+            if (wanted := getattr(self._policy.head, flag)) != getattr(policy.head, flag):
+                raise ValueError(
+                    f"The solution was evolved with {name}={wanted}, and would act otherwise on "
+                    f"this problem. Build it with {name}={wanted}."
+                )
         for name, found, wanted in zip("xy", policy._columns, self._policy._columns, strict=True):
             if columns.order(f"The problem's {name}", found, wanted, _is_sequence(policy)):
                 raise ValueError(
@@ -133,7 +157,10 @@ class Solution:
         if policy._columns[0] is not None and (names := columns.of_row(x)) is not None:
             x = as_array([*x.values()], "x").T if isinstance(x, Mapping) else x
             x = in_order(policy, "x", x, names)
-        if isinstance(x, list) or (isinstance(x, tuple) and policy.observe is None):
+        if policy._encoder is not None and policy.observe is None:
+            if not is_traced(x) and (stray := next(policy._encoder.strays(x), None)):
+                raise ValueError(stray)
+        elif isinstance(x, list) or (isinstance(x, tuple) and policy.observe is None):
             x = as_array(x, "x")
         x = jax.tree.map(_exact, x)
         if hasattr(x, "__array__") and not isinstance(x, jax.core.Tracer):
@@ -150,12 +177,19 @@ class Solution:
         if self._layout is not None:
             trees["variables"] = jax.tree.unflatten(self._layout.treedef, self._layout.kinds)
         trees |= {} if elites is None else {"elites": elites}
-        head = Head("raw", ()) if self._policy is None else self._policy.head
-        # A reader of version 1 would decode these actions as others, and say nothing.
-        version = 2 if head.kind == "integer" or (head.kind == "argmax" and head.low) else 1
+        version = 1 if self._policy is None else _least_version(self._policy)
         in_numpy = not any(isinstance(x, Array) for x in jax.tree.leaves(trees["params"]))
         info = {"policy": self._policy and _describe(self._policy), "in_numpy": in_numpy}
         storage.write(path, trees, info, version)
+
+
+def _least_version(policy: Policy) -> int:
+    """An older reader would take other actions, and say nothing."""
+    head = policy.head
+    is_multiple = head.kind in ("multi_argmax", "binary")
+    if is_multiple or head.is_clipped or head.is_sampled or policy._encoder is not None:
+        return 4
+    return 2 if head.kind == "integer" or (head.kind == "argmax" and head.low) else 1
 
 
 def program(fn: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
@@ -318,6 +352,7 @@ def _describe(policy: Policy) -> dict[str, Any]:
         "input_shape": policy.input_shape,
         "input_dtype": policy.input_dtype,
         "head": dataclasses.asdict(policy.head),
+        "encoder": policy._encoder and dataclasses.asdict(policy._encoder),
         "needs_observe": policy.observe is not None,
     }
 
@@ -337,10 +372,20 @@ def _rebuild(
             "This solution was evolved with an observe function, which a file does not hold. "
             "Pass it: load(path, observe=...)."
         )
-    head = Head(saved["head"]["kind"], *(tuple(saved["head"][x]) for x in ("shape", "low", "high")))
+    fields = {
+        name: saved["head"][name] for name in {"kind", "shape", "low", "high", *saved["head"]}
+    }
+    head = Head(**_tuples(fields))
     kind = sequences.KINDS[saved.get("kind", "one_input")]
     normalize_obs = saved.get("normalize_obs", isinstance(stats, dict) and "observations" in stats)
     names = tuple(x and tuple(x) for x in saved.get("columns", (None, None)))
     options = {"observe": observe, "normalize_obs": normalize_obs, "_columns": names}
+    options["_encoder"] = saved.get("encoder") and Encoder(
+        *(tuple(Part(**_tuples(x)) for x in saved["encoder"][name]) for name in ("parts", "mask"))
+    )
     policy = kind._of(network, tuple(saved["input_shape"]), saved["input_dtype"], head, **options)
     return policy._sized("the saved solution")
+
+
+def _tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(x) if isinstance(x, list) else x for name, x in fields.items()}

@@ -30,7 +30,7 @@ class Format(NamedTuple):
         return f"evojax_lab.{self.holds}"
 
 
-SOLUTION = Format("solution", version=3)
+SOLUTION = Format("solution", version=4)
 _VARIABLES_SINCE = 3
 _READERS = {SOLUTION.name: "load", "evojax_lab.optimizer": "Optimizer.load"}
 

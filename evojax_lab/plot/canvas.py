@@ -4,6 +4,7 @@ import pathlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeGuard, TypeVar, cast
 
+import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -32,7 +33,9 @@ def still(draw: Callable[[Axes], None], path: Place) -> Figure:
     figure = Figure(figsize=(6.4, 4), layout="constrained")
     draw(figure.subplots())
     kind = pathlib.Path(path).suffix[1:] or "png"
-    write_atomically(path, lambda file: figure.savefig(file, format=kind, dpi=120))
+    # Publishers refuse the Type 3 fonts that matplotlib embeds by default.
+    with matplotlib.rc_context({"pdf.fonttype": 42, "ps.fonttype": 42}):
+        write_atomically(path, lambda file: figure.savefig(file, format=kind, dpi=120))
     return figure
 
 

@@ -1,11 +1,9 @@
 """A GIF of a policy playing one episode."""
 
-import os
 import pathlib
 from collections.abc import Iterator
 from itertools import starmap
 from typing import Any
-from unittest import mock
 
 import jax
 from PIL import Image, ImageDraw
@@ -13,19 +11,21 @@ from PIL import Image, ImageDraw
 from evojax_lab.core import checks
 from evojax_lab.core.random import Stream, as_key, stream_key
 from evojax_lab.engine.scoring import Scoring
+from evojax_lab.engine.task import one_for_each
+from evojax_lab.io import migration
 from evojax_lab.io.storage import Path
-from evojax_lab.plot import canvas
+from evojax_lab.plot import canvas, simulators
+from evojax_lab.problems.envs.brax import BraxProblem
+from evojax_lab.problems.envs.episodes import EpisodeProblem
 from evojax_lab.problems.envs.gymnax import GymnaxProblem
 from evojax_lab.problems.envs.problem import EnvironmentProblem, Player
 
 
-def episode(
-    problem: EnvironmentProblem, solution: Any, path: Path, *, seed: int = 0
-) -> pathlib.Path:
+def episode(problem: EpisodeProblem, solution: Any, path: Path, *, seed: int = 0) -> pathlib.Path:
     """Write a GIF of one fresh episode, in at most 100 frames, and return its path.
 
-    It draws what gymnax can draw, and any environment whose `render` returns a matplotlib
-    `(figure, axes)`, or one artist: `render(state)` for an `Environment`, and
+    It draws what gymnax, Gymnasium and MuJoCo can, and any environment whose `render` returns a
+    matplotlib     `(figure, axes)`, or one artist: `render(state)` for an `Environment`, and
     `render(state, params)` for one of gymnax. For others it raises a ValueError.
 
     Args:
@@ -39,32 +39,62 @@ def episode(
     >>> el.plot.episode(problem, {"params": {"Dense_0": weights}}, "maze.gif").name
     'maze.gif'
     """
-    checks.instance("problem", problem, EnvironmentProblem, "the GymnaxProblem that was evolved on")
+    checks.instance("problem", problem, EpisodeProblem, "the GymnaxProblem that was evolved on")
     canvas.gif_path(path)
-    steps = played(problem, solution, seed)
-    shown = canvas.spaced(len(steps))
+    film = _film if isinstance(problem, EnvironmentProblem) else _film_on_host
 
-    def captioned(i: int, picture: Image.Image) -> Image.Image:
-        caption = f"step {i}   return {float(steps[i][1]):.4g}"
-        ImageDraw.Draw(picture).text((8, 6), caption, fill="black", font_size=16)
+    def captioned(step: int, total: float, picture: Image.Image) -> Image.Image:
+        caption = f"step {step}   return {float(total):.4g}"
+        style = {"fill": "black", "font_size": 16, "stroke_width": 1, "stroke_fill": "white"}
+        ImageDraw.Draw(picture).text((8, 6), caption, **style)  # type: ignore[arg-type]
         return picture
 
-    states = [steps[i][0] for i in shown]
-    if isinstance(problem, GymnaxProblem):
-        pictures = _pictures(problem.env, problem.env_params, states)
-    else:
-        pictures = _rendered(problem._environment(), states)
-    canvas.write_gif(starmap(captioned, zip(shown, pictures, strict=True)), path, milliseconds=80)
+    canvas.write_gif(starmap(captioned, film(problem, solution, seed)), path, milliseconds=80)
     return pathlib.Path(path)
 
 
 def played(problem: EnvironmentProblem, solution: Any, seed: int) -> list[tuple[Any, Any]]:
     """Return the state and the return so far at each step of a fresh episode."""
-    scoring = Scoring(problem, jax.local_devices())
-    task, (genomes, stats) = scoring.task, scoring.given_solution(solution)
+    player, key = _player(problem, solution, seed)
+    return list(player.watch(key))
+
+
+def _cast(problem: Any, solution: Any, seed: int) -> tuple[Scoring, Any, Any, Any]:
+    """Return the scoring, the genome `[1, dim]`, its stats, and the first key of `evaluate`."""
+    scoring = Scoring(migration.fitted(problem, solution), jax.local_devices())
+    genomes, stats = scoring.given_solution(solution)
     key = jax.random.fold_in(as_key(stream_key(seed, Stream.EVALUATE)), 0)
-    player = Player.of(problem, task.layout.unflatten(genomes[0]), task.stats(stats))
-    return list(player.watch(jax.random.split(key, problem.episodes)[0]))
+    return scoring, genomes, scoring.task.stats(stats), key
+
+
+def _player(problem: EnvironmentProblem, solution: Any, seed: int) -> tuple[Player, Any]:
+    scoring, genomes, stats, key = _cast(problem, solution, seed)
+    params, key = (
+        scoring.task.layout.unflatten(genomes[0]),
+        jax.random.split(key, problem.episodes)[0],
+    )
+    return Player.of(scoring.problem, params, stats, key), key  # type: ignore[arg-type]
+
+
+def _film(problem: Any, solution: Any, seed: int) -> Iterator[simulators.Frame]:
+    player, key = _player(problem, solution, seed)
+    steps = list(player.watch(key))
+    shown = canvas.spaced(len(steps))
+    states, totals = ([steps[i][part] for i in shown] for part in (0, 1))
+    if isinstance(problem, GymnaxProblem):
+        pictures = _pictures(problem.env, problem._params(key), states)
+    elif isinstance(problem, BraxProblem):
+        pictures = simulators.of_brax(problem.env.unwrapped, states)
+    else:
+        pictures = _rendered(player.env, states)
+    return zip(shown, totals, pictures, strict=True)
+
+
+def _film_on_host(problem: Any, solution: Any, seed: int) -> Iterator[simulators.Frame]:
+    scoring, genomes, stats, key = _cast(problem, solution, seed)
+    scorer: Any = scoring.scorer
+    job = scorer.job(key, scoring.task.members(genomes), one_for_each(stats, 1))
+    return iter(simulators.of_gymnasium(problem, job._replace(episodes=job.episodes[:1])))
 
 
 def _rendered(env: Any, states: list[Any], *params: Any) -> Iterator[Image.Image]:
@@ -120,9 +150,7 @@ def _from_gymnasium(name: str, params: Any, states: list[Any]) -> list[Image.Ima
     from gymnax.visualize import vis_gym
 
     pictures = []
-    # Without these, pygame looks for a screen and a sound card.
-    headless = mock.patch.dict(os.environ, SDL_VIDEODRIVER="dummy", SDL_AUDIODRIVER="dummy")
-    with headless, gymnasium.make(name, render_mode="rgb_array") as env:
+    with simulators.headless(), gymnasium.make(name, render_mode="rgb_array") as env:
         twin: Any = env.unwrapped
         vis_gym.set_gym_params(twin, name, params)
         for state in states:

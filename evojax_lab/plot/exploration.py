@@ -55,7 +55,7 @@ def maze(problem: GymnaxProblem, results: Result | Sequence[Result], path: Place
     past = _past_positions(problem, frames[-1], states[-1])
 
     def draw(axes: Axes) -> None:
-        problem.env.draw(axes, problem.env_params)
+        problem.env.draw(axes, problem._params(None))
         axes.scatter(past[:, 0], past[:, 1], s=5, color="0.65", linewidths=0)
         colors = np.concatenate(generations) if len(frames) > 1 else None
         x, y = np.concatenate(ends).T

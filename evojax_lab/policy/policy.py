@@ -15,10 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from evojax_lab.core import checks
+from evojax_lab.core import checks, random
 from evojax_lab.core.genome import Params
 from evojax_lab.policy import normalizer, spaces
 from evojax_lab.policy.columns import Columns
+from evojax_lab.policy.observations import MASK, Encoder
 from evojax_lab.policy.spaces import Head
 
 
@@ -34,10 +35,18 @@ class Policy:
     Args:
         network: a Flax module from one observation to raw outputs. An open `out_features` is
             filled in, and `policy.network` is the result.
-        observation_space: anything with the `shape` and `dtype` of an observation, such as a `Box`.
-        action_space: a `Discrete` or a `Box`; those of gymnax and Gymnasium work too.
+        observation_space: anything with the `shape` and `dtype` of an observation, such as a `Box`;
+            or a dict or tuple of such, whose parts are joined. An entry `"action_mask"` is no
+            input: only actions where it is not zero are taken.
+        action_space: a `Discrete`, `Box`, `MultiDiscrete` or `MultiBinary`. The spaces of gymnax
+            and Gymnasium work too.
         normalize_obs: whether inputs are standardised by the mean and variance in the stats.
-        observe: maps an observation to the array that the network sees.
+        observe: maps an observation to the array that the network sees, or to parts as above.
+        one_hot: whether discrete observations are one-hot. By default, those within a dict or a
+            tuple are, and a lone one stays an integer, as `nn.Embed` takes it.
+        clip_actions: whether outputs are clipped to a `Box`, in place of squashed by tanh.
+        sample_actions: whether actions are drawn, on the key of `initial_carry`. Outputs are then
+            logits, or for a `Box` the means and then the logs of the standard deviations.
 
     >>> policy = el.Policy(el.MLP(), el.Box(-1, 1, (4,)), el.Box(0, 1, (2,)))
     >>> params = jax.eval_shape(policy.init, jax.random.key(0))
@@ -54,6 +63,7 @@ class Policy:
     normalize_obs: bool = False
     _columns: tuple[Columns, Columns] = None, None  # of the examples and of the targets
     _has_constants: bool = False  # collections other than `params`, which are not evolved
+    _encoder: Encoder | None = None
 
     def __init__(
         self,
@@ -63,18 +73,20 @@ class Policy:
         *,
         normalize_obs: bool = False,
         observe: Callable[[Any], Array] | None = None,
+        one_hot: bool | None = None,
+        clip_actions: bool = False,
+        sample_actions: bool = False,
     ) -> None:
-        x = spaces.example_of(observation_space)
+        seen, x = observation_space, spaces.example_of(observation_space)
         if observe is not None:
-            x = jax.eval_shape(lambda x: jnp.asarray(observe(x)), x)
-        if not hasattr(x, "shape"):
-            raise ValueError(
-                f"Observations are a {type(x).__name__}, but a network takes one array. Pass "
-                "observe=, a function that builds it. A reset must return the observation first, "
-                "and then the state."
-            )
-        head, purpose = spaces.action_head(action_space)
-        options = {"observe": observe, "normalize_obs": bool(normalize_obs)}
+            seen = x = jax.eval_shape(lambda x: _joined(observe(x)), x)
+        if one_hot is None:
+            one_hot = not hasattr(x, "shape")
+        head, purpose = spaces.action_head(action_space, bool(clip_actions), bool(sample_actions))
+        if (encoder := Encoder.of(seen, one_hot)) is not None:
+            x = jax.ShapeDtypeStruct(encoder.shape, np.float32)
+            _require_fit_mask(sum(math.prod(part.shape) for part in encoder.mask), head, purpose)
+        options = {"observe": observe, "normalize_obs": bool(normalize_obs), "_encoder": encoder}
         policy = self._of(network, x.shape, x.dtype.name, head, **options)
         vars(self).update(vars(policy._sized(purpose)))
 
@@ -83,27 +95,52 @@ class Policy:
         return {"params": self._init(key)[1]["params"]}
 
     def initial_carry(self, key: Array | None = None) -> Any:
-        """Return the memory at the start of an episode; None for a network that has none."""
+        """Return the memory at the start of an episode; None for a policy that has none."""
+        if not self.head.is_sampled:
+            return self._memory(key)
+        key, draws = jax.random.split(jax.random.key(0) if key is None else key)
+        return self._memory(key), jax.random.key_data(draws)[-2:]
+
+    def step(self, params: Params, stats: Any, carry: Any, observation: Any) -> tuple[Any, Array]:
+        """Return `(carry, action)` for one observation."""
+        if not self.head.is_sampled:
+            return self._act(params, stats, carry, observation)
+        if carry is None:
+            raise ValueError("This policy draws its actions: start from initial_carry(key).")
+        later, now = jax.random.split(random.as_key(carry[1]))
+        uniform = random.uniform(now, self.head.shape)
+        memory, action = self._act(params, stats, carry[0], observation, uniform)
+        return (memory, jax.random.key_data(later)), action
+
+    def _memory(self, key: Array | None = None) -> Any:
         if not self._is_recurrent:
             return None
         key = jax.random.key(0) if key is None else key
         return self.network.initialize_carry(key, self.input_shape)
 
-    def step(self, params: Params, stats: Any, carry: Any, observation: Any) -> tuple[Any, Array]:
-        """Return `(carry, action)` for one observation."""
-        x, moments = self._see(observation), normalizer.moments_in(stats)
+    def _act(
+        self, params: Params, stats: Any, memory: Any, observation: Any, uniform: Any = None
+    ) -> tuple[Any, Array]:
+        x, moments, encoder = self._see(observation), normalizer.moments_in(stats), self._encoder
         if moments is not None:
             shift, scale = normalizer.affine(moments)
+            if encoder is not None:
+                is_kept = encoder.is_one_hot
+                shift, scale = jnp.where(is_kept, 0, shift), jnp.where(is_kept, 1, scale)
             x = (x - shift) * scale
         elif self.normalize_obs:
             raise ValueError(
                 "This policy has normalize_obs=True, but the stats lack its 'observations'. Let "
                 "the problem's init_stats return policy.init_stats(), with any keys of your own."
             )
-        if not self._is_recurrent:
-            return carry, self.head(self._apply(params, stats, x))
-        carry, outputs = self._apply(params, stats, carry, x)
-        return carry, self.head(outputs)
+        if self._is_recurrent:
+            memory, outputs = self._apply(params, stats, memory, x)
+        else:
+            outputs = self._apply(params, stats, x)
+        return memory, self.head(outputs, self._allowed(observation), uniform)
+
+    def _allowed(self, observation: Any) -> Array | None:
+        return None if self._encoder is None else self._encoder.allowed(self._observed(observation))
 
     def failed(self, action: Array) -> Array:
         """Whether `action` came from NaN outputs, which a simulator might swallow."""
@@ -194,9 +231,22 @@ class Policy:
     def _out_features(self) -> int:
         return math.prod(self.head.shape)
 
+    def _example(self) -> Any:
+        """Return the types of an observation, for a policy without `observe`."""
+        if self._encoder is not None:
+            return self._encoder.example()
+        return jax.ShapeDtypeStruct(
+            self.input_shape, jax.dtypes.canonicalize_dtype(self.input_dtype)
+        )
+
+    def _observed(self, observation: Any) -> Any:
+        return observation if self.observe is None else self.observe(observation)
+
     def _see(self, observation: Any) -> Array:
         """Return the network's input, before normalisation."""
-        x = jnp.asarray(observation if self.observe is None else self.observe(observation))
+        if self._encoder is not None:
+            return self._encoder.features(self._observed(observation))
+        x = jnp.asarray(self._observed(observation))
         if squeezed(x.shape) != squeezed(self.input_shape):
             raise ValueError(
                 f"Expected one input of shape {self.input_shape}, got {x.shape}. "
@@ -209,9 +259,10 @@ class Policy:
 
     def _predict(self, params: Params, stats: Any, example: Any) -> Array:
         """Return what a solution answers to one whole example."""
-        if self._is_recurrent:
+        if self._is_recurrent or self.head.is_sampled:
+            kept = "memory" if self._is_recurrent else "a key for its draws"
             raise TypeError(
-                "This policy has memory, which a plain call would lose. Start each episode with "
+                f"This policy has {kept}, which a plain call would lose. Start each episode with "
                 "carry = solution.initial_carry(), then call carry, y = solution.step(carry, x)."
             )
         return self.step(params, stats, None, example)[1]
@@ -247,7 +298,22 @@ class Policy:
         return self.network.init_with_output(key, *self._arguments(x))
 
     def _arguments(self, x: Array) -> tuple[Any, ...]:
-        return (self.initial_carry(), x) if self._is_recurrent else (x,)
+        return (self._memory(), x) if self._is_recurrent else (x,)
+
+
+def _joined(seen: Any) -> Any:
+    """Return what `observe` gave as one array, if it is a list or tuple of like numbers."""
+    shapes = {jnp.shape(x) for x in jax.tree.leaves(seen)}
+    return jnp.asarray(seen) if type(seen) in (list, tuple) and len(shapes) == 1 else seen
+
+
+def _require_fit_mask(size: int, head: Head, purpose: str) -> None:
+    if size and (head.is_box or size != math.prod(head.shape)):
+        wanted = "none" if head.is_box else f"one for each of {math.prod(head.shape)} options"
+        raise ValueError(
+            f"The observation's {MASK!r} has {size} entries, but {purpose} takes {wanted}. Correct "
+            "it, or give it another name to make it an input."
+        )
 
 
 def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:

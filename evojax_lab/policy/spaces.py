@@ -4,6 +4,7 @@ Spaces are read by their attributes, so those of gymnax and Gymnasium serve as w
 """
 
 import dataclasses
+import itertools
 from typing import Any, ClassVar
 
 import jax
@@ -15,6 +16,8 @@ from evojax_lab.core import checks
 
 _NO_INTEGER = np.iinfo(np.int32).min  # An integer action has no NaN.
 _MAX_INTEGER = 2**31 - 128  # the largest int32 that float32 holds
+_EPS = 2.0**-24
+_LOG_SPREADS = -20.0, 2.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,41 +72,105 @@ class Box:
         self.dtype = np.dtype(self.dtype)
 
 
+@dataclasses.dataclass(eq=False)
+class MultiDiscrete:
+    """Several choices at once: each is an integer from 0 to below its entry of `nvec`.
+
+    >>> el.Policy(el.MLP(), el.Box(-1, 1, (4,)), el.MultiDiscrete([3, 2])).network.out_features
+    5
+    """
+
+    nvec: Any
+    dtype: ClassVar[Any] = np.dtype(np.int32)
+
+    def __post_init__(self) -> None:
+        sizes = [checks.count("each of nvec", x) for x in np.ravel(self.nvec).tolist()]
+        self.nvec = np.reshape(sizes, np.shape(self.nvec))
+        self.shape = self.nvec.shape
+
+
+@dataclasses.dataclass(eq=False)
+class MultiBinary:
+    """`n` switches, each 0 or 1; or an array of them, of the shape `n`. A positive output is 1.
+
+    >>> el.Policy(el.MLP(), el.Box(-1, 1, (4,)), el.MultiBinary(3)).network.out_features
+    3
+    """
+
+    n: Any
+    dtype: ClassVar[Any] = np.dtype(np.int32)
+
+    def __post_init__(self) -> None:
+        self.shape = tuple(checks.count("n", x) for x in np.ravel(self.n).tolist())
+
+
 @dataclasses.dataclass(frozen=True)
 class Head:
     """Turns raw outputs of the given `shape` into what the user wants.
 
     `kind` is `"raw"` (predictions or logits), `"argmax"` (a discrete action, counted from `low` if
-    there is one), or `"box"` or `"integer"` (an action between `low` and `high`, which are flat).
+    there is one), `"binary"`, or else an action between `low` and `high`, which are flat: `"box"`,
+    `"integer"`, or `"multi_argmax"`, whose actions have the `action_shape`.
     """
 
     kind: str
     shape: tuple[int, ...]
     low: tuple[float, ...] = ()
     high: tuple[float, ...] = ()
+    action_shape: tuple[int, ...] = ()
+    is_clipped: bool = False
+    is_sampled: bool = False
 
-    def __call__(self, outputs: Array) -> Array:
+    @property
+    def is_box(self) -> bool:
+        return self.kind in ("box", "integer")
+
+    def __call__(self, outputs: Array, allowed: Any = None, uniform: Any = None) -> Array:
+        """`allowed` is a flat mask, and `uniform` the draws of a sampled action, of the `shape`."""
         outputs = outputs.reshape(self.shape)
         if self.kind == "raw":
             return outputs
+        if self.is_box:
+            return self._in_box(_gaussian(outputs, uniform) if self.is_sampled else outputs)
+        if uniform is not None:  # The largest of logits plus Gumbel noise is a draw by softmax.
+            u = jnp.clip(uniform, _EPS, 1 - _EPS)
+            outputs += jnp.log(u / (1 - u)) if self.kind == "binary" else -jnp.log(-jnp.log(u))
+        if self.kind == "binary":
+            is_on = outputs > 0 if allowed is None else (outputs > 0) & allowed.reshape(self.shape)
+            return jnp.where(jnp.isnan(outputs), _NO_INTEGER, is_on.astype(jnp.int32))
         if self.kind == "argmax":
-            index = jnp.where(jnp.isnan(outputs).any(), -1, jnp.argmax(outputs)).astype(jnp.int32)
+            index = jnp.where(jnp.isnan(outputs).any(), -1, _largest(outputs, allowed))
+            index = index.astype(jnp.int32)
             return index + int(self.low[0]) if self.low else index
-        low, high = (np.reshape(side, self.shape) for side in (self.low, self.high))
+        ends = np.cumsum([0, *(np.subtract(self.high, self.low) + 1)]).astype(int).tolist()
+        parts = [slice(*x) for x in itertools.pairwise(ends)]
+        chosen = [_largest(outputs[x], None if allowed is None else allowed[x]) for x in parts]
+        whole = jnp.stack(chosen).astype(jnp.int32) + np.array(self.low, np.int32)
+        return jnp.where(jnp.isnan(outputs).any(), _NO_INTEGER, whole).reshape(self.action_shape)
+
+    def _in_box(self, outputs: Array) -> Array:
+        low, high = (np.reshape(side, outputs.shape) for side in (self.low, self.high))
+        squash: Any = (lambda outputs, *_: outputs) if self.is_clipped else _squashed
         if self.kind == "box":
             # Environments write the largest float, or thereabouts, for "no limit".
-            squashed = _squashed(outputs, low, high, is_closed=high - low < 1e30)
+            squashed = squash(outputs, low, high, high - low < 1e30)
             return jnp.clip(squashed, low, high).astype(jnp.float32)
         # The halves give the two ends as wide a share as the integers between them.
-        squashed = _squashed(outputs, low - 0.5, high + 0.5, np.maximum(-low, high) < _MAX_INTEGER)
+        squashed = squash(outputs, low - 0.5, high + 0.5, np.maximum(-low, high) < _MAX_INTEGER)
         whole = jnp.floor(jnp.clip(squashed, low, high) + 0.5).astype(jnp.int32)
         whole = jnp.clip(whole, low.astype(np.int32), high.astype(np.int32))
         return jnp.where(jnp.isnan(outputs), _NO_INTEGER, whole)
 
+    def idle(self, allowed: Any = None) -> Array:
+        """Return the action that outputs of zero give."""
+        return self(
+            jnp.zeros(self.shape), allowed, jnp.ones(self.shape) if self.is_sampled else None
+        )
+
     def failed(self, y: Array) -> Array:
         if self.kind == "argmax":
             return y < int(self.low[0] if self.low else 0)
-        return jnp.any(y == _NO_INTEGER if self.kind == "integer" else jnp.isnan(y))
+        return jnp.any(jnp.isnan(y) if self.kind in ("raw", "box") else y == _NO_INTEGER)
 
 
 def _squashed(outputs: Array, low: np.ndarray, high: np.ndarray, is_closed: np.ndarray) -> Array:
@@ -112,16 +179,44 @@ def _squashed(outputs: Array, low: np.ndarray, high: np.ndarray, is_closed: np.n
     return jnp.where(is_closed, squashed, outputs)
 
 
-def action_head(space: Any) -> tuple[Head, str]:
+def _gaussian(outputs: Array, uniform: Array) -> Array:
+    """Draw by Box and Muller's method, for outputs that are the mean and the log of its spread."""
+    radius = jnp.sqrt(-2 * jnp.log(jnp.maximum(uniform[0], _EPS)))
+    spread = jnp.exp(jnp.clip(outputs[1], *_LOG_SPREADS))
+    return outputs[0] + spread * radius * jnp.cos(2 * np.pi * uniform[1])
+
+
+def _largest(outputs: Array, allowed: Array | None) -> Array:
+    if allowed is None:
+        return jnp.argmax(outputs)
+    return jnp.argmax(jnp.where(allowed, jnp.maximum(outputs, np.finfo("f4").min), -jnp.inf))
+
+
+def action_head(space: Any, is_clipped: bool = False, is_sampled: bool = False) -> tuple[Head, str]:
     """Return the decoder of a space's actions, and the space in words."""
-    if hasattr(space, "n") and not getattr(space, "shape", ()):
-        start = int(getattr(space, "start", 0))
-        head = Head("argmax", (int(space.n),), (start,) if start else ())
-        return head, f"the action space Discrete({space.n})"
+    head, words = _plain_head(space)
+    shape = (2, *head.shape) if is_sampled and head.is_box else head.shape
+    head = dataclasses.replace(
+        head, shape=shape, is_clipped=is_clipped and head.is_box, is_sampled=is_sampled
+    )
+    return head, f"the action space {words}" + ", sampled," * is_sampled
+
+
+def _plain_head(space: Any) -> tuple[Head, str]:
+    sizes, starts = choices(space)
+    if hasattr(space, "nvec"):
+        ends = tuple(start + n - 1 for start, n in zip(starts, sizes, strict=True))
+        head = Head("multi_argmax", (sum(sizes),), starts, ends, np.shape(space.nvec))
+        return head, f"MultiDiscrete({list(sizes)})"
+    if sizes:
+        return Head("argmax", sizes, starts if starts[0] else ()), f"Discrete({space.n})"
     if not hasattr(space, "low"):
+        if hasattr(space, "n"):
+            return Head("binary", _shape(space.shape)), f"MultiBinary({space.n})"
         raise ValueError(
-            f"Actions must be Discrete or a Box, got {type(space).__name__}. Let the environment "
-            "take one array, such as one from Box(0, 3, (2,), int), and split it in its step."
+            "Actions must be Discrete or a Box, or else MultiDiscrete or MultiBinary; got "
+            f"{type(space).__name__}. Let the environment, or a wrapper, take one array, such as "
+            "one from Box(0, 3, (2,), int), and split it in its step."
         )
     shape = _shape(space.shape)
     sides = [np.broadcast_to(np.asarray(side, float), shape) for side in (space.low, space.high)]
@@ -132,7 +227,28 @@ def action_head(space: Any) -> tuple[Head, str]:
         with np.errstate(over="ignore"):
             kind, limits = "box", np.nan_to_num(np.array(sides, np.float32))
     low, high = map(tuple, limits.reshape(2, -1).tolist())
-    return Head(kind, shape, low, high), f"the action space Box{shape}"
+    return Head(kind, shape, low, high), f"Box{shape}"
+
+
+def choices(space: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Return how many values each number of a discrete space has, and the first; else nothing."""
+    is_discrete = hasattr(space, "n") and not getattr(space, "shape", ())
+    if not is_discrete and not hasattr(space, "nvec"):
+        return (), ()
+    sizes = space.n if is_discrete else space.nvec
+    return _shape(sizes), _shape(np.broadcast_to(getattr(space, "start", 0), np.shape(sizes)))
+
+
+def as_tree(space: Any) -> Any:
+    """Return a space with each `Dict` and `Tuple` in it as Python's own."""
+
+    def opened(space: Any) -> Any:
+        names = [kind.__name__ for kind in type(space).__mro__] * hasattr(space, "spaces")
+        if "Dict" in names:
+            return as_tree(dict(space.spaces))
+        return as_tree(tuple(space.spaces)) if "Tuple" in names else space
+
+    return jax.tree.map(opened, space)
 
 
 def example_of(space: Any) -> Any:
@@ -141,13 +257,14 @@ def example_of(space: Any) -> Any:
     def describe(space: Any) -> jax.ShapeDtypeStruct:
         if getattr(space, "shape", None) is None:
             raise ValueError(
-                "observation_space must have a shape and a dtype, as Box(-1, 1, (4,)) has; got "
-                f"{type(space).__name__}."
+                "observation_space must have a shape and a dtype, as Box(-1, 1, (4,)) has, or be a "
+                f"Dict or Tuple of such; got {type(space).__name__}. Have a wrapper drop that "
+                "part, or turn it into an array."
             )
         dtype = jax.dtypes.canonicalize_dtype(getattr(space, "dtype", np.float32))
         return jax.ShapeDtypeStruct(_shape(space.shape), dtype)
 
-    return jax.tree.map(describe, space)
+    return jax.tree.map(describe, as_tree(space))
 
 
 def _shape(sizes: Any) -> tuple[int, ...]:

@@ -19,7 +19,7 @@ from evojax_lab.strategies.adaptive import AdaptiveState
 from evojax_lab.strategies.cma import CMA
 from evojax_lab.strategies.operators import told
 from evojax_lab.strategies.operators.sigma import Limits
-from evojax_lab.strategies.quality_diversity import QDState, QualityDiversity, low_end
+from evojax_lab.strategies.quality_diversity import QDState, QualityDiversity, low_end, num_cells
 from evojax_lab.strategies.sep_cma_es import SepCMAES
 
 _EMITTER_SIZE = 36
@@ -43,7 +43,7 @@ class CMAMAE(QualityDiversity):
     Attributes:
         pop_size: members in a generation, over all emitters.
         num_emitters: a divisor of `pop_size`; by default, the one that gives each nearest to 36.
-        archive, initializer: as in `MAPElites`.
+        archive, initializer, rescore_fraction: as in `MAPElites`.
         sigma: an emitter's first step size; a number, or one for each parameter.
             By default it follows the range of each that has bounds.
         learning_rate: how far a visit moves a threshold. At 0 the emitters only optimise; at 1
@@ -80,12 +80,13 @@ class CMAMAE(QualityDiversity):
         count = self._count()
         if not self.separable:
             cma_es.require_room("CMAMAE", space, count, "Use separable=True, or lower pop_size.")
-        state = self._start(key, space)
+        state = self._start(key, space, count)
         sigma, limits = Limits.of(self, space)
-        fresh = self._emitter().init(key, Space(space.x0))._replace(sigma=sigma, limits=limits)
+        fresh = self._emitter(state).init(key, Space(space.x0))._replace(sigma=sigma, limits=limits)
         emitters = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), fresh)
-        samples = state.starts[0].reshape(count, -1, space.dim)
-        search = Search(emitters, fresh, samples, jnp.ones(count, bool), state.cells.fitness)
+        samples = state.starts[0, : self._num_children(state)].reshape(count, -1, space.dim)
+        threshold = state.cells.fitness[: num_cells(state)]
+        search = Search(emitters, fresh, samples, jnp.ones(count, bool), threshold)
         return state._replace(search=search)
 
     def ask(self, state: QDState) -> tuple[Array, QDState]:
@@ -94,40 +95,45 @@ class CMAMAE(QualityDiversity):
         search = lax.while_loop(
             lambda x: x.is_spent.any(), lambda x: self._restart(restart_key, state, x), state.search
         )
-        children, emitters = rows.map_groups(self._emitter().ask, search.samples, search.emitters)
+        children, emitters = rows.map_groups(
+            self._emitter(state).ask, search.samples, search.emitters
+        )
         state = state._replace(key=key, search=search._replace(emitters=emitters, samples=children))
-        return self._next(state, children.reshape(self.pop_size, -1))
+        return self._next(state, children.reshape(self._num_children(state), -1))
 
     def tell(self, state: QDState, population: Array, scores: Scores) -> QDState:
         emitters, samples = state.search.emitters, state.search.samples
-        asked = bounds.mirror(samples, *state.box)
+        asked, count = bounds.mirror(samples, *state.box), self._num_children(state)
+        whole = self._with_members(state, asked.reshape(count, -1))
 
         def as_told(gain: Array) -> tuple[AdaptiveState, Array]:
-            x, gain = told.in_order(asked.reshape(population.shape), population, gain)
-            x, gain = x.reshape(samples.shape), gain.reshape(samples.shape[:2])
+            x, gain = told.in_order(whole, population, gain)
+            x, gain = x[:count].reshape(samples.shape), gain[:count].reshape(samples.shape[:2])
             mean, sigma = emitters.mean[:, None], emitters.sigma[:, None]
             x, _ = told.unmirrored(samples, asked, x, mean, sigma, state.box)
-            return jax.vmap(self._emitter().tell)(emitters, x, Scores(gain)), gain
+            return jax.vmap(self._emitter(state).tell)(emitters, x, Scores(gain)), gain
 
-        is_as_asked = jnp.all(population.reshape(asked.shape) == asked)
+        is_as_asked = jnp.all(population == whole)
         is_as_asked |= state.generation <= len(state.starts)
         teach = partial(lax.cond, is_as_asked, partial(self._teach, state), as_told)
-        return self._update(state, population, scores, teach)
+        return self._update(state, self._archived(state, population, scores, False), scores, teach)
 
     def tell_as_asked(self, state: QDState, population: Array, scores: Scores) -> QDState:
-        return self._update(state, population, scores, partial(self._teach, state))
+        archived = self._archived(state, population, scores, True)
+        return self._update(state, archived, scores, partial(self._teach, state))
 
     def _teach(self, state: QDState, gain: Array) -> tuple[AdaptiveState, Array]:
         """Return the emitters, told the `gain` `[pop]` of their samples, and the gain of each."""
-        search, gain = state.search, rows.whole(gain).reshape(self._count(), -1)
-        tell = partial(rows.map_groups, self._emitter().tell_as_asked, search.samples)
+        search, gain = state.search, rows.whole(gain)[: self._num_children(state)]
+        gain = gain.reshape(self._count(), -1)
+        tell = partial(rows.map_groups, self._emitter(state).tell_as_asked, search.samples)
         return tell(search.emitters, search.samples, Scores(gain)), gain
 
     def _update(
-        self, state: QDState, population: Array, scores: Scores, teach: Callable[[Array], Any]
+        self, state: QDState, archived: Any, scores: Scores, teach: Callable[[Array], Any]
     ) -> QDState:
-        after, cell, fitness = self._archived(state, population, scores)
-        search, emitter = state.search, self._emitter()
+        after, cell, fitness = archived
+        search, emitter = state.search, self._emitter(state)
         floor, threshold = state.min_fitness, search.threshold
         if self.min_fitness is None:
             some = (jnp.arange(_SURVEYED) / _SURVEYED * after.cells.size).astype(jnp.int32)
@@ -178,7 +184,10 @@ class CMAMAE(QualityDiversity):
         size = min(sizes, key=lambda n: abs(math.log(n / _EMITTER_SIZE)), default=self.pop_size)
         return self.num_emitters or self.pop_size // size
 
-    def _emitter(self) -> CMA:
+    def _num_children(self, state: QDState) -> int:
+        return self.pop_size - (0 if state.tally is None else len(state.tally.asked))
+
+    def _emitter(self, state: QDState) -> CMA:
         kind = SepCMAES if self.separable else cma_es.CMAES
-        members = self.pop_size // self._count()
+        members = self._num_children(state) // self._count()
         return kind(pop_size=members, sigma=self.sigma, active=False, step_size="cumulative")

@@ -32,6 +32,8 @@ class MAPElites(QualityDiversity):
         min_fitness: the fitness at which an elite adds nothing to the QD score; when minimising,
             minus the worst value of interest. By default 0, or the low end of the first
             generation's if that is negative.
+        rescore_fraction: on a stochastic problem, the share of each generation that scores members
+            of the archive again. With 0, a cell keeps its luckiest score.
         initializer, permutation_crossover, permutation_mutation: as in `GA`. Discrete variables
             get its mutations in place of the noise.
 
@@ -67,7 +69,10 @@ class MAPElites(QualityDiversity):
         return self._next(state._replace(key=key), children)
 
     def tell(self, state: QDState, population: Array, scores: Scores) -> QDState:
-        return self._archived(state, population, scores)[0]
+        return self._archived(state, population, scores, as_asked=False)[0]
+
+    def tell_as_asked(self, state: QDState, population: Array, scores: Scores) -> QDState:
+        return self._archived(state, population, scores, as_asked=True)[0]
 
     def metrics(self, state: QDState) -> dict[str, Array]:
         return super().metrics(state) | {"sigma": step_size.average(state.search, state.scale)}

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from evojax_lab.accel import rows
 from evojax_lab.core import bounds, checks, constraints, random
-from evojax_lab.core.node import Default
+from evojax_lab.core.node import Default, keep_if, static
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import (
     Scores,
@@ -23,6 +23,7 @@ from evojax_lab.core.variables import Variables
 from evojax_lab.strategies.archives import Archive, CVTArchive, GridArchive
 from evojax_lab.strategies.operators import sigma as step_size
 from evojax_lab.strategies.operators.start import INITIALIZERS, first_population
+from evojax_lab.strategies.rescoring import DEPTH, Tally
 
 _MAX_GRID_AXES = 4  # A default grid over more would have under four cells on each.
 _FENCE = 10  # times as far below the best fitness as the upper quartile, and it is an outlier
@@ -30,6 +31,8 @@ _MARGIN = 0.25  # of a range's width, added to a side that it has outgrown
 
 
 class Cells(NamedTuple):
+    """A row for each cell; or, with a `Tally`, for each of its places."""
+
     genome: Array  # [cells, dim]
     fitness: Array  # [cells]; the lowest float where there is no elite
     behavior: Array  # [cells, b]
@@ -50,6 +53,7 @@ class QDState(NamedTuple):
     scale: Array  # the unit of sigma
     search: Any  # what the subclass adds
     variables: Variables | None = None
+    tally: Tally | None = None  # if members are scored again
 
 
 class QualityDiversity(Strategy):
@@ -60,12 +64,16 @@ class QualityDiversity(Strategy):
     sigma: float | Array = Default(0.1)
     min_fitness: float | None = None
     initializer: str = "problem"
+    rescore_fraction: float = static(default=0.25)
 
     def __post_init__(self) -> None:
         self._set(
             pop_size=checks.count("pop_size", self.pop_size, minimum=2),
             sigma=checks.real("sigma", self.sigma, above=0, vector=True),
             initializer=checks.one_of("initializer", self.initializer, INITIALIZERS),
+            rescore_fraction=checks.real(
+                "rescore_fraction", self.rescore_fraction, minimum=0, maximum=0.9
+            ),
         )
         if self.archive is not None:
             example = "GridArchive(shape=(50, 50), lower=-1, upper=1) or CVTArchive(num_cells=500)"
@@ -77,19 +85,25 @@ class QualityDiversity(Strategy):
         return jnp.clip(state.cells.genome[jnp.argmax(state.cells.fitness)], *state.box)
 
     def metrics(self, state: QDState) -> dict[str, Array]:
-        cells = state.cells
-        return {
-            "coverage": cells.size / len(cells.fitness),
-            "qd_score": jnp.maximum(cells.fitness - state.min_fitness, 0).sum(),
-            "archive_size": cells.size,
-            "out_of_range": state.out_of_range,
-        }
+        filling = _filling(state, state.cells.fitness, state.cells.size)
+        return filling | {"out_of_range": state.out_of_range}
 
     def elites(self, state: QDState) -> tuple[Any, Scores]:
         """Return the elite of each cell that has one, the fittest first."""
         genome, fitness, behavior, _, size = jax.device_get(state.cells[:5])
         best = np.argsort(-fitness, kind="stable")[:size]
         return genome[best], Scores(fitness[best], behavior[best])
+
+    def keep_elites(self, state: QDState, scores: Scores) -> tuple[Any, dict[str, Any]]:
+        """Keep the fittest for each cell that their mean behaviours fall in."""
+        fitness, behavior = map(np.asarray, scores)
+        count, size = len(fitness), behavior.shape[1]
+        padded = np.resize(behavior, (num_cells(state), size))  # One program serves any number.
+        cell = np.asarray(jax.jit(locate)(self._archive(size), state.cells, padded))[:count]
+        order = np.argsort(-fitness, kind="stable")
+        order = order[np.isfinite(fitness + behavior.sum(axis=1))[order]]
+        kept = order[np.sort(np.unique(cell[order], return_index=True)[1])]
+        return kept, _filling(jax.device_get(state), fitness[kept], len(kept))
 
     def traits(self) -> Traits:
         warnings = {}
@@ -104,17 +118,22 @@ class QualityDiversity(Strategy):
             needs_behavior=True,
             behavior_size=None if self.archive is None else self.archive._behavior_size(),
             handles_failures=True,
+            validates_elites=self.rescore_fraction > 0,
             no_restarts="would lose its archive",
             warnings=warnings,
         )
 
-    def _start(self, key: Array, space: Space) -> QDState:
-        """Return the first state, but for its `search`."""
+    def _start(self, key: Array, space: Space, groups: int = 1) -> QDState:
+        """Return the first state, but for its `search`. Each group keeps at least two children."""
         if (size := space.behavior_size) is None:
             raise needs_behavior(self)
         archive, (key, start_key) = self._archive(size), jax.random.split(key)
         count, layout = archive._layout(size)
-        dtype = no_score().dtype
+        dtype, tally, members = no_score().dtype, None, self.pop_size // groups
+        again = groups * min(int(self.rescore_fraction * members), members - 2)
+        if space.stochastic and again:
+            count *= DEPTH
+            tally = Tally.empty(count, again, dtype)
         cells = Cells(
             # An empty archive, should every start fail, breeds from `x0`.
             genome=jnp.broadcast_to(space.x0, (count, space.dim)),
@@ -137,22 +156,44 @@ class QualityDiversity(Strategy):
         floor = jnp.asarray(0 if self.min_fitness is None else self.min_fitness, dtype)
         zero = jnp.int32(0)
         box, scale = space.finite_bounds(self.sigma), step_size.scale(self, space)
-        return QDState(key, cells, starts, zero, box, floor, zero, scale, None, space.variables)
+        return QDState(
+            key, cells, starts, zero, box, floor, zero, scale, None, space.variables, tally
+        )
 
     def _next(self, state: QDState, children: Array) -> tuple[Array, QDState]:
-        """Return the `children`, or else starting members while there are any left."""
+        """Return the `children`, or else starting members while there are any left.
+
+        The last rows give way to members that are scored again.
+        """
         is_starting = state.generation < len(state.starts)
+        if (tally := state.tally) is not None:
+            chosen = tally.choose(
+                jax.random.fold_in(state.key, 0),
+                state.cells.fitness > no_score(state.cells.fitness.dtype),
+            )
+            state = state._replace(tally=keep_if(is_starting, tally, chosen))
+            children = self._with_members(state, children)
         population = lax.cond(is_starting, lambda: state.starts[state.generation], lambda: children)
         # Differences between mirror images would mean nothing, so all rows lie in the box.
         population = bounds.mirror(population, *state.box)
         return population, state._replace(generation=state.generation + 1)
+
+    def _with_members(self, state: QDState, children: Array) -> Array:
+        """Return a whole population that ends on the members which the tally asks for."""
+        if state.tally is None:
+            return children
+        asked, genome = state.tally.asked, state.cells.genome
+        if len(children) < self.pop_size:  # They fill in where there are too few members.
+            children = jnp.resize(children, (self.pop_size, children.shape[1]))
+        last = jnp.where((asked < len(genome))[:, None], genome[asked], children[-len(asked) :])
+        return children.at[-len(asked) :].set(last)
 
     def _draw(self, key: Array, state: QDState, shape: tuple[int, ...]) -> Array:
         """Return cells that have an elite, all with the same chance."""
         return state.cells.filled[random.index(key, shape, jnp.maximum(state.cells.size, 1))]
 
     def _archived(
-        self, state: QDState, population: Array, scores: Scores
+        self, state: QDState, population: Array, scores: Scores, as_asked: bool
     ) -> tuple[QDState, Array, Array]:
         """Store the members that beat their cell's elite. Also return all cells and fitness.
 
@@ -171,20 +212,35 @@ class QualityDiversity(Strategy):
             is_first = (cells.size == 0) & is_usable.any()
             floor = lax.cond(is_first, lambda: jnp.minimum(low_end(fitness), 0), lambda: floor)
 
-        archive = self._archive(behavior.shape[1])
+        archive, tally = self._archive(behavior.shape[1]), state.tally
         if archive.lower is None:
             # A range that followed ever worse members outwards would fold the good into one cell.
             counts = is_usable & ((fitness >= floor) | (cells.size == 0))
-            cells = _widened(archive, cells, behavior, counts)
+            wanted = _widened(cells, behavior, counts)
+            cells, tally = _moved(archive, cells, tally, wanted)
         (lower, upper), error = cells.range, _rounding(behavior, *cells.range)
         is_outside = ((behavior < lower - error) | (behavior > upper + error)).any(axis=1)
         cell = locate(archive, cells, behavior)
-        cells = _insert(cells, cell, population, fitness, behavior)
+        if tally is None:
+            cells = _insert(cells, cell, population, fitness, behavior)
+        else:
+            newcomers = cell, population, fitness, behavior
+            cells, tally = _insert_noisy(archive, cells, tally, *newcomers, as_asked)
         outside = jnp.where(is_usable.any(), is_outside.sum(dtype=jnp.int32), 0)
-        return state._replace(cells=cells, min_fitness=floor, out_of_range=outside), cell, fitness
+        state = state._replace(cells=cells, tally=tally, min_fitness=floor, out_of_range=outside)
+        return state, cell, fitness
 
     def _archive(self, size: int) -> Archive:
         return self.archive or (GridArchive() if size <= _MAX_GRID_AXES else CVTArchive())
+
+
+def num_cells(state: QDState) -> int:
+    return len(state.cells.fitness) // (1 if state.tally is None else DEPTH)
+
+
+def _filling(state: QDState, fitness: Any, size: Any) -> dict[str, Any]:
+    qd_score = (fitness - state.min_fitness).clip(min=0).sum()
+    return {"coverage": size / num_cells(state), "qd_score": qd_score, "archive_size": size}
 
 
 def locate(archive: Archive, cells: Cells, behavior: Array) -> Array:
@@ -241,19 +297,67 @@ def _insert(
     )
 
 
-def _widened(archive: Archive, cells: Cells, behavior: Array, is_usable: Array) -> Cells:
-    """Grow the range to hold the behaviours, and sort the elites into its larger cells."""
+def _insert_noisy(
+    archive: Archive,
+    cells: Cells,
+    tally: Tally,
+    cell: Array,
+    genome: Array,
+    fitness: Array,
+    behavior: Array,
+    as_asked: bool,
+) -> tuple[Cells, Tally]:
+    """Add the scores of members that were asked for again to their means, and admit the others."""
+    places, count = len(cells.fitness), len(tally.asked)
+    row, is_there = jnp.arange(len(cell) - count, len(cell)), jnp.isfinite(fitness).any()
+    if not as_asked:
+
+        def search(member: Array) -> Array:
+            is_it = jnp.all(genome == member, axis=1)
+            return jnp.where(is_it.any(), len(cell) - 1 - jnp.argmax(is_it[::-1]), len(cell))
+
+        members = cells.genome[tally.asked].astype(genome.dtype)
+        is_in_order = jnp.all((genome[row] == members) | (tally.asked == places)[:, None])
+        row = lax.cond(is_in_order, lambda: row, lambda: lax.map(search, members).astype(row.dtype))
+    asked = jnp.where(is_there & (row < len(cell)), tally.asked, places)
+    moved = cells.behavior[asked]
+    moved += (behavior[row] - moved) / (tally.visits[asked, None] + 1)
+    new = tally._replace(asked=asked).add(fitness[row])
+    new = new._replace(cell=new.cell.at[asked].set(locate(archive, cells, moved), mode="drop"))
+    fitness = fitness.at[jnp.where(asked < places, row, len(cell))].set(-jnp.inf, mode="drop")
+    new, place, is_elite = new.admit(cell, fitness)
+    after = cells._replace(
+        genome=rows.put(cells.genome, place, genome.astype(cells.genome.dtype)),
+        fitness=jnp.where(is_elite, new.fitness, no_score(fitness.dtype)),
+        behavior=rows.put_here(rows.put_here(cells.behavior, asked, moved), place, behavior),
+        filled=jnp.nonzero(is_elite, size=places)[0].astype(jnp.int32),
+        size=is_elite.sum(dtype=jnp.int32),
+    )
+    return after, keep_if(is_there, new, tally)
+
+
+def _widened(cells: Cells, behavior: Array, is_usable: Array) -> Array:
+    """Return a range that holds the behaviours."""
     known = jnp.where(cells.size > 0, cells.range, behavior[jnp.argmax(is_usable)])
     seen = jnp.concatenate([known, jnp.where(is_usable[:, None], behavior, known[0])])
     low, high = seen.min(axis=0), seen.max(axis=0)
     margin, limit = _MARGIN * high - _MARGIN * low, jnp.finfo(seen.dtype).max
     wanted = jnp.stack([low - margin * (low < known[0]), high + margin * (high > known[1])])
-    wanted = jnp.clip(wanted, -limit, limit)
+    return jnp.clip(wanted, -limit, limit)
 
-    def move(old: Cells) -> Cells:
-        nothing = jnp.full_like(old.fitness, jnp.finfo(old.fitness.dtype).min)
-        new = old._replace(fitness=nothing, size=jnp.int32(0), range=wanted)
-        return _insert(new, locate(archive, new, old.behavior), *old[:3], put=rows.put_here)
+
+def _moved(archive: Archive, cells: Cells, tally: Tally | None, wanted: Array) -> tuple[Cells, Any]:
+    """Sort the members into the cells of another range."""
+
+    def move(both: tuple[Cells, Any]) -> tuple[Cells, Any]:
+        old, tally = both
+        cell = locate(archive, new := old._replace(range=wanted), old.behavior)
+        if tally is not None:
+            return new, tally._replace(cell=cell)
+        new = new._replace(
+            fitness=jnp.full_like(old.fitness, no_score(old.fitness.dtype)), size=jnp.int32(0)
+        )
+        return _insert(new, cell, *old[:3], put=rows.put_here), None
 
     # Unlike a `cond`, a loop that does not run copies nothing.
-    return lax.while_loop(lambda x: jnp.any(x.range != wanted), move, cells)
+    return lax.while_loop(lambda x: jnp.any(x[0].range != wanted), move, (cells, tally))

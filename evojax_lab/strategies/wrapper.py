@@ -75,6 +75,9 @@ class StrategyWrapper(Strategy):
     def elites(self, state: State) -> tuple[Any, Scores] | None:
         return self.inner.elites(self.inner_state(state))
 
+    def keep_elites(self, state: State, scores: Scores) -> tuple[Any, dict[str, Any]]:
+        return self.inner.keep_elites(self.inner_state(state), scores)
+
     def fitness_shape(self, state: State) -> tuple[int, ...]:
         return self.inner.fitness_shape(self.inner_state(state))
 

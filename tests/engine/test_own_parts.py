@@ -111,7 +111,7 @@ class Growing(Line):
     ("env", "error", "message"),
     [
         (Line, TypeError, r"Pass an instance: Line\(\)"),
-        (object(), TypeError, "Gymnasium environment in a HostProblem"),
+        (object(), TypeError, "use GymnasiumProblem"),
         (NoInfo(), ValueError, "NoInfo.step_env must return .* but gave 4 values"),
         (Growing(), ValueError, r"state\.x changes from shape \(2,\) to \(3, 1\)"),
     ],

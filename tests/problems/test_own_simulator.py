@@ -198,7 +198,7 @@ def test_version_2_opens_whole():
         (lambda: el.Box([0, 0], 1, (3,)), r"shape \(3,\)"),
         (lambda: el.Discrete(0), "whole number"),
         (lambda: el.Policy(LINEAR, (4,), el.Discrete(2)), "must have a shape"),
-        (lambda: el.Policy(LINEAR, el.Box(0, 1), gymnasium.spaces.MultiBinary(3)), "or a Box"),
+        (lambda: el.Policy(LINEAR, el.Box(0, 1), gymnasium.spaces.Text(3)), "or a Box"),
     ],
 )
 def test_bad_spaces(make, message):

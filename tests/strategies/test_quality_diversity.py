@@ -259,7 +259,7 @@ def test_lucky_elites_are_reevaluated():
     problem = el.FunctionProblem(
         noisy, [0, 0], direction="minimize", bounds=(-1, 1), behavior=lambda x: x, stochastic=True
     )
-    elites = el.evolve(WIDE, problem, generations=100).elites
+    elites = el.evolve(WIDE.replace(rescore_fraction=0), problem, generations=100).elites
     truth, fresh = np.asarray(elites.params)[:, 0], el.reevaluate(problem, elites, repeats=200)
     assert np.mean(elites.value - truth) < -1.5
     np.testing.assert_allclose(fresh.value, truth, atol=0.3)

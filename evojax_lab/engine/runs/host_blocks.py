@@ -99,6 +99,8 @@ class ChoosingBlocks(HostBlocks):
             if rows.size:
                 part = score(key, members[rows], carry.stats)._replace(observed=None)
                 part = part if size else part._replace(behavior=None)
+                if part.steps is not None and whole.steps is None:
+                    whole = whole._replace(steps=np.zeros(len(members), part.steps.dtype))
                 whole = jax.tree.map(
                     lambda x, new, rows=rows: _with_rows(x, rows, new), whole, part
                 )

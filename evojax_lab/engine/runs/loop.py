@@ -17,11 +17,11 @@ from evojax_lab.core import devices
 from evojax_lab.core.errors import EvolutionError, is_out_of_memory, warn
 from evojax_lab.core.problem import Problem
 from evojax_lab.engine.options import Options
-from evojax_lab.engine.runs import resume
+from evojax_lab.engine.runs import advice, resume
 from evojax_lab.engine.runs.blocks import MAX_FAILED
 from evojax_lab.engine.runs.run import Entry, Run
 from evojax_lab.engine.runs.stopping import Budget
-from evojax_lab.io import edits, identity
+from evojax_lab.io import edits, identity, migration
 from evojax_lab.io.progress import Status, progress_bar
 from evojax_lab.io.result import Result
 
@@ -60,6 +60,8 @@ def drive(
             old = {id(x.strategy): x.strategy for x in entries}
             new = {key: checkpoints.with_its_defaults(x) for key, x in old.items()}
             entries = [x._replace(strategy=new[id(x.strategy)]) for x in entries]
+            problem = checkpoints.problem_as_it_was(problem)
+        problem = migration.fitted(problem, options.init)
         schedule = None if checkpoints is None else checkpoints.schedule()
         run = Run(entries, problem, options, is_stacked, schedule)
         if processes.count > 1:
@@ -126,6 +128,7 @@ class _Loop:
     checkpoints: resume.Checkpoints | None
     signals: set[int]
     draw: Callable[[Status], None] | None
+    _has_advised: bool = False
 
     def finish(self) -> list[Result]:
         self._edits = None
@@ -138,7 +141,13 @@ class _Loop:
             self.checkpoints.save_together()
         results = self.run.finish(stop_reason, self.budget.calls_left(self.run))
         self._share_signals()
+        self._advise(results)
         return results
+
+    def _advise(self, results: list[Result]) -> None:
+        if not self._has_advised and (text := advice.on_progress(results, self.run.options.init)):
+            self._has_advised = True
+            warn(text)
 
     def _search(self) -> str:
         """Run blocks and restarts until there is a reason to stop, and return it."""
@@ -151,6 +160,7 @@ class _Loop:
         if checkpoints is not None:
             checkpoints.note(run)
         run.validate_start()
+        advise_at = advice.FIRST_SECONDS
         while stop_reason is None:
             if (stage := run.next_stage()) is not None:
                 if limit := budget.lacks(run, stage.pop_size, extra_calls=run.cost.full):
@@ -168,6 +178,9 @@ class _Loop:
                 self.draw(self._status(title, members))
             for name in [name for name in unsaid if np.any(log.get(name, 0))]:
                 warn(unsaid.pop(name))
+            if budget.elapsed() > advise_at and "steps" in log:
+                advise_at *= 2
+                self._advise(run.so_far())
             stop_reason = "interrupted" if self._share_signals() else self._stop_reason()
             is_due = run.options.callback and run.generation % run.options.validate_every == 0
             if stop_reason is None and is_due:

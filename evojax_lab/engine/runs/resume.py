@@ -12,6 +12,7 @@ import numpy as np
 from evojax_lab.accel.distributed import Processes
 from evojax_lab.core.code import is_library_code
 from evojax_lab.core.errors import warn
+from evojax_lab.core.problem import Problem
 from evojax_lab.core.strategy import Strategy
 from evojax_lab.engine.options import Options
 from evojax_lab.engine.runs.calls import Schedule
@@ -42,6 +43,9 @@ class Checkpoints:
 
     def with_its_defaults(self, strategy: Strategy) -> Strategy:
         return migration.with_defaults(strategy, self._defaults)
+
+    def problem_as_it_was(self, problem: Problem) -> Problem:
+        return migration.with_integer_input(problem) if self._defaults < 4 else problem
 
     def schedule(self) -> Schedule | None:
         """Return how the saved run validates: another `max_calls` must not change that."""

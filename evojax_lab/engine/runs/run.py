@@ -12,10 +12,10 @@ from evojax_lab.core import devices
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.random import Stream, stream_key, stream_keys
 from evojax_lab.core.strategy import Strategy
-from evojax_lab.engine import options, restarts, validation
+from evojax_lab.engine import curves, options, restarts, validation
 from evojax_lab.engine.options import Options
 from evojax_lab.engine.restarts import Stage
-from evojax_lab.engine.runs import blocks, host_blocks
+from evojax_lab.engine.runs import blocks, elites, host_blocks
 from evojax_lab.engine.runs.calls import Cost, Schedule
 from evojax_lab.engine.runs.rescoring import rescored
 from evojax_lab.engine.stepper import Carry, Setup
@@ -70,6 +70,7 @@ class Run:
         self._stages = [Stage(pop_size, is_drawn=False)]
         self._target = jax.device_get(self.blocks.setup.target)
         self._history, self._is_dismissed = History(len(entries)), np.zeros(len(entries), bool)
+        self._curves = curves.Curves(self.task, carry.validation, self.schedule.every)
         self._is_started = False
         candidates = validation.num_candidates(carry.validation)
         self.cost = Cost.of(self.task, candidates, self.schedule.repeats)
@@ -166,8 +167,11 @@ class Run:
         if self.options.restarts is not None:
             rows["restarts"] = np.full(spent.shape, len(self._stages) - 1)
             rows["pop_size"] = np.full(spent.shape, stage.pop_size)
-        self._history.write(first, rows)
+        since = self._last_validated
         self.adopt(carry)
+        rows = self._curves.write(
+            self._history, rows, since, first, self._generations, self._latest
+        )
         if (self._has_failed & was_live).any():
             self._forgive_edges()
         return rows
@@ -217,7 +221,15 @@ class Run:
         if self.task.stochastic and self.calls <= spare:
             retests = self.blocks.validate(self.carry, Stream.FINAL).validation.retest
             self._count(self.cost.alone)
-        return self._results(reasons.tolist(), retests)
+        results = self._results(reasons.tolist(), retests)
+        if (
+            is_interrupted
+            or not self.task.stochastic
+            or not self.strategy.traits().validates_elites
+        ):
+            return results
+        room = spare + self.cost.alone - self.calls
+        return [elites.validated(x, self.scoring, self.schedule.repeats, room) for x in results]
 
     def so_far(self, stop_reason: str | None = None) -> list[Result]:
         return self._results([stop_reason] * len(self.entries), None)
@@ -234,7 +246,7 @@ class Run:
         stages = [
             {k: x for k, x in s._asdict().items() if x != math.inf} for s in self._spent_stages()
         ]
-        info = {"stages": stages, "columns": list(trees["history"])}
+        info = {"stages": stages, "columns": list(trees["history"]), "curves": self._curves.names}
         self._noted_calls = self._calls
         return Snapshot(int(self._generations.sum()), trees | {"carry": self.carry}, info)
 
@@ -252,6 +264,7 @@ class Run:
         columns = {name: arrays[f"history[{name!r}]"] for name in info["columns"]}
         rows = {name: x if self.is_stacked else x[:, None] for name, x in columns.items()}
         self._history = History(len(self.entries))
+        self._curves.leave_alone(columns.keys() - info.get("curves", ()))
         self._history.write(np.zeros(len(self.entries), int), rows)
         self._is_dismissed = arrays.get("dismissed", self._is_dismissed).copy()
         self.adopt(self.blocks.place(carry))
@@ -262,8 +275,7 @@ class Run:
     def rescore(self, since: str) -> None:
         """Score the incumbents again, as they were last scored, and keep values that have moved."""
         self._doubt_memory()
-        every = self.schedule.every
-        last = np.maximum(self._generations // every * every, self._stage_start).tolist()
+        last = self._last_validated.tolist()
         validated = [(x.seed, at) for x, at in zip(self.entries, last, strict=True)]
         now = rescored(self.carry.validation, self.blocks, self.scoring, validated, since)
         if now is not self.carry.validation:
@@ -298,8 +310,13 @@ class Run:
         """Take a new carry, and fetch what the host decides by."""
         stagnation = carry.stagnation
         numbers = carry.generation, carry.failed_in_a_row, carry.validation.numbers()
-        generations, failed, best, self._is_stalled, covered = self.blocks.fetch(
-            (*numbers, stagnation and stagnation.is_stalled, carry.coverage)
+        others = (
+            stagnation and stagnation.is_stalled,
+            carry.coverage,
+            curves.latest(carry.validation),
+        )
+        generations, failed, best, self._is_stalled, covered, self._latest = self.blocks.fetch(
+            (*numbers, *others)
         )
         self._is_exhausted = covered.is_complete if covered else np.zeros(len(failed), bool)
         self.carry, self._generations = carry, generations.astype(np.int64)
@@ -338,6 +355,11 @@ class Run:
     def _stage_start(self) -> int:
         return sum(stage.generations for stage in self._stages[:-1])
 
+    @property
+    def _last_validated(self) -> np.ndarray:
+        every = self.schedule.every
+        return np.maximum(self._generations // every * every, self._stage_start)
+
     def _evaluations(self, generations: Any) -> Any:
         if self.chooses_rows:
             return int(self.history()["evaluations"][-1:].sum())
@@ -362,6 +384,7 @@ class Run:
         if (is_due := self._generations % self.schedule.every != 0).any():
             self.adopt(self.blocks.validate(self.carry, Stream.VALIDATION, is_due), True)
             self._count(is_due * self.cost.full)
+            self._curves.close(self._history, self._last_validated, self._generations, self._latest)
 
     def _results(self, reasons: Sequence[str | None], retests: Any) -> list[Result]:
         carry, history, scoring, results = self.carry, self.history(), self.scoring, []
@@ -380,7 +403,7 @@ class Run:
             entry = entry if self.is_stacked else entry._replace(strategy=self.strategy)
             with self.blocks.precision():
                 archive = entry.strategy.elites(state)
-            elites = None if archive is None else scoring.elites(*archive, stats)
+            columns = {name: x[:generations, i] for name, x in history.items()}
             state, stats = (state, stats) if self.is_stacked else self._for_caller((state, stats))
             results.append(
                 Result(
@@ -389,8 +412,8 @@ class Run:
                     value=value if value.ndim else float(value),
                     failure_rate=int(failures)
                     / (self.schedule.repeats if self.task.stochastic else 1),
-                    history={name: x[:generations, i] for name, x in history.items()},
-                    elites=elites,
+                    history=self._curves.ended(columns, value) if reasons[i] else columns,
+                    elites=None if archive is None else scoring.elites(*archive, stats),
                     generations=generations,
                     evaluations=self._evaluations(generations),
                     calls=int(self._calls[i]) + scoring.on_host.calls,

@@ -1,8 +1,10 @@
 """The adapter for gymnax. That is imported on first use, as importing it starts JAX's backend."""
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import flax.linen as nn
 import jax
@@ -10,11 +12,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from evojax_lab.core import checks
+from evojax_lab.policy import spaces
 from evojax_lab.problems.behavior import OverSteps
 from evojax_lab.problems.envs.environment import Environment, is_environment, renewed
-from evojax_lab.problems.envs.problem import Behavior, EnvironmentProblem, unpacked
+from evojax_lab.problems.envs.episodes import Behavior
+from evojax_lab.problems.envs.problem import EnvironmentProblem, unpacked
 from evojax_lab.problems.network import derived
 
+_LIMIT = "max_steps_in_episode"
 # What gymnax's `reset` and `step` call on their own environment.
 _PARTS = [
     "reset_env",
@@ -38,11 +43,14 @@ class GymnaxProblem(EnvironmentProblem):
         network: a Flax module from one observation to raw outputs.
         episodes: episodes behind one score. All members of a generation play the same ones.
         max_steps: the time limit, in place of the environment's own.
-        env_params: the environment's params object, or a dict of the fields to change.
+        env_params: the environment's params object, or a dict of the fields to change; or a
+            function that draws either for each episode, from a key.
         observe: maps an observation to the array that the network sees.
         behavior: `"final_observation"`, a function of the final state, an `OverSteps`, or None.
             It is averaged over the episodes.
         normalize_obs: whether inputs are standardised by their running mean and variance.
+        one_hot, clip_actions, sample_actions, curriculum, reward_shaping: as in
+            `EnvironmentProblem`.
 
     >>> problem = el.GymnaxProblem("CartPole-v1", el.MLP(), env_params={"gravity": 5.0})
     >>> problem.max_steps, problem.network.out_features
@@ -60,21 +68,41 @@ class GymnaxProblem(EnvironmentProblem):
         observe: Callable[[Any], Array] | None = None,
         behavior: Behavior = "final_observation",
         normalize_obs: bool = False,
+        one_hot: bool | None = None,
+        clip_actions: bool = False,
+        sample_actions: bool = False,
+        curriculum: Callable[[Array, Any], Any] | None = None,
+        reward_shaping: Callable[..., Any] | None = None,
     ) -> None:
-        env, env_params = _make(env, env_params)
-        limit = int(env_params.max_steps_in_episode)
+        env = _make(env)
+        fixed = _changed(env.default_params, None if callable(env_params) else env_params)
+        limit = int(fixed.max_steps_in_episode)
         super().__init__(
             env,
             network,
             episodes=episodes,
             max_steps=limit if max_steps is None else max_steps,
-            env_params=env_params,
+            env_params=env_params if callable(env_params) else fixed,
             observe=observe,
             behavior=behavior,
             normalize_obs=normalize_obs,
+            one_hot=one_hot,
+            clip_actions=clip_actions,
+            sample_actions=sample_actions,
+            curriculum=curriculum,
+            reward_shaping=reward_shaping,
         )
-        if self.max_steps > limit:
+        if self.max_steps > limit and callable(env_params):
+            self._changes = ({_LIMIT: self.max_steps},)
+        elif self.max_steps > limit:
             self.env_params = self.env_params.replace(max_steps_in_episode=self.max_steps)
+
+    def with_env_params(self, env_params: Any) -> Self:
+        problem = super().with_env_params(env_params)
+        old, new = (getattr(x._params(None), _LIMIT) for x in (self, problem))
+        if old != new:
+            problem.max_steps = int(new)
+        return problem
 
     @derived
     def stochastic(self) -> bool:
@@ -82,7 +110,26 @@ class GymnaxProblem(EnvironmentProblem):
         is_plain = all(getattr(type(self.env), x, None) is _stock(x) for x in ("reset", "step"))
         return type(self) is not GymnaxProblem or not is_plain or super().stochastic
 
-    def _environment(self) -> Environment:
+    def _observation_space(self, simulator: Any) -> Any:
+        """Wrappers seldom correct the declared space, so it only says what is a choice."""
+        found = super()._observation_space(simulator)
+
+        def either(x: Any, declared: Any) -> Any:
+            sizes, _ = spaces.choices(declared)
+            return declared if x.dtype.kind in "iu" and not x.shape and len(sizes) == 1 else x
+
+        if any(x.dtype.kind in "iu" for x in jax.tree.leaves(found)):
+            with contextlib.suppress(NotImplementedError, TypeError, ValueError):
+                declared = spaces.as_tree(simulator.env.observation_space(simulator.params))
+                return jax.tree.map(either, found, declared)
+        return found
+
+    def _params(self, key: Array | None) -> Any:
+        is_fixed = not callable(self.env_params)
+        layers = self._drawn(key)
+        return functools.reduce(_changed, layers, None if is_fixed else self.env.default_params)
+
+    def _environment(self, key: Array | None = None) -> Environment:
         env = _wired(renewed(self.env), {})
         reads_state = callable(self.behavior) or isinstance(self.behavior, OverSteps)
         if reads_state and _owner(env, "step") is None:
@@ -90,35 +137,37 @@ class GymnaxProblem(EnvironmentProblem):
                 f"{type(env).__name__} has its own step, which resets before the final state "
                 "can be read. Use behavior='final_observation', or move the change into step_env."
             )
-        return _Adapter(env, self.env_params, None if self.behavior is None else self.env)
+        return _Adapter(env, self._params(key), None if self.behavior is None else self.env)
 
 
-def _make(env: Any, overrides: Any) -> tuple[Any, Any]:
-    """Return an environment and its params, from a name or an instance and their overrides."""
+def _make(env: Any) -> Any:
+    """Return an environment, from a name or an instance."""
     import gymnax
 
     if isinstance(env, str):
-        env, params = gymnax.make(checks.one_of("environment", env, gymnax.registered_envs))
-    elif hasattr(env, "step_env") and not isinstance(env, type):
-        params = env.default_params
-    else:
-        hint = "Only JAX runs on the device: play a Gymnasium environment in a HostProblem."
-        if isinstance(env, tuple):
-            hint = "gymnax.make returns a pair: pass its second item as env_params."
-        elif isinstance(env, type):
-            hint = f"Pass an instance: {env.__name__}()."
-        elif isinstance(env, Environment):
-            hint = "For this one, use EnvironmentProblem."
-        raise TypeError(
-            f"env must be a name, such as 'CartPole-v1', or a gymnax Environment; got {env!r}. "
-            + hint
-        )
-    if isinstance(overrides, Mapping):
-        fields = [field.name for field in dataclasses.fields(params)]
-        return env, params.replace(
-            **{checks.one_of("key of env_params", name, fields): x for name, x in overrides.items()}
-        )
-    return env, params if overrides is None else overrides
+        return gymnax.make(checks.one_of("environment", env, gymnax.registered_envs))[0]
+    if hasattr(env, "step_env") and not isinstance(env, type):
+        return env
+    hint = "Only JAX runs on the device: for a Gymnasium environment, use GymnasiumProblem."
+    if isinstance(env, tuple):
+        hint = "gymnax.make returns a pair: pass its second item as env_params."
+    elif isinstance(env, type):
+        hint = f"Pass an instance: {env.__name__}()."
+    elif isinstance(env, Environment):
+        hint = "For this one, use EnvironmentProblem."
+    raise TypeError(
+        f"env must be a name, such as 'CartPole-v1', or a gymnax Environment; got {env!r}. {hint}"
+    )
+
+
+def _changed(params: Any, changes: Any) -> Any:
+    """Return `params` with the fields in a dict changed, or else the object that replaces them."""
+    if not isinstance(changes, Mapping):
+        return params if changes is None else changes
+    fields = [field.name for field in dataclasses.fields(params)]
+    return params.replace(
+        **{checks.one_of("key of env_params", name, fields): x for name, x in changes.items()}
+    )
 
 
 @dataclasses.dataclass(eq=False)

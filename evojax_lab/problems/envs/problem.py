@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -16,23 +16,25 @@ from jax import Array
 from evojax_lab.accel.episodes.rollout import rollout
 from evojax_lab.accel.replay import is_random
 from evojax_lab.core import checks
-from evojax_lab.core.genome import Params, copied
+from evojax_lab.core.genome import Params
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.random import as_key
 from evojax_lab.core.scorer import Evaluation, Stats
+from evojax_lab.neat.network import NEATNetwork
+from evojax_lab.networks.mlp import MLP
+from evojax_lab.networks.recurrent import GRU, LSTM, RNN
 from evojax_lab.policy import normalizer, spaces
 from evojax_lab.policy.policy import Policy
-from evojax_lab.policy.sequences import generates
 from evojax_lab.problems.behavior import OverSteps, as_vector
 from evojax_lab.problems.envs.environment import Environment, is_environment, renewed
-from evojax_lab.problems.network import NetworkProblem, derived
+from evojax_lab.problems.envs.episodes import Behavior, EpisodeProblem, merged
+from evojax_lab.problems.network import derived
 
-Behavior = str | Callable[[Any], Any] | OverSteps | None
-
+_TAKE_FLOATS = MLP, RNN, GRU, LSTM, NEATNetwork
 _CARRY = np.uint32(2**32 - 1)  # No step has this number.
 
 
-class EnvironmentProblem(NetworkProblem):
+class EnvironmentProblem(EpisodeProblem):
     """Maximises the mean return of `network` over `episodes` episodes of a simulator.
 
     A discrete action is the largest output; a continuous one is the output, squashed by tanh into
@@ -43,11 +45,17 @@ class EnvironmentProblem(NetworkProblem):
         network: a Flax module from one observation to raw outputs.
         episodes: episodes behind one score. All members of a generation play the same ones.
         max_steps: the time limit, in place of the environment's own.
-        env_params: a dict of the environment's attributes to change, for this problem alone.
+        env_params: a dict of the environment's attributes to change, for this problem alone; or a
+            function that draws one for each episode, from a key.
         observe: maps an observation to the array that the network sees.
         behavior: `"final_observation"`, a function of the final state, an `OverSteps`, or None.
             It is averaged over the episodes.
         normalize_obs: whether inputs are standardised by their running mean and variance.
+        one_hot, clip_actions, sample_actions: as in `Policy`; but a built-in network gets even a
+            lone discrete observation one-hot by default.
+        curriculum: `(key, generation) -> env_params`, which override the others in the search.
+        reward_shaping: `(reward, observation, action) -> reward`, for the search. Winners are
+            judged without this and the curriculum.
 
     >>> class Walk(el.Environment):
     ...     action_space, stride = el.Discrete(2), 1.0
@@ -63,8 +71,6 @@ class EnvironmentProblem(NetworkProblem):
     False
     """
 
-    direction = "maximize"
-
     def __init__(
         self,
         env: Any,
@@ -76,33 +82,39 @@ class EnvironmentProblem(NetworkProblem):
         observe: Callable[[Any], Array] | None = None,
         behavior: Behavior = "final_observation",
         normalize_obs: bool = False,
+        one_hot: bool | None = None,
+        clip_actions: bool = False,
+        sample_actions: bool = False,
+        curriculum: Callable[[Array, Any], Any] | None = None,
+        reward_shaping: Callable[..., Any] | None = None,
     ) -> None:
-        if generates(network):
-            raise ValueError(
-                f"{type(network).__name__} writes sequences of tokens, which is for a "
-                "SupervisedProblem. For a policy with memory, use GRU, LSTM or RNN."
-            )
-        if not (callable(behavior) or isinstance(behavior, OverSteps | None)):
-            checks.one_of("behavior", behavior, ["final_observation"])
-        self.env, self.env_params = env, copied(env_params)
-        self.episodes = checks.count("episodes", episodes)
-        self.behavior, self.normalize_obs = behavior, normalize_obs
+        super().__init__(
+            env, network, episodes, env_params, behavior, normalize_obs, curriculum, reward_shaping
+        )
         simulator = self._environment()
         if max_steps is not None or getattr(simulator, "max_steps", None) is None:
             self.max_steps = _time_limit(max_steps)
-        space = getattr(simulator, "observation_space", None)
-        if space is None:
-            space = jax.eval_shape(lambda: _reset(simulator, jax.random.key(0))[0])
         self._policy = Policy(
-            network, space, simulator.action_space, normalize_obs=normalize_obs, observe=observe
+            network,
+            self._observation_space(simulator),
+            simulator.action_space,
+            normalize_obs=normalize_obs,
+            observe=observe,
+            one_hot=True if one_hot is None and type(network) in _TAKE_FLOATS else one_hot,
+            clip_actions=clip_actions,
+            sample_actions=sample_actions,
         )
+        searched = self.in_search(np.int32(0))  # type: ignore[arg-type]
+        if any(map(callable, searched._layers)):  # A wrong name is refused now.
+            jax.eval_shape(lambda key: searched._environment(key) and None, jax.random.key(0))
 
     @derived
     def policy(self) -> Policy:
         """The `Policy` through which the problem scores, and its solutions act."""
         # Inside a program, limits that are JAX arrays are traced. Those last read then stand.
         with contextlib.suppress(jax.errors.JAXTypeError), jax.ensure_compile_time_eval():
-            head, space = spaces.action_head(self._environment().action_space)
+            options = self._policy.head.is_clipped, self._policy.head.is_sampled
+            head, space = spaces.action_head(self._environment().action_space, *options)
             if head.shape != self._policy.head.shape:
                 raise ValueError(f"The environment now has {space}. Build the problem again.")
             if head != self._policy.head:
@@ -120,56 +132,63 @@ class EnvironmentProblem(NetworkProblem):
         kind = type(self)
         if (kind.score, kind.score_batch) != (EnvironmentProblem.score, Problem.score_batch):
             return True  # A subclass may draw numbers of its own.
+        if any(map(callable, self._layers)):
+            return True
         env, policy = self._environment(), self._acting
 
         def first_step(key: Array) -> Any:
-            action = policy.head(jnp.zeros(policy.head.shape))
-            return env.step(key, _reset(env, jax.random.key(0))[1], action)
+            return env.step(key, _reset(env, jax.random.key(0))[1], policy.head.idle())
 
         parts: list[Any] = [functools.partial(_reset, env), first_step, policy.initial_carry]
         return any(map(is_random, parts))
 
     def score(self, key: Array, params: Params, stats: Stats) -> Evaluation:
-        player = Player.of(self, params, stats)
-
         def play(key: Array) -> Evaluation:
+            player = Player.of(self, params, stats, key)
             ended = rollout(lambda episode: episode.is_running, player.step, player.start(key))
-            return Evaluation(ended.total_reward, player.describe(ended), ended.observed)
+            behavior = player.describe(ended)
+            return Evaluation(ended.total_reward, behavior, ended.observed, steps=ended.steps)
 
-        value, behavior, observed = jax.vmap(play)(jax.random.split(key, self.episodes))
+        value, behavior, observed = played = jax.vmap(play)(jax.random.split(key, self.episodes))
         return Evaluation(
             value.mean(),
             None if behavior is None else behavior.mean(axis=0),
             observed and normalizer.pool(observed),
+            steps=played.steps.sum(dtype=jnp.uint32),
         )
 
-    def _environment(self) -> Environment:
-        """Return the environment as it is now, with `env_params` in force."""
+    def _observation_space(self, simulator: Environment) -> Any:
+        space = getattr(simulator, "observation_space", None)
+        if space is not None:
+            return space
+        return jax.eval_shape(lambda: _reset(simulator, jax.random.key(0))[0])
+
+    def _environment(self, key: Array | None = None) -> Environment:
+        """Return the environment as it is now, with the `env_params` of the episode of `key`."""
         if not is_environment(self.env) or hasattr(self.env, "step_env"):
             raise TypeError(
                 "env must be an instance of an Environment, with reset(key) and step(key, state, "
                 f"action); got {self.env!r}. For one of gymnax, use GymnaxProblem."
             )
         if hasattr(self.env, "np_random"):
-            raise TypeError("Only JAX runs on the device: play Gymnasium's in a HostProblem.")
+            raise TypeError("Only JAX runs on the device. For this one, use GymnasiumProblem.")
         if callable(getattr(self.env, "action_space", callable)):
             raise TypeError(
                 f"{type(self.env).__name__} must have an attribute action_space, such as "
                 "Discrete(2) or Box(-1, 1, (3,))."
             )
         env = renewed(self.env)
-        if self.env_params is not None:
-            checks.instance("env_params", self.env_params, Mapping, "{'gravity': 5.0}")
+        for name, value in merged(self._drawn(key)).items():
             if env is self.env:
                 raise TypeError(f"A {type(env).__name__} takes no env_params. Build it with them.")
-            settings = [
-                name
-                for name in dir(env)
-                if name[0] != "_" and not hasattr(inspect.getattr_static(env, name), "__get__")
-            ]
-            for name, value in self.env_params.items():
-                vars(env)[checks.one_of("key of env_params", name, settings)] = value
+            vars(env)[checks.one_of("key of env_params", name, attributes(env))] = value
         return env
+
+
+def attributes(env: Any) -> list[str]:
+    """Return the names of what `env_params` may set."""
+    public = (name for name in dir(env) if name[0] != "_")
+    return [x for x in public if not hasattr(inspect.getattr_static(env, x), "__get__")]
 
 
 class _Episode(NamedTuple):
@@ -194,13 +213,14 @@ class Player:
     stats: Stats
     max_steps: int
     behavior: Behavior
+    shaping: Callable[..., Any] | None
 
     @classmethod
-    def of(cls, problem: EnvironmentProblem, params: Params, stats: Stats) -> "Player":
-        policy = problem._acting
+    def of(cls, problem: EnvironmentProblem, params: Params, stats: Stats, key: Array) -> "Player":
+        policy, env = problem._acting, problem._environment(key)
         stats = stats if jax.tree.leaves(stats) else policy.init_stats()
         return cls(
-            problem._environment(), policy, params, stats, problem.max_steps, problem.behavior
+            env, policy, params, stats, problem.max_steps, problem.behavior, problem._shaping
         )
 
     def start(self, key: Array) -> _Episode:
@@ -227,6 +247,8 @@ class Player:
         )
         _require_steady("observation", episode.observation, observation)
         _require_steady("state", episode.state, state)
+        if self.shaping is not None:
+            reward = self.shaping(reward, observation, action)
         if jnp.size(reward) != 1 or jnp.size(done) != 1:
             raise ValueError(
                 f"A step's reward and done must each be one number, got shapes {jnp.shape(reward)} "

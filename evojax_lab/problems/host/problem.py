@@ -65,11 +65,7 @@ class HostProblem(Problem):
         checks.function("fn", fn)
         if constraints is not None:
             checks.function("constraints", constraints)
-        if executor is not None and (isinstance(executor, type) or not hasattr(executor, "submit")):
-            raise TypeError(
-                "executor must be a concurrent.futures executor, such as ThreadPoolExecutor(4) or "
-                f"a Dask client's get_executor(); got {executor!r}."
-            )
+        checks.executor(executor)
         if behavior_size is not None:
             behavior_size = checks.count("behavior_size", behavior_size)
         self.x0, self.bounds = checked_start(x0, direction, bounds)

@@ -1,0 +1,100 @@
+"""What the problems that play episodes share, whichever simulator plays them."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import flax.linen as nn
+import jax
+import numpy as np
+from jax import Array
+
+from evojax_lab.core import checks
+from evojax_lab.core.genome import copied
+from evojax_lab.policy.sequences import generates
+from evojax_lab.problems.behavior import OverSteps
+from evojax_lab.problems.network import NetworkProblem
+
+Behavior = str | Callable[..., Any] | OverSteps | None
+
+_DRAWS = 2**32 - 2  # No step has this number, or those just below.
+
+
+class EpisodeProblem(NetworkProblem):
+    """Maximises the mean return of a policy. `EnvironmentProblem` documents the arguments."""
+
+    direction = "maximize"
+    curriculum: Callable[[Array, Any], Any] | None = None
+    reward_shaping: Callable[..., Any] | None = None
+    _changes: tuple[Any, ...] = ()  # to `env_params`, in this order
+    _generation: Any = None  # in the search
+
+    def __init__(
+        self,
+        env: Any,
+        network: nn.Module,
+        episodes: int,
+        env_params: Any,
+        behavior: Behavior,
+        normalize_obs: bool,
+        curriculum: Callable[[Array, Any], Any] | None,
+        reward_shaping: Callable[..., Any] | None,
+    ) -> None:
+        if generates(network):
+            raise ValueError(
+                f"{type(network).__name__} writes sequences of tokens, which is for a "
+                "SupervisedProblem. For a policy with memory, use GRU, LSTM or RNN."
+            )
+        if not (callable(behavior) or isinstance(behavior, OverSteps | None)):
+            checks.one_of("behavior", behavior, ["final_observation"])
+        checks.takes("env_params", env_params if callable(env_params) else None, "key")
+        checks.takes("curriculum", curriculum, "key", "generation")
+        checks.takes("reward_shaping", reward_shaping, "reward", "observation", "action")
+        self.env, self.env_params = env, env_params if callable(env_params) else copied(env_params)
+        self.episodes = checks.count("episodes", episodes)
+        self.behavior, self.normalize_obs = behavior, normalize_obs
+        self.curriculum, self.reward_shaping = curriculum, reward_shaping
+
+    def with_env_params(self, env_params: Any) -> Self:
+        """Return a copy in which `env_params`, as the constructor takes them, override its own."""
+        problem = copy.copy(self)
+        problem._changes = (
+            *self._changes,
+            env_params if callable(env_params) else copied(env_params),
+        )
+        return problem
+
+    def in_search(self, generation: Array) -> Self:
+        if self.curriculum is None and self.reward_shaping is None:
+            return self
+        problem = copy.copy(self)
+        problem._generation = generation
+        return problem
+
+    @property
+    def _shaping(self) -> Callable[..., Any] | None:
+        return None if self._generation is None else self.reward_shaping
+
+    @property
+    def _layers(self) -> list[Any]:
+        """The params and their changes, each of which may be a function of an episode's key."""
+        layers, curriculum = [self.env_params, *self._changes], self.curriculum
+        if curriculum is not None and self._generation is not None:
+            layers.append(lambda key: curriculum(key, self._generation))
+        return [x for x in layers if x is not None]
+
+    def _drawn(self, key: Array | None) -> list[Any]:
+        """Return the layers for the episode of that key; without one, those that are fixed."""
+        if key is None:
+            return [x for x in self._layers if not callable(x)]
+        return [
+            x(jax.random.fold_in(key, np.uint32(_DRAWS - i))) if callable(x) else x
+            for i, x in enumerate(self._layers)
+        ]
+
+
+def merged(layers: list[Any]) -> dict[str, Any]:
+    """Return the changes that dicts of `env_params` make, one after another."""
+    for layer in layers:
+        checks.instance("env_params", layer, Mapping, "{'gravity': 5.0}")
+    return {name: x for layer in layers for name, x in layer.items()}

@@ -1,0 +1,103 @@
+"""Makes a Gymnasium environment, here or in a worker, from whatever the user has named it by."""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import io
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+import gymnasium
+from gymnasium.envs.registration import load_env_creator
+from gymnasium.utils import EzPickle
+
+from evojax_lab.core.errors import needs_extra
+
+
+def factory(env: Any, kwargs: dict[str, Any], max_steps: int | None) -> Callable[[], Any]:
+    """Return a function that makes the environment as it is now, and that can be pickled."""
+    if isinstance(env, gymnasium.Env):
+        if kwargs:
+            raise ValueError("env_kwargs are for an id or a factory. Make this one with them.")
+        return _Copier(env)
+    if isinstance(env, str):
+        limit = {} if max_steps is None else {"max_episode_steps": max_steps}
+        return functools.partial(_make, env, **kwargs | limit)
+    if not callable(env):
+        raise TypeError(
+            "env must be an id, such as 'Hopper-v5', a function that makes a Gymnasium "
+            f"environment, or one such environment, not a vector of them; got {env!r}. For gymnax, "
+            "use GymnaxProblem."
+        )
+    return functools.partial(env, **kwargs)
+
+
+def made(make: Callable[[], Any]) -> Any:
+    env = make()
+    if not isinstance(env, gymnasium.Env):
+        raise TypeError(
+            f"The factory must return one gymnasium.Env, got {env!r}. An environment of the older "
+            "gym needs shimmy's wrapper."
+        )
+    return env
+
+
+def specs_of(env: Any) -> list[Any]:
+    """Return the registration that `env` was made by, with its class in place of the name of it."""
+    spec = env.unwrapped.spec and gymnasium.registry.get(env.unwrapped.spec.id)
+    if spec and isinstance(spec.entry_point, str):
+        spec = dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))
+    return [spec] if spec else []
+
+
+def layers(env: Any) -> list[Any]:
+    return [env, *layers(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]
+
+
+def time_limit(env: Any) -> int | None:
+    limits = [x for x in layers(env) if isinstance(x, gymnasium.wrappers.TimeLimit)]
+    return min((x._max_episode_steps for x in limits), default=None)
+
+
+def _make(name: str, **kwargs: Any) -> Any:
+    try:
+        return gymnasium.make(name, **kwargs)
+    except gymnasium.error.DependencyNotInstalled as error:
+        if "mujoco" not in str(error).lower():
+            raise ImportError(f"{name} needs a package that is missing: {error}") from error
+        with needs_extra("mujoco", name):
+            raise ImportError("mujoco") from error
+    except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv) as error:
+        raise ValueError(
+            f"Unknown environment {name!r}. {error} gymnasium.pprint_registry() lists the ids; for "
+            "another package's, import it first. For those of gymnax, use GymnaxProblem."
+        ) from error
+
+
+@dataclasses.dataclass
+class _Copier:
+    """Copies an environment with all that was set on it, which an `EzPickle` would forget."""
+
+    env: Any
+
+    def __post_init__(self) -> None:
+        inner = self.env.unwrapped
+        self.attributes = {}
+        if isinstance(inner, EzPickle):
+            # A window, or a world of Box2D, cannot be pickled, and so stays as the class makes it.
+            self.attributes = {name: x for name, x in vars(inner).items() if _can_pickle(x)}
+
+    def __call__(self) -> Any:
+        env, attributes = copy.deepcopy((self.env, self.attributes))
+        vars(env.unwrapped).update(attributes)
+        return env
+
+
+def _can_pickle(x: Any) -> bool:
+    with contextlib.suppress(TypeError, ValueError, pickle.PicklingError):
+        cloudpickle.dump(x, io.BytesIO())
+        return True
+    return False

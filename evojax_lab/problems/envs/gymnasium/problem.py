@@ -1,0 +1,160 @@
+"""The mean return of a policy in a Gymnasium environment."""
+
+import concurrent.futures
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+from jax import Array
+
+from evojax_lab.core import checks
+from evojax_lab.core.genome import Layout, Params
+from evojax_lab.core.scorer import Evaluation, Members, Scorer, Stats
+from evojax_lab.policy import spaces
+from evojax_lab.policy.observations import MASK
+from evojax_lab.policy.policy import Policy
+from evojax_lab.problems.behavior import OverSteps
+from evojax_lab.problems.envs.episodes import Behavior, EpisodeProblem
+from evojax_lab.problems.envs.gymnasium import factories, worker
+from evojax_lab.problems.envs.gymnasium.scorer import GymnasiumScorer, start
+from evojax_lab.problems.network import derived
+
+
+class GymnasiumProblem(EpisodeProblem):
+    """Maximises the mean return of `network` in a Gymnasium environment, on all cores.
+
+    The environments step in worker processes, and must draw from the seed that `reset` gets.
+
+    Args:
+        env: an id, a function or class that makes the environment, or one to copy.
+        env_kwargs: arguments for making it.
+        max_steps: the time limit. For an id it replaces the environment's own; otherwise both hold.
+        env_params: a dict of attributes of the unwrapped environment to change, such as
+            `"model.opt.gravity"`; or a function that draws one for each episode, from a key.
+        behavior, reward_shaping: as in `EnvironmentProblem`, but in NumPy, with the observation for
+            the state. An argument named `info` or `env` gets the step's info, or the environment.
+        one_hot: whether discrete observations are one-hot.
+        mask_in_info: whether to obey `info["action_mask"]`. The policy's observation is then a dict
+            of `"observation"` and `"action_mask"`.
+        executor: a `concurrent.futures` executor, such as a Dask client's, in place of the workers.
+        num_envs: how many environments a worker steps together; by default up to 8.
+        network, episodes, observe, normalize_obs, clip_actions, sample_actions, curriculum: as in
+            `EnvironmentProblem`.
+
+    >>> problem = el.GymnasiumProblem("FrozenLake-v1", el.MLP(), env_kwargs={"map_name": "8x8"})
+    >>> problem.policy, problem.max_steps
+    (Policy(MLP, (64,) -> (4,)), 100)
+    """
+
+    stochastic = True
+
+    def __init__(
+        self,
+        env: Any,
+        network: nn.Module,
+        *,
+        env_kwargs: Mapping[str, Any] | None = None,
+        episodes: int = 1,
+        max_steps: int | None = None,
+        env_params: Any = None,
+        observe: Callable[[Any], Array] | None = None,
+        behavior: Behavior = "final_observation",
+        normalize_obs: bool = False,
+        one_hot: bool = True,
+        clip_actions: bool = False,
+        sample_actions: bool = False,
+        mask_in_info: bool = False,
+        curriculum: Callable[[Array, Any], Any] | None = None,
+        reward_shaping: Callable[..., Any] | None = None,
+        executor: concurrent.futures.Executor | None = None,
+        num_envs: int | None = None,
+    ) -> None:
+        super().__init__(
+            env, network, episodes, env_params, behavior, normalize_obs, curriculum, reward_shaping
+        )
+        checks.executor(executor)
+        checks.instance("env_kwargs", env_kwargs or {}, Mapping, "{'g': 5.0}")
+        self.env_kwargs, self.executor = dict(env_kwargs or {}), executor
+        self.max_steps = None if max_steps is None else checks.count("max_steps", max_steps)
+        self._num_envs = None if num_envs is None else checks.count("num_envs", num_envs)
+        self._mask_in_info = bool(mask_in_info)
+        with contextlib.closing(factories.made(self._factory())) as example:
+            self.max_steps = self.max_steps or factories.time_limit(example)
+            self._spaces = example.observation_space, example.action_space
+            space = example.observation_space
+            if mask_in_info:
+                options = spaces.action_head(example.action_space)[0].shape
+                space = {"observation": space, MASK: spaces.MultiBinary(options)}
+            self._observation = spaces.example_of(space)
+            self._policy = Policy(
+                network,
+                space,
+                example.action_space,
+                normalize_obs=normalize_obs,
+                observe=observe,
+                one_hot=one_hot,
+                clip_actions=clip_actions,
+                sample_actions=sample_actions,
+            )
+            self._measured = self.behavior, self._try_out(example)
+
+    @derived
+    def policy(self) -> Policy:
+        """The `Policy` through which the problem scores, and its solutions act."""
+        return self._policy._replace(normalize_obs=bool(self.normalize_obs))
+
+    def scorer(self) -> Scorer:
+        return GymnasiumScorer(self)
+
+    def score_batch(self, key: Array, params: Params, stats: Stats) -> Evaluation:
+        layout = Layout.of(jax.eval_shape(self.init, key))
+        rows = layout.stack(params, "params")
+        return self.scorer()(key, Members(rows=rows, center=None, _box=None, _layout=layout), stats)
+
+    @property
+    def _behavior_size(self) -> int | None:
+        if self._measured[0] is not self.behavior:
+            with contextlib.closing(factories.made(self._factory())) as example:
+                self._measured = self.behavior, self._try_out(example)
+        return self._measured[1] or None
+
+    def _factory(self) -> Callable[[], Any]:
+        return factories.factory(self.env, self.env_kwargs, self.max_steps)
+
+    def _simulator(self) -> tuple[worker.Simulator, list[str]]:
+        """Return the simulator as it is now, and the modules that its classes come from."""
+        with contextlib.closing(factories.made(self._factory())) as example:
+            if (now := (example.observation_space, example.action_space)) != self._spaces:
+                raise ValueError(
+                    f"The environment now has the spaces {now}. Build the problem again."
+                )
+            simulator = self._around(factories.specs_of(example))
+            kinds = [kind for x in factories.layers(example) for kind in type(x).__mro__]
+        code = [*kinds, self.env, simulator.behavior, self.reward_shaping]
+        return simulator, [getattr(x, "__module__", "") for x in code]
+
+    def _around(self, specs: list[Any]) -> worker.Simulator:
+        reduce = self.behavior.reduce if isinstance(self.behavior, OverSteps) else None
+        behavior = self.behavior.fn if isinstance(self.behavior, OverSteps) else self.behavior
+        return worker.Simulator(
+            self._factory(),
+            specs,
+            self.max_steps,
+            self._mask_in_info,
+            worker.as_vector if isinstance(behavior, str) else behavior,
+            reduce,
+            self.reward_shaping,
+        )
+
+    def _try_out(self, env: Any) -> int:
+        """Return the length of a behaviour. Only the user's own functions need a step for that."""
+        episode = worker.Episode(0, *start(self.in_search(0), np.zeros(2, np.uint32), 0))  # type: ignore[arg-type]
+        with worker.changed(env, episode.env_params):
+            lane = worker.Lane(self._around([]), env, episode, is_search=True)
+            if self.reward_shaping is not None or not isinstance(self.behavior, str | None):
+                action = self._policy.head.idle(self._policy._allowed(lane.seen))
+                lane.step(np.asarray(action).astype(env.action_space.dtype)[()])
+            return len(lane.describe())

@@ -1,0 +1,185 @@
+"""Shares a generation's episodes out among workers, and gathers their scores."""
+
+import concurrent.futures as futures
+import math
+import os
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from evojax_lab.core import devices
+from evojax_lab.core.errors import EvolutionError
+from evojax_lab.core.random import as_key
+from evojax_lab.core.scorer import Evaluation, Members, Scorer, Stats
+from evojax_lab.problems.envs.episodes import merged
+from evojax_lab.problems.envs.gymnasium import pool, programs, worker
+from evojax_lab.problems.envs.gymnasium.worker import Episode, Job, Outcome
+
+_LEAST_SECONDS = 0.03  # of a job; sending one takes about a millisecond
+_MAX_WIDTH = 8  # More environments in a worker crowd its cache, and spare little.
+_WEIGHTS_IN_CACHE = 2**17
+
+
+class GymnasiumScorer(Scorer):
+    """Scores a `GymnasiumProblem`. An episode's result is the same whichever worker plays it."""
+
+    def __init__(self, problem: Any) -> None:
+        self._problem, self.behavior_size = problem, problem._behavior_size
+        self._executor, self._workers = _workers(problem.executor)
+        where = f"{self._workers} worker process(es)" if self._executor is None else "the executor"
+        self.summary = (
+            f"Episodes run on {where}, each of which steps several environments together."
+        )
+        self._seconds, self._are_even = math.inf, False  # of the last episodes
+        self.restore({})
+
+    def restore(self, saved: dict[str, np.ndarray]) -> None:
+        """The environment or the policy may have been edited, so both are sent anew."""
+        self._simulator: Any = None
+        self._programs: Any = None
+
+    def __call__(self, key: Array, members: Members, stats: Stats) -> Evaluation:
+        stats = jax.tree.map(lambda x: np.broadcast_to(x, (len(members), *np.shape(x))), stats)
+        return jax.tree.map(lambda x: x[0], self._score(key, members, stats))
+
+    def repeat(self, keys: Array, members: Members, stats: Stats) -> np.ndarray:
+        return self._score(keys, members, stats).value
+
+    def job(self, keys: Array, members: Members, stats: Stats) -> Job:
+        """Return every episode `[keys, members, episodes]`, for `_simulator` to be filled in."""
+        problem, count = self._problem, len(members)
+        policy = problem._acting
+        if not jax.tree.leaves(stats):
+            stats = jax.tree.map(lambda x: np.stack([x] * count), policy.init_stats())
+        weights = members.params(), stats
+        if self._programs is None:
+            width = problem._num_envs or int(
+                np.clip(_WEIGHTS_IN_CACHE // members.rows.shape[1], 1, _MAX_WIDTH)
+            )
+            self._programs = programs.exported(policy, weights, problem._observation, width)
+        is_search = members.generation is not None
+        problem = problem.in_search(int(members.generation)) if is_search else problem
+        episodes = []
+        for key in np.asarray(jax.random.key_data(keys)).reshape(-1, 2):
+            starts = [start(problem, key, i) for i in range(problem.episodes)]
+            episodes += [Episode(member, *x) for member in range(count) for x in starts]
+        leaves = [np.asarray(x) for x in jax.tree.leaves(weights)]
+        return Job(None, self._programs, leaves, episodes, is_search)
+
+    def _score(self, keys: Array, members: Members, stats: Stats) -> Evaluation:
+        job, began = self.job(keys, members, stats), time.perf_counter()
+        outcomes = self._play(job)
+        shape = -1, len(members), self._problem.episodes
+        total, steps, behavior, observed = (
+            np.reshape(x, (len(x) // math.prod(shape[1:]), *shape[1:], *np.shape(x[0])))
+            for x in zip(*outcomes, strict=True)
+        )
+        busy = min(self._workers, len(outcomes))
+        self._seconds = (time.perf_counter() - began) * busy / len(outcomes)
+        self._are_even = steps.min() == steps.max()
+        return Evaluation(
+            total.mean(axis=2),
+            behavior.mean(axis=2) if self.behavior_size else None,
+            programs.moments(self._problem._acting, observed),
+            steps=steps.sum(axis=2),
+        )
+
+    def _play(self, whole: Job) -> list[Outcome]:
+        if self._simulator is None:
+            self._simulator = self._shipped()
+        jobs = [
+            _part(whole._replace(simulator=self._simulator), x)
+            for x in self._shares(len(whole.episodes))
+        ]
+        executor, play = self._executor, worker.play
+        if executor is None and pool.can_start_processes():
+            variables = dict(os.environ) | pool.VARIABLES
+            play = worker.Surroundings(os.getcwd(), list(sys.path), variables).play  # type: ignore[assignment]
+            executor = pool.shared(self._workers)
+        sent: list[Any] = []
+        try:
+            if executor is None:
+                return [x for job in jobs for x in play(job)]
+            sent.extend(executor.submit(play, job) for job in jobs)
+            return [x for future in sent for x in future.result()]
+        except BaseException as error:
+            if self._executor is None:
+                pool.discard(self._workers)
+            else:
+                for future in sent:
+                    future.cancel()
+            if isinstance(error, Exception):
+                raise _explained(error) from error
+            raise
+
+    def _shipped(self) -> Any:
+        """Return the simulator as workers get it."""
+        simulator, homes = self._problem._simulator()
+        is_here = self._executor is None and not pool.can_start_processes()
+        if is_here or isinstance(self._executor, futures.ThreadPoolExecutor):
+            return simulator
+        pool.discard_outdated()
+        try:
+            return pool.pickled(simulator, homes)
+        except Exception as error:
+            raise TypeError(
+                f"The environment cannot be sent to worker processes ({error}). Pass a factory "
+                "that opens its files and connections itself; or keep it in this process, with "
+                "executor=concurrent.futures.ThreadPoolExecutor(1)."
+            ) from error
+
+    def _shares(self, count: int) -> Iterator[slice]:
+        """Yield jobs that shrink, so that workers end together (Polychronopoulos and Kuck 1987)."""
+        least, start = math.ceil(_LEAST_SECONDS / self._seconds) or 1, 0
+        even = math.ceil(count / self._workers)
+        while start < count:
+            guided = math.ceil((count - start) / (2 * self._workers))
+            size = even if self._are_even else min(max(guided, least), even)
+            size = least if self._workers == math.inf else size
+            yield slice(start, start + size)
+            start += size
+
+
+def _workers(executor: Any) -> tuple[Any, Any]:
+    """Return the executor to use, None for the shared pool, and how many workers it has."""
+    if executor is None:
+        return None, devices.num_cores()
+    size = getattr(executor, "_max_workers", math.inf)
+    context = getattr(executor, "_mp_context", None)
+    # A fork of a process that runs JAX cannot run JAX, so as many of ours stand in.
+    return None if context and context.get_start_method() == "fork" else executor, size
+
+
+def start(problem: Any, key: np.ndarray, episode: int) -> tuple[int, np.ndarray, dict[str, Any]]:
+    """Return an episode's seed, the key of its policy, and its `env_params`."""
+    words = np.random.SeedSequence(key.tolist(), spawn_key=(episode,)).generate_state(5)
+    is_drawn = any(map(callable, problem._layers))
+    changes = merged(problem._drawn(as_key(words[3:]) if is_drawn else None))
+
+    def plain(x: Any) -> Any:
+        return x if not isinstance(x, jax.Array) else np.array(x) if x.ndim else x.item()
+
+    return int(words[0] >> 1), words[1:3], jax.tree.map(plain, changes)
+
+
+def _part(job: Job, share: slice) -> Job:
+    """Return some of the episodes, with only the members that play them."""
+    episodes = job.episodes[share]
+    members, places = np.unique([x.member for x in episodes], return_inverse=True)
+    episodes = [x._replace(member=i) for x, i in zip(episodes, places.tolist(), strict=True)]
+    return job._replace(weights=[x[members] for x in job.weights], episodes=episodes)
+
+
+def _explained(error: Exception) -> EvolutionError:
+    if isinstance(error, futures.BrokenExecutor) or "Killed" in type(error).__name__:
+        return EvolutionError(
+            "A worker process died while it played an episode: the simulator crashed, or was "
+            "killed for want of memory. To find the cause, play in this process, with "
+            f"executor=concurrent.futures.ThreadPoolExecutor(1). The executor says: {error}"
+        )
+    return EvolutionError(f"{type(error).__name__}: {error}\nThis came from playing an episode.")

@@ -1,0 +1,281 @@
+"""Plays episodes where the environments are: several in step, with one policy call for them all.
+
+The policy comes as a compiled program's source, so that no network, and no code of the user's that
+is part of it, has to be imported here.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import operator
+import os
+import pickle
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import gymnasium
+import jax
+import numpy as np
+
+from evojax_lab.core import checks
+
+MAX_ENDLESS = 100_000  # steps of an episode with no time limit
+
+_IMPORTED_BY = os.getpid()
+_COMBINE = {"mean": np.add, "sum": np.add, "min": np.minimum, "max": np.maximum}
+
+
+class Programs(NamedTuple):
+    """A policy for `width` episodes at once, as `jax.export` has serialised it.
+
+    `begin(keys)` gives the state, and `act(weights, state, observation)` the next and the actions.
+    Each is a list of arrays. The first of the state has a row for each episode: whether the policy
+    has failed, and then what it has observed.
+    """
+
+    begin: bytes
+    act: bytes
+    width: int
+    inputs: list[tuple[tuple[Any, ...], tuple[int, ...], Any]]  # each part's path, shape and dtype
+    has_x64: bool
+
+
+class Episode(NamedTuple):
+    member: int
+    seed: int
+    key: np.ndarray
+    env_params: dict[str, Any]
+
+
+class Outcome(NamedTuple):
+    total_reward: float
+    steps: int
+    behavior: np.ndarray
+    observed: np.ndarray
+
+
+@dataclasses.dataclass(eq=False)
+class Simulator:
+    """All that stays the same through a run. Where it is unpickled, it makes its environments."""
+
+    make: Callable[[], Any]
+    specs: list[Any]  # that `make` may look up, and that may have been registered by a script
+    max_steps: int | None
+    mask_in_info: bool
+    behavior: Callable[..., Any] | None
+    reduce: str | None  # over the steps; None for a behaviour of the last
+    reward_shaping: Callable[..., Any] | None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    @contextlib.contextmanager
+    def environment(self) -> Iterator[Any]:
+        """Lend one that no other thread has. After an error it is not used again."""
+        try:
+            env = self._idle.pop()
+        except IndexError:
+            gymnasium.registry.update({spec.id: spec for spec in self.specs})
+            env = self.make()
+            if any(env.unwrapped is x.unwrapped for x in self._made):
+                raise ValueError(
+                    "The factory gave the same environment twice. Have it make a new one each time."
+                ) from None
+            self._made.append(env)
+        yield env
+        self._idle.append(env)
+
+    def close(self) -> None:
+        _close(self._made)
+
+    @functools.cached_property
+    def _idle(self) -> list[Any]:
+        return []
+
+    @functools.cached_property
+    def _made(self) -> list[Any]:
+        made: list[Any] = []
+        weakref.finalize(self, _close, made)
+        return made
+
+
+def _close(envs: list[Any]) -> None:
+    while envs:
+        envs.pop().close()
+
+
+class Job(NamedTuple):
+    simulator: Any  # or its pickle
+    programs: Programs
+    weights: list[np.ndarray]  # the members' params and stats, stacked
+    episodes: list[Episode]
+    is_search: bool
+
+
+class Surroundings(NamedTuple):
+    """What a process would inherit if it were started now."""
+
+    folder: str
+    path: list[str]
+    variables: dict[str, str]
+
+    def play(self, job: Job) -> list[Outcome]:
+        os.chdir(self.folder)
+        sys.path[:] = self.path
+        if dict(os.environ) != self.variables:
+            os.environ.clear()
+            os.environ.update(self.variables)
+        return play(job)
+
+
+def play(job: Job, watch: Callable[["Lane", bool], None] | None = None) -> list[Outcome]:
+    """Play a job's episodes. `watch(lane, is_over)` follows each reset and step."""
+    if os.getpid() != _IMPORTED_BY:
+        raise RuntimeError(
+            "This worker was forked from a process that runs JAX, and would hang. Leave executor "
+            "out, or have it start its workers by 'spawn'."
+        )
+    simulator = _unpickled(job.simulator) if isinstance(job.simulator, bytes) else job.simulator
+    width, outcomes = job.programs.width, []
+    with (
+        jax.enable_x64(job.programs.has_x64),
+        jax.default_device(jax.local_devices(backend="cpu")[0]),
+    ):
+        for start in range(0, len(job.episodes), width):
+            with contextlib.ExitStack() as stack:
+                lanes = []
+                for episode in job.episodes[start : start + width]:
+                    env = stack.enter_context(simulator.environment())
+                    stack.enter_context(changed(env, episode.env_params))
+                    lanes.append(Lane(simulator, env, episode, job.is_search))
+                outcomes += _in_step(lanes, job, watch)
+    return outcomes
+
+
+def _in_step(lanes: list["Lane"], job: Job, watch: Any) -> list[Outcome]:
+    programs, dtype = job.programs, lanes[0].env.action_space.dtype
+    # Spare rows repeat others: one program, whatever the job, rounds an episode in one way.
+    episodes = [lanes[i % len(lanes)].episode for i in range(programs.width)]
+    weights = jax.device_put([x[[episode.member for episode in episodes]] for x in job.weights])
+    act, state = (
+        _compiled(programs.act),
+        _compiled(programs.begin)(np.stack([x.key for x in episodes])),
+    )
+    inputs = [np.zeros((programs.width, *shape), kind) for _, shape, kind in programs.inputs]
+    parts = [(x, path) for x, (path, *_) in zip(inputs, programs.inputs, strict=True)]
+    running, outcomes = list(enumerate(lanes)), {}
+    while running:
+        for i, lane in running:
+            for column, path in parts:
+                column[i] = (
+                    functools.reduce(operator.getitem, path, lane.seen) if path else lane.seen
+                )
+            if watch is not None:
+                watch(lane, False)
+        *state, actions = act(*weights, *state, *inputs)
+        actions = np.asarray(actions).astype(dtype)
+        if ended := [(i, lane) for i, lane in running if lane.step(actions[i])]:
+            summary = np.array(state[0])
+            for i, lane in ended:
+                total = np.nan if summary[i, 0] else lane.total_reward
+                outcomes[i] = Outcome(total, lane.steps, lane.describe(), summary[i, 1:])
+                if watch is not None:
+                    watch(lane, True)
+            running = [x for x in running if x[0] not in outcomes]
+    return [outcomes[i] for i in range(len(lanes))]
+
+
+class Lane:
+    """One episode under way."""
+
+    def __init__(self, simulator: Simulator, env: Any, episode: Episode, is_search: bool) -> None:
+        self.env, self.episode, self._simulator = env, episode, simulator
+        self.total_reward, self.steps = 0.0, 0
+        self._accumulated: Any = None
+        self._limit = simulator.max_steps or MAX_ENDLESS
+        self._shaping = self._bound(simulator.reward_shaping if is_search else None)
+        self._behavior = self._bound(simulator.behavior)
+        first = env.reset(seed=episode.seed)
+        if not (isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], dict)):
+            raise ValueError(f"{env}.reset must return (observation, info), as Gymnasium's do.")
+        self._observation, self._info = first
+        self.seen = self._with_mask() if simulator.mask_in_info else self._observation
+
+    def step(self, action: Any) -> bool:
+        """Act, and return whether the episode is over."""
+        simulator = self._simulator
+        observation, reward, terminated, truncated, self._info = self.env.step(action)
+        self.seen = self._observation = observation
+        if simulator.mask_in_info:
+            self.seen = self._with_mask()
+        if self._shaping is not None:
+            reward = self._shaping(reward, observation, action)
+        self.total_reward += reward if isinstance(reward, float) else np.asarray(reward).item()
+        self.steps += 1
+        if simulator.reduce is not None:
+            x, total = as_vector(self._behavior(observation, action)), self._accumulated
+            self._accumulated = x if total is None else _COMBINE[simulator.reduce](total, x)
+        if terminated or truncated:
+            return True
+        if self.steps >= self._limit and simulator.max_steps is None:
+            raise ValueError(
+                f"An episode has not ended in {MAX_ENDLESS:,} steps, and the environment has no "
+                "time limit. Pass one, such as max_steps=1000."
+            )
+        return self.steps >= self._limit
+
+    def describe(self) -> np.ndarray:
+        """Return the behaviour of the episode so far."""
+        if self._accumulated is not None:
+            return self._accumulated / (self.steps if self._simulator.reduce == "mean" else 1)
+        return as_vector(() if self._behavior is None else self._behavior(self._observation))
+
+    def _with_mask(self) -> dict[str, Any]:
+        if "action_mask" not in self._info:
+            raise ValueError(
+                f"The info has no 'action_mask', only {list(self._info)}. Leave out mask_in_info."
+            )
+        return {"observation": self._observation, "action_mask": self._info["action_mask"]}
+
+    def _bound(self, fn: Callable[..., Any] | None) -> Any:
+        """Return `fn`, with any arguments of the names `info` and `env` filled in."""
+        if not inspect.isfunction(fn) and not isinstance(fn, functools.partial):
+            return fn
+        names = inspect.signature(fn).parameters
+        fn = functools.partial(fn, env=self.env.unwrapped) if "env" in names else fn
+        return (lambda *args: fn(*args, info=self._info)) if "info" in names else fn
+
+
+def as_vector(numbers: Any) -> np.ndarray:
+    return np.concatenate([np.zeros(0), *map(np.ravel, jax.tree.leaves(numbers))], dtype=float)
+
+
+@contextlib.contextmanager
+def changed(env: Any, env_params: dict[str, Any]) -> Iterator[None]:
+    """Set attributes of the innermost environment, or of its parts, for one episode."""
+    with contextlib.ExitStack() as stack:
+        for path, value in env_params.items():
+            owner = old = env.unwrapped
+            for name in str(path).split("."):
+                public = (x for x in dir(old) if x[0] != "_" or x == name)
+                owner, old = old, getattr(old, checks.one_of("key of env_params", name, public))
+            if isinstance(old, np.ndarray) and old.dtype.kind == "f":  # MuJoCo reads that memory.
+                stack.callback(np.copyto, old, old.copy())
+                old[...] = value
+            else:
+                stack.callback(setattr, owner, name, old)
+                setattr(owner, name, value)
+        yield
+
+
+@functools.lru_cache(maxsize=2)
+def _unpickled(pickled: bytes) -> Simulator:
+    return pickle.loads(pickled)[1]
+
+
+@functools.lru_cache(maxsize=16)
+def _compiled(serialized: bytes) -> Callable[..., Any]:
+    return jax.jit(jax.export.deserialize(bytearray(serialized)).call)
