@@ -148,7 +148,7 @@ class PlainCNN(nn.Module):
 def control(library, *, env):
     """Score members with N(0, 1) weights on one episode each; the check is the mean return."""
     is_grid = env.endswith("MinAtar")
-    network = el.experiments.get("breakout").problem.network if is_grid else el.MLP((16,))
+    network = el.experiments.get("breakout-cnn").problem.network if is_grid else el.MLP((16,))
     problem, rng = el.GymnaxProblem(env, network), np.random.default_rng(0)
     weights = jax.tree.map(
         lambda x: rng.standard_normal((MEMBERS, *x.shape), np.float32),

@@ -66,11 +66,11 @@ def at_random(problem, key):
     return jax.lax.while_loop(lambda loop: ~loop[3], step, start)[2]
 
 
-def breakout(first):
-    recipe, keys = el.experiments.get("breakout"), jax.random.split(jax.random.key(first), EPISODES)
+def breakout(name, least, first):
+    recipe, keys = el.experiments.get(name), jax.random.split(jax.random.key(first), EPISODES)
     chance = jax.vmap(partial(at_random, recipe.problem))(keys).mean()
     print(f"  random actions: {chance:.2f}; PPO, published: {recipe.reference[1]}")
-    return returns(recipe, first, FEW) >= 15
+    return returns(recipe, first, FEW) >= max(least, chance)
 
 
 def simulated(name, first):
@@ -116,7 +116,8 @@ CHECKS = {
         name: partial(control, name)
         for name in ("acrobot", "pendulum", "mountain-car", "mountain-car-continuous")
     },
-    "breakout": breakout,
+    "breakout": partial(breakout, "breakout", 15),
+    "breakout-cnn": partial(breakout, "breakout-cnn", 0),
     **{
         name: partial(simulated, name)
         for name in ("swimmer", "hopper", "half-cheetah", "inverted-pendulum", "cartpole-balance")

@@ -32,6 +32,7 @@ _RECIPES: dict[str, Callable[..., Recipe]] = {
     "mountain-car": control.mountain_car,
     "mountain-car-continuous": control.mountain_car_continuous,
     "breakout": control.breakout,
+    "breakout-cnn": control.breakout_cnn,
     "swimmer": locomotion.swimmer,
     "hopper": locomotion.hopper,
     "half-cheetah": locomotion.half_cheetah,

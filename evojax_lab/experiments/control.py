@@ -1,5 +1,7 @@
 """Gymnax's other classic control tasks, with 16 hidden units, and Breakout from its pixels."""
 
+import dataclasses
+
 import evojax_lab as el
 from evojax_lab.experiments.recipe import Recipe
 
@@ -30,13 +32,24 @@ def mountain_car_continuous() -> Recipe:
 def breakout() -> Recipe:
     """Play Breakout-MinAtar from its pixels."""
     # Normalised, a pixel that is seldom lit is a large input. So its weights act as a table of what
-    # to do there, which a step can change without harm to the rest. A small CNN stays near 8.
+    # to do there, which a step can change without harm to the rest.
     return Recipe(
         el.OpenES(pop_size=1024, sigma=0.5, learning_rate=0.2),
         el.GymnaxProblem("Breakout-MinAtar", el.MLP(()), normalize_obs=True),
         {"generations": 500, "validate_every": 20, "repeats": 16},
         reference=("PPO", 28.0),
         figures=("episode.gif",),
+    )
+
+
+def breakout_cnn() -> Recipe:
+    """Play Breakout-MinAtar with a CNN."""
+    network = el.CNN(channels=(4,), pool_size=1)  # Pooling would blur where the ball is.
+    return dataclasses.replace(
+        breakout(),
+        strategy=el.CRFMNES(pop_size=64, sigma=0.2),
+        problem=el.GymnaxProblem("Breakout-MinAtar", network, episodes=4, normalize_obs=True),
+        options={"generations": 600, "validate_every": 20, "repeats": 8},
     )
 
 
