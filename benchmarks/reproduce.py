@@ -1,6 +1,6 @@
 """Each recipe over many seeds, beside its reference: `python benchmarks/reproduce.py [NAME...]`.
 
-Recipes were tuned on seeds from 1,000 up; these are the seeds from 0. Exits with 1 if one misses.
+Recipes were tuned on seeds from 100 up; these are the seeds from 0. Exits with 1 if one misses.
 """
 
 import pathlib

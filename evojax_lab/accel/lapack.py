@@ -2,6 +2,8 @@
 
 jaxlib 0.10 hands a batch of LAPACK calls to XLA's threads, and waits on one of them. When every
 thread does so at once, as with a device for each core, they wait for ever.
+
+A call for each matrix is slow for the tiny ones of a physics engine, so those need no LAPACK.
 """
 
 from collections.abc import Callable
@@ -9,17 +11,20 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 from jax.extend import core
 from jax.interpreters import partial_eval as pe
 
+from evojax_lab.accel import plain
 from evojax_lab.accel.replay import bind, equations
 
 _LAPACK = frozenset(
     """cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd
     triangular_solve tridiagonal tridiagonal_solve""".split()  # noqa: SIM905
 )
+_MAX_TINY = 8  # rows
 
 
 def one_matrix_at_a_time(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -71,7 +76,11 @@ def _rewritten_equation(eqn: core.JaxprEqn) -> core.JaxprEqn:
 
     def _each_matrix(*arrays: Array) -> list[Array]:
         # Single matrices get this too, for the sake of a later `vmap`.
-        fn = unbatched_on_cpu(partial(bind, eqn))
+        fn, first = unbatched_on_cpu(partial(bind, eqn)), arrays[0]
+        is_tiny = 0 < first.shape[-1] <= _MAX_TINY and jnp.issubdtype(first.dtype, jnp.floating)
+        if is_tiny and eqn.primitive.name in _WRITTEN_OUT and not plain.is_on():
+            own = partial(_WRITTEN_OUT[eqn.primitive.name], **eqn.params)
+            fn = partial(lax.platform_dependent, cpu=own, default=partial(bind, eqn))
         for _ in range(max(x.ndim for x in arrays) - 2):
             fn = jax.vmap(fn)
         return fn(*arrays)
@@ -79,3 +88,35 @@ def _rewritten_equation(eqn: core.JaxprEqn) -> core.JaxprEqn:
     with eqn.ctx.manager:
         (call,) = jax.make_jaxpr(jax.jit(_each_matrix))(*(atom.aval for atom in eqn.invars)).eqns
     return call.replace(invars=eqn.invars, outvars=eqn.outvars)
+
+
+def _cholesky(a: Array) -> list[Array]:
+    """Take a column off at a time. As LAPACK does, it reads the lower triangle."""
+    columns, rows = [], jnp.arange(len(a))
+    for j in range(len(a)):
+        columns.append(jnp.where(rows >= j, a[:, j], 0) / jnp.sqrt(a[j, j]))
+        a -= columns[-1][:, None] * columns[-1]
+    # A pivot that is not positive makes every later one NaN.
+    return [jnp.where(columns[-1][-1] > 0, jnp.stack(columns, axis=1), jnp.nan)]
+
+
+def _substituted(
+    a: Array,
+    b: Array,
+    *,
+    left_side: bool,
+    lower: bool,
+    transpose_a: bool,
+    unit_diagonal: bool,
+    **_: Any,
+) -> list[Array]:
+    if transpose_a == left_side:  # `x a = b` is `a.T x.T = b.T`.
+        a, lower = a.T, not lower
+    b, x = b if left_side else b.T, dict[int, Array]()
+    for i in range(len(a))[:: 1 if lower else -1]:
+        rest = b[i] - sum(a[i, j] * known for j, known in x.items())
+        x[i] = rest if unit_diagonal else rest / a[i, i]
+    return [jnp.stack([x[i] for i in range(len(a))], axis=0 if left_side else 1)]
+
+
+_WRITTEN_OUT: dict[str, Any] = {"cholesky": _cholesky, "triangular_solve": _substituted}

@@ -1,3 +1,4 @@
+import itertools
 import re
 
 import jax
@@ -7,7 +8,7 @@ import pytest
 from jax import lax
 
 import evojax_lab as el
-from evojax_lab.accel import plain
+from evojax_lab.accel import lapack, plain
 from evojax_lab.accel.lapack import one_matrix_at_a_time
 from tests.helpers import gaussian
 
@@ -99,3 +100,24 @@ def test_a_function_without_lapack_is_traced_once_and_left_as_it_is():
 
     guarded = jax.make_jaxpr(one_matrix_at_a_time(fn))(MATRICES)
     assert len(calls) == 1 and str(guarded) == str(jax.make_jaxpr(fn)(MATRICES))
+
+
+@pytest.mark.default_flags
+def test_tiny_matrices_are_written_out_and_give_what_lapack_does():
+    a, b = np.random.default_rng(0).normal(size=(2, 5, 4, 4)).astype(np.float32)
+    positive = a @ a.mT + np.eye(4, dtype=np.float32)
+    positive[0, 1, 1], positive[1, 3, 3], positive[2, 0, 3] = -1, 0, np.nan
+    flags = list(itertools.product([False, True], repeat=4))
+
+    def solve(a, b, positive):
+        names = "left_side", "lower", "transpose_a", "unit_diagonal"
+        solved = [
+            jax.lax.linalg.triangular_solve(a, b, **dict(zip(names, x, strict=True))) for x in flags
+        ]
+        return jax.lax.linalg.cholesky(positive, symmetrize_input=False), solved
+
+    program = jax.jit(lapack.one_matrix_at_a_time(solve)).lower(a, b, positive)
+    assert "lapack" not in program.as_text()
+    found, expected = program.compile()(a, b, positive), jax.jit(solve)(a, b, positive)
+    for x, y in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(x, y, rtol=1e-3, atol=1e-5)

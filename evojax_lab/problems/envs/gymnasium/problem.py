@@ -40,7 +40,7 @@ class GymnasiumProblem(EpisodeProblem):
         mask_in_info: whether to obey `info["action_mask"]`. The policy's observation is then a dict
             of `"observation"` and `"action_mask"`.
         executor: a `concurrent.futures` executor, such as a Dask client's, in place of the workers.
-        num_envs: how many environments a worker steps together; by default up to 8.
+        num_envs: how many environments a worker steps together; by default up to 16.
         network, episodes, observe, normalize_obs, clip_actions, sample_actions, curriculum: as in
             `EnvironmentProblem`.
 

@@ -21,7 +21,7 @@ from evojax_lab.problems.envs.gymnasium import pool, programs, worker
 from evojax_lab.problems.envs.gymnasium.worker import Episode, Job, Outcome
 
 _LEAST_SECONDS = 0.03  # of a job; sending one takes about a millisecond
-_MAX_WIDTH = 8  # More environments in a worker crowd its cache, and spare little.
+_MAX_WIDTH = 16  # More environments in a worker would spare little.
 _WEIGHTS_IN_CACHE = 2**17
 
 
