@@ -70,6 +70,16 @@ class Graph:
         return self.op("Expand", x, self.op("Concat", self._batch, _ints(np.shape(x)), axis=0))
 
     def translate(self, eqn: Any, inputs: list[Any]) -> list[Any]:
+        outputs = zip(self._nodes_for(eqn, inputs), eqn.outvars, strict=True)
+        return [self._wrapped(x, var.aval.dtype) for x, var in outputs]
+
+    def _wrapped(self, x: Any, dtype: np.dtype) -> Any:
+        """Have a narrow or unsigned integer overflow, as it does in JAX."""
+        if dtype.kind not in "iu" or dtype == np.int32 or not isinstance(x, Value):
+            return x
+        return self._cast(self.op("Cast", x, to=helper.np_dtype_to_tensor_dtype(dtype)), np.int64)
+
+    def _nodes_for(self, eqn: Any, inputs: list[Any]) -> list[Any]:
         name, shape = eqn.primitive.name, eqn.outvars[0].aval.shape
         dtypes = [x.aval.dtype for x in eqn.invars]
         inputs = [

@@ -63,7 +63,8 @@ def one_of(name: str, value: Any, options: Iterable[str]) -> str:
     lowered = {option.lower(): option for option in options}
     near = [lowered[x] for x in difflib.get_close_matches(str(value).lower(), lowered)]
     hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
-    raise ValueError(f"Unknown {name} {value!r}.{hint} Choose from: {', '.join(options)}.")
+    choices = f"Choose from: {', '.join(options)}." if options else "There is none here."
+    raise ValueError(f"Unknown {name} {value!r}.{hint} {choices}")
 
 
 def lookup(name: str, value: str | T, table: Mapping[str, T]) -> T:

@@ -52,7 +52,7 @@ class Edits:
 
 
 def reachable(x: Any, depth: int = _DEPTH) -> Any:
-    """Return what plain Python can read near `x`: attributes, closures and globals."""
+    """Return what plain Python can read near `x`: attributes, methods, closures and globals."""
     if isinstance(x, float | np.generic):
         return repr(x)
     if isinstance(x, int | str | None):
@@ -72,6 +72,6 @@ def reachable(x: Any, depth: int = _DEPTH) -> Any:
         parts = x.func, x.args, x.keywords
     elif isinstance(x, dict | list | tuple):
         parts = x.values() if isinstance(x, dict) else x
-    if not depth or isinstance(x, types.ModuleType | type) or len(parts) > _WIDTH:
+    if not depth or isinstance(x, types.ModuleType) or len(parts) > _WIDTH:
         parts = ()
     return id(x), [reachable(part, depth - 1) for part in list(parts)]

@@ -46,8 +46,13 @@ def _fields(run: Result) -> dict[str, Any]:
             found |= walk(f"{name}.{field}".lstrip("."), value)
         return found
 
-    fields = walk("", run.strategy)
-    if "restarts" in run.history:  # Restarts change these two, in each seed to other values.
+    # Restarts change a strategy, in each seed in another way, so it counts as it began.
+    first, schedule = run._restarted or (run.strategy, None)
+    fields = walk("", first)
+    if schedule is not None:
+        fields |= {f"restarts.{name}": x for name, x in vars(schedule).items()}
+        fields["restarts"] = type(schedule)
+    elif "restarts" in run.history:  # A result of an earlier release does not know how.
         fields = {k: x for k, x in fields.items() if k.split(".")[-1] not in ("pop_size", "sigma")}
         fields |= {"pop_size": run.history["pop_size"][:1].sum(), "restarts": True}
     return fields
@@ -74,7 +79,7 @@ def _names(runs: list[Result]) -> list[str]:
         kin = [other for other in keys if other[""] is key[""]]
         shown = {k: x for k, x in own.items() if any(y.get(k, key[k]) != key[k] for y in kin)}
         if "restarts" in own and not all("restarts" in other for other in kin):
-            shown["restarts"] = True
+            shown["restarts"] = own["restarts"]
         words = [f"{name}={_short(x)}" for name, x in (shown | run.settings).items()]
         names.append(", ".join([own[""].__name__] * (len(kin) < len(runs)) + words))
     counts = Counter(names)

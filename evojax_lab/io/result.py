@@ -66,6 +66,7 @@ class Result:
     violation: float = 0.0
     calls: int = 0
     _last_failure: str = ""
+    _restarted: Any = None  # the first strategy and the schedule, if there were restarts
 
     def save(self, path: Path) -> None:
         """Write one file, for `load`, `load_history` and `load_elites`."""

@@ -226,6 +226,9 @@ def _plain_head(space: Any) -> tuple[Head, str]:
     else:
         with np.errstate(over="ignore"):
             kind, limits = "box", np.nan_to_num(np.array(sides, np.float32))
+        if np.dtype(getattr(space, "dtype", "f4")).itemsize > 4:  # Rounded outwards, they leave it.
+            is_outside = np.stack([limits[0] < sides[0], limits[1] > sides[1]])
+            limits = np.where(is_outside, np.nextafter(limits, limits[::-1]), limits)
     low, high = map(tuple, limits.reshape(2, -1).tolist())
     return Head(kind, shape, low, high), f"Box{shape}"
 

@@ -96,6 +96,16 @@ def test_a_summary_has_scipys_trimmed_mean_and_its_bootstrap_interval(runs):
     assert np.isnan(el.summarize([*runs[:5], dataclasses.replace(runs[5], value=np.nan)])[0]["iqm"])
 
 
+def test_runs_with_restarts_are_told_apart_by_how_they_began():
+    settings = [(0.1, el.IPOP()), (0.1, el.IPOP()), (1, el.IPOP()), (1, el.BIPOP())]
+    runs = [el.evolve(el.GA(sigma=x), Landscape(), generations=1, restarts=y) for x, y in settings]
+    assert [(row["name"], row["runs"]) for row in el.summarize(runs)] == [
+        ("sigma=0.1, restarts=IPOP", 2),
+        ("sigma=1, restarts=IPOP", 1),
+        ("sigma=1, restarts=BIPOP", 1),
+    ]
+
+
 def test_bands_are_drawn_against_steps_into_a_pdf_with_truetype_fonts(runs, tmp_path):
     def run(steps, values):
         return dataclasses.replace(

@@ -12,6 +12,11 @@ import evojax_lab as el
 from tests.helpers import KEY, Landscape, gaussian
 
 
+@pytest.fixture(autouse=True)
+def no_earlier_figures():
+    pyplot.close("all")
+
+
 @pytest.fixture(scope="module")
 def result():
     return el.evolve(el.GA(pop_size=21), Landscape(), generations=20)

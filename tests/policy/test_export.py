@@ -96,6 +96,15 @@ def test_parts_and_a_mask_are_inputs_by_their_names(tmp_path):
         assert model.run(["action"], inputs)[0][0].tolist() == agent(seen).tolist()
 
 
+def test_narrow_integers_overflow_as_they_do_in_the_solution(tmp_path):
+    pixels = np.uint8([200, 10, 150, 3])
+    options = {"observe": lambda x: jnp.append(x[1:] - x[:-1], x.astype(jnp.int8)) / 255}
+    agent = agent_of(el.MLP(()), el.Box(0, 255, (4,), np.uint8), el.Box(-1, 1, ()), **options)
+    model = session(agent, tmp_path, example=pixels)
+    (found,) = model.run(None, {"observation": np.int64([pixels])})
+    assert found[0] == pytest.approx(agent(pixels), abs=1e-5)
+
+
 def test_sampled_actions_are_drawn_by_the_runtime(tmp_path):
     inputs = {"observation": np.zeros((50_000, 2), "f4")}
     agent = acting(el.Discrete(2), np.log([1, 3]), sample_actions=True)

@@ -101,6 +101,11 @@ def test_clipped_actions_are_the_outputs_inside_the_box():
     assert acting(el.Box(0, 9, (2,), int), [3.4, 20], clip_actions=True)([0, 0]).tolist() == [3, 9]
 
 
+def test_actions_stay_inside_a_box_of_float64():
+    space = gymnasium.spaces.Box(-0.1, 0.1, (2,), np.float64)
+    assert space.contains(acting(space, [-99, 99])([0, 0]))
+
+
 def test_sampled_actions_have_the_distribution_of_their_outputs():
     seen = {"x": VECTOR, "action_mask": el.MultiBinary(3)}
     agent = acting(el.Discrete(3), np.log([1, 3, 9]), seen, sample_actions=True)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import types
 from unittest import mock
 
 import chex
@@ -211,6 +212,21 @@ def test_workers_see_edits_to_a_module_and_to_its_globals(tmp_path, monkeypatch)
     (tmp_path / "far.py").write_text(text.format(100))
     importlib.reload(far)
     assert distance() == 110
+    scored(slide(env="Far-v0"))
+    assert gymnasium.registry["Far-v0"].entry_point == "far:Far"
+
+    def move(result):
+        far.GOAL += 100
+
+    problem = slide(env="Far-v0", max_steps=1, executor=None)
+    with pytest.warns(RuntimeWarning, match="before the callback"):
+        result = el.evolve(
+            el.GA(pop_size=4), problem, generations=2, callback=move, validate_every=1, repeats=1
+        )
+    assert result.history["mean"].round(-1).tolist() == [-110, -210]
+    far.Far.lock = threading.Lock()
+    with pytest.warns(RuntimeWarning, match="import far from its file"):
+        assert distance() == 110
 
 
 @pytest.mark.slow
@@ -262,3 +278,47 @@ def test_mujoco_takes_env_params_and_an_edited_instance_and_is_drawn(tmp_path, m
     assert np.all(changed.fitness != usual.fitness)
     with Image.open(el.plot.episode(problem, evaluator.solution(0 * rows[0]), "a.gif")) as gif:
         assert gif.n_frames > 9 and np.asarray(gif.convert("L"))[50:].std() > 10
+
+
+class Larder(Slide):
+    """Pays with what `env_params` may change, all of which could be shared."""
+
+    def __init__(self, prices, shop):
+        super().__init__()
+        self.prices, self.shop, self.food = prices, shop, [0]
+
+    def step(self, action):
+        return np.zeros(2, "f4"), self.prices[0] + self.food.pop() + self.shop.tax, True, False, {}
+
+
+def test_no_episode_sees_the_env_params_of_another():
+    def returns(env_params, **options):
+        shared = {"prices": np.zeros(1), "shop": types.SimpleNamespace(tax=0)}
+        problem = slide(env=Larder, env_kwargs=shared, env_params=env_params, **options)
+        return el.evaluate(problem, problem.init(KEY), repeats=20).tolist()
+
+    def drawn(key):
+        return {"prices": jax.random.uniform(key, (1,)), "food": food}
+
+    food = [5, 5]
+    assert len(set(found := returns(drawn))) == 20 and found == returns(drawn, num_envs=1)
+    with pytest.raises(el.EvolutionError, match="num_envs=1"):
+        returns(lambda key: {"shop.tax": jax.random.uniform(key), "food": food})
+
+
+def test_a_method_gets_the_info_and_a_first_observation_must_fit_its_space():
+    class Where:
+        def __call__(self, observation, info=None):
+            return info["x"]
+
+    assert np.isfinite(scored(slide(behavior=Where()))[2].behavior).all()
+    wide = type("Wide", (Slide,), {"observation_space": gymnasium.spaces.Box(-1, 1, (3,))})
+    with pytest.raises(ValueError, match=r"has the shape \(2,\), not \(3,\)"):
+        slide(env=wide)
+
+
+def test_a_run_does_not_resume_with_other_env_params(tmp_path):
+    options = {"generations": 1, "repeats": 1, "checkpoint_dir": tmp_path}
+    el.evolve(el.GA(pop_size=4), slide().with_env_params({"goal": 1}), **options)
+    with pytest.raises(ValueError, match="was 1, and is now 2"):
+        el.evolve(el.GA(pop_size=4), slide().with_env_params({"goal": 2}), **options)

@@ -79,6 +79,17 @@ def test_an_edited_curriculum_is_seen():
         assert el.evolve(el.GA(), problem, generations=1).history["best"][0] > 2 * level - 1
 
 
+def test_a_curriculum_that_grows_harder_is_not_stuck_and_a_subclass_keeps_its_own():
+    problem = wage(curriculum=lambda key, generation: {"wage": -1.0 * generation})
+    assert el.evolve(el.GA(), problem, generations=20).history["best"][-1] < -37  # with no warning
+
+    class Own(el.EnvironmentProblem):
+        curriculum = 1, 2, 3
+
+    own = Own(Wage(), el.MLP(()))
+    assert own.curriculum == (1, 2, 3) and own.in_search(0) is own
+
+
 class Ladder(el.Problem):
     """A member's fitness is how many of the others it beats. Alone, it is judged by its size."""
 

@@ -77,6 +77,16 @@ def test_members_are_scored_again_in_whatever_order_they_are_told(kind):
 
 
 @pytest.mark.slow
+def test_a_wrapper_may_rename_the_metrics():
+    class Renamed(el.StrategyWrapper):
+        def metrics(self, state):
+            return {f"inner/{name}": x for name, x in super().metrics(state).items()}
+
+    result = el.evolve(Renamed(el.MAPElites(pop_size=16)), Noisy(), generations=3)
+    assert len(result.elites) and "coverage" not in result.history
+
+
+@pytest.mark.slow
 @KINDS
 def test_the_contract_resuming_and_max_calls_hold_under_noise(kind, tmp_path):
     el.testing.check_strategy(kind(), space=el.Space(np.zeros(4), behavior_size=2, stochastic=True))

@@ -19,14 +19,17 @@ _FIX = (
 )
 
 
-def on_progress(results: Sequence[Result], init: Any) -> str:
-    """Return a warning, or nothing. A run from `init` may have had nothing left to learn."""
-    found = [x for result in results if init is None and (x := _diagnosis(result))]
+def on_progress(results: Sequence[Result], init: Any, is_one_task: bool) -> str:
+    """Return a warning, or nothing. A run from `init` may have had nothing left to learn.
+
+    Generations compare only if the search `is_one_task`, which with a curriculum it is not.
+    """
+    found = [x for result in results if init is None and (x := _diagnosis(result, is_one_task))]
     runs = f"In {len(found)} of {len(results)} runs, t" if len(results) > 1 else "T"
     return f"{runs}he scores are {found[0]} {_FIX}" if found else ""
 
 
-def _diagnosis(result: Result) -> str:
+def _diagnosis(result: Result, is_one_task: bool) -> str:
     history, count = result.history, result.generations
     if "steps" not in history or history["best"].ndim > 1 or result.stop_reason == "target":
         return ""
@@ -38,6 +41,8 @@ def _diagnosis(result: Result) -> str:
             f"flat: in nearly all of {count} generations every member had the same return, such as "
             f"{np.median(best):.4g}, so the search has nothing to follow."
         )
+    if not is_one_task:
+        return ""
     # Where episodes have grown longer or shorter, the population has learnt, whatever its best did.
     length = np.diff(history["steps"], prepend=0) / np.diff(history["evaluations"], prepend=0)
     late = slice(-max(count // 4, _EARLY), None)

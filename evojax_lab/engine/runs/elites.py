@@ -39,9 +39,9 @@ def validated(result: Result, scoring: Scoring, repeats: int, room: float) -> Re
         if done and len(kept) >= _HOLDS * count:
             break
     history = dict(result.history)
-    for name, x in metrics.items():
+    for name in metrics.keys() & history.keys():  # A wrapper may have renamed them.
         history[name] = history[name].copy()
-        history[name][-1:] = x
+        history[name][-1:] = metrics[name]
     elites = scoring.elites(genomes, scores, result.stats)
     return dataclasses.replace(result, elites=elites, history=history, calls=result.calls + calls)
 

@@ -145,7 +145,8 @@ class _Loop:
         return results
 
     def _advise(self, results: list[Result]) -> None:
-        if not self._has_advised and (text := advice.on_progress(results, self.run.options.init)):
+        init, is_one_task = self.run.options.init, not self.run.task.facts.search_differs
+        if not self._has_advised and (text := advice.on_progress(results, init, is_one_task)):
             self._has_advised = True
             warn(text)
 
@@ -178,7 +179,7 @@ class _Loop:
                 self.draw(self._status(title, members))
             for name in [name for name in unsaid if np.any(log.get(name, 0))]:
                 warn(unsaid.pop(name))
-            if budget.elapsed() > advise_at and "steps" in log:
+            if budget.elapsed() > advise_at and "steps" in log and self.processes.count == 1:
                 advise_at *= 2
                 self._advise(run.so_far())
             stop_reason = "interrupted" if self._share_signals() else self._stop_reason()

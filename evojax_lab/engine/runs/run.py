@@ -421,6 +421,8 @@ class Run:
                     if excess is not None
                     else 0.0,
                     _last_failure=scoring.scorer.last_failure,
+                    _restarted=self.options.restarts
+                    and (self.entries[i].strategy, self.options.restarts),
                     stop_reason=reasons[i],
                     state=state,
                     stats=stats,

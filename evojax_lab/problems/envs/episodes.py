@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, Self
 
 import flax.linen as nn
@@ -24,9 +25,11 @@ class EpisodeProblem(NetworkProblem):
     """Maximises the mean return of a policy. `EnvironmentProblem` documents the arguments."""
 
     direction = "maximize"
-    curriculum: Callable[[Array, Any], Any] | None = None
-    reward_shaping: Callable[..., Any] | None = None
-    _changes: tuple[Any, ...] = ()  # to `env_params`, in this order
+    # Not under their own names, which a user's subclass may have taken.
+    search_options: Mapping[str, Any] = MappingProxyType(
+        {"curriculum": None, "reward_shaping": None}
+    )
+    env_param_changes: tuple[Any, ...] = ()  # in the order in which they are made
     _generation: Any = None  # in the search
 
     def __init__(
@@ -53,19 +56,20 @@ class EpisodeProblem(NetworkProblem):
         self.env, self.env_params = env, env_params if callable(env_params) else copied(env_params)
         self.episodes = checks.count("episodes", episodes)
         self.behavior, self.normalize_obs = behavior, normalize_obs
-        self.curriculum, self.reward_shaping = curriculum, reward_shaping
+        self.search_options = {"curriculum": curriculum, "reward_shaping": reward_shaping}
+        self.env_param_changes = ()
 
     def with_env_params(self, env_params: Any) -> Self:
         """Return a copy in which `env_params`, as the constructor takes them, override its own."""
         problem = copy.copy(self)
-        problem._changes = (
-            *self._changes,
+        problem.env_param_changes = (
+            *self.env_param_changes,
             env_params if callable(env_params) else copied(env_params),
         )
         return problem
 
     def in_search(self, generation: Array) -> Self:
-        if self.curriculum is None and self.reward_shaping is None:
+        if all(x is None for x in self.search_options.values()):
             return self
         problem = copy.copy(self)
         problem._generation = generation
@@ -73,12 +77,15 @@ class EpisodeProblem(NetworkProblem):
 
     @property
     def _shaping(self) -> Callable[..., Any] | None:
-        return None if self._generation is None else self.reward_shaping
+        return None if self._generation is None else self.search_options["reward_shaping"]
 
     @property
     def _layers(self) -> list[Any]:
         """The params and their changes, each of which may be a function of an episode's key."""
-        layers, curriculum = [self.env_params, *self._changes], self.curriculum
+        layers, curriculum = (
+            [self.env_params, *self.env_param_changes],
+            self.search_options["curriculum"],
+        )
         if curriculum is not None and self._generation is not None:
             layers.append(lambda key: curriculum(key, self._generation))
         return [x for x in layers if x is not None]

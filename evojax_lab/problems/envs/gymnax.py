@@ -93,7 +93,7 @@ class GymnaxProblem(EnvironmentProblem):
             reward_shaping=reward_shaping,
         )
         if self.max_steps > limit and callable(env_params):
-            self._changes = ({_LIMIT: self.max_steps},)
+            self.env_param_changes = ({_LIMIT: self.max_steps},)
         elif self.max_steps > limit:
             self.env_params = self.env_params.replace(max_steps_in_episode=self.max_steps)
 

@@ -15,11 +15,13 @@ import threading
 import time
 import types
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import cloudpickle
 import loky
+
+from evojax_lab.core.errors import warn
 
 # Each worker has one core, and must leave an accelerator to the process that runs the search.
 VARIABLES = {
@@ -66,14 +68,15 @@ def discard(size: int) -> None:
 
 
 def discard_outdated() -> None:
-    """Let go of workers that may have imported a file which has been edited since."""
+    """Let go of workers that have died, or that may have imported a file before an edit."""
     edited = 0.0
     for module in _own_modules():
         with contextlib.suppress(OSError):
             edited = max(edited, os.path.getmtime(module.__file__ or ""))
     with _lock:
-        for size in [size for size, (_, started) in _pools.items() if started <= edited]:
-            _pools.pop(size)[0].shutdown(wait=False)
+        for size, (executor, started) in list(_pools.items()):
+            if started <= edited or executor._flags.broken:
+                _pools.pop(size)[0].shutdown(wait=False)
 
 
 def pickled(x: Any, homes: Iterable[str]) -> bytes:
@@ -84,20 +87,30 @@ def pickled(x: Any, homes: Iterable[str]) -> bytes:
     """
     homes, payload = set(homes), (uuid.uuid4().bytes, x)
     modules = [x for x in _own_modules() if x.__name__ in homes or not x.__package__]
-    with _lock:
-        with contextlib.suppress(Exception), _by_value(modules):
-            return cloudpickle.dumps(payload)
-        return cloudpickle.dumps(payload)  # A global, such as a C library's handle, cannot travel.
+    with contextlib.suppress(Exception):
+        return _dumps(payload, modules)
+    _dumps(payload, [])  # If this fails too, no module is to blame.
+    whole: list[types.ModuleType] = []
+    for module in modules:
+        try:
+            _dumps(payload, [*whole, module])
+            whole.append(module)
+        except Exception as error:
+            warn(
+                f"Workers import {module.__name__} from its file, as a global of it cannot be sent "
+                f"({error}). They do not see what has been changed in it since it was imported: "
+                "pass such values in env_kwargs."
+            )
+    return _dumps(payload, whole)
 
 
-@contextlib.contextmanager
-def _by_value(modules: list[types.ModuleType]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
+def _dumps(payload: Any, modules: list[types.ModuleType]) -> bytes:
+    with _lock, contextlib.ExitStack() as stack:
         for module in modules:
             if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
                 cloudpickle.register_pickle_by_value(module)
                 stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        yield
+        return cloudpickle.dumps(payload)
 
 
 def _own_modules() -> list[types.ModuleType]:

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ from evojax_lab.core import checks
 from evojax_lab.core.genome import Layout, Params
 from evojax_lab.core.scorer import Evaluation, Members, Scorer, Stats
 from evojax_lab.policy import spaces
-from evojax_lab.policy.observations import MASK
+from evojax_lab.policy.observations import MASK, Encoder, Part
 from evojax_lab.policy.policy import Policy
 from evojax_lab.problems.behavior import OverSteps
 from evojax_lab.problems.envs.episodes import Behavior, EpisodeProblem
@@ -84,6 +85,8 @@ class GymnasiumProblem(EpisodeProblem):
         with contextlib.closing(factories.made(self._factory())) as example:
             self.max_steps = self.max_steps or factories.time_limit(example)
             self._spaces = example.observation_space, example.action_space
+            # Through these, a callback's edits of what the environment reads are noticed.
+            self._classes = [type(x) for x in factories.layers(example)]
             space = example.observation_space
             if mask_in_info:
                 options = spaces.action_head(example.action_space)[0].shape
@@ -133,7 +136,7 @@ class GymnasiumProblem(EpisodeProblem):
                 )
             simulator = self._around(factories.specs_of(example))
             kinds = [kind for x in factories.layers(example) for kind in type(x).__mro__]
-        code = [*kinds, self.env, simulator.behavior, self.reward_shaping]
+        code = [*kinds, self.env, simulator.behavior, self.search_options["reward_shaping"]]
         return simulator, [getattr(x, "__module__", "") for x in code]
 
     def _around(self, specs: list[Any]) -> worker.Simulator:
@@ -146,15 +149,35 @@ class GymnasiumProblem(EpisodeProblem):
             self._mask_in_info,
             worker.as_vector if isinstance(behavior, str) else behavior,
             reduce,
-            self.reward_shaping,
+            self.search_options["reward_shaping"],
         )
+
+    def _require_in_space(self, observation: Any) -> None:
+        """Otherwise it would be broadcast, or be one-hot as all zeros."""
+        policy = self._policy
+        is_one_hot = policy._encoder is not None and any(x.sizes for x in policy._encoder.parts)
+        declared = Encoder.of(self._spaces[0], is_one_hot)
+        observation = observation["observation"] if self._mask_in_info else observation
+        parts = (
+            (*declared.parts, *declared.mask) if declared else [Part.of((), self._spaces[0], False)]
+        )
+        wrong = [
+            f"{x.name} has the shape {np.shape(x.find(observation))}, not {x.shape}."
+            for x in parts
+            if np.size(x.find(observation)) != math.prod(x.shape)
+        ]
+        if wrong := wrong or list(declared.strays(observation) if declared else ()):
+            raise ValueError(f"After a reset, {wrong[0]} Correct it, or the observation_space.")
 
     def _try_out(self, env: Any) -> int:
         """Return the length of a behaviour. Only the user's own functions need a step for that."""
         episode = worker.Episode(0, *start(self.in_search(0), np.zeros(2, np.uint32), 0))  # type: ignore[arg-type]
-        with worker.changed(env, episode.env_params):
+        with worker.changed(env, episode.env_params, {}):
             lane = worker.Lane(self._around([]), env, episode, is_search=True)
-            if self.reward_shaping is not None or not isinstance(self.behavior, str | None):
+            self._require_in_space(lane.seen)
+            if self.search_options["reward_shaping"] is not None or not isinstance(
+                self.behavior, str | None
+            ):
                 action = self._policy.head.idle(self._policy._allowed(lane.seen))
                 lane.step(np.asarray(action).astype(env.action_space.dtype)[()])
             return len(lane.describe())

@@ -108,7 +108,8 @@ class GymnasiumScorer(Scorer):
             sent.extend(executor.submit(play, job) for job in jobs)
             return [x for future in sent for x in future.result()]
         except BaseException as error:
-            if self._executor is None:
+            is_fatal = isinstance(error, futures.BrokenExecutor | KeyboardInterrupt)
+            if self._executor is None and is_fatal:
                 pool.discard(self._workers)
             else:
                 for future in sent:

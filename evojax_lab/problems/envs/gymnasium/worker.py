@@ -5,6 +5,7 @@ is part of it, has to be imported here.
 """
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import inspect
@@ -12,6 +13,7 @@ import operator
 import os
 import pickle
 import sys
+import uuid
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -24,7 +26,7 @@ from evojax_lab.core import checks
 
 MAX_ENDLESS = 100_000  # steps of an episode with no time limit
 
-_IMPORTED_BY = os.getpid()
+PROCESS, _IMPORTED_BY = uuid.uuid4(), os.getpid()
 _COMBINE = {"mean": np.add, "sum": np.add, "min": np.minimum, "max": np.maximum}
 
 
@@ -68,6 +70,7 @@ class Simulator:
     behavior: Callable[..., Any] | None
     reduce: str | None  # over the steps; None for a behaviour of the last
     reward_shaping: Callable[..., Any] | None
+    origin: uuid.UUID = PROCESS
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -78,7 +81,6 @@ class Simulator:
         try:
             env = self._idle.pop()
         except IndexError:
-            gymnasium.registry.update({spec.id: spec for spec in self.specs})
             env = self.make()
             if any(env.unwrapped is x.unwrapped for x in self._made):
                 raise ValueError(
@@ -146,10 +148,10 @@ def play(job: Job, watch: Callable[["Lane", bool], None] | None = None) -> list[
     ):
         for start in range(0, len(job.episodes), width):
             with contextlib.ExitStack() as stack:
-                lanes = []
+                lanes, held = [], dict[Any, Any]()
                 for episode in job.episodes[start : start + width]:
                     env = stack.enter_context(simulator.environment())
-                    stack.enter_context(changed(env, episode.env_params))
+                    stack.enter_context(changed(env, episode.env_params, held))
                     lanes.append(Lane(simulator, env, episode, job.is_search))
                 outcomes += _in_step(lanes, job, watch)
     return outcomes
@@ -240,11 +242,12 @@ class Lane:
             )
         return {"observation": self._observation, "action_mask": self._info["action_mask"]}
 
-    def _bound(self, fn: Callable[..., Any] | None) -> Any:
+    def _bound(self, fn: Any) -> Any:
         """Return `fn`, with any arguments of the names `info` and `env` filled in."""
-        if not inspect.isfunction(fn) and not isinstance(fn, functools.partial):
+        try:
+            names = inspect.signature(fn).parameters
+        except (TypeError, ValueError):  # None, or a function in C
             return fn
-        names = inspect.signature(fn).parameters
         fn = functools.partial(fn, env=self.env.unwrapped) if "env" in names else fn
         return (lambda *args: fn(*args, info=self._info)) if "info" in names else fn
 
@@ -254,26 +257,39 @@ def as_vector(numbers: Any) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def changed(env: Any, env_params: dict[str, Any]) -> Iterator[None]:
-    """Set attributes of the innermost environment, or of its parts, for one episode."""
+def changed(env: Any, env_params: dict[str, Any], held: dict[Any, Any]) -> Iterator[None]:
+    """Set attributes of the innermost environment, or of its parts, for one episode.
+
+    `held` notes what the episodes that run beside it have set.
+    """
     with contextlib.ExitStack() as stack:
         for path, value in env_params.items():
             owner = old = env.unwrapped
             for name in str(path).split("."):
                 public = (x for x in dir(old) if x[0] != "_" or x == name)
                 owner, old = old, getattr(old, checks.one_of("key of env_params", name, public))
-            if isinstance(old, np.ndarray) and old.dtype.kind == "f":  # MuJoCo reads that memory.
-                stack.callback(np.copyto, old, old.copy())
+            _, other = held.setdefault((id(owner), name), (owner, value))
+            if other is not value and not np.array_equal(other, value):
+                raise ValueError(
+                    f"The environments share the object that holds {path!r}, so each cannot have "
+                    "its own. Have each make its own, or pass num_envs=1."
+                )
+            if isinstance(old, np.ndarray) and not isinstance(old.base, np.ndarray | None):
+                stack.callback(np.copyto, old, old.copy())  # It is a view of MuJoCo's own memory.
                 old[...] = value
-            else:
-                stack.callback(setattr, owner, name, old)
-                setattr(owner, name, value)
+                continue
+            is_array = isinstance(old, np.ndarray) and old.dtype.kind == "f"
+            stack.callback(setattr, owner, name, old)
+            setattr(owner, name, np.full_like(old, value) if is_array else copy.deepcopy(value))
         yield
 
 
 @functools.lru_cache(maxsize=2)
 def _unpickled(pickled: bytes) -> Simulator:
-    return pickle.loads(pickled)[1]
+    simulator = pickle.loads(pickled)[1]
+    if simulator.origin != PROCESS:  # The user's own registry stays as it is.
+        gymnasium.registry.update({spec.id: spec for spec in simulator.specs})
+    return simulator
 
 
 @functools.lru_cache(maxsize=16)
