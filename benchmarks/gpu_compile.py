@@ -13,6 +13,7 @@ from functools import partial
 from typing import NamedTuple
 from unittest import mock
 
+import gpu_language
 import hlo
 import jax
 import jax.numpy as jnp
@@ -442,15 +443,22 @@ def report(names, measure):
 
 
 def main(names):
-    if unknown := [name for name in names if name not in ROWS]:
-        sys.exit(f"There is no row {unknown[0]!r}. Choose from: {' '.join(ROWS)}")
+    known = [*ROWS, *gpu_language.MODELS]
+    if unknown := [name for name in names if name not in known]:
+        sys.exit(f"There is no row {unknown[0]!r}. Choose from: {' '.join(known)}")
     os.environ |= {"JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1", "MOSAIC_GPU_DUMP_PTXAS": "1"}
     os.environ["XLA_FLAGS"] = f"{QUICK} {os.environ.get('XLA_FLAGS', '')}"
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_compilation_cache", False)  # It would hide the compile time.
     topology = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1")
     print(f"For an H100, by jax {jax.__version__}\n")
-    return report(names or ROWS, partial(measure, device=topology.devices[0]))
+    names, device, status = names or known, topology.devices[0], 0
+    if rows := [name for name in names if name in ROWS]:
+        status = report(rows, partial(measure, device=device))
+    if models := [name for name in names if name not in ROWS]:
+        with as_on(device):
+            status |= gpu_language.report(models, partial(compiled, device=device), device)
+    return status
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import sys
 import time
 
 import diversity_speed
+import language
 import lasting
 import networks
 import own_simulator
@@ -26,6 +27,7 @@ WORKLOADS = {
         strategies,
         networks,
         diversity_speed,
+        language,
         lasting,
         own_simulator,
         simulators,

@@ -19,6 +19,7 @@ import functions
 import gymnasium
 import jax
 import kills
+import language
 import lasting
 import late
 import machine
@@ -111,6 +112,7 @@ CHECKS = {
     "cartpole-neat": partial(cartpole, "cartpole-neat"),
     **neuroevolution.CHECKS,
     **diversity.CHECKS,
+    **language.CHECKS,
     "noisy-archives": noisy_archives.compare,
     "rastrigin": functions.rastrigin,
     "rastrigin-global": functions.rastrigin_global,

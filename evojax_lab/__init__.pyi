@@ -42,13 +42,17 @@ from .io.solution import load as load
 from .io.solution import load_history as load_history
 from .neat.network import NEATNetwork as NEATNetwork
 from .neat.strategy import NEAT as NEAT
+from .networks.adapters import from_equinox as from_equinox
+from .networks.adapters import from_linen as from_linen
 from .networks.cnn import CNN as CNN
+from .networks.language.model import LanguageModel as LanguageModel
 from .networks.mlp import MLP as MLP
 from .networks.nnx import from_nnx as from_nnx
 from .networks.polynomial import Polynomial as Polynomial
 from .networks.recurrent import GRU as GRU
 from .networks.recurrent import LSTM as LSTM
 from .networks.recurrent import RNN as RNN
+from .networks.transformer import CausalTransformer as CausalTransformer
 from .networks.transformer import Transformer as Transformer
 from .policy.policy import Policy as Policy
 from .policy.spaces import Box as Box
@@ -66,6 +70,7 @@ from .problems.envs.problem import EnvironmentProblem as EnvironmentProblem
 from .problems.function import FunctionProblem as FunctionProblem
 from .problems.host.problem import HostProblem as HostProblem
 from .problems.supervised import SupervisedProblem as SupervisedProblem
+from .problems.text import TextProblem as TextProblem
 from .strategies import operators as operators
 from .strategies.archives import CVTArchive as CVTArchive
 from .strategies.archives import GridArchive as GridArchive

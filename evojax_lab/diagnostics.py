@@ -13,6 +13,7 @@ from evojax_lab.accel.episodes import proof
 from evojax_lab.core import checks
 from evojax_lab.core import devices as hardware
 from evojax_lab.core.code import is_library_code
+from evojax_lab.core.devices import bytes_as_text as _bytes
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.random import stream_keys
 from evojax_lab.core.scorer import Members
@@ -112,8 +113,9 @@ def as_table(lines: dict[str, str]) -> str:
 def _scoring(
     scoring: Scoring, key: Any, members: Members, held: int, chooses_rows: bool
 ) -> Iterator[tuple[str, str]]:
-    task, why = scoring.task, scoring.why_one_device
-    where = hardware.as_text(task.mesh.devices)
+    task, mapper = scoring.task, scoring.on_host.mapper
+    why = "" if mapper else scoring.why_one_device
+    where = hardware.as_text((mapper or task).mesh.devices)
     yield "devices", f"{where}, as {why}." if why else f"{where}.{idle_cores()}"
     if not task.facts.is_compiled:
         advice = "In JAX, whole generations would be compiled; for slow calls, use an executor."
@@ -121,7 +123,9 @@ def _scoring(
         if chooses_rows:
             advice = "It is called only for the members that the strategy chooses."
         yield "scoring", f"on the host, by {type(scoring.scorer).__name__}. {advice}"
-        working = 3 * len(members) * task.layout.dim * task.layout.dtype.itemsize
+        # A mapped chunk is about as large as the weights, and validation holds five copies more.
+        copies = 6 if mapper and members.center is not None else 3 * len(members)
+        working = copies * task.layout.dim * task.layout.dtype.itemsize
     else:
         stats, share = task.stats(), -(-len(members) // task.mesh.size)
         chunk, working = task.scorer().plan(key, members, stats)
@@ -153,10 +157,6 @@ def _low_rank(scoring: Scoring, members: Members) -> str:
     count = sum(len(factoring.sides(shape)) == 2 for shape in factoring.shapes)
     return (
         f"{count} of {len(factoring.shapes)} leaves come as factors of rank {factoring.rank}, so "
-        f"a member is {factoring.width:,} numbers."
-    )
-
-
-def _bytes(size: float) -> str:
-    power = min(int(np.log2(max(size, 1))) // 10, 4)
-    return f"{size / 1024**power:.4g} {['B', 'KiB', 'MiB', 'GiB', 'TiB'][power]}"
+        f"a member is {factoring.width:,} numbers. "
+        + scorers.what_is_built(scoring.task.traced, scoring.scorer, members, scoring.task.stats())
+    ).strip()

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.extend import core
 
+from evojax_lab.accel import held
 from evojax_lab.accel.episodes import rollout, tiles
 from evojax_lab.accel.fingerprint import COPIED_FROM, Fingerprint, fingerprint
 from evojax_lab.accel.replay import equations, needed, reads
@@ -45,6 +46,8 @@ class Facts(NamedTuple):
     time_varies: bool = False  # whether one generation may take far longer than the last
     needs_population: bool = False
     search_differs: bool = False  # whether its values are others than those of validation
+    maps_members: bool = False  # whether a scorer on the host leaves them on the device
+    starts_trained: bool = False
 
     def is_light(self, pop_size: float, mesh: jax.sharding.Mesh) -> bool:
         """Whether a generation is so little work that CPU cores would lose time by sharing it."""
@@ -138,7 +141,12 @@ def trace(problem: Problem, scorer: Scorer, pop_size: int | None = None) -> Trac
     is_updated = bool(jax.tree.leaves(stats)) and overrides(problem, "update_stats")
     moves = is_updated and bool(problem.stats_move_objective)
     facts = Facts(layout, reads(first.jaxpr, len(arrays)), moves, scorer.is_compiled, size, **cost)
-    facts = facts._replace(needs_population=is_whole, search_differs=differs)
+    facts = facts._replace(
+        needs_population=is_whole,
+        search_differs=differs,
+        maps_members=scorer.maps_members and not scorer.is_compiled,
+        starts_trained=problem.starts_trained is True,
+    )
     methods: list[Any] = [problem.update_stats]
     if scorer.is_compiled:
         methods += [type(scorer), problem.score_batch, problem.score_together, problem.in_search]
@@ -222,18 +230,18 @@ def _outline(problem: Problem, key: Any) -> tuple[list[Array], Callable[..., Pro
 def _split(problem: Problem) -> tuple[list[Array], Callable[[Sequence[Array]], Problem]]:
     """Return the JAX arrays among its attributes, and what makes a copy with others for them."""
     leaves, treedef = jax.tree.flatten(vars(problem))
-    others = tuple(None if isinstance(leaf, jax.Array) else leaf for leaf in leaves)
-    kind = type(problem)
+    weights, refill = held.split([None if isinstance(leaf, jax.Array) else leaf for leaf in leaves])
+    kind, count = type(problem), len(weights)
 
     def fill(arrays: Sequence[Array]) -> Problem:
-        remaining, copy = iter(arrays), object.__new__(kind)
-        own = [next(remaining) if leaf is None else leaf for leaf in others]
+        remaining, copy = iter(arrays[count:]), object.__new__(kind)
+        own = [next(remaining) if leaf is None else leaf for leaf in refill(arrays[:count])]
         vars(copy).update(jax.tree.unflatten(treedef, own))
         vars(copy)[COPIED_FROM] = origin
         return copy
 
-    origin = kind, treedef, others
-    return [leaf for leaf in leaves if isinstance(leaf, jax.Array)], fill
+    origin = kind, treedef, tuple(refill([None] * count))  # type: ignore[list-item]
+    return weights + [leaf for leaf in leaves if isinstance(leaf, jax.Array)], fill
 
 
 def _batch_of(member: Any, count: int = _MEMBERS) -> Any:

@@ -98,9 +98,17 @@ def _shareable(whole: NamedSharding, x: Any) -> Any:
 
 
 def map_rows(
-    fn: Callable[[Array, Any], Any], rows: Array, shared: Any, mesh: Mesh, bytes_per_row: int
+    fn: Callable[[Array, Any], Any],
+    rows: Array,
+    shared: Any,
+    mesh: Mesh,
+    bytes_per_row: int,
+    least_bytes: int = 0,
 ) -> Any:
-    """Return `fn(rows, shared)`, computed on slices of the rows, each device taking its share."""
+    """Return `fn(rows, shared)`, computed on slices of the rows, each device taking its share.
+
+    On a CPU a chunk fits the cache, unless it is to have `least_bytes`.
+    """
     cores = len(mesh.local_devices)
     if is_cpu(mesh) and hardware.device_memory() / cores < bytes_per_row < ONE_AT_A_TIME:
         # A trace cannot tell what will be fused away, so only the compiler's word refuses a run.
@@ -109,7 +117,10 @@ def map_rows(
             cores * _compiled_bytes(_trace_alone(fn, 1, rows, shared, mesh)),
             "Use fewer devices or episodes, a batch_size, or a smaller network.",
         )
-    local = functools.partial(_in_chunks, fn, _chunk_size(fn, rows, shared, mesh, bytes_per_row))
+    size = _chunk_size(fn, rows, shared, mesh, bytes_per_row)
+    if is_cpu(mesh) and least_bytes:
+        size = max(size, min(least_bytes, room()) // mesh.size // max(bytes_per_row, 1))
+    local = functools.partial(_in_chunks, fn, size)
     if mesh.size == 1:
         return local(rows, shared)
     split, whole = PartitionSpec(AXIS), PartitionSpec()

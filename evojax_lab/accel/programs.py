@@ -12,6 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -19,6 +20,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from evojax_lab.accel import placement, plain
 from evojax_lab.accel.episodes import proof
 from evojax_lab.accel.fingerprint import fingerprint
+from evojax_lab.accel.replay import origins
+from evojax_lab.core import devices
 from evojax_lab.core.code import is_library_code
 
 # Without this, XLA uses half the width of AVX-512.
@@ -28,6 +31,7 @@ _LIGHT = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUA
 
 # A program has up to two keys, and holds hundreds of memory maps, of which a process gets 65,530.
 _MAX_KEYS = 96
+_LARGE_BYTES = 2**22  # An output of this size that is an input, or another output, is not copied.
 
 
 class _Fallback:
@@ -56,11 +60,18 @@ class _Program(NamedTuple):
     outputs: list[Any]
     treedef: Any
     fallback: _Fallback | None = None
+    places: list[int] | None = None  # of each output, among the inputs and then the results
 
     def run(self, leaves: list[Any]) -> Any:
         if self.fallback is not None:
-            return jax.tree.unflatten(self.treedef, self.fallback.run(self.executable, leaves))
-        return jax.tree.unflatten(self.treedef, self.executable.result()(*leaves))
+            return self.tree(leaves, self.fallback.run(self.executable, leaves), jnp.asarray)
+        return self.tree(leaves, self.executable.result()(*leaves), jnp.asarray)
+
+    def tree(self, inputs: list[Any], results: list[Any], passed: Callable[[Any], Any]) -> Any:
+        if self.places is not None:
+            count = len(inputs)
+            results = [passed(inputs[i]) if i < count else results[i - count] for i in self.places]
+        return jax.tree.unflatten(self.treedef, results)
 
 
 _cache: collections.OrderedDict[Any, _Program] = collections.OrderedDict()
@@ -99,8 +110,9 @@ class Programs:
         """Begin to compile, and return the outputs' types, so that the next can be traced."""
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return self(fn, *args)
-        program = self._find(fn, *jax.tree.flatten(args))
-        return jax.tree.unflatten(program.treedef, program.outputs)
+        leaves, treedef = jax.tree.flatten(args)
+        program = self._find(fn, leaves, treedef)
+        return program.tree(leaves, program.outputs, lambda x: x)
 
     def _find(self, fn: Callable[..., Any], leaves: list[Any], treedef: Any) -> _Program:
         signature = fn, treedef, types(leaves)
@@ -122,17 +134,22 @@ class Programs:
             found.append(own)
             return outputs
 
-        flat.__name__ = flat.__qualname__ = fn.__name__
-        jitted = jax.jit(flat, out_shardings=self._whole, compiler_options=self._options)
-        traced = jitted.trace(
-            *(
-                jax.ShapeDtypeStruct(shape, dtype, weak_type=is_weak, sharding=self._whole)
-                for shape, dtype, is_weak in inputs
+        def trace(flat: Callable[..., Any]) -> Any:
+            flat.__name__ = flat.__qualname__ = fn.__name__
+            jitted = jax.jit(flat, out_shardings=self._whole, compiler_options=self._options)
+            return jitted.trace(
+                *(
+                    jax.ShapeDtypeStruct(shape, dtype, weak_type=is_weak, sharding=self._whole)
+                    for shape, dtype, is_weak in inputs
+                )
             )
-        )
+
+        traced, places = trace(flat), None
         key = None if self._is_plain else (fingerprint([traced.jaxpr]), settings)
         if program := _recall(key):
             return program._replace(treedef=found[0])
+        if not self._is_plain and (shorter := _without_copies(traced.jaxpr)):
+            traced, places = trace(shorter[0]), shorter[1]
         executable = Future[Any]()
         try:
             with proof.watch() as kernels:
@@ -146,9 +163,26 @@ class Programs:
             executable = pool.submit(lowered.compile)
             pool.shutdown(wait=False)
         fallback = _Fallback(traced) if kernels else None
-        program = _Program(executable, traced.out_info, found[0], fallback)
+        program = _Program(executable, traced.out_info, found[0], fallback, places)
         _remember(key, program)
         return program
+
+
+def _without_copies(closed: Any) -> tuple[Callable[..., Any], list[int]] | None:
+    """Return a function of only the outputs that must be written, and the places of all."""
+    known = {id(x): i for i, x in enumerate(closed.jaxpr.invars)}
+    count, kept, places = len(known), list[int](), []
+    for i, x in enumerate(origins(closed.jaxpr)):
+        if id(x) not in known or devices.size_in_bytes(x.aval) < _LARGE_BYTES:
+            known[id(x)] = count + len(kept)
+            kept.append(i)
+        places.append(known[id(x)])
+
+    def fewer(*leaves: Any) -> list[Any]:
+        outputs = jaxpr_as_fun(closed)(*leaves)
+        return [outputs[i] for i in kept]
+
+    return (fewer, places) if len(kept) < len(places) else None
 
 
 def shared_jit(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -149,6 +149,18 @@ def without_fixed_work(
     return core.ClosedJaxpr(part(free + fixed, outvars, inside), ()), values
 
 
+def origins(jaxpr: core.Jaxpr) -> list[Any]:
+    """Return the outputs, with the earlier variable for each that a `jit` only passes through."""
+    earlier: dict[int, Any] = {}
+    for eqn in (eqn for eqn in jaxpr.eqns if eqn.primitive.name == "jit"):
+        inner = eqn.params["jaxpr"].jaxpr
+        given = dict(zip(map(id, inner.invars), eqn.invars, strict=True))
+        for var, origin in zip(eqn.outvars, origins(inner), strict=True):
+            if (x := given.get(id(origin))) is not None:
+                earlier[id(var)] = earlier.get(id(x), x)
+    return [earlier.get(id(x), x) for x in jaxpr.outvars]
+
+
 def reads(jaxpr: core.Jaxpr, argument: int) -> bool:
     """Whether the outputs may depend on an input."""
     atoms = [*jaxpr.outvars, *(atom for eqn in needed(jaxpr) for atom in eqn.invars)]

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from evojax_lab.accel import analysis, lapack, low_rank, placement, plain
+from evojax_lab.accel import analysis, full_rank, lapack, low_rank, mapping, placement, plain
 from evojax_lab.accel.analysis import TracedProblem
 from evojax_lab.accel.distributed import Processes
 from evojax_lab.core import devices
@@ -22,21 +22,30 @@ class LowRankScorer(CompiledScorer):
     """Replays a problem's trace on members that are factors around a center, building none."""
 
     def __call__(self, key: Array, members: Members, stats: Stats) -> Evaluation:
-        center: Any = members.center
         score = functools.partial(score_alone, self.meets(members), key, stats=stats)
-        factored = functools.partial(low_rank.call_factored, score, center.mean, members._layout)
-        return jax.vmap(factored)(center.factoring.offsets(members.rows))
+        return mapping.each_factored(score, members)
 
 
 def why_built(scorer: Scorer, members: Members) -> str:
     """Return why members that come as factors are built all the same, if they are."""
     if plain.is_on():
         return f"{plain.VARIABLE} is set"
-    if type(scorer) is not CompiledScorer:
+    if type(scorer) is not CompiledScorer and (scorer.is_compiled or not scorer.maps_members):
         return "the problem has a scorer of its own"
-    if scorer.needs_population:
+    if scorer.needs_population and scorer.is_compiled:
         return "the members meet each other"
-    return "" if members._box is None else "a member that is mirrored at the bounds is not low rank"
+    return "" if members._box is None else mapping.MIRRORED
+
+
+def what_is_built(problem: TracedProblem, scorer: Scorer, members: Members, stats: Stats) -> str:
+    """Return a warning of the large leaves that scoring builds in full. It takes only types."""
+    if not full_rank.is_large(members) or problem.static.facts.maps_members:
+        return ""  # `Members.map` warns of its own function.
+    with low_rank.watch() as built:
+        if not (why := why_built(scorer, members)):
+            shared = problem, jax.eval_shape(jax.random.key, 0), members, stats
+            jax.eval_shape(lambda *args: score_rows(*args), members.rows, shared)
+    return full_rank.report(members, built, why)
 
 
 class ShardedScorer(Scorer):
@@ -114,12 +123,16 @@ class DividedScorer(Scorer):
         num_constraints: 0 until the scorer has given some.
     """
 
-    def __init__(self, scorer: Scorer, problem: Problem, processes: Processes) -> None:
+    def __init__(self, scorer: Scorer, problem: Problem, processes: Processes, mesh: Mesh) -> None:
         self._inner, self._problem, self._processes = scorer, problem, processes
+        self.mapper = mapping.Mapper(mesh) if scorer.maps_members else None
         self.calls = self._own_calls = self.num_constraints = 0
 
     def __call__(self, key: Array, members: Members, stats: Stats) -> Evaluation:
-        members, stats = jax.tree.map(np.asarray, members), jax.device_get(stats)
+        stats = jax.device_get(stats)
+        members = (
+            members.replace(_map=self.mapper) if self.mapper else jax.tree.map(np.asarray, members)
+        )
 
         def score(rows: np.ndarray) -> Evaluation:
             own = members if len(rows) == len(members) else members[rows]
@@ -129,6 +142,8 @@ class DividedScorer(Scorer):
         return self._divided(score, (len(members),), is_whole)
 
     def repeat(self, keys: Array, members: Members, stats: Stats) -> Evaluation:
+        members = members.replace(_map=self.mapper)
+
         def score(rows: np.ndarray) -> Evaluation:
             own = keys if len(rows) == len(keys) else keys[rows]
             found = _repeated(self._inner.repeat(own, members, stats), np)
@@ -142,8 +157,9 @@ class DividedScorer(Scorer):
     def validate(self, keys: Array, members: Members, stats: Stats, is_wanted: Any) -> Evaluation:
         """As `repeat`, with NaN for the members that are not wanted, as calls can be expensive."""
         rows, stats, is_wanted = jax.device_get((members.rows, stats, is_wanted))
-        stats = jax.tree.map(lambda x: x[is_wanted], stats)
-        members = members.replace(rows=rows[is_wanted])
+        stats, wanted = jax.tree.map(lambda x: x[is_wanted], stats), np.flatnonzero(is_wanted)
+        is_run = self.mapper and len(wanted) and np.ptp(wanted) < len(wanted)  # It needs no copy.
+        members = members.replace(rows=rows[wanted[0] : wanted[-1] + 1] if is_run else rows[wanted])
         found = self.repeat(keys, members, stats) if len(members) else None
         whole = self.blank(len(keys), len(rows))
         for column, part in zip(jax.tree.leaves(whole), jax.tree.leaves(found), strict=False):

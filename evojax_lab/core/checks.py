@@ -1,5 +1,6 @@
 """Argument checks whose errors name the argument, its value and the fix."""
 
+import contextlib
 import difflib
 import inspect
 import math
@@ -55,6 +56,31 @@ def real(
     return float(x) if x.ndim == 0 else x.astype(float)
 
 
+def scales(name: str, value: Any) -> Any:
+    """Return `value` as `real` does a vector; or a pytree of positive numbers and arrays."""
+    is_flat = isinstance(value, list | tuple) and all(
+        jax.tree_util.all_leaves([x]) and np.size(x) == 1 for x in jax.tree.leaves(value)
+    )
+    if jax.tree_util.all_leaves([value]) or value is None or (is_flat and _is_even(value)):
+        return real(name, value, above=0, vector=True)
+
+    def checked(path: Any, leaf: Any) -> Any:
+        where = name + jax.tree_util.keystr(path)
+        numbers = real(where, leaf.ravel() if np.ndim(leaf) else leaf, above=0, vector=True)
+        return numbers.reshape(leaf.shape) if np.ndim(leaf) else numbers
+
+    return jax.tree.map_with_path(checked, value, is_leaf=lambda x: x is None)
+
+
+def _is_even(rows: Any) -> bool:
+    """Whether a list holds numbers, or is a row or a column of them."""
+    are_lists = {isinstance(x, list | tuple) for x in rows}
+    is_plain = all(isinstance(x, list | tuple) or jax.tree_util.all_leaves([x]) for x in rows)
+    return (
+        is_plain and len(are_lists) < 2 and (True not in are_lists or len(set(map(len, rows))) == 1)
+    )
+
+
 def one_of(name: str, value: Any, options: Iterable[str]) -> str:
     """Return `value` if it is among `options`; the error offers the nearest ones."""
     options = list(options)
@@ -91,7 +117,8 @@ def takes(name: str, value: Any, *arguments: str) -> None:
     """Refuse a `value` that is neither None nor a function which takes so many arguments."""
     try:
         if value is not None:
-            inspect.signature(value).bind_partial(*arguments)
+            with contextlib.suppress(ValueError):  # Some built-in functions have no signature.
+                inspect.signature(value).bind_partial(*arguments)
     except TypeError:
         raise TypeError(
             f"{name} must be a function of ({', '.join(arguments)}), got {value!r}."

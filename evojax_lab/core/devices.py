@@ -131,6 +131,11 @@ def size_in_bytes(tree: Any) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
+def bytes_as_text(size: float) -> str:
+    power = min(int(math.log2(max(size, 1))) // 10, 4)
+    return f"{size / 1024**power:.4g} {['B', 'KiB', 'MiB', 'GiB', 'TiB'][power]}"
+
+
 def require_memory(what: str, needed: int, fix: str) -> None:
     """Refuse a job that cannot fit, before any of it is allocated."""
     if needed > (available := device_memory()):

@@ -35,6 +35,12 @@ def outer_sum(a: Array, b: Array) -> Array:
     return sum(others, first)
 
 
+def _is_filter(shape: tuple[int, ...]) -> bool:
+    """Whether a leaf looks like a convolution's: it begins or ends with a small window."""
+    windows = (shape[:2], shape[-2:]) if len(shape) > 3 else ()
+    return any(max(x) <= 7 and (x[0] == x[1] or 1 in x) for x in windows)
+
+
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Factoring:
@@ -42,10 +48,12 @@ class Factoring:
 
     shapes: tuple[tuple[int, ...], ...]
     rank: int
+    max_axes: int = 5  # of a leaf that has factors
 
     def sides(self, shape: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
         """Return the shapes of a leaf's two factors, or its own shape if it is kept in full."""
-        if len(shape) in (2, 3):  # Attention's kernels are matrices with one side split in heads.
+        # Attention's kernels are matrices with one side split in heads, and layers may be stacked.
+        if 2 <= len(shape) <= self.max_axes and not _is_filter(shape):
             options = [(shape[:i], shape[i:]) for i in range(1, len(shape))]
             sides = min(options, key=lambda sides: sum(map(math.prod, sides)))
             if self.rank * sum(map(math.prod, sides)) < math.prod(shape):
@@ -105,15 +113,16 @@ class Center(NamedTuple):
     def noise_scale(self, sigma: Any) -> Array:
         """Return `[width]`: times standard normals, it gives each weight noise of scale `sigma`.
 
-        With `-sigma`, the same normals give the opposite member.
+        That is a number, or one for each leaf. With `-sigma`, the same normals give the opposite
+        member.
         """
-        # The sign and the scale go to one factor only, so that the product gets them once.
-        numbers = {1: [sigma], 2: [sigma / self.factoring.rank**0.5, 1]}
-        parts = [
-            jnp.full(math.prod(side), number, self.mean.dtype)
-            for sides in map(self.factoring.sides, self.factoring.shapes)
-            for side, number in zip(sides, numbers[len(sides)], strict=True)
-        ]
+        parts = []
+        for i, sides in enumerate(map(self.factoring.sides, self.factoring.shapes)):
+            own = sigma[i] if jnp.ndim(sigma) else sigma
+            # The sign and the scale go to one factor only, so that the product gets them once.
+            numbers = [own] if len(sides) == 1 else [own / self.factoring.rank**0.5, 1]
+            for side, number in zip(sides, numbers, strict=True):
+                parts.append(jnp.full(math.prod(side), number, self.mean.dtype))
         return jnp.concatenate(parts)
 
     def combine(self, weights: Array, rows: Array) -> Array:

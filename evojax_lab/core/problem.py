@@ -35,6 +35,8 @@ class Problem(abc.ABC):
         stats_move_objective: whether `update_stats` changes what is good, as a curriculum does.
             If so, candidates are compared under the newest stats. If not, as with a normaliser,
             each keeps the stats that it was scored under.
+        starts_trained: whether `init` gives trained weights, to whose size `LowRankES` then fits
+            its default noise and step.
 
     >>> class Bowl(el.Problem):
     ...     direction, stochastic = "minimize", False
@@ -51,6 +53,7 @@ class Problem(abc.ABC):
     bounds: Any = None
     policy: Any = _NoPolicy()
     stats_move_objective: bool = True
+    starts_trained: bool = False
 
     @abc.abstractmethod
     def init(self, key: Array) -> Params:

@@ -1,7 +1,7 @@
 """The contract between the engine's loop and the scoring."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -74,6 +74,7 @@ class Members(Node):
     _box: tuple[Array, Array] | None
     _layout: Layout = static()
     generation: Any = None
+    _map: Any = static(default=None)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -93,6 +94,16 @@ class Members(Node):
         """
         return self._layout.unflatten(self.genomes())
 
+    def map(self, fn: Callable[..., Any], *args: Any) -> Any:
+        """Return the JAX function `fn(params, *args)` of each member, stacked.
+
+        For a scorer with `maps_members` it is compiled, spread over the run's devices in chunks
+        that fit, and builds no low-rank member. Pass the same `fn` each time, and arrays as `args`.
+        """
+        if self._map is not None:
+            return self._map(fn, self, args)
+        return jax.vmap(lambda params: fn(params, *args))(self.params())
+
 
 class Scorer(abc.ABC):
     """Members in, values out, for the search and for validation. `Problem.scorer` supplies one.
@@ -102,6 +113,8 @@ class Scorer(abc.ABC):
             and get a slice of the population on each device. If not, they are called from Python.
         needs_population: whether the search must hand it all of a generation in one call, as
             members meet each other. In validation each is still scored on its own.
+        maps_members: whether, though not compiled, it computes on members only by `Members.map`.
+            They then stay on the device, as the strategy gave them.
         summary: how it scores, for `explain`, if it is not compiled.
         behavior_size: the length of a behaviour, if it gives one and is not compiled.
         objective_calls: how often it has called the objective, if that is not once for each member
@@ -117,6 +130,7 @@ class Scorer(abc.ABC):
 
     is_compiled: bool = False
     needs_population: bool = False
+    maps_members: bool = False
     summary: str = ""
     behavior_size: int | None = None
     objective_calls: int | None = None

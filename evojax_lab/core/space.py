@@ -1,5 +1,7 @@
 """What a strategy may know of a problem."""
 
+import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +15,56 @@ from evojax_lab.core import random
 from evojax_lab.core.bounds import Box, check_order, mirror
 from evojax_lab.core.genome import as_params
 from evojax_lab.core.variables import Variables
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Structure:
+    """Between a genome and a pytree like the params, all in the genome's dtype."""
+
+    treedef: Any
+    shapes: tuple[tuple[int, ...], ...]
+
+    def split(self, genome: Array) -> list[Array]:
+        ends = itertools.pairwise([0, *itertools.accumulate(map(math.prod, self.shapes))])
+        return [genome[a:b].reshape(x) for (a, b), x in zip(ends, self.shapes, strict=True)]
+
+    def unflatten(self, genome: Array) -> Any:
+        return jax.tree.unflatten(self.treedef, self.split(genome))
+
+    def join(self, leaves: Any, dtype: Any) -> Array:
+        """Return `[dim]` for an array or a number for each leaf."""
+        pairs = zip(leaves, self.shapes, strict=True)
+        return jnp.concatenate([jnp.full(shape, x, dtype).ravel() for x, shape in pairs])
+
+    def for_leaves(self, name: str, x: Any) -> list[Any]:
+        """Return each leaf's part of a pytree like the params, whose branches may be numbers."""
+        like = jax.tree.unflatten(self.treedef, range(len(self.shapes)))
+        if jnp.ndim(x) == 1 if hasattr(x, "shape") else False:  # It was a list of numbers.
+            branches: Any = jax.tree.structure(like, is_leaf=lambda part: part is not like)
+            x = jax.tree.unflatten(branches, list(x)) if branches.num_leaves == len(x) else x
+        try:
+            leaves = jax.tree.leaves(jax.tree.broadcast(x, like))
+            for leaf, shape in zip(leaves, self.shapes, strict=True):
+                if jnp.broadcast_shapes(jnp.shape(leaf), shape) != shape:
+                    raise ValueError
+        except (TypeError, ValueError):
+            shapes = jax.tree.unflatten(self.treedef, self.shapes)
+            raise ValueError(
+                f"{name} has shape {jax.tree.map(jnp.shape, x)}, but the genome has "
+                f"({sum(map(math.prod, self.shapes))},), from params of shapes {shapes}. Give one "
+                "number, one for each parameter, or a pytree like the params, with a number for "
+                "any branch."
+            ) from None
+        return leaves
+
+    def spread(self, name: str, x: Any, dtype: Any) -> Array:
+        """Return a number or `[dim]` as it is, and a pytree like the params as `[dim]`."""
+        is_numbers = isinstance(x, list | tuple) and all(isinstance(y, int | float) for y in x)
+        x = jnp.asarray(x, dtype) if is_numbers or jax.tree_util.all_leaves([x]) else x
+        if getattr(x, "shape", None) in ((), (sum(map(math.prod, self.shapes)),)):
+            return x
+        return self.join(self.for_leaves(name, x), dtype)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -32,6 +84,8 @@ class Space:
         num_constraints: the number of its constraints.
         variables: the `Variables` that the genes stand for, if `x0` had any.
         stochastic: whether a member's scores differ from one generation to the next.
+        treedef: the `jax.tree.structure` of the params; by default a list of the leaves.
+        starts_trained: whether `x0` is trained weights, whose size tells that of a useful step.
 
     >>> el.Space([0, 0], lower=[-5, 0], upper=[5, np.inf]).scale.tolist()
     [5.0, 1.0]
@@ -51,6 +105,8 @@ class Space:
         num_constraints: int = 0,
         variables: Variables | None = None,
         stochastic: bool = False,
+        treedef: Any = None,
+        starts_trained: bool = False,
     ) -> None:
         x0 = as_params(x0, "x0")
         if not isinstance(x0, jax.Array) or x0.ndim > 1:
@@ -73,7 +129,16 @@ class Space:
                 )
         self._sample = None if sample is None else Partial(sample)
         self.shapes = tuple(map(tuple, shapes or [self.x0.shape]))
-        self.behavior_size = behavior_size
+        leaves = [0] * len(self.shapes)
+        self.treedef = (
+            jax.tree.structure(leaves if leaves[1:] else 0) if treedef is None else treedef
+        )
+        if self.treedef.num_leaves != len(self.shapes):
+            raise ValueError(
+                f"treedef has {self.treedef.num_leaves} leaves, and shapes has {len(self.shapes)}. "
+                "Take the whole space from Evaluator(problem).space."
+            )
+        self.behavior_size, self.starts_trained = behavior_size, bool(starts_trained)
         self.num_objectives, self.num_constraints = num_objectives, num_constraints
         if variables is not None and (variables.dim != self.dim or self.lower is None):
             raise ValueError(
@@ -101,6 +166,17 @@ class Space:
         lower, upper, has_range = self._ranges()
         return jnp.where(has_range, upper / 2 - lower / 2, 1)
 
+    def unflatten(self, genome: Array) -> Any:
+        """Return `[dim]` as a pytree like the params, as an optimiser takes it."""
+        return Structure(self.treedef, self.shapes).unflatten(genome)
+
+    def flatten(self, tree: Any, name: str = "The pytree") -> Array:
+        """Return `[dim]` for such a pytree, in which a number may stand for a whole branch.
+
+        One number stays one. An error calls the pytree by `name`.
+        """
+        return Structure(self.treedef, self.shapes).spread(name, tree, self.x0.dtype)
+
     def sample(self, key: Array, sigma: Any = 1.0) -> Array:
         """Draw a starting genome `[dim]`.
 
@@ -110,6 +186,7 @@ class Space:
         if self._sample is not None:
             return self._sample(key)
         noise = random.normal(key, self.x0.shape, self.x0.dtype)
+        sigma = self.flatten(sigma, "sigma")
         if self.lower is None:
             return self.x0 + sigma * noise
         lower, upper, has_range = self._ranges()
@@ -123,7 +200,8 @@ class Space:
         """
         lower, upper, has_range = self._ranges()
         size, largest = jnp.abs(self.x0), float(jnp.finfo(self.x0.dtype).max)
-        far = jnp.clip(2.0**20 * jnp.maximum(size, sigma), largest**0.5 / 1024, largest / 16)
+        reach = jnp.maximum(size, self.flatten(sigma, "sigma"))
+        far = jnp.clip(2.0**20 * reach, largest**0.5 / 1024, largest / 16)
         far = jnp.where(has_range, jnp.inf, jnp.maximum(far, size)).astype(size.dtype)
         return jnp.maximum(lower, -far), jnp.minimum(upper, far)
 
@@ -145,6 +223,8 @@ class Space:
         "num_constraints",
         "variables",
         "stochastic",
+        "treedef",
+        "starts_trained",
     )
 
     def tree_flatten(self) -> tuple[list[Any], tuple[Any, ...]]:

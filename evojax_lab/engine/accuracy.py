@@ -1,6 +1,5 @@
 """How often a classifier is right, on data that it was not evolved on."""
 
-import functools
 from typing import Any
 
 import jax
@@ -12,24 +11,25 @@ from evojax_lab.engine.scoring import Scoring
 from evojax_lab.io.solution import in_order, program
 from evojax_lab.policy import columns
 from evojax_lab.policy.policy import Policy, squeezed
-from evojax_lab.policy.sequences import SourceToTarget
-from evojax_lab.policy.spaces import Head
-from evojax_lab.problems import data
+from evojax_lab.policy.sequences import NextToken, SourceToTarget
+from evojax_lab.problems import ragged
 from evojax_lab.problems.supervised import SupervisedProblem
 
 _BATCH = 256
 
 
-def accuracy(problem: SupervisedProblem, solution: Any, x: Any, y: Any) -> float:
+def accuracy(
+    problem: SupervisedProblem, solution: Any, x: Any, y: Any = None, *, mask: Any = None
+) -> float:
     """Return the share of the labels `y` that a `Solution` or params predict from `x`.
 
     A single logit predicts class 1 if it is positive. A network that generates is right only if
-    its whole sequence is, padding aside. NaN outputs are wrong.
+    its whole sequence is, padding aside; one for next tokens, at each. NaN outputs are wrong.
 
     Args:
         problem: the problem that it was evolved on.
         solution: a `Solution`, a `Result` or params.
-        x, y: examples, in any form that the problem takes. DataFrames are read by their names.
+        x, y, mask: examples, in any form that the problem takes. DataFrames are read by name.
 
     >>> x, y = [-1, 1], [0, 1]
     >>> problem = el.SupervisedProblem(el.Polynomial(), x, y, loss="binary_cross_entropy")
@@ -45,7 +45,11 @@ def accuracy(problem: SupervisedProblem, solution: Any, x: Any, y: Any) -> float
     scoring, policy = Scoring(problem, jax.local_devices()[:1]), problem._acting
     task, (genomes, stats) = scoring.task, scoring.given_solution(solution)
     names = columns.of_table(x), columns.of_table(y)
-    x, y = data.examples(x, y, problem.pad_token)
+    ends = ragged.Ends(policy._start_token, policy._end_token, problem.pad_token)
+    kind = (
+        type(policy) if type(policy) is NextToken else ragged.reading(policy.network, y, mask, ends)
+    )
+    x, y, mask, _ = ragged.examples(kind, x, y, mask, ends)
     x, y = in_order(policy, "x", x, names[0]), in_order(policy, "y", y, names[1])
     x, y = problem._cleaned(type(policy), x, y)
     policy._check(x)
@@ -55,14 +59,15 @@ def accuracy(problem: SupervisedProblem, solution: Any, x: Any, y: Any) -> float
             f"{policy.input_shape}. Prepare it as the problem's data was."
         )
     if isinstance(policy, SourceToTarget):
-        head = Head("raw", (y.shape[1], policy.head.shape[1]))
-        policy = policy._replace(head=head)
+        policy = policy.with_length(y.shape[1])
     params = task.layout.unflatten(genomes[0])
-    outputs = np.asarray(program(_predict, policy)(params, task.stats(stats), x))
+    outputs = np.asarray(program(_predict, policy)(params, task.stats(stats), (x, y, mask)))
 
-    if isinstance(policy, SourceToTarget):
-        return float(np.all((outputs == y) | (y == problem.pad_token), axis=1).mean())
-    return float(_is_right(problem.loss, outputs, y, policy.head.shape).mean())
+    counts = problem._counted(y, mask)
+    if kind is SourceToTarget:
+        return float(np.all(outputs == y, axis=1, where=True if counts is None else counts).mean())
+    is_right = _is_right(problem.loss, outputs, y, policy.head.shape)
+    return float((is_right if counts is None else is_right[counts]).mean())
 
 
 def _is_right(loss: Any, outputs: np.ndarray, y: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -87,6 +92,10 @@ def _is_right(loss: Any, outputs: np.ndarray, y: np.ndarray, shape: tuple[int, .
     return (outputs.argmax(axis=-1) == y) & ~np.isnan(outputs).any(axis=-1)
 
 
-def _predict(policy: Policy, params: Any, stats: Any, x: Array) -> Array:
-    predict = functools.partial(policy._predict, params, stats)
-    return jax.lax.map(predict, x, batch_size=_BATCH)
+def _predict(policy: Policy, params: Any, stats: Any, examples: Any) -> Array:
+    def predict(example: Any) -> Array:
+        if type(policy) is SourceToTarget:  # It must not see the target.
+            return policy._predict(params, stats, example[0])
+        return policy._outputs(params, stats, *example)
+
+    return jax.lax.map(predict, examples, batch_size=_BATCH)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -107,7 +108,7 @@ def for_stage(strategy: Strategy, stage: Stage) -> Strategy:
         return strategy.replace(inner=for_stage(vars(strategy)["inner"], stage))
     scaled = {}
     if (sigma := vars(strategy).get("sigma")) is not None:
-        scaled["sigma"] = sigma * stage.sigma_factor
+        scaled["sigma"] = jax.tree.map(lambda x: x * stage.sigma_factor, sigma)
         if strategy._is_default("sigma"):
             scaled["sigma"] = Default(scaled["sigma"])
     return strategy.replace(pop_size=stage.pop_size, **scaled)

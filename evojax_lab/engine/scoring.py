@@ -68,12 +68,12 @@ class Scoring:
             self.why_one_device = "the members meet each other"
         elif devices is None and is_search and facts.is_light(pop_size or 0, mesh):
             self.why_one_device = "a generation is too little work to share"
+        self.on_host = DividedScorer(self.scorer, problem, self.processes, mesh)
         mesh = placement.first_local(mesh) if self.why_one_device else mesh
         box = bounds.box_of(problem.bounds, facts.layout)
         traced, box = placement.replicate((traced, box), mesh)
         self.task = Task(traced=traced, box=box, signs=factors, stochastic=stochastic, mesh=mesh)
         self.task = self.task.replace(num_constraints=facts.num_constraints)
-        self.on_host = DividedScorer(self.scorer, problem, self.processes)
         self._programs = programs.Programs(mesh)
 
     def call(self, fn: Any, *args: Any) -> Any:
@@ -129,7 +129,7 @@ class Scoring:
             stacked = self._typed(np.atleast_2d(rows))
             params = stacked if rows.ndim == 2 else layout.member(stacked, 0)
             return Solution(params, on_device(stats), self.policy, layout)
-        if self.scorer.is_compiled:
+        if self.scorer.is_compiled or self.scorer.maps_members:
             params = on_device(layout.unflatten(rows))
         else:
             params = self._as_on_host(np.atleast_2d(rows))
@@ -212,8 +212,10 @@ def _required(problem: Problem, name: str, example: str) -> Any:
     return getattr(problem, name)
 
 
-def built(members: Members) -> Members:
-    """Return whole genomes inside the bounds, as a scorer on the host takes them."""
+def as_taken(task: Task, members: Members) -> Members:
+    """Return members as the scorer takes them: on the host, as whole genomes inside the bounds."""
+    if task.facts.is_compiled or task.facts.maps_members:
+        return members
     genomes = members.genomes().astype(members._layout.dtype)
     hardware.require_memory(
         f"Handing {len(genomes)} whole members to a scorer on the host",
@@ -230,7 +232,7 @@ def _decoded(task: Task, genomes: Array) -> Params:
 def _for_host(
     task: Task, rows: Array, center: Center | None, stats: Stats
 ) -> tuple[Members, Stats]:
-    return built(task.members(rows, center)), task.stats(stats)
+    return as_taken(task, task.members(rows, center)), task.stats(stats)
 
 
 def _score(

@@ -22,7 +22,7 @@ from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, State, Strategy
 from evojax_lab.engine import curves, restarts, validation
 from evojax_lab.engine.coverage import Coverage
-from evojax_lab.engine.scoring import built
+from evojax_lab.engine.scoring import as_taken
 from evojax_lab.engine.task import Task
 from evojax_lab.engine.validation import Candidates, Validation
 
@@ -92,8 +92,7 @@ def propose(setup: Setup, carry: Carry) -> tuple[Proposal, Array]:
         population = jnp.where(is_added[:, None], missed.astype(population.dtype), population)
     population = placement.place_rows(population, task.mesh)
     members = task.asked(setup.strategy, state, population).replace(generation=carry.generation)
-    members = members if task.facts.is_compiled else built(members)
-    return Proposal(population, state, members, is_added), key
+    return Proposal(population, state, as_taken(task, members), is_added), key
 
 
 def choose(setup: Setup, proposal: Proposal, evaluation: Evaluation, is_scored: Array) -> Array:
@@ -226,7 +225,9 @@ def _enter(task: Task, carry: Carry, members: Members, scores: Scores) -> tuple[
     """Return the candidates with a generation's best members among them, and the best fitness."""
     fitness, count = scores.fitness, validation.num_entrants(carry.validation)
     excess = jax.tree.map(constraints.violation, scores.constraints)
-    top = validation.top(fitness, min(count, len(fitness)), excess)
+    top = validation.top(fitness, min(max(count, 1), len(fitness)), excess)
+    if not count:
+        return carry.validation, fitness[top[0]]
     with rows.spread_over(task.mesh):
         fittest = members.replace(rows=rows.take(members.rows, top))
     genomes = fittest.genomes().astype(task.layout.dtype)

@@ -97,6 +97,8 @@ class Task(Node):
             num_constraints=self.num_constraints,
             variables=self.layout.variables,
             stochastic=self.stochastic,
+            treedef=self.layout.treedef,
+            starts_trained=self.facts.starts_trained,
         )
 
     def members(self, rows: Any, center: Center | None = None) -> Members:

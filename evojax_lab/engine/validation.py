@@ -95,7 +95,8 @@ def begin(task: Task, genome: Array, stats: Stats, is_low_rank: bool) -> Validat
         return Candidates.of(jnp.tile(genome, (n, 1)), stats, fitness, excess)
 
     # A candidate is built and scored in full, which costs as much as hundreds of low-rank members.
-    size = 1 if is_low_rank else _SHORTLIST
+    # Around trained weights, a member is only their mean with noise that does it harm.
+    size = _SHORTLIST if not is_low_rank else 0 if task.facts.starts_trained else 1
     are_scores_final = not task.stochastic and not task.facts.stats_move
     shortlist = None if are_scores_final or task.value_shape else empty(size)
     none, nobody = jnp.int32(0), empty(1).take(0)

@@ -10,6 +10,7 @@ from evojax_lab.experiments import (
     control,
     diversity,
     hyperparameters,
+    language,
     locomotion,
     rastrigin,
     self_play,
@@ -45,6 +46,8 @@ _RECIPES: dict[str, Callable[..., Recipe]] = {
     "mnist": classification.mnist,
     "mnist-low-rank": classification.mnist_low_rank,
     "reverse": classification.reverse,
+    "next-word": language.next_word,
+    "short-sums": language.short_sums,
     "hyperparameters": hyperparameters.search,
     "rastrigin-cmaes": rastrigin.cma_es,
     "rastrigin-pgpe": rastrigin.pgpe,
@@ -68,7 +71,7 @@ def get(name: str, **settings: Any) -> Recipe:
     Args:
         name: one of `summaries()`.
         settings: `regression` takes a `degree`, `cartpole-memory` a `network`, the mazes a `maze`
-            (`"hard"` or `"medium"`), and `zdt` a `number` from 1 to 3.
+            (`"hard"` or `"medium"`), `zdt` a `number` from 1 to 3, and `short-sums` a `model`.
 
     >>> el.experiments.get("zdt", number=2).options
     {'generations': 250}

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from evojax_lab.accel import held
 from evojax_lab.core.genome import Layout
 from evojax_lab.core.node import Default
 from evojax_lab.core.problem import Problem
@@ -48,6 +49,7 @@ def describe(settings: dict[str, Any], problem: Problem, summary: Summary) -> Id
         "problem.direction": problem.direction,
         "problem.stochastic": bool(problem.stochastic),
         "problem.network": policy and policy.network,
+        "the model's weights": [box.arrays for box in held.boxes(policy)],
         "problem.clip_actions": policy and policy.head.is_clipped,
         "problem.sample_actions": policy and policy.head.is_sampled,
     }
@@ -93,6 +95,8 @@ def _lines(name: str, x: Any, summary: Summary, depth: int = 0) -> Iterator[tupl
         text = summary(np.asarray(x))
     elif isinstance(x, Variable) and name.startswith("problem."):
         text = "a variable"  # It has its own lines, wherever the problem keeps it.
+    elif isinstance(x, held.Held):
+        text = "weights"  # They have their own lines too.
     elif isinstance(x, Choice):
         options = [repr(y) if isinstance(y, _VALUES) else y for y in x.options]
         text = f"a Choice of {x.size} options"

@@ -13,13 +13,15 @@ from evojax_lab.io.result import Result
 from evojax_lab.io.solution import Solution
 from evojax_lab.policy.policy import policy_of
 from evojax_lab.strategies.cma import CMA
+from evojax_lab.strategies.gradient import GradientES
 from evojax_lab.strategies.quality_diversity import QualityDiversity
 
 T = TypeVar("T")
 
 # In version 1, a default sigma or weight was the same as that number given.
 # Up to version 2, CMA-ES adapted its step size cumulatively in any dimension.
-# Up to version 3, archives scored no elite again, and a discrete observation was an integer.
+# Up to version 3, archives scored no elite again, a discrete observation was an integer, an
+# optimiser got one vector, and no leaf of four axes had factors.
 DEFAULTS = 4
 
 _RENAMED = {"carry.contest.": "carry.validation.", "carry.watch.": "carry.stagnation."}
@@ -47,6 +49,8 @@ def with_defaults(strategy: T, version: int) -> T:
             changed["step_size"] = "cumulative"
         if isinstance(x, QualityDiversity) and version < 4:
             changed["rescore_fraction"] = 0.0
+        if isinstance(x, GradientES) and version < 4:
+            changed |= {"_is_flat": True, "optimizer": x._rule}
         for name, old in fields.items():
             parts, treedef = jax.tree.flatten(old, is_leaf=lambda x: isinstance(x, Node))
             new = list(map(convert, parts))

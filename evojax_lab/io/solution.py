@@ -13,28 +13,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from evojax_lab.accel import held
 from evojax_lab.accel.programs import is_traced, shared_jit
+from evojax_lab.core import checks
 from evojax_lab.core.code import is_library_code
 from evojax_lab.core.errors import needs_extra
 from evojax_lab.core.genome import Layout, Params, as_array, copied
+from evojax_lab.core.random import Stream, stream_key
 from evojax_lab.core.scorer import Stats
-from evojax_lab.io import storage, variables
+from evojax_lab.io import policies, storage, variables
 from evojax_lab.io.storage import Path
-from evojax_lab.neat.network import NEATNetwork
-from evojax_lab.networks.cnn import CNN
-from evojax_lab.networks.mlp import MLP
-from evojax_lab.networks.polynomial import Polynomial
-from evojax_lab.networks.recurrent import GRU, LSTM, RNN
-from evojax_lab.networks.transformer import Transformer
+from evojax_lab.networks.language.policy import TextToText
 from evojax_lab.policy import columns, sequences
-from evojax_lab.policy.observations import Encoder, Part
 from evojax_lab.policy.policy import Policy
-from evojax_lab.policy.spaces import Head
-
-# The networks that a saved solution can rebuild, under the names that files hold.
-BUILT_IN = {
-    kind.__name__: kind for kind in (MLP, Polynomial, RNN, LSTM, GRU, CNN, Transformer, NEATNetwork)
-}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -69,12 +60,63 @@ class Solution:
         """The network, with its sizes filled in; None for plain params."""
         return None if self._policy is None else self._policy.network
 
+    @property
+    def model(self) -> Any:
+        """A new model of the kind that the problem was given, with the evolved weights.
+
+        That is an NNX or Equinox model, a `LanguageModel`, or a linen module bound to `variables`.
+        """
+        return self._acting()._model(self.params, self.stats)
+
     def __call__(self, x: Any) -> Any:
-        """Return the action, prediction, logits or tokens for one input, in NumPy.
+        """Return the action, prediction, logits, tokens or text for one input, in NumPy.
 
         After a search on a DataFrame, a Series, a dict or a frame of one row is read by its names.
         """
-        return _on_host(self._predict(self.params, self.stats, self._input(x)))
+        if isinstance(self._policy, TextToText):
+            return self.generate(x)
+        y = _on_host(self._predict(self.params, self.stats, self._input(x)))
+        return self._ended(y) if type(self._policy) is sequences.SourceToTarget else y
+
+    def probabilities(self, x: Any) -> Any:
+        """Return what a classifier makes of one input: a probability for each of its logits."""
+        if (link := self._acting()._link) is None:
+            raise TypeError(
+                "This solution is not known to be a classifier: that takes a SupervisedProblem "
+                "with a cross-entropy loss. If solution(x) gives logits, use jax.nn.softmax."
+            )
+        return _on_host({"softmax": jax.nn.softmax, "sigmoid": jax.nn.sigmoid}[link](self(x)))
+
+    def generate(
+        self,
+        x: Any = (),
+        *,
+        max_new_tokens: int | None = None,
+        temperature: float | None = None,
+        seed: int = 0,
+    ) -> Any:
+        """Return the tokens or the text that it writes after `x`, up to the end token.
+
+        The length is limited as in the search, unless `max_new_tokens` is given. At a
+        `temperature` above 0 tokens are drawn, by `seed`.
+        """
+        policy, given = (
+            self._acting(),
+            {"max_new_tokens": max_new_tokens, "temperature": temperature},
+        )
+        if isinstance(policy, TextToText):
+            settings = dict(policy.settings) | {k: x for k, x in given.items() if x is not None}
+            return self.model.generate(x, seed=seed, **settings)
+        if not isinstance(policy, sequences.SourceToTarget):
+            raise TypeError("This solution writes no sequences. Call solution(x).")
+        if max_new_tokens is not None:
+            policy = policy.with_length(checks.count("max_new_tokens", max_new_tokens))
+        temperature = checks.real("temperature", temperature or 0, minimum=0)
+        key = stream_key(seed, Stream.EVALUATE) if temperature else None
+        write = program(type(policy).write, policy)
+        return self._ended(
+            _on_host(write(self.params, self.stats, self._input(x), key, temperature))
+        )
 
     def initial_carry(self, key: Array | None = None) -> Any:
         """Return the memory at the start of an episode; None for a policy that has none.
@@ -115,6 +157,11 @@ class Solution:
             shapes = [x.shape if x else y for x, y in zip(layout.kinds, layout.shapes, strict=True)]
         return f"Solution({sum(map(math.prod, shapes))} parameters{network})"
 
+    def _ended(self, tokens: Any) -> Any:
+        """Return the tokens before the end token. Under `jit` or `vmap`, it fills the rest."""
+        end = self._acting()._end_token
+        return tokens if end is None or is_traced(tokens) else tokens[tokens != end]
+
     def _arrays(self, is_stack: bool = False) -> Params:
         """Return the params as a file holds them."""
         if self._layout is None:
@@ -133,11 +180,16 @@ class Solution:
         """Refuse a problem that would run these weights through another network or columns."""
         if self._policy is None or not isinstance(policy, Policy):
             return
-        own, other = _describe_network(self._policy), _describe_network(policy)
+        own, other = map(policies.describe_network, (self._policy, policy))
         if own != other:
             raise ValueError(
                 f"The solution's network is {own}, but the problem's is {other}. Build the problem "
                 "with solution.network."
+            )
+        if not policies.have_same_frozen(self._policy, policy):
+            raise ValueError(
+                "The problem's network has other frozen weights than the solution's. Build the "
+                "problem with solution.network."
             )
         for name, flag in {"clip_actions": "is_clipped", "sample_actions": "is_sampled"}.items():
             if (wanted := getattr(self._policy.head, flag)) != getattr(policy.head, flag):
@@ -177,26 +229,20 @@ class Solution:
         if self._layout is not None:
             trees["variables"] = jax.tree.unflatten(self._layout.treedef, self._layout.kinds)
         trees |= {} if elites is None else {"elites": elites}
-        version = 1 if self._policy is None else _least_version(self._policy)
+        if frozen := policies.frozen_weights(self._policy):
+            trees["frozen"] = frozen
+        version = 1 if self._policy is None else policies.least_version(self._policy)
         in_numpy = not any(isinstance(x, Array) for x in jax.tree.leaves(trees["params"]))
-        info = {"policy": self._policy and _describe(self._policy), "in_numpy": in_numpy}
+        info = {"policy": self._policy and policies.describe(self._policy), "in_numpy": in_numpy}
         storage.write(path, trees, info, version)
-
-
-def _least_version(policy: Policy) -> int:
-    """An older reader would take other actions, and say nothing."""
-    head = policy.head
-    is_multiple = head.kind in ("multi_argmax", "binary")
-    if is_multiple or head.is_clipped or head.is_sampled or policy._encoder is not None:
-        return 4
-    return 2 if head.kind == "integer" or (head.kind == "argmax" and head.low) else 1
 
 
 def program(fn: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
     """Return `fn(policy, ...)` jitted. A user's code may have changed, so it is traced anew."""
     if is_library_code(policy):
         return _library_program(fn, policy)
-    return shared_jit(functools.partial(fn, policy))
+    weights, fill = held.split(policy)
+    return functools.partial(shared_jit(lambda x, *args: fn(fill(x), *args)), weights)
 
 
 @functools.lru_cache(maxsize=64)
@@ -235,7 +281,8 @@ def load(
 
     Args:
         path: the file.
-        network: the module, if it is your own or has an activation of your own.
+        network: the module, if it is your own or has an activation of your own. An adapter needs
+            only the same model and `trainable`: frozen weights come from the file.
         like: the problem's `x0`, if it has containers other than dict, list and tuple, or if an
             option was chosen that JSON cannot hold.
         observe: the problem's `observe` function, if it had one.
@@ -252,7 +299,10 @@ def from_file(
 ) -> Solution:
     """Return the solution in what `storage.read` gave."""
     params, stats = trees["params"], trees["stats"]
-    policy = info["policy"] and _rebuild(info["policy"], stats, network, observe)
+    frozen = on_device(trees.get("frozen", []))
+    policy = info["policy"] and policies.rebuild(
+        info["policy"], params, stats, frozen, network, observe
+    )
     if policy is None and (network is not None or observe is not None):
         raise ValueError(
             f"{path} holds plain params, with no policy. Leave out network and observe."
@@ -263,6 +313,9 @@ def from_file(
         stacked = jax.tree.map(lambda x: x[None], params)
         stacked, layout = variables.unpacked(stacked, trees["variables"], like, path)
         return Solution(layout.member(stacked, 0), on_device(stats), policy, layout)
+    if isinstance(policy, TextToText):  # It has no other weights to start from.
+        params = on_device(params)
+        return Solution(params, None, policy._replace(network=policy._model(params, None)))
     if like is None and policy is not None:
         like = jax.eval_shape(lambda: policy.init(jax.random.key(0)))
     if like is not None:
@@ -327,65 +380,3 @@ def _shaped_like(params: Params, like: Params, path: Path) -> Params:
             "Pass the one that the solution was evolved with."
         )
     return jax.tree.unflatten(jax.tree.structure(like), [found[name] for name in wanted])
-
-
-def _describe_network(policy: Policy) -> dict[str, Any]:
-    network = policy.network
-    names = [f.name for f in dataclasses.fields(network) if f.name not in ("parent", "name")]
-    fields = {name: getattr(network, name) for name in names}
-    name = type(network).__name__
-    can_rebuild = BUILT_IN.get(name) is type(network) and not any(map(callable, fields.values()))
-    return {"network": name, "fields": fields if can_rebuild else None}
-
-
-def _describe(policy: Policy) -> dict[str, Any]:
-    kinds = {kind: name for name, kind in sequences.KINDS.items()}
-    if type(policy) not in kinds:
-        raise TypeError(
-            f"A file cannot hold {type(policy).__name__}, a subclass of Policy. Put its code in "
-            "the network or in observe; or save only the numbers, as Solution(params, stats)."
-        )
-    return _describe_network(policy) | {
-        "kind": kinds[type(policy)],
-        "columns": policy._columns,
-        "normalize_obs": policy.normalize_obs,
-        "input_shape": policy.input_shape,
-        "input_dtype": policy.input_dtype,
-        "head": dataclasses.asdict(policy.head),
-        "encoder": policy._encoder and dataclasses.asdict(policy._encoder),
-        "needs_observe": policy.observe is not None,
-    }
-
-
-def _rebuild(
-    saved: dict[str, Any], stats: Stats, network: nn.Module | None, observe: Any
-) -> Policy:
-    if network is None:
-        if saved["fields"] is None or saved["network"] not in BUILT_IN:
-            raise ValueError(
-                f"This solution's network, {saved['network']}, has code of its own, which a file "
-                "does not hold. Pass it: load(path, network=...)."
-            )
-        network = BUILT_IN[saved["network"]](**saved["fields"])
-    if saved["needs_observe"] and observe is None:
-        raise ValueError(
-            "This solution was evolved with an observe function, which a file does not hold. "
-            "Pass it: load(path, observe=...)."
-        )
-    fields = {
-        name: saved["head"][name] for name in {"kind", "shape", "low", "high", *saved["head"]}
-    }
-    head = Head(**_tuples(fields))
-    kind = sequences.KINDS[saved.get("kind", "one_input")]
-    normalize_obs = saved.get("normalize_obs", isinstance(stats, dict) and "observations" in stats)
-    names = tuple(x and tuple(x) for x in saved.get("columns", (None, None)))
-    options = {"observe": observe, "normalize_obs": normalize_obs, "_columns": names}
-    options["_encoder"] = saved.get("encoder") and Encoder(
-        *(tuple(Part(**_tuples(x)) for x in saved["encoder"][name]) for name in ("parts", "mask"))
-    )
-    policy = kind._of(network, tuple(saved["input_shape"]), saved["input_dtype"], head, **options)
-    return policy._sized("the saved solution")
-
-
-def _tuples(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: tuple(x) if isinstance(x, list) else x for name, x in fields.items()}

@@ -5,19 +5,24 @@ from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
+import jax
 from flax import nnx
 from jax import Array
 
-from evojax_lab.core.genome import Params
-from evojax_lab.policy.sequences import generates
+from evojax_lab.networks.adapters import Adapter, Source, adapted
+from evojax_lab.networks.weights import Trainable, Weights, by_path
 
 
-def from_nnx(model: nnx.Module | Callable[[nnx.Rngs], nnx.Module]) -> "Adapter":
+def from_nnx(
+    model: nnx.Module | Callable[[nnx.Rngs], nnx.Module], *, trainable: Trainable = None
+) -> Adapter:
     """Return a network that runs a copy of `model` in evaluation mode, and evolves its `Param`s.
 
     Args:
         model: a model, whose weights are where the search starts; or a function that builds one
             from `nnx.Rngs`, so that each seed, and each member of a GA, gets its own.
+        trainable: says from a `Param`'s path, such as `"layers/1/kernel"`, whether it is evolved.
+            By default all are. Given with a model, it also marks the weights as trained.
 
     >>> from flax import nnx
     >>> network = el.from_nnx(lambda rngs: nnx.Linear(1, 1, rngs=rngs))
@@ -29,70 +34,40 @@ def from_nnx(model: nnx.Module | Callable[[nnx.Rngs], nnx.Module]) -> "Adapter":
     if not is_built and (isinstance(model, type | nn.Module) or not callable(model)):
         raise TypeError(
             "from_nnx takes an NNX model, or a function such as `lambda rngs: nnx.Linear(4, 2, "
-            f"rngs=rngs)`; got {model!r}. A linen module needs no adapter."
+            f"rngs=rngs)`; got {model!r}. A linen module needs no adapter, or with trained "
+            "weights from_linen."
         )
     example: Any = nnx.clone(model if is_built else model(nnx.Rngs(0)))
     example.eval()
-    parts = _Parts(*nnx.split(example, nnx.Param, nnx.RngState, ...), None if is_built else model)  # type: ignore[call-arg]
-    if hasattr(example, "initialize_carry"):
-        return _Recurrent(parts)
-    if generates(example):
-        return _Generative(parts, getattr(example, "pad_token", None))
-    return Adapter(parts)
+    graph, params, rngs, others = nnx.split(example, nnx.Param, nnx.RngState, ...)  # type: ignore[misc]
+    weights = Weights.of({"model": nnx.to_pure_dict(params)}, trainable, "model")
+    places = jax.tree.map(lambda _: 0.0, params)
+    source = _NNX(weights, graph, places, rngs, others, None if is_built else model)
+    return adapted(source, example, starts_trained=is_built and trainable is not None)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class _Parts:
-    """A split model, in a box that linen does not look into."""
-
+class _NNX(Source):
     graph: Any
-    params: Any
+    places: Any  # the state of the `Param`s, without their arrays
     rngs: Any
     others: Any
     build: Any
 
-    def draw(self, key: Array) -> dict[str, Any]:
-        params = (
-            self.params if self.build is None else nnx.state(self.build(nnx.Rngs(key)), nnx.Param)
-        )
-        return nnx.to_pure_dict(params)
-
-    def merge(self, params: Any, others: Any = None) -> Any:
-        states = nnx.clone((self.params, self.others, self.rngs))
-        nnx.replace_by_pure_dict(states[0], params)
-        nnx.replace_by_pure_dict(states[1], others or {})
+    def model(self, params: Any, state: Any = None) -> Any:
+        states = nnx.clone((self.places, self.others, self.rngs))
+        nnx.replace_by_pure_dict(states[0], self.weights.whole(params)["model"])
+        nnx.replace_by_pure_dict(states[1], state or {})
         return nnx.merge(self.graph, *states)
 
+    def draw(self, key: Array) -> dict[str, Any]:
+        if self.build is None:
+            return self.weights.evolved()
+        drawn = nnx.to_pure_dict(nnx.state(self.build(nnx.Rngs(key)), nnx.Param))
+        return self.weights.evolved(by_path({"model": drawn}))
 
-class Adapter(nn.Module):
-    """What `from_nnx` returns."""
+    def state(self) -> Any:
+        return nnx.to_pure_dict(self.others)
 
-    parts: _Parts
-
-    def setup(self) -> None:
-        self.weights = self.param("model", self.parts.draw)
-        self.others = self.variable("state", "model", nnx.to_pure_dict, self.parts.others)
-
-    def __call__(self, *inputs: Any) -> Any:
-        return self.parts.merge(self.weights, self.others.value)(*inputs)
-
-    @nn.nowrap
-    def to_nnx(self, params: Params) -> Any:
-        """Return a new NNX model that holds `params`, such as `result.solution.params`."""
-        return self.parts.merge(params["params"]["model"])
-
-
-class _Recurrent(Adapter):
-    @nn.nowrap
-    def initialize_carry(self, rng: Array, input_shape: tuple[int, ...]) -> Any:
-        return self.parts.merge({}).initialize_carry(input_shape, nnx.Rngs(rng))
-
-
-class _Generative(Adapter):
-    pad_token: int | None = None
-
-    def __call__(self, source: Array, target: Array) -> Array:
-        return super().__call__(source, target)
-
-    def generate(self, source: Array, length: int) -> Array:
-        return self.parts.merge(self.weights, self.others.value).generate(source, length)
+    def initial_carry(self, key: Array, input_shape: tuple[int, ...]) -> Any:
+        return self.model({}).initialize_carry(input_shape, nnx.Rngs(key))

@@ -1,4 +1,4 @@
-"""The encoder-decoder Transformer (Vaswani et al. 2017, arXiv 1706.03762)."""
+"""The Transformer (Vaswani et al. 2017, arXiv 1706.03762), and its decoder alone."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -40,18 +40,8 @@ class Transformer(nn.Module):
     out_features: int | None = None
 
     def __post_init__(self) -> None:
-        self.embed_size = checks.count("embed_size", self.embed_size)
-        self.num_heads = checks.count("num_heads", self.num_heads)
-        self.num_layers = checks.count("num_layers", self.num_layers)
-        self.hidden_sizes = fields.sizes("hidden_sizes", self.hidden_sizes)
+        _clean_sizes(self)
         self.pad_token = fields.optional_count("pad_token", self.pad_token, minimum=0)
-        self.vocab_size = fields.optional_count("vocab_size", self.vocab_size)
-        self.out_features = fields.optional_count("out_features", self.out_features)
-        if self.embed_size % self.num_heads:
-            raise ValueError(
-                f"embed_size must be a multiple of num_heads={self.num_heads}, "
-                f"got {self.embed_size}."
-            )
         super().__post_init__()
 
     def setup(self) -> None:
@@ -106,6 +96,57 @@ class Transformer(nn.Module):
 
     def _is_real(self, tokens: Array) -> Array:
         return jnp.ones_like(tokens, bool) if self.pad_token is None else tokens != self.pad_token
+
+
+class CausalTransformer(nn.Module):
+    """The decoder alone, for predicting the next token. Tokens are integers from 0.
+
+    Attributes:
+        embed_size, num_heads, num_layers, hidden_sizes: as in `Transformer`.
+        vocab_size, out_features: the number of tokens that it reads, and that it predicts; None
+            lets the problem fill them in.
+
+    >>> network, texts = el.CausalTransformer(embed_size=4), [[1, 2, 3], [2]]
+    >>> problem = el.SupervisedProblem(network, texts, loss="cross_entropy", end_token=0)
+    >>> problem.network.vocab_size
+    4
+    """
+
+    embed_size: int = 16
+    num_heads: int = 2
+    num_layers: int = 1
+    hidden_sizes: Sequence[int] = (32,)
+    vocab_size: int | None = None
+    out_features: int | None = None
+
+    is_causal = True
+
+    def __post_init__(self) -> None:
+        _clean_sizes(self)
+        super().__post_init__()
+
+    @nn.compact
+    def __call__(self, tokens: Any) -> Array:
+        """Return logits `[len(tokens), out_features]`. Row `t` is for the token after `t`."""
+        tokens, width = _sequence("input", tokens), self.embed_size
+        x = nn.Embed(fields.filled(self, "vocab_size"), width)(tokens) * width**0.5
+        x += _positions(len(tokens), width)
+        for _ in range(self.num_layers):
+            x = _Layer(self.num_heads, self.hidden_sizes)(x, (x, jnp.tri(len(x), dtype=bool)))
+        return nn.Dense(fields.filled(self))(x)
+
+
+def _clean_sizes(network: Transformer | CausalTransformer) -> None:
+    for name in "embed_size", "num_heads", "num_layers":
+        setattr(network, name, checks.count(name, getattr(network, name)))
+    for name in "vocab_size", "out_features":
+        setattr(network, name, fields.optional_count(name, getattr(network, name)))
+    network.hidden_sizes = fields.sizes("hidden_sizes", network.hidden_sizes)
+    if network.embed_size % network.num_heads:
+        raise ValueError(
+            f"embed_size must be a multiple of num_heads={network.num_heads}, "
+            f"got {network.embed_size}."
+        )
 
 
 class _Layer(nn.Module):

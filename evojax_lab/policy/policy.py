@@ -64,6 +64,9 @@ class Policy:
     _columns: tuple[Columns, Columns] = None, None  # of the examples and of the targets
     _has_constants: bool = False  # collections other than `params`, which are not evolved
     _encoder: Encoder | None = None
+    _link: str | None = None  # what turns a classifier's outputs into probabilities
+    _start_token: int | None = None
+    _end_token: int | None = None
 
     def __init__(
         self,
@@ -188,7 +191,7 @@ class Policy:
         cls, network: nn.Module, shape: tuple[int, ...], dtype: str, head: Head, **others: Any
     ) -> Self:
         """Build one from its parts, as data sets and files give them."""
-        example = "MLP(hidden_sizes=(16,)), or from_nnx(model) for an NNX model"
+        example = "MLP(hidden_sizes=(16,)), or from_nnx(model) or from_equinox(model)"
         checks.instance("network", network, nn.Module, example)
         parts = {"network": network, "input_shape": shape, "input_dtype": dtype, "head": head}
         return object.__new__(cls)._replace(**parts, **others)
@@ -267,8 +270,10 @@ class Policy:
             )
         return self.step(params, stats, None, example)[1]
 
-    def _outputs(self, params: Params, stats: Any, example: Array, target: Array) -> Array:
-        """Return what a loss compares with the example's `target`."""
+    def _outputs(
+        self, params: Params, stats: Any, example: Array, target: Array, mask: Array | None = None
+    ) -> Array:
+        """Return what a loss compares with the example's `target`; `mask` marks its real steps."""
         return self._predict(params, stats, example)
 
     def _apply(self, params: Params, stats: Any, *inputs: Any, **options: Any) -> Any:
@@ -277,17 +282,24 @@ class Policy:
                 "A policy's params are a dict with the key 'params', as policy.init(key) gives "
                 f"them; got {jax.tree.map(jnp.shape, params)}."
             )
-        if self._has_constants:
-            given = stats.get("constants") if isinstance(stats, Mapping) else None
-            params = {**params, **(given or self._constants())}
         try:
-            return self.network.apply(params, *inputs, **options)
+            return self.network.apply(self._variables(params, stats), *inputs, **options)
         except (flax.errors.InvalidRngError, flax.errors.ModifyScopeVariableError) as error:
             raise ValueError(
                 "A network must be a pure function of its weights, but this one draws random "
                 "numbers or updates its own variables. Give Dropout deterministic=True, and "
                 "BatchNorm use_running_average=True."
             ) from error
+
+    def _variables(self, params: Params, stats: Any) -> Any:
+        if not self._has_constants:
+            return params
+        given = stats.get("constants") if isinstance(stats, Mapping) else None
+        return {**params, **(given or self._constants())}
+
+    def _model(self, params: Params, stats: Any) -> Any:
+        """Return the network with these weights in it. An adapter gives its model."""
+        return getattr(self.network, "to_model", self.network.bind)(self._variables(params, stats))
 
     def _constants(self) -> dict[str, Any]:
         variables = self._init(jax.random.key(0))[1]

@@ -14,7 +14,7 @@ _SAMPLE = 10_000  # rows; among many more, ordinary numbers round to the same on
 
 def examples(x: Any, y: Any, pad_token: int | None = None) -> tuple[np.ndarray, np.ndarray]:
     """Return `x` `[n, size, ...]` and `y` `[n, ...]`; short rows are padded, given a token."""
-    _require_aligned(x, y)
+    require_aligned(x, y)
     x, y = _numbers("x", _padded(x, pad_token)), _numbers("y", _padded(y, pad_token))
     if len(x) != len(y):
         raise ValueError(
@@ -49,7 +49,7 @@ def tokens(name: str, sequences: np.ndarray) -> np.ndarray:
     return labels(name, sequences.reshape(len(sequences), -1), "A network that generates")
 
 
-def _require_aligned(x: Any, y: Any) -> None:
+def require_aligned(x: Any, y: Any) -> None:
     """Refuse pandas rows that pair up one way by position, and another by label."""
     if not (hasattr(x, "iloc") and hasattr(y, "iloc")) or x.index.equals(y.index):
         return

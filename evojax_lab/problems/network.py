@@ -38,6 +38,11 @@ class NetworkProblem(Problem):
         """False, as a normaliser travels with its candidate; unless a subclass updates stats."""
         return getattr(self.update_stats, "__func__", None) is not NetworkProblem.update_stats
 
+    @derived
+    def starts_trained(self) -> bool:
+        """Whether the network brings trained weights, as that of an adapter does."""
+        return getattr(self.network, "starts_trained", False)
+
     @property
     def network(self) -> nn.Module:
         """The network, with its output size filled in."""

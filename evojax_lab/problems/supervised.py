@@ -15,9 +15,9 @@ from evojax_lab.core.genome import Params
 from evojax_lab.core.scorer import Evaluation, Stats
 from evojax_lab.policy import columns
 from evojax_lab.policy.policy import Policy
-from evojax_lab.policy.sequences import EachStep, LastStep, SourceToTarget, generates
+from evojax_lab.policy.sequences import EachStep, LastStep, NextToken, SourceToTarget, generates
 from evojax_lab.policy.spaces import Head
-from evojax_lab.problems import data
+from evojax_lab.problems import data, ragged
 from evojax_lab.problems.network import NetworkProblem
 
 
@@ -32,6 +32,7 @@ _LOSSES: dict[str, Callable[[Array, Array], Array]] = {
     "binary_cross_entropy": optax.sigmoid_binary_cross_entropy,
     "cross_entropy": _cross_entropy,
 }
+_LINKS = {"binary_cross_entropy": "sigmoid", "cross_entropy": "softmax"}
 
 
 class SupervisedProblem(NetworkProblem):
@@ -41,14 +42,19 @@ class SupervisedProblem(NetworkProblem):
         network: a Flax module from one example to raw outputs; a classifier returns logits.
             A recurrent one reads each example as a sequence. One that generates, as a
             `Transformer` does, learns to write the tokens `y` from the tokens `x`.
-        x: `[n, ...]` inputs, as an array, lists or a DataFrame; `[n, steps, ...]` for sequences.
+        x: `[n, ...]` inputs, as an array, lists or a DataFrame; `[n, steps, ...]` for sequences,
+            or a list of sequences of unequal length.
         y: `[n, ...]` targets; `[n, 1]` is the same as `[n]`. For `"cross_entropy"`, classes
-            0, 1, ... or one-hot rows.
+            0, 1, ... or one-hot rows. Without it, a network such as `CausalTransformer` learns to
+            predict each token of `x` from those before it.
         loss: `"mse"`, `"binary_cross_entropy"`, `"cross_entropy"`, or a function of a batch's
             `(outputs, targets)`, whose result is averaged. Single outputs arrive as `[n]`.
         batch_size: examples drawn, with replacement, for each generation; None for all of them.
         per_step: whether a recurrent network has a target at each step, or one after the last.
             By default, at each step if `y` is `[n, steps, ...]`.
+        mask: `[n, steps]`, for sequences that are padded already: true at the steps that count.
+        start_token: put before each sequence, without `y`, so that its first token is predicted.
+        end_token: put after each sequence that is to be written. Generation stops there.
 
     >>> problem = el.SupervisedProblem(el.MLP(), [[0, 1], [1, 0]], [0, 2], loss="cross_entropy")
     >>> problem.network.out_features, problem.stochastic
@@ -56,34 +62,51 @@ class SupervisedProblem(NetworkProblem):
     """
 
     direction = "minimize"
+    _mask: Array | None = None
 
     def __init__(
         self,
         network: nn.Module,
         x: Any,
-        y: Any,
+        y: Any = None,
         *,
         loss: str | Callable[[Array, Array], Array],
         batch_size: int | None = None,
         per_step: bool | None = None,
+        mask: Any = None,
+        start_token: int | None = None,
+        end_token: int | None = None,
     ) -> None:
         checks.lookup("loss", loss, _LOSSES)
         self.loss = loss
         self.pad_token = getattr(network, "pad_token", None) if generates(network) else None
         names = columns.of_table(x), columns.of_table(y)
-        x, y = data.examples(x, y, self.pad_token)
-        kind = self._kind(network, x, y, per_step)
+        ends = ragged.Ends.of(start_token, end_token, self.pad_token)
+        kind = ragged.reading(network, y, mask, ends)
+        x, y, mask, has_steps = ragged.examples(kind, x, y, mask, ends)
+        kind = self._kind(kind, x, y, has_steps if per_step is None else per_step)
         x, y = self._cleaned(kind, x, y)
 
         output_shape = y.shape[2 if kind is EachStep else 1 :]
-        has_classes = kind is SourceToTarget or (loss == "cross_entropy" and y.dtype.kind == "i")
+        has_classes = issubclass(kind, SourceToTarget) or (
+            loss == "cross_entropy" and y.dtype.kind == "i"
+        )
         if has_classes:
-            output_shape += (max(int(y.max()) + 1, (self.pad_token or 0) + 1, 2),)
+            known = [y.max(), self.pad_token or 0, end_token or 0, x.max() * (kind is NextToken), 1]
+            output_shape += (int(max(known)) + 1,)
         input_shape = x.shape[2:] or (1,) if issubclass(kind, LastStep) else x.shape[1:]
         head = Head("raw", output_shape)
-        policy = kind._of(network, input_shape, x.dtype.name, head, _columns=names)
+        link = None if callable(loss) or kind is SourceToTarget else _LINKS.get(loss)
+        options = {
+            "_columns": names,
+            "_link": link,
+            "_start_token": ends.start,
+            "_end_token": ends.end,
+        }
+        policy = kind._of(network, input_shape, x.dtype.name, head, **options)
         if isinstance(policy, SourceToTarget):
-            policy = policy.with_vocabulary(max(int(x.max()), self.pad_token or 0) + 1)
+            size = max(int(x.max()), self.pad_token or 0) + 1
+            policy = policy.with_vocabulary(output_shape[-1] if kind is NextToken else size)
         policy._check(x)
         if has_classes and getattr(network, "out_features", 0) is not None:
             # The network may know classes that this data happens to lack.
@@ -96,35 +119,41 @@ class SupervisedProblem(NetworkProblem):
 
         self.batch_size = None if batch_size is None else checks.count("batch_size", batch_size)
         self.stochastic = self.batch_size is not None and self.batch_size < len(x)
-        self.x, self.y = jax.device_put((x, y))
+        self.x, self.y, self._mask = jax.device_put((x, y, mask))
 
     def score(self, key: Array, params: Params, stats: Stats) -> Evaluation:
-        x, y = self.x, self.y
+        x, y, mask = self.x, self.y, self._mask
         if self.stochastic and self.batch_size:
             rows = jax.random.randint(key, (self.batch_size,), 0, len(x))
-            x, y = x[rows], y[rows]
-        outputs = jax.vmap(self._acting._outputs, (None, None, 0, 0))(params, stats, x, y)
+            x, y, mask = jax.tree.map(lambda table: table[rows], (x, y, mask))
+        outputs = jax.vmap(self._acting._outputs, (None, None, 0, 0, 0))(params, stats, x, y, mask)
         losses = checks.lookup("loss", self.loss, _LOSSES)(outputs, y)
-        if self.pad_token is None:
+        if (is_real := self._counted(y, mask)) is None:
             return Evaluation(jnp.mean(losses))
-        if jnp.shape(losses) != y.shape:
+        if jnp.shape(losses)[:2] != is_real.shape:
             raise ValueError(
-                f"With a pad_token, loss must give a number for each token, {y.shape}, so that the "
-                f"padding can be left out; got {jnp.shape(losses)}. Do not average inside it."
+                f"With padding, loss must give a number for each token or step, {is_real.shape}, "
+                f"so that it can be left out; got {jnp.shape(losses)}. Do not average inside it."
             )
-        is_real = y != self.pad_token
+        losses = jnp.mean(losses, axis=range(2, losses.ndim)) if losses.ndim > 2 else losses
         return Evaluation(jnp.sum(losses, where=is_real) / jnp.maximum(is_real.sum(), 1))
 
+    def _counted(self, y: Any, mask: Any) -> Any:
+        """Return which targets `[n, steps]` are no padding; None if all count."""
+        if self.pad_token is not None:
+            return y != self.pad_token
+        return None if type(self._acting) is LastStep else mask
+
     def _kind(
-        self, network: nn.Module, x: np.ndarray, y: np.ndarray, per_step: bool | None
+        self, kind: type[Policy], x: np.ndarray, y: np.ndarray, per_step: bool | None
     ) -> type[Policy]:
-        """Return how the network reads an example."""
-        if not hasattr(network, "initialize_carry"):
+        """Return how the network reads an example, now that its targets are known."""
+        if kind is not LastStep:
             if per_step is not None:
                 raise ValueError("per_step is for recurrent networks, such as GRU(). Leave it out.")
-            if generates(network) and self.loss in ("mse", "binary_cross_entropy"):
+            if kind is not Policy and self.loss in ("mse", "binary_cross_entropy"):
                 raise ValueError(f"Tokens need loss='cross_entropy', got {self.loss!r}.")
-            return SourceToTarget if generates(network) else Policy
+            return kind
         has_steps = y.shape[1:2] == x.shape[1:2]
         if per_step and not has_steps:
             raise ValueError(
@@ -143,7 +172,7 @@ class SupervisedProblem(NetworkProblem):
         self, kind: type[Policy], x: np.ndarray, y: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return examples and targets as the loss takes them. Only classes are integers."""
-        if kind is SourceToTarget:
+        if issubclass(kind, SourceToTarget):
             return data.tokens("x", x), data.tokens("y", y)
         leading = 2 if kind is EachStep else 1
         y = y[..., 0] if y.shape[leading:] == (1,) else y

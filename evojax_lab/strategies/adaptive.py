@@ -40,7 +40,7 @@ class AdaptiveES(ES):
     def __post_init__(self) -> None:
         if self.pop_size is not None:
             self._set(pop_size=checks.count("pop_size", self.pop_size, minimum=2))
-        self._set(sigma=checks.real("sigma", self.sigma, above=0, vector=True))
+        self._set(sigma=checks.scales("sigma", self.sigma))
 
     def init(self, key: Array, space: Space) -> AdaptiveState:
         key, model_key = jax.random.split(key)

@@ -36,7 +36,8 @@ class CMAES(CMA):
     Attributes:
         pop_size: members in a generation; by default `4 + floor(3 ln dim)`.
         sigma: the first scale of the noise, about a quarter of the range that may hold the
-            optimum; a number, or one for each parameter. By default it follows the bounds.
+            optimum; a number, one for each parameter, or a pytree. By default it follows the
+            bounds.
         active: whether the worst members shrink the variance along their steps.
         step_size: how sigma adapts: `"cumulative"`, or `"two_point"`, which reacts faster in many
             dimensions. `"auto"` takes that from 300 on.

@@ -44,7 +44,7 @@ class CMAMAE(QualityDiversity):
         pop_size: members in a generation, over all emitters.
         num_emitters: a divisor of `pop_size`; by default, the one that gives each nearest to 36.
         archive, initializer, rescore_fraction: as in `MAPElites`.
-        sigma: an emitter's first step size; a number, or one for each parameter.
+        sigma: an emitter's first step size; a number, one for each parameter, or a pytree.
             By default it follows the range of each that has bounds.
         learning_rate: how far a visit moves a threshold. At 0 the emitters only optimise; at 1
             they leave a cell at once, as in CMA-ME.
@@ -190,4 +190,4 @@ class CMAMAE(QualityDiversity):
     def _emitter(self, state: QDState) -> CMA:
         kind = SepCMAES if self.separable else cma_es.CMAES
         members = self._num_children(state) // self._count()
-        return kind(pop_size=members, sigma=self.sigma, active=False, step_size="cumulative")
+        return kind(pop_size=members, active=False, step_size="cumulative")

@@ -32,7 +32,7 @@ class CRFMNES(AdaptiveES):
     Attributes:
         pop_size: members in a generation, in mirrored pairs; by default `4 + floor(3 ln dim)`,
             rounded up to even. The last of an odd population is the mean.
-        sigma: the first scale of the noise; a number, or one for each parameter.
+        sigma: the first scale of the noise; a number, one for each parameter, or a pytree.
             By default it follows the range of each that has bounds.
 
     >>> strategy = el.CRFMNES(sigma=0.3)

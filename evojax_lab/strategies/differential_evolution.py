@@ -68,7 +68,7 @@ class DifferentialEvolution(Strategy):
             crossover_probability=checks.real(
                 "crossover_probability", self.crossover_probability, minimum=0, maximum=1
             ),
-            sigma=checks.real("sigma", self.sigma, above=0, vector=True),
+            sigma=checks.scales("sigma", self.sigma),
             initializer=checks.one_of("initializer", self.initializer, INITIALIZERS),
         )
 

@@ -31,7 +31,7 @@ class ScheduledES(ES):
 
     Attributes:
         pop_size: members in a generation.
-        sigma: the scale of the noise; a number, or one for each parameter.
+        sigma: the scale of the noise; a number, one for each parameter, or a pytree.
             By default it follows the range of each that has bounds.
         sigma_decay, sigma_min: sigma's factor in each generation, and where it stops.
     """

@@ -52,7 +52,7 @@ class GA(Strategy):
         mutation: `"gaussian"`, `"polynomial"` or a function.
         mutation_probability: the chance that a gene, or a discrete value, is mutated. By default
             all floats are, and each of `k` discrete values with a chance of `1 / (k + 1)`.
-        sigma: the scale of a mutation; a number, or one for each parameter.
+        sigma: the scale of a mutation; a number, one for each parameter, or a pytree.
             By default it follows the range of each that has bounds.
         sigma_decay, sigma_min: sigma's factor in each generation, and where it stops.
         num_elites: how many of the fittest members pass on unmutated.

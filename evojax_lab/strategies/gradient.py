@@ -1,9 +1,11 @@
 """Evolution strategies that estimate a gradient and hand it to an optimiser."""
 
 import abc
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
@@ -12,7 +14,7 @@ from evojax_lab.core import checks
 from evojax_lab.core.algebra import dot, in_units
 from evojax_lab.core.bounds import Box
 from evojax_lab.core.node import Default, static
-from evojax_lab.core.space import Space
+from evojax_lab.core.space import Space, Structure
 from evojax_lab.core.strategy import Scores
 from evojax_lab.strategies import operators
 from evojax_lab.strategies.es import ScheduledES
@@ -38,6 +40,16 @@ class GradientState(NamedTuple):
     noise_key: Array
     scale: Array
     box: Box | None
+    structure: Structure
+    sees_tree: "SeesTree"
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class SeesTree:
+    """Whether the optimiser gets a pytree like the params, or the genome."""
+
+    is_on: bool
 
 
 class GradientES(ScheduledES):
@@ -46,6 +58,8 @@ class GradientES(ScheduledES):
     optimizer: Any = static(default=optax.adam)
     learning_rate: float = Default(0.05)
     weight_decay: float = 0.0
+    # As in a checkpoint of version 3: the optimiser gets a vector, and factors have few axes.
+    _is_flat: bool = dataclasses.field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -54,7 +68,8 @@ class GradientES(ScheduledES):
             weight_decay=checks.real("weight_decay", self.weight_decay, minimum=0),
         )
         if not isinstance(self.optimizer, optax.GradientTransformation):
-            self._set(optimizer=checks.lookup("optimizer", self.optimizer, _OPTIMIZERS))
+            if self._rule is self.optimizer:
+                self._set(optimizer=checks.lookup("optimizer", self.optimizer, _OPTIMIZERS))
         elif self.learning_rate != type(self).learning_rate:
             raise ValueError(
                 f"learning_rate={self.learning_rate} would be ignored, as the optimizer has "
@@ -64,6 +79,11 @@ class GradientES(ScheduledES):
     @property
     def _is_mirrored(self) -> bool:
         return True
+
+    @property
+    def _rule(self) -> Any:
+        """The optimiser, or the function that makes it."""
+        return self.optimizer
 
     def init(self, key: Array, space: Space) -> Any:
         return GradientState(**self._start(key, space))
@@ -87,7 +107,19 @@ class GradientES(ScheduledES):
         return scores.fitness if is_plain else penalized(scores.fitness)
 
     def _start(self, key: Array, space: Space) -> dict[str, Any]:
-        return super()._start(key, space) | {"optimizer_state": self._optimizer().init(space.x0)}
+        return super()._start(key, space) | self._start_optimizer(space)
+
+    def _start_optimizer(self, space: Space) -> dict[str, Any]:
+        # To the built-in optimisers the structure makes no difference, and one vector is faster.
+        is_tree = not self._is_flat and self._rule not in _OPTIMIZERS.values()
+        is_tree = is_tree and _takes_tree(self._optimizer(), space)
+        return {
+            "optimizer_state": self._optimizer().init(
+                space.unflatten(space.x0) if is_tree else space.x0
+            ),
+            "structure": Structure(space.treedef, space.shapes),
+            "sees_tree": SeesTree(is_tree),
+        }
 
     @abc.abstractmethod
     def _sums(self, state: Any, z: Array, fitness: Array, is_paired: bool) -> Any:
@@ -130,7 +162,12 @@ class GradientES(ScheduledES):
         gradient = jnp.clip(jnp.nan_to_num(gradient), -limit, limit)
         descent = self.weight_decay * (state.mean / gradient_unit) - gradient
         mean = in_units(state.mean, step_unit)
-        updates, optimizer_state = self._optimizer().update(descent, state.optimizer_state, mean)
+        given = state.structure.unflatten if state.sees_tree.is_on else lambda x: x
+        updates, optimizer_state = self._optimizer().update(
+            given(descent), state.optimizer_state, given(mean)
+        )
+        if state.sees_tree.is_on:
+            updates = state.structure.join(jax.tree.leaves(updates), mean.dtype)
         return state._replace(mean=(mean + updates) * step_unit, optimizer_state=optimizer_state)
 
     def _units(self, state: Any) -> tuple[Array, Array]:
@@ -139,17 +176,42 @@ class GradientES(ScheduledES):
         With the default rate, both are the size of each parameter, as far as sigma or the bounds
         tell it. A given rate is in the parameters' own units.
         """
-        sigma, (low, high) = jnp.asarray(self.sigma, state.mean.dtype), _USUAL_SIGMAS
-        is_usual = jnp.all((low <= sigma) & (sigma < high))
-        size = state.scale * jnp.where(is_usual, 1, sigma / float(type(self).sigma))
-        follows = callable(self.optimizer) and self._is_default("learning_rate")
+        size = self._size(state)
+        follows = callable(self._rule) and self._is_default("learning_rate")
         step_unit = jnp.where(follows, size, 1)
-        if self.optimizer not in (optax.adam, operators.clipup):  # Those ignore a gradient's size.
+        if self._rule not in (optax.adam, operators.clipup):  # Those ignore a gradient's size.
             return step_unit, step_unit
         return jnp.where(follows, size, size / jnp.clip(size, *_USUAL_UNITS)), step_unit
 
+    def _size(self, state: Any) -> Array:
+        sigma = state.structure.spread("sigma", self.sigma, state.mean.dtype)
+        is_usual = jnp.all((_USUAL_SIGMAS[0] <= sigma) & (sigma < _USUAL_SIGMAS[1]))
+        return state.scale * jnp.where(is_usual, 1, sigma / float(type(self).sigma))
+
     def _optimizer(self) -> optax.GradientTransformation:
-        return self.optimizer(self.learning_rate) if callable(self.optimizer) else self.optimizer
+        return self._rule(self.learning_rate) if callable(self._rule) else self._rule
+
+
+def _takes_tree(optimizer: optax.GradientTransformation, space: Space) -> bool:
+    """Whether an optimiser works on the params' structure. A user's may be written for a vector."""
+
+    def try_on(params: Any) -> None:
+        updates = jax.eval_shape(lambda x: optimizer.update(x, optimizer.init(x), x)[0], params)
+        if jax.tree.map(jnp.shape, updates) != jax.tree.map(jnp.shape, params):
+            raise ValueError("The optimizer must give updates of the params' own shapes.")
+
+    genome = jax.ShapeDtypeStruct(space.x0.shape, space.x0.dtype)
+    tree = jax.eval_shape(space.unflatten, genome)
+    try:
+        try_on(tree)
+    except Exception as error:
+        try:
+            try_on(genome)
+        except Exception:
+            error.add_note(f"The optimizer gets params of shapes {jax.tree.map(jnp.shape, tree)}.")
+            raise error from None
+        return False
+    return True
 
 
 def weighted_sum(z: Array, weights: Array, is_paired: bool, is_even: bool = False) -> Array:

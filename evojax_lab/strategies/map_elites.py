@@ -26,8 +26,8 @@ class MAPElites(QualityDiversity):
         crossover: as in `GA`; it comes before the noise. `"line"` moves an elite along the line to
             another, for iso-line variation (Vassiliades and Mouret 2018). `"none"` leaves the
             Gaussian noise alone.
-        sigma: the scale of the noise; a number, or one for each parameter. By default 0.1, times
-            half the range on an axis with two bounds.
+        sigma: the scale of the noise; a number, one for each parameter, or a pytree. By default
+            0.1, times half the range on an axis with two bounds.
         crossover_sigma: the scale of the move, as a share of the distance to the other elite.
         min_fitness: the fitness at which an elite adds nothing to the QD score; when minimising,
             minus the worst value of interest. By default 0, or the low end of the first

@@ -13,7 +13,7 @@ class OpenES(GradientES):
 
     Attributes:
         pop_size: members in a generation.
-        sigma: the scale of the noise; a number, or one for each parameter.
+        sigma: the scale of the noise; a number, one for each parameter, or a pytree.
             By default it follows the range of each that has bounds.
         sigma_decay, sigma_min: sigma's factor in each generation, and where it stops.
         mirrored: whether members come in pairs, `mean + noise` and `mean - noise`. The last
@@ -21,7 +21,7 @@ class OpenES(GradientES):
         shaping: `"centered_ranks"`, `"standardized"`, `"raw"`, or a function like them.
         optimizer: `"adam"`, `"sgd"`, `"clipup"`, or a function of the learning rate, such as
             `optax.lion`. A finished optimiser, such as one with a schedule, works too; it brings
-            its own rate, and compiles anew.
+            its own rate, and compiles anew. It sees the params' structure, so masks work.
         learning_rate: passed to `optimizer`. By default it follows the bounds, as sigma does.
         weight_decay: the coefficient of an L2 penalty on the mean, added to the gradient.
 

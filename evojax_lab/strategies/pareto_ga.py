@@ -61,7 +61,7 @@ class ParetoGA(Strategy):
             chance = checks.real("mutation_probability", chance, minimum=0, maximum=1)
             self._set(mutation_probability=chance)
         if self.sigma is not None:
-            self._set(sigma=checks.real("sigma", self.sigma, above=0, vector=True))
+            self._set(sigma=checks.scales("sigma", self.sigma))
         variation.check(self)
         self._operators()
 

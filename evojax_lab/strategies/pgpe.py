@@ -10,9 +10,9 @@ from jax import Array
 from evojax_lab.core import checks
 from evojax_lab.core.algebra import in_units
 from evojax_lab.core.bounds import Box
-from evojax_lab.core.space import Space
+from evojax_lab.core.space import Space, Structure
 from evojax_lab.strategies import operators
-from evojax_lab.strategies.gradient import SHAPINGS, GradientES, weighted_sum
+from evojax_lab.strategies.gradient import SHAPINGS, GradientES, SeesTree, weighted_sum
 from evojax_lab.strategies.operators import sigma as step_size
 
 
@@ -25,6 +25,8 @@ class PGPEState(NamedTuple):
     noise_key: Array
     scale: Array
     box: Box | None
+    structure: Structure
+    sees_tree: SeesTree
 
 
 class PGPE(GradientES):
@@ -32,7 +34,7 @@ class PGPE(GradientES):
 
     Attributes:
         pop_size: members in a generation. The last of an odd population is the mean.
-        sigma: the first scale of the noise; a number, or one for each parameter.
+        sigma: the first scale of the noise; a number, one for each parameter, or a pytree.
             By default it follows the range of each that has bounds.
         sigma_learning_rate: how fast each sigma follows its gradient; 0 leaves it to the schedule.
         sigma_max_change: the largest relative change that a generation's gradient makes.

@@ -69,7 +69,7 @@ class QualityDiversity(Strategy):
     def __post_init__(self) -> None:
         self._set(
             pop_size=checks.count("pop_size", self.pop_size, minimum=2),
-            sigma=checks.real("sigma", self.sigma, above=0, vector=True),
+            sigma=checks.scales("sigma", self.sigma),
             initializer=checks.one_of("initializer", self.initializer, INITIALIZERS),
             rescore_fraction=checks.real(
                 "rescore_fraction", self.rescore_fraction, minimum=0, maximum=0.9

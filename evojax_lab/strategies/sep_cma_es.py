@@ -12,7 +12,7 @@ class SepCMAES(CMA):
 
     Attributes:
         pop_size: members in a generation; by default `4 + floor(3 ln dim)`.
-        sigma: the first scale of the noise; a number, or one for each parameter.
+        sigma: the first scale of the noise; a number, one for each parameter, or a pytree.
             By default it follows the range of each that has bounds.
         active: whether the worst members shrink the variance along their steps.
         step_size: how sigma adapts: `"cumulative"`, or `"two_point"`, which reacts faster in many

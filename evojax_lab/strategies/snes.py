@@ -16,7 +16,7 @@ class SNES(AdaptiveES):
 
     Attributes:
         pop_size: members in a generation; by default `4 + floor(3 ln dim)`.
-        sigma: the first scale of the noise; a number, or one for each parameter.
+        sigma: the first scale of the noise; a number, one for each parameter, or a pytree.
             By default it follows the range of each that has bounds.
         learning_rate: of the mean, in units of sigma.
         sigma_learning_rate: of log sigma; by default `(3 + ln dim) / (5 sqrt(dim))`.

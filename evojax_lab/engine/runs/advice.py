@@ -1,10 +1,13 @@
-"""Tells from its history that a search over episodes is learning nothing, and what to change."""
+"""Tells that a search is far slower than it should be, or learns nothing, and what to change."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
+from evojax_lab.accel import scorers
+from evojax_lab.engine.runs.run import Run
 from evojax_lab.io.result import Result
 
 FIRST_SECONDS = 60.0  # A long run is looked at then, and whenever its time has doubled.
@@ -17,6 +20,26 @@ _FIX = (
     "1.0, or a larger pop_size. Or guide the search with reward_shaping, a curriculum or "
     "NoveltySearch."
 )
+
+
+def on_full_rank(run: Run) -> str:
+    """Return a warning of the leaves that are built for each low-rank member, or nothing."""
+    strategy, task = run.strategy, run.task
+
+    def typed(x: Any) -> jax.ShapeDtypeStruct:
+        dtype = jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
+        return jax.ShapeDtypeStruct(x.shape[run.is_stacked :], dtype)
+
+    def asked(state: Any) -> Any:
+        population, state = strategy.ask(state)
+        return task.asked(strategy, state, population).replace(generation=np.int32(0))
+
+    state, stats = jax.tree.map(typed, (run.carry.state, run.carry.stats))
+    if jax.eval_shape(lambda state: strategy.low_rank_center(state), state) is None:
+        return ""
+    return scorers.what_is_built(
+        task.traced, run.scoring.scorer, jax.eval_shape(asked, state), stats
+    )
 
 
 def on_progress(results: Sequence[Result], init: Any, is_one_task: bool) -> str:

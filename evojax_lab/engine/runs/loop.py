@@ -157,6 +157,8 @@ class _Loop:
         title = run.title + (f", resumed at generation {run.generation}" if run.generation else "")
         _log.info(title)
         budget.warn_if_overspent(run)
+        if text := advice.on_full_rank(run):
+            warn(text)
         stop_reason = self._stop_reason()
         if checkpoints is not None:
             checkpoints.note(run)

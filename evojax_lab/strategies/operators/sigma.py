@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -12,7 +13,7 @@ from evojax_lab.core.space import Space
 def checked_schedule(strategy: Any) -> dict[str, Any]:
     """Return the cleaned `sigma`, `sigma_decay` and `sigma_min` of a strategy."""
     return {
-        "sigma": checks.real("sigma", strategy.sigma, above=0, vector=True),
+        "sigma": checks.scales("sigma", strategy.sigma),
         "sigma_decay": checks.real("sigma_decay", strategy.sigma_decay, above=0, maximum=1),
         "sigma_min": checks.real("sigma_min", strategy.sigma_min, minimum=0),
     }
@@ -20,13 +21,7 @@ def checked_schedule(strategy: Any) -> dict[str, Any]:
 
 def initial(sigma: Any, space: Space) -> Array:
     """Return `sigma`, a scalar or `[dim]`, in the genome's dtype."""
-    sigma = jnp.asarray(sigma, space.x0.dtype)
-    if sigma.shape not in ((), space.x0.shape):
-        raise ValueError(
-            f"sigma has shape {sigma.shape}, but the genome has {space.x0.shape}. "
-            "Give one number, or one for each parameter."
-        )
-    return sigma
+    return space.flatten(sigma, "sigma")
 
 
 def scale(strategy: Any, space: Space) -> Array:
@@ -42,7 +37,7 @@ def fixed_scale(strategy: Any, space: Space) -> Array:
     unit = scale(strategy, space)
     if space.variables is None:
         return unit
-    least = jnp.asarray(space.variables.least_sigma() / strategy.sigma, unit.dtype)
+    least = jnp.asarray(space.variables.least_sigma() / initial(strategy.sigma, space), unit.dtype)
     return jnp.where(strategy._is_default("sigma"), jnp.maximum(unit, least), unit)
 
 
@@ -58,9 +53,10 @@ def average(sigma: Array, scale: Array) -> Array:
 
 def decayed(strategy: Any, sigma: Array, scale: Array) -> Array:
     """Return the next sigma. Without `sigma_min` it ends at the first sigma's rounding error."""
-    floor = jnp.maximum(
-        strategy.sigma_min / scale.max(), strategy.sigma * jnp.finfo(sigma.dtype).eps
-    )
+    first = strategy.sigma
+    if not jax.tree_util.all_leaves([first]) or jnp.shape(first) not in ((), sigma.shape):
+        first = jnp.stack([jnp.min(x) for x in jax.tree.leaves(first)]).min().astype(sigma.dtype)
+    floor = jnp.maximum(strategy.sigma_min / scale.max(), first * jnp.finfo(sigma.dtype).eps)
     return jnp.maximum(sigma * strategy.sigma_decay, jnp.minimum(floor, sigma))
 
 

@@ -1,0 +1,77 @@
+"""`Members.map` for a scorer on the host: compiled, spread over devices, and low rank."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import Mesh
+
+from evojax_lab.accel import analysis, full_rank, lapack, low_rank, placement, plain
+from evojax_lab.accel.programs import Programs
+from evojax_lab.core import devices
+from evojax_lab.core.errors import warn
+from evojax_lab.core.node import Node, static
+from evojax_lab.core.scorer import Members
+
+MIRRORED = "a member that is mirrored at the bounds is not low rank"
+# A chunk reads all the weights, so it may be as large as they are. Its estimate counts thrice.
+_CHUNK_PER_WEIGHT = 3
+
+
+class Job(Node):
+    fn: Callable[..., Any] = static()
+    mesh: Mesh = static()
+    members: Members
+    args: Any
+
+
+class Mapper:
+    """It traces a function at its first call with given shapes, and keeps that program."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh = Mesh(mesh.local_devices, mesh.axis_names)
+        self._programs: dict[int, Programs] = {}
+
+    def __call__(self, fn: Callable[..., Any], members: Members, args: Any) -> Any:
+        mesh = Mesh(self.mesh.devices[: len(members)], self.mesh.axis_names)
+        # A CPU reads the rows where they are, as nothing can change them before this returns.
+        rows = jax.device_put(members.rows, mesh.devices[0])
+        members = members.replace(rows=rows, generation=None, _map=None)
+        job = Job(fn=fn, mesh=mesh, members=members, args=args)
+        programs = self._programs.setdefault(mesh.size, Programs(mesh))
+        return jax.device_get(programs(mapped, placement.replicate(job, mesh)))
+
+
+def mapped(job: Job) -> Any:
+    rows, shared = job.members.rows, job.replace(members=job.members.replace(rows=None))
+    row = jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype)
+    with low_rank.watch() as built:
+        size = analysis.bytes_per_member(lambda rows: _on_rows(rows, shared), row)
+    if text := full_rank.report(job.members, built, MIRRORED * (job.members._box is not None)):
+        warn(text)
+    least = _CHUNK_PER_WEIGHT * devices.size_in_bytes(shared)
+    return placement.map_rows(_on_rows, rows, shared, job.mesh, size, least)
+
+
+def each_factored(fn: Callable[[Any], Any], members: Members) -> Any:
+    """Return `vmap(fn)(members.params())`, and build no member."""
+    center: Any = members.center
+    factored = functools.partial(low_rank.call_factored, fn, center.mean, members._layout)
+    return jax.vmap(factored)(center.factoring.offsets(members.rows))
+
+
+def _on_rows(rows: Array, job: Job) -> Any:
+    members = job.members.replace(rows=rows)
+
+    def run() -> Any:
+        if members.center is None and len(members) == 1:  # Products without a batch are faster.
+            params = members._layout.unflatten(members.genomes()[0])
+            return jax.tree.map(lambda x: jnp.asarray(x)[None], job.fn(params, *job.args))
+        if members.center is None or members._box is not None or plain.is_on():
+            return members.map(job.fn, *job.args)
+        return each_factored(lambda params: job.fn(params, *job.args), members)
+
+    return lapack.one_matrix_at_a_time(run)()

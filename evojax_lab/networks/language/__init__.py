@@ -1,0 +1,1 @@
+"""Pretrained language models, from the files that Hugging Face's libraries write."""

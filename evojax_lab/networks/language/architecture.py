@@ -1,0 +1,166 @@
+"""What a model's `config.json` says: its sizes, and so the names and shapes of its weights."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+Shapes = dict[str, tuple[int, ...]]
+
+_FAMILIES = "llama", "qwen2", "gpt2"
+# Settings that would change what the model computes, and the values that are implemented.
+_SUPPORTED: dict[str, tuple[Any, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "activation_function": ("gelu_new", "gelu_pytorch_tanh"),
+    "use_sliding_window": (False,),
+    "partial_rotary_factor": (1,),
+    "scale_attn_weights": (True,),
+    "scale_attn_by_inverse_layer_idx": (False,),
+    "add_cross_attention": (False,),
+    "quantization_config": (),
+    "rope_type": ("default", "linear", "llama3"),
+}
+_GPT2_DEFAULTS = {"n_embd": 768, "n_layer": 12, "n_head": 12, "n_positions": 1024}
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Architecture:
+    is_gpt2: bool
+    vocab_size: int
+    width: int
+    num_layers: int
+    num_heads: int
+    num_key_heads: int
+    head_size: int
+    hidden_size: int
+    max_positions: int
+    epsilon: float
+    is_tied: bool  # whether the embedding gives the logits too
+    end_tokens: tuple[int, ...]
+    dtype: str  # of the computation
+    biases: tuple[str, ...] = ()  # the projections of a Llama that have one
+    frequencies: tuple[float, ...] = ()  # of the rotary embedding
+
+    @classmethod
+    def of(cls, config: dict[str, Any], generation: dict[str, Any], dtype: str) -> "Architecture":
+        config = {name: x for name, x in config.items() if x is not None}
+        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+        rope = {"rope_type": rope.get("type", "default")} | rope
+        _require_supported(config | rope)
+        ends = generation.get("eos_token_id", config.get("eos_token_id"))
+        ends = () if ends is None else tuple(np.ravel(ends).tolist())
+        try:
+            sizes = _gpt2(config) if config["model_type"] == "gpt2" else _llama(config, rope)
+            return cls(**sizes, vocab_size=config["vocab_size"], end_tokens=ends, dtype=dtype)
+        except KeyError as error:
+            raise ValueError(f"The model's config.json lacks {error}. Restore the file.") from None
+
+    @property
+    def layers(self) -> str:
+        """What the path of a layer's weight begins with, before the layer's number."""
+        return "transformer/h" if self.is_gpt2 else "model/layers"
+
+    def outer_shapes(self) -> Shapes:
+        """Return the shapes of the weights outside the layers, by their paths."""
+        table = self.vocab_size, self.width
+        shapes = {"model/embed_tokens/weight": table, "model/norm/weight": (self.width,)}
+        if self.is_gpt2:
+            shapes = {f"transformer/ln_f/{x}": (self.width,) for x in ("weight", "bias")}
+            shapes["transformer/wte/weight"] = table
+            shapes["transformer/wpe/weight"] = self.max_positions, self.width
+        return shapes | ({} if self.is_tied else {"lm_head/weight": table})
+
+    def layer_shapes(self) -> Shapes:
+        """Return those of one layer. A Llama's matrices are `[out, in]`, GPT-2's the reverse."""
+        width, hidden = self.width, self.hidden_size
+        if self.is_gpt2:
+            parts: Shapes = {"ln_1": (width,), "ln_2": (width,)}
+            parts |= {"attn/c_attn": (width, 3 * width), "attn/c_proj": (width, width)}
+            parts |= {"mlp/c_fc": (width, hidden), "mlp/c_proj": (hidden, width)}
+            biases = {f"{name}/bias": shape[-1:] for name, shape in parts.items()}
+        else:
+            queries, keys = self.num_heads * self.head_size, self.num_key_heads * self.head_size
+            parts = {"input_layernorm": (width,), "post_attention_layernorm": (width,)}
+            parts |= {"self_attn/q_proj": (queries, width), "self_attn/o_proj": (width, queries)}
+            parts |= {f"self_attn/{x}_proj": (keys, width) for x in "kv"}
+            parts |= {f"mlp/{x}_proj": (hidden, width) for x in ("gate", "up")}
+            parts["mlp/down_proj"] = width, hidden
+            biases = {f"{x}/bias": shape[:1] for x, shape in parts.items() if x in self.biases}
+        return {f"{name}/weight": shape for name, shape in parts.items()} | biases
+
+    def shapes(self) -> Shapes:
+        """Return those of all the weights, as a file holds them."""
+        layer = self.layer_shapes().items()
+        layers = {f"{self.layers}/{i}/{x}": y for i in range(self.num_layers) for x, y in layer}
+        return self.outer_shapes() | layers
+
+
+def _require_supported(config: dict[str, Any]) -> None:
+    kinds = config.get("architectures") or ()
+    is_causal = all(x.endswith(("ForCausalLM", "GPT2LMHeadModel", "GPT2Model")) for x in kinds)
+    if config.get("model_type") not in _FAMILIES or not is_causal:
+        raise ValueError(
+            f"The model is a {config.get('model_type')!r} ({', '.join(kinds) or 'no class'}), "
+            "which is not supported. Choose a causal language model of one of the types "
+            f"{', '.join(_FAMILIES)}, such as HuggingFaceTB/SmolLM2-135M-Instruct."
+        )
+    for name, values in _SUPPORTED.items():
+        if name in config and config[name] not in values:
+            raise ValueError(
+                f"The model has {name}={config[name]!r}, which is not supported. Choose one "
+                + (f"with {' or '.join(map(repr, values))}." if values else "without it.")
+            )
+
+
+def _gpt2(config: dict[str, Any]) -> dict[str, Any]:
+    config = _GPT2_DEFAULTS | config
+    return {
+        "is_gpt2": True,
+        "width": config["n_embd"],
+        "num_layers": config["n_layer"],
+        "num_heads": config["n_head"],
+        "num_key_heads": config["n_head"],
+        "head_size": config["n_embd"] // config["n_head"],
+        "hidden_size": config.get("n_inner", 4 * config["n_embd"]),
+        "max_positions": config["n_positions"],
+        "epsilon": config.get("layer_norm_epsilon", 1e-5),
+        "is_tied": config.get("tie_word_embeddings", True),
+    }
+
+
+def _llama(config: dict[str, Any], rope: dict[str, Any]) -> dict[str, Any]:
+    heads, is_qwen = config["num_attention_heads"], config["model_type"] == "qwen2"
+    size = config.get("head_dim", config["hidden_size"] // heads)
+    in_attention = "qkv" if is_qwen else "qkvo" * config.get("attention_bias", False)
+    in_mlp = ("gate", "up", "down") * (config.get("mlp_bias", False) and not is_qwen)
+    return {
+        "is_gpt2": False,
+        "width": config["hidden_size"],
+        "num_layers": config["num_hidden_layers"],
+        "num_heads": heads,
+        "num_key_heads": config.get("num_key_value_heads", heads),
+        "head_size": size,
+        "hidden_size": config["intermediate_size"],
+        "max_positions": config.get("max_position_embeddings", 32768 if is_qwen else 2048),
+        "epsilon": config.get("rms_norm_eps", 1e-6),
+        "is_tied": config.get("tie_word_embeddings", False),
+        "biases": (
+            *(f"self_attn/{x}_proj" for x in in_attention),
+            *(f"mlp/{x}_proj" for x in in_mlp),
+        ),
+        "frequencies": _frequencies(size, {"rope_theta": config.get("rope_theta", 1e4)} | rope),
+    }
+
+
+def _frequencies(size: int, rope: dict[str, Any]) -> tuple[float, ...]:
+    """Su et al. 2021. For long texts all are slowed down, or in Llama 3 only the slow ones."""
+    rates = float(rope["rope_theta"]) ** (-np.arange(0, size, 2) / size)
+    if rope["rope_type"] != "default":
+        kept = 0.0
+        if rope["rope_type"] == "llama3":
+            turns = rope["original_max_position_embeddings"] * rates / (2 * np.pi)
+            kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
+        rates = rates * (kept + (1 - kept) / rope["factor"])
+    return tuple(rates.tolist())

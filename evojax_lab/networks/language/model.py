@@ -1,0 +1,226 @@
+"""A pretrained language model."""
+
+import dataclasses
+import os
+import pathlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from evojax_lab.accel.held import Frozen, Held
+from evojax_lab.core import checks
+from evojax_lab.core.errors import EvolutionError
+from evojax_lab.core.random import Stream, stream_key
+from evojax_lab.networks.language import folder, generation
+from evojax_lab.networks.language.architecture import Architecture
+from evojax_lab.networks.language.decoder import Arrays, Decoder
+from evojax_lab.networks.language.text import Prompt, Text, as_list, is_prompt, read_json
+from evojax_lab.networks.weights import Trainable
+
+BATCH = 32  # prompts that one model answers at once
+SHORTEST = 16  # Fewer tokens are padded to this.
+_WINDOW = 512  # tokens, for the loss on a long text
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class LanguageModel:
+    """A Llama, Qwen2 or GPT-2 with its tokenizer. Make one with `load`; it needs the extra `llm`.
+
+    >>> model = el.LanguageModel.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+    >>> model.generate("What is the capital of France?", max_new_tokens=7)
+    'The capital of France is Paris.'
+    """
+
+    _architecture: Architecture
+    _text: Text
+    _evolved: Held
+    _frozen: Frozen
+    _origin: pathlib.Path | None = None
+
+    @classmethod
+    def load(
+        cls,
+        name_or_folder: str | os.PathLike[str],
+        *,
+        trainable: Trainable = None,
+        dtype: Any = "float32",
+        revision: str | None = None,
+    ) -> "LanguageModel":
+        """Read a model in transformers' format. Nothing in it is run as code.
+
+        Args:
+            name_or_folder: a local folder, or else a repository on the Hugging Face Hub.
+            trainable: says from a weight's path, such as `"model/layers/29/mlp/up_proj/weight"`,
+                whether it is evolved. By default all are.
+            dtype: `"float32"` or `"bfloat16"`, in which it computes. Params are always float32.
+            revision: the repository's branch, tag or commit.
+        """
+        name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
+        name = checks.one_of("dtype", name, ("float32", "bfloat16"))
+        texts = folder.read_texts(folder.find(name_or_folder, revision, folder.TEXTS))
+        # What is not supported is refused before its weights are downloaded.
+        architecture, text = _architecture(texts, name), Text(texts)
+        origin = folder.find(name_or_folder, revision, folder.WEIGHTS)
+        evolved, frozen = folder.read_weights(origin, architecture, trainable)
+        return cls(architecture, text, Held(evolved), Frozen(frozen), origin)
+
+    @property
+    def params(self) -> Arrays:
+        """The weights that are evolved, by path. Layers are stacked: `model/layers/0-29/...`."""
+        return {path: x.astype(np.float32) for path, x in sorted(self._evolved.arrays.items())}
+
+    def with_params(self, params: Mapping[str, Any]) -> "LanguageModel":
+        """Return a copy that has other `params`."""
+        wanted = {path: x.shape for path, x in self._evolved.arrays.items()}
+        checks.instance("params", params, Mapping, "model.params")
+        found = {path: jnp.shape(x) for path, x in params.items()}
+        if wrong := sorted(x for x in wanted | found if wanted.get(x) != found.get(x)):
+            raise ValueError(
+                f"params has {found.get(wrong[0], 'nothing')} for {wrong[0]}, and the model has "
+                f"{wanted.get(wrong[0], 'nothing')}. Load it with the trainable= that they had."
+            )
+        arrays = {x: y if isinstance(y, jax.Array) else jnp.array(y) for x, y in params.items()}
+        return dataclasses.replace(self, _evolved=Held(arrays))
+
+    def encode(self, prompt: Prompt, *, chat: bool | None = None) -> list[int]:
+        """Return the tokens of text or of a list of messages.
+
+        With `chat`, the default if the model has a template, text is a user's message to answer.
+        """
+        tokens = self._text.encode(prompt, chat)
+        if max(tokens, default=0) >= (size := self._architecture.vocab_size):
+            raise ValueError(
+                f"The tokenizer gives the token {max(tokens)}, but the model has {size}. Use the "
+                "tokenizer.json that belongs to it."
+            )
+        return tokens
+
+    def decode(self, tokens: Any) -> str:
+        """Return the text of `tokens`, without the special ones."""
+        return self._text.decode(tokens)
+
+    def generate(
+        self,
+        prompts: Any,
+        *,
+        max_new_tokens: int = 32,
+        temperature: float = 0.0,
+        seed: int = 0,
+        chat: bool | None = None,
+    ) -> Any:
+        """Return the reply to a prompt, or a list of those to several, up to the end token.
+
+        At a `temperature` of 0 each token is the likeliest; otherwise it is drawn, by `seed`.
+        """
+        count, is_one = checks.count("max_new_tokens", max_new_tokens), is_prompt(prompts)
+        temperature = checks.real("temperature", temperature, minimum=0)
+        encoded = self._encoded([prompts] if is_one else as_list("prompts", prompts), chat, count)
+        keys, texts = sampling_keys(stream_key(seed, Stream.EVALUATE), len(encoded)), list[str]()
+        size = min(generation.rounded_up(len(encoded)), BATCH)
+        for start in range(0, len(encoded), size):
+            rows = np.minimum(np.arange(start, start + size), len(encoded) - 1)
+            own = [encoded[i] for i in rows]
+            length = generation.rounded_up(max(map(len, own)), SHORTEST)
+            draws = {"keys": keys[rows] if temperature else None, "temperature": temperature}
+            batch = generation.Batch.of(own, 0, length, max_new_tokens=count, **draws)
+            tokens = np.asarray(_replies(self._evolved.arrays, *self._rest, batch))
+            if generation.has_failed(tokens):
+                raise EvolutionError("The model's logits are NaN. Its weights have overflowed.")
+            texts += map(self.decode, tokens[: len(encoded) - start])
+        return texts[0] if is_one else texts
+
+    def logits(self, tokens: Any) -> np.ndarray:
+        """Return `[len(tokens), vocabulary]`, each row for the token that comes next.
+
+        Text is encoded as it is, with no chat template.
+        """
+        a = self._architecture
+        tokens = np.asarray(self.encode(tokens, chat=False) if isinstance(tokens, str) else tokens)
+        tokens = tokens[0] if tokens.ndim == 2 and len(tokens) == 1 else tokens
+        is_valid = tokens.ndim == 1 and 0 < len(tokens) <= a.max_positions
+        if not is_valid or not np.isin(tokens, np.arange(a.vocab_size)).all():
+            raise ValueError(
+                f"tokens must be one sequence of 1 to {a.max_positions} whole numbers below "
+                f"{a.vocab_size}, got {tokens!r}."
+            )
+        padding = generation.rounded_up(len(tokens), SHORTEST) - len(tokens)
+        padded = np.pad(tokens.astype(np.int32), (0, padding))
+        return np.array(_logits(self._evolved.arrays, *self._rest, padded))[: len(tokens)]
+
+    def loss(self, text: str) -> float:
+        """Return the cross-entropy on plain `text`, in nats a token, read in windows of 512."""
+        if len(tokens := np.array(self.encode(text, chat=False))) < 2:
+            raise ValueError(f"The loss needs a text of two tokens or more, got {text!r}.")
+        total, size = 0.0, min(_WINDOW, self._architecture.max_positions)
+        for start in range(0, len(tokens) - 1, size):
+            window = tokens[start : start + size + 1]
+            losses = optax.softmax_cross_entropy_with_integer_labels
+            total += float(losses(self.logits(window[:-1]), window[1:]).sum())
+        return total / (len(tokens) - 1)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a folder that `load` and transformers read, with the weights in float32."""
+        if (path := pathlib.Path(path).expanduser().resolve()) == self._origin:
+            raise ValueError(
+                f"{path} is where this model came from, and its weights would be lost. Name "
+                "another folder."
+            )
+        weights = self._evolved.arrays | self._frozen.arrays
+        folder.write(path, self._text.files, self._architecture, weights)
+
+    def __repr__(self) -> str:
+        evolved, frozen = (
+            sum(y.size for y in x.arrays.values()) for x in (self._evolved, self._frozen)
+        )
+        kind = read_json(self._text.files, "config.json")["model_type"]
+        return f"LanguageModel({kind}, {evolved:,} weights to evolve, {frozen:,} frozen)"
+
+    @property
+    def _rest(self) -> tuple[Arrays, Architecture]:
+        """What a program takes beside the params."""
+        return self._frozen.arrays, self._architecture
+
+    def _encoded(self, prompts: list[Prompt], chat: bool | None, room: int) -> list[list[int]]:
+        """Return each prompt's tokens, which must leave `room` for a reply."""
+        encoded = [self.encode(prompt, chat=chat) for prompt in prompts]
+        limit = self._architecture.max_positions
+        for i, tokens in enumerate(encoded):
+            if not 0 < len(tokens) <= limit - room:
+                raise ValueError(
+                    f"Prompt {i} has {len(tokens)} tokens. It needs one or more, and with "
+                    f"max_new_tokens={room} it must fit the model's {limit} positions."
+                )
+        return encoded
+
+    def _description(self) -> dict[str, Any]:
+        return {"files": self._text.files, "dtype": self._architecture.dtype}
+
+    @classmethod
+    def _described(cls, saved: dict[str, Any], evolved: Arrays, frozen: Arrays) -> "LanguageModel":
+        texts = {name: saved["files"][name] for name in folder.TEXTS if name in saved["files"]}
+        return cls(_architecture(texts, saved["dtype"]), Text(texts), Held(evolved), Frozen(frozen))
+
+
+def sampling_keys(key: np.ndarray, count: int) -> np.ndarray:
+    """Return the data `[count, 2]` of a key for each prompt."""
+    return np.random.SeedSequence(key.tolist()).generate_state(2 * count).reshape(count, 2)
+
+
+def _architecture(texts: dict[str, str], dtype: str) -> Architecture:
+    settings = (read_json(texts, x) for x in ("config.json", "generation_config.json"))
+    return Architecture.of(next(settings), next(settings), dtype)
+
+
+_replies = jax.jit(generation.replies)
+
+
+@jax.jit
+def _logits(params: Arrays, frozen: Arrays, architecture: Architecture, tokens: Array) -> Array:
+    decoder = Decoder.of(architecture, params | frozen)
+    is_real, cache = jnp.ones(len(tokens), bool), decoder.empty_cache(len(tokens))
+    return decoder.logits(decoder.read(tokens, 0, is_real, cache)[0])

@@ -1,0 +1,31 @@
+"""A language model with the settings under which it answers."""
+
+import dataclasses
+from typing import Any, NoReturn
+
+from jax import Array
+
+from evojax_lab.core.genome import Params
+from evojax_lab.networks.language.model import LanguageModel
+from evojax_lab.policy.policy import Policy
+from evojax_lab.policy.spaces import Head
+
+
+@dataclasses.dataclass(frozen=True, init=False, eq=False, repr=False)
+class TextToText(Policy):
+    """Its `settings` are arguments of `LanguageModel.generate`."""
+
+    settings: tuple[tuple[str, Any], ...] = ()
+
+    def __init__(self, model: LanguageModel, **settings: Any) -> None:
+        vars(self).update(network=model, input_shape=(), input_dtype="str", head=Head("raw", ()))
+        vars(self).update(settings=tuple(settings.items()))
+
+    def init(self, key: Array) -> Params:
+        return self.network.params
+
+    def step(self, params: Params, stats: Any, carry: Any, observation: Any) -> NoReturn:
+        raise TypeError("A language model takes no steps. Call solution(prompt).")
+
+    def _model(self, params: Params, stats: Any) -> LanguageModel:
+        return self.network.with_params(params)

@@ -1,0 +1,221 @@
+"""A language model's replies, judged by a plain Python reward."""
+
+import concurrent.futures
+import hashlib
+import itertools
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from evojax_lab.core import checks
+from evojax_lab.core.errors import EvolutionError, warn
+from evojax_lab.core.genome import Params
+from evojax_lab.core.problem import Problem
+from evojax_lab.core.scorer import Evaluation, Members, Scorer, Stats
+from evojax_lab.networks.language import generation
+from evojax_lab.networks.language.model import BATCH, SHORTEST, LanguageModel, sampling_keys
+from evojax_lab.networks.language.policy import TextToText
+from evojax_lab.networks.language.text import as_list
+
+_LEAST_SHARED = 8  # tokens; fewer are not worth compiling the layers once more
+Draw = tuple[int, tuple[int, int] | None]  # a prompt, and the key that its reply is sampled on
+
+
+class TextProblem(Problem):
+    """Scores a language model by the mean reward of its replies.
+
+    Args:
+        model: a `LanguageModel`. The search starts from its weights.
+        prompts: texts, or lists of messages such as `{"role": "user", "content": "Hello"}`.
+        reward: any Python function `(prompt, reply) -> number`.
+        targets: something for each prompt, which `reward` then gets as a third argument.
+        max_new_tokens: the longest reply.
+        batch_size: prompts drawn for each generation, the same for all its members; None for all.
+        temperature: 0 for the likeliest tokens; otherwise they are drawn.
+        chat: whether prompts go through the model's chat template; by default, if it has one.
+        executor: a `concurrent.futures` executor, which is given all of a generation's rewards.
+        direction: `"maximize"` or `"minimize"`.
+
+    >>> model = el.LanguageModel.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+    >>> def brevity(prompt, reply): return -len(reply)
+    >>> el.TextProblem(model, ["Why is it blue?", "Who won?"], brevity, batch_size=1).stochastic
+    True
+    """
+
+    starts_trained = True
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        prompts: Any,
+        reward: Callable[..., Any],
+        *,
+        targets: Any = None,
+        max_new_tokens: int = 32,
+        batch_size: int | None = None,
+        temperature: float = 0.0,
+        chat: bool | None = None,
+        executor: concurrent.futures.Executor | None = None,
+        direction: str = "maximize",
+    ) -> None:
+        checks.instance("model", model, LanguageModel, "LanguageModel.load(name)")
+        checks.executor(executor)
+        self._prompts = as_list("prompts", prompts)
+        self._targets = None if targets is None else as_list("targets", targets)
+        if (
+            not self._prompts
+            or len(self._prompts) != len(self._targets or self._prompts)
+            or self._targets == []
+        ):
+            raise ValueError(
+                f"There are {len(self._prompts)} prompts and {len(self._targets or ())} targets. "
+                "Give at least one prompt, and if any targets, one for each."
+            )
+        checks.takes(
+            "reward",
+            "None" if reward is None else reward,
+            "prompt",
+            "reply",
+            *["target"] * (targets is not None),
+        )
+        self.reward, self.executor = reward, executor
+        self.direction = checks.one_of("direction", direction, ("maximize", "minimize"))
+        self.batch_size = None if batch_size is None else checks.count("batch_size", batch_size)
+        self._size = min(self.batch_size or len(self._prompts), len(self._prompts))
+        count = checks.count("max_new_tokens", max_new_tokens)
+        temperature = checks.real("temperature", temperature, minimum=0)
+        self.policy = TextToText(model, max_new_tokens=count, temperature=temperature, chat=chat)
+        self.stochastic = self._size < len(self._prompts) or temperature > 0
+        self._tokens = model._encoded(self._prompts, chat, count)
+        # A checkpoint compares a problem's public attributes.
+        self.checksum = _checksum([self._tokens, self._targets, count, temperature])
+
+    @property
+    def model(self) -> LanguageModel:
+        """The model as it was given."""
+        return self.policy.network
+
+    def init(self, key: Array) -> Params:
+        return self.policy.init(key)
+
+    def scorer(self) -> Scorer:
+        return TextScorer(self)
+
+
+class TextScorer(Scorer):
+    """Has all the members answer on the device, and then calls the reward for each reply."""
+
+    maps_members = True
+    summary = "Members write their replies on the device, and only the rewards run in Python."
+
+    def __init__(self, problem: TextProblem) -> None:
+        self._problem, self._settings = problem, dict(problem.policy.settings)
+        columns = zip(*(tokens[:-1] for tokens in problem._tokens), strict=False)
+        shared = len(list(itertools.takewhile(lambda x: len(set(x)) == 1, columns)))
+        self._shared = shared if shared >= _LEAST_SHARED and problem._size > 1 else 0
+        self._longest = max(map(len, problem._tokens)) - self._shared
+        self._has_warned = False
+
+    def __call__(self, key: Array, members: Members, stats: Stats) -> Evaluation:
+        draws = self._draws(np.asarray(jax.random.key_data(key)))
+        values = self._rewards(members, draws).mean(axis=1)
+        is_flat = len(values) > 1 and (values == values[0]).all()
+        if is_flat and members.generation is not None and not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"All {len(values)} members of generation {int(members.generation) + 1} got the "
+                f"same reward, {values[0]:.4g}, so it taught nothing. Unless that is the best "
+                "there is, raise sigma so that replies differ, give partial credit in the reward, "
+                "or raise batch_size or max_new_tokens."
+            )
+        return Evaluation(values)
+
+    def repeat(self, keys: Array, members: Members, stats: Stats) -> np.ndarray:
+        """A prompt that several keys draw is answered once, unless replies are sampled."""
+        batches = [self._draws(key) for key in np.asarray(jax.random.key_data(keys))]
+        draws = list(dict.fromkeys(draw for batch in batches for draw in batch))
+        size = min(
+            BATCH, len(draws) if self._settings["temperature"] else len(self._problem._tokens)
+        )
+        # One at a time, as each is a whole model.
+        rewards = [self._rewards(members[i : i + 1], draws, size)[0] for i in range(len(members))]
+        by_draw = dict(zip(draws, np.transpose(rewards), strict=True))
+        return np.array([np.mean([by_draw[x] for x in batch], axis=0) for batch in batches])
+
+    def _draws(self, key: np.ndarray) -> list[Draw]:
+        count, size = len(self._problem._tokens), self._problem._size
+        rows = np.sort(np.random.default_rng(key).choice(count, size, replace=False)).tolist()
+        is_sampled = self._settings["temperature"] > 0
+        keys = map(tuple, sampling_keys(key, size).tolist()) if is_sampled else [None] * size
+        return list(zip(rows, keys, strict=True))
+
+    def _rewards(self, members: Members, draws: list[Draw], size: int = 0) -> np.ndarray:
+        """Return `[members, draws]`; NaN for a reply that came from logits of NaN."""
+        problem, model = self._problem, self._problem.model
+        size = size or -(-len(draws) // -(-len(draws) // BATCH))
+        parts = [
+            members.map(generation.replies, *model._rest, x) for x in self._batches(draws, size)
+        ]
+        tokens, calls = np.concatenate(parts, axis=1)[:, : len(draws)], {}
+        for member, column in np.ndindex(tokens.shape[:2]):
+            if not generation.has_failed(reply := tokens[member, column]):
+                row = draws[column][0]
+                target = () if problem._targets is None else (problem._targets[row],)
+                calls[member, column] = problem._prompts[row], model.decode(reply), *target
+        rewards = np.full(tokens.shape[:2], np.nan)
+        for place, reward in zip(calls, _called(problem, list(calls.values())), strict=True):
+            rewards[place] = reward
+        return rewards
+
+    def _batches(self, draws: list[Draw], size: int) -> Iterator[generation.Batch]:
+        for start in range(0, len(draws), size):
+            rows, keys = zip(*(draws[start : start + size] + draws[-1:] * size)[:size], strict=True)
+            prompts = [self._problem._tokens[row] for row in rows]
+            # Each length compiles a program, so only much shorter prompts get their own.
+            length, needed = self._longest, max(map(len, prompts)) - self._shared
+            while length // 2 >= max(needed, 2 * SHORTEST):
+                length //= 2
+            yield generation.Batch.of(
+                prompts,
+                self._shared,
+                length,
+                keys=None if keys[0] is None else np.array(keys, np.uint32),
+                temperature=self._settings["temperature"],
+                max_new_tokens=self._settings["max_new_tokens"],
+            )
+
+
+def _called(problem: TextProblem, calls: list[tuple[Any, ...]]) -> list[float]:
+    executor, rewards = problem.executor, list[float]()
+    futures = [executor.submit(problem.reward, *call) for call in calls] if executor else []
+    try:
+        for i, call in enumerate(calls):
+            rewards.append(_number(futures[i].result() if futures else problem.reward(*call)))
+    except Exception as error:
+        prompt, reply, *_ = calls[len(rewards)]
+        raise EvolutionError(
+            f"{type(error).__name__}: {error}\nThis came from the reward of the reply {reply!r} to "
+            f"{prompt!r}. Let it return a number for any text, the empty one too."
+        ) from error
+    finally:
+        for future in futures:
+            future.cancel()
+    return rewards
+
+
+def _number(reward: Any) -> float:
+    if np.size(reward) != 1 or np.asarray(reward).dtype.kind not in "biuf":
+        raise TypeError(f"reward must return one number, got {reward!r}.")
+    return float(np.asarray(reward).item())
+
+
+def _checksum(data: Any) -> str:
+    """Objects that are no data go by their class, as their text may hold an address."""
+    text = json.dumps(
+        data, skipkeys=True, default=lambda x: getattr(x, "tolist", lambda: type(x).__name__)()
+    )
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
