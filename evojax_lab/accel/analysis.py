@@ -145,7 +145,7 @@ def trace(problem: Problem, scorer: Scorer, pop_size: int | None = None) -> Trac
         needs_population=is_whole,
         search_differs=differs,
         maps_members=scorer.maps_members and not scorer.is_compiled,
-        starts_trained=problem.starts_trained is True,
+        starts_trained=bool(problem.starts_trained),
     )
     methods: list[Any] = [problem.update_stats]
     if scorer.is_compiled:

@@ -57,6 +57,8 @@ def as_params(x: Any, name: str = "params") -> Params:
             leaf = _as_floats(np.asarray(leaf), where)
         elif hasattr(leaf, "__array__") and not isinstance(leaf, jax.Array):
             leaf = as_array(leaf, where)
+        if not hasattr(leaf, "dtype") and hasattr(type(leaf), "params"):
+            raise ValueError(f"{where} is a {type(leaf).__name__}. Pass its .params.")
         if not hasattr(leaf, "dtype") or not jnp.issubdtype(leaf.dtype, jnp.floating):
             raise ValueError(
                 f"{where} is {getattr(leaf, 'dtype', type(leaf).__name__)}, but only floats can be "

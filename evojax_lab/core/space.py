@@ -40,10 +40,12 @@ class Structure:
     def for_leaves(self, name: str, x: Any) -> list[Any]:
         """Return each leaf's part of a pytree like the params, whose branches may be numbers."""
         like = jax.tree.unflatten(self.treedef, range(len(self.shapes)))
-        if jnp.ndim(x) == 1 if hasattr(x, "shape") else False:  # It was a list of numbers.
-            branches: Any = jax.tree.structure(like, is_leaf=lambda part: part is not like)
-            x = jax.tree.unflatten(branches, list(x)) if branches.num_leaves == len(x) else x
+        is_row = isinstance(x, list) or getattr(x, "ndim", 0) == 1  # Lists are kept as arrays.
+        if is_row and isinstance(like, list | tuple) and len(like) == len(x):
+            x = getattr(like, "_make", type(like))(x)
         try:
+            if getattr(x, "ndim", 0) == 1:  # It would be spread over each leaf's last axis.
+                raise ValueError
             leaves = jax.tree.leaves(jax.tree.broadcast(x, like))
             for leaf, shape in zip(leaves, self.shapes, strict=True):
                 if jnp.broadcast_shapes(jnp.shape(leaf), shape) != shape:

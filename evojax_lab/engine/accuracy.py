@@ -11,7 +11,7 @@ from evojax_lab.engine.scoring import Scoring
 from evojax_lab.io.solution import in_order, program
 from evojax_lab.policy import columns
 from evojax_lab.policy.policy import Policy, squeezed
-from evojax_lab.policy.sequences import NextToken, SourceToTarget
+from evojax_lab.policy.sequences import EachStep, NextToken, SourceToTarget
 from evojax_lab.problems import ragged
 from evojax_lab.problems.supervised import SupervisedProblem
 
@@ -49,7 +49,7 @@ def accuracy(
     kind = (
         type(policy) if type(policy) is NextToken else ragged.reading(policy.network, y, mask, ends)
     )
-    x, y, mask, _ = ragged.examples(kind, x, y, mask, ends)
+    x, y, mask, _ = ragged.examples(kind, x, y, mask, ends, type(policy) is EachStep)
     x, y = in_order(policy, "x", x, names[0]), in_order(policy, "y", y, names[1])
     x, y = problem._cleaned(type(policy), x, y)
     policy._check(x)

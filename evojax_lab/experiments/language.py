@@ -25,7 +25,7 @@ def next_word() -> Recipe:
     options: dict[str, Any] = {"loss": "cross_entropy", "start_token": 0, "end_token": 1}
     problem = el.SupervisedProblem(network, kept, batch_size=16, **options)
     test = el.SupervisedProblem(network, held_out, **options)
-    generations = 1500
+    generations = 1000
     rate = optax.cosine_decay_schedule(0.02, generations, alpha=0.05)
     return Recipe(
         el.OpenES(sigma=0.02, optimizer=optax.adam(rate)),

@@ -17,7 +17,7 @@ from evojax_lab.accel import held
 from evojax_lab.accel.programs import is_traced, shared_jit
 from evojax_lab.core import checks
 from evojax_lab.core.code import is_library_code
-from evojax_lab.core.errors import needs_extra
+from evojax_lab.core.errors import needs_extra, warn
 from evojax_lab.core.genome import Layout, Params, as_array, copied
 from evojax_lab.core.random import Stream, stream_key
 from evojax_lab.core.scorer import Stats
@@ -65,8 +65,16 @@ class Solution:
         """A new model of the kind that the problem was given, with the evolved weights.
 
         That is an NNX or Equinox model, a `LanguageModel`, or a linen module bound to `variables`.
+        It takes the network's input and gives raw outputs, which are not yet actions.
         """
-        return self._acting()._model(self.params, self.stats)
+        policy = self._acting()
+        if policy.normalize_obs or policy.observe or policy._encoder:
+            warn(
+                "solution.model is the network alone: it does not normalise, encode or observe its "
+                "input, as this solution does. To act, call the solution, or use to_onnx.",
+                UserWarning,
+            )
+        return policy._model(self.params, self.stats)
 
     def __call__(self, x: Any) -> Any:
         """Return the action, prediction, logits, tokens or text for one input, in NumPy.

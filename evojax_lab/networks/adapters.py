@@ -113,7 +113,7 @@ def adapted(source: Source, model: Any, starts_trained: bool = True) -> "Adapter
         return _Recurrent(source, starts_trained)
     if generates(model):
         return _Generative(source, starts_trained, getattr(model, "pad_token", None))
-    return Adapter(source, starts_trained)
+    return (_Causal if getattr(model, "is_causal", False) else Adapter)(source, starts_trained)
 
 
 class Adapter(nn.Module):
@@ -153,6 +153,10 @@ class _Recurrent(Adapter):
     @nn.nowrap
     def initialize_carry(self, rng: Array, input_shape: tuple[int, ...]) -> Any:
         return self.source.initial_carry(rng, input_shape)
+
+
+class _Causal(Adapter):
+    is_causal = True
 
 
 class _Generative(Adapter):

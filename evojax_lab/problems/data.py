@@ -49,14 +49,19 @@ def tokens(name: str, sequences: np.ndarray) -> np.ndarray:
     return labels(name, sequences.reshape(len(sequences), -1), "A network that generates")
 
 
-def require_aligned(x: Any, y: Any) -> None:
+def is_one_hot(y: np.ndarray) -> bool:
+    return y.ndim == 2 and y.shape[1] > 1 and bool(np.allclose(y.sum(axis=1), 1))
+
+
+def require_aligned(x: Any, y: Any, names: tuple[str, str] = ("x", "y")) -> None:
     """Refuse pandas rows that pair up one way by position, and another by label."""
     if not (hasattr(x, "iloc") and hasattr(y, "iloc")) or x.index.equals(y.index):
         return
     if x.index.isin(y.index).all() and y.index.isin(x.index).all() and len(x) == len(y):
+        a, b = names
         raise ValueError(
-            "x and y have the same index in different orders. To pair their rows by label, pass "
-            "y.loc[x.index]; by position, y.to_numpy()."
+            f"{a} and {b} have the same index in different orders. To pair their rows by label, "
+            f"pass {b}.loc[{a}.index]; by position, {b}.to_numpy()."
         )
 
 

@@ -31,7 +31,7 @@ class Examples(NamedTuple):
     x: np.ndarray
     y: np.ndarray
     mask: np.ndarray | None = None  # [n, steps]; None if all count
-    has_steps: bool | None = None  # whether `y` is known to have a target for each step
+    per_step: bool | None = None  # as it was given, or as the lengths tell
 
 
 def reading(network: Any, y: Any, mask: Any, ends: Ends) -> type[Policy]:
@@ -51,18 +51,20 @@ def reading(network: Any, y: Any, mask: Any, ends: Ends) -> type[Policy]:
     return kind
 
 
-def examples(kind: type[Policy], x: Any, y: Any, mask: Any, ends: Ends) -> Examples:
+def examples(
+    kind: type[Policy], x: Any, y: Any, mask: Any, ends: Ends, per_step: bool | None
+) -> Examples:
     """Return examples as arrays, in which padding is zeros unless there is a token for it."""
     data.require_aligned(x, y)
-    found = Examples(x, y)
+    found = Examples(x, y, None, per_step)
     if kind is NextToken and y is None:
-        found = _shifted(x, mask, ends)
+        found = _shifted(x, mask, ends)._replace(per_step=per_step)
     elif kind is NextToken or (kind is LastStep and (mask is not None or _is_ragged(x))):
-        found = _in_step(x, y, mask, kind is NextToken)
+        found = _in_step(x, y, mask, kind is NextToken, per_step)
     elif ends.end is not None:
         rows = [np.append(row[row != ends.pad], ends.end) for row in _rows("y", y)]
         y, is_real = _padded(rows, ends.pad or 0)
-        found = Examples(x, y, is_real if ends.pad is None else None)
+        found = Examples(x, y, is_real if ends.pad is None else None, per_step)
     return Examples(*data.examples(found.x, found.y, ends.pad), *found[2:])
 
 
@@ -81,7 +83,7 @@ def _shifted(x: Any, mask: Any, ends: Ends) -> Examples:
     return Examples(tokens[:, :-1], tokens[:, 1:], is_real[:, 1:])
 
 
-def _in_step(x: Any, y: Any, mask: Any, is_causal: bool) -> Examples:
+def _in_step(x: Any, y: Any, mask: Any, is_causal: bool, per_step: bool | None) -> Examples:
     """Return sequences whose targets, if they have one for each step, are padded alike."""
     inputs = _rows("x", x)
     x, is_real = _padded(inputs)
@@ -100,17 +102,22 @@ def _in_step(x: Any, y: Any, mask: Any, is_causal: bool) -> Examples:
             )
         y = _padded(targets)[0]
     y = as_array(y, "y")
-    if y.shape[:2] == is_real.shape and (is_ragged or mask is not None):
-        y = _blanked(y, is_real, is_ragged)
-    x = x if is_causal else _blanked(x, is_real, True)
-    return Examples(x, y, is_real, True if is_ragged and not is_causal else None)
+    if is_causal:  # It reads the steps that do not count, up to the last that does.
+        is_read = np.logical_or.accumulate(is_real[:, ::-1], axis=1)[:, ::-1]
+        return Examples(_blanked(x, is_read), _blanked(y, is_real), is_real, per_step)
+    if per_step is None and (is_ragged or mask is None):
+        per_step = is_ragged
+    has_steps = y.shape[:2] == is_real.shape and not (per_step is None and data.is_one_hot(y))
+    y = _blanked(y, is_real) if has_steps and per_step is not False else y
+    return Examples(_blanked(x, is_real), y, is_real, per_step)
 
 
-def _blanked(table: np.ndarray, is_real: np.ndarray, is_certain: bool) -> np.ndarray:
-    """Zero the padding, which may be NaN or -100. Columns that may be no steps lose only those."""
-    is_kept = is_real.reshape(is_real.shape + (1,) * (table.ndim - 2))
-    is_filler = np.isnan(table) | ((table < 0) & (table.dtype.kind == "i"))
-    return np.where(is_kept if is_certain else is_kept | ~is_filler, table, 0).astype(table.dtype)
+def _blanked(table: np.ndarray, is_real: np.ndarray) -> np.ndarray:
+    """Zero the padding, which may be anything, such as NaN or -100."""
+    table = table.copy()
+    if table.shape[:2] == is_real.shape:  # If not, the lengths are refused later.
+        table[~is_real] = 0
+    return table
 
 
 def _is_ragged(rows: Any) -> bool:

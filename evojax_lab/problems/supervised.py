@@ -83,8 +83,8 @@ class SupervisedProblem(NetworkProblem):
         names = columns.of_table(x), columns.of_table(y)
         ends = ragged.Ends.of(start_token, end_token, self.pad_token)
         kind = ragged.reading(network, y, mask, ends)
-        x, y, mask, has_steps = ragged.examples(kind, x, y, mask, ends)
-        kind = self._kind(kind, x, y, has_steps if per_step is None else per_step)
+        x, y, mask, per_step = ragged.examples(kind, x, y, mask, ends, per_step)
+        kind = self._kind(kind, x, y, per_step)
         x, y = self._cleaned(kind, x, y)
 
         output_shape = y.shape[2 if kind is EachStep else 1 :]
@@ -160,7 +160,7 @@ class SupervisedProblem(NetworkProblem):
                 f"per_step needs y of shape ({len(x)}, {x.shape[1]}, ...), a target for each step "
                 f"of x; got {y.shape}."
             )
-        if per_step is None and has_steps and self.loss == "cross_entropy" and _is_one_hot(y):
+        if per_step is None and has_steps and self.loss == "cross_entropy" and data.is_one_hot(y):
             raise ValueError(
                 f"y of shape {y.shape} could be one-hot rows, or a class for each step of x. "
                 "Pass per_step=False or per_step=True."
@@ -187,7 +187,3 @@ class SupervisedProblem(NetworkProblem):
                 "2, ...."
             )
         return x, y.astype(jax.dtypes.canonicalize_dtype(float))
-
-
-def _is_one_hot(y: np.ndarray) -> bool:
-    return y.ndim == 2 and y.shape[1] > 1 and bool(np.allclose(y.sum(axis=1), 1))

@@ -4,6 +4,7 @@ import concurrent.futures
 import hashlib
 import itertools
 import json
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,6 +21,8 @@ from evojax_lab.networks.language import generation
 from evojax_lab.networks.language.model import BATCH, SHORTEST, LanguageModel, sampling_keys
 from evojax_lab.networks.language.policy import TextToText
 from evojax_lab.networks.language.text import as_list
+from evojax_lab.problems.data import require_aligned
+from evojax_lab.problems.network import derived
 
 _LEAST_SHARED = 8  # tokens; fewer are not worth compiling the layers once more
 Draw = tuple[int, tuple[int, int] | None]  # a prompt, and the key that its reply is sampled on
@@ -64,6 +67,7 @@ class TextProblem(Problem):
     ) -> None:
         checks.instance("model", model, LanguageModel, "LanguageModel.load(name)")
         checks.executor(executor)
+        require_aligned(prompts, targets, ("prompts", "targets"))
         self._prompts = as_list("prompts", prompts)
         self._targets = None if targets is None else as_list("targets", targets)
         if (
@@ -85,14 +89,21 @@ class TextProblem(Problem):
         self.reward, self.executor = reward, executor
         self.direction = checks.one_of("direction", direction, ("maximize", "minimize"))
         self.batch_size = None if batch_size is None else checks.count("batch_size", batch_size)
-        self._size = min(self.batch_size or len(self._prompts), len(self._prompts))
         count = checks.count("max_new_tokens", max_new_tokens)
         temperature = checks.real("temperature", temperature, minimum=0)
         self.policy = TextToText(model, max_new_tokens=count, temperature=temperature, chat=chat)
-        self.stochastic = self._size < len(self._prompts) or temperature > 0
         self._tokens = model._encoded(self._prompts, chat, count)
         # A checkpoint compares a problem's public attributes.
         self.checksum = _checksum([self._tokens, self._targets, count, temperature])
+
+    @derived
+    def stochastic(self) -> bool:
+        """Whether prompts or tokens are drawn. Set it for a reward that is noisy."""
+        return self._size < len(self._prompts) or dict(self.policy.settings)["temperature"] > 0
+
+    @property
+    def _size(self) -> int:
+        return min(self.batch_size or len(self._prompts), len(self._prompts))
 
     @property
     def model(self) -> LanguageModel:
@@ -122,7 +133,8 @@ class TextScorer(Scorer):
 
     def __call__(self, key: Array, members: Members, stats: Stats) -> Evaluation:
         draws = self._draws(np.asarray(jax.random.key_data(key)))
-        values = self._rewards(members, draws).mean(axis=1)
+        size = math.ceil(len(draws) / math.ceil(len(draws) / BATCH))
+        values = self._rewards(self._replies(members, draws, size), draws).mean(axis=1)
         is_flat = len(values) > 1 and (values == values[0]).all()
         if is_flat and members.generation is not None and not self._has_warned:
             self._has_warned = True
@@ -136,15 +148,14 @@ class TextScorer(Scorer):
 
     def repeat(self, keys: Array, members: Members, stats: Stats) -> np.ndarray:
         """A prompt that several keys draw is answered once, unless replies are sampled."""
-        batches = [self._draws(key) for key in np.asarray(jax.random.key_data(keys))]
-        draws = list(dict.fromkeys(draw for batch in batches for draw in batch))
-        size = min(
-            BATCH, len(draws) if self._settings["temperature"] else len(self._problem._tokens)
-        )
+        draws = [x for key in np.asarray(jax.random.key_data(keys)) for x in self._draws(key)]
+        places = {draw: i for i, draw in enumerate(dict.fromkeys(draws))}
+        most = len(places if self._settings["temperature"] else self._problem._tokens)
         # One at a time, as each is a whole model.
-        rewards = [self._rewards(members[i : i + 1], draws, size)[0] for i in range(len(members))]
-        by_draw = dict(zip(draws, np.transpose(rewards), strict=True))
-        return np.array([np.mean([by_draw[x] for x in batch], axis=0) for batch in batches])
+        each = (members[i : i + 1] for i in range(len(members)))
+        tokens = np.concatenate([self._replies(x, list(places), min(BATCH, most)) for x in each])
+        rewards = self._rewards(tokens[:, [places[draw] for draw in draws]], draws)
+        return rewards.reshape(len(members), len(keys), -1).mean(axis=2).T
 
     def _draws(self, key: np.ndarray) -> list[Draw]:
         count, size = len(self._problem._tokens), self._problem._size
@@ -153,14 +164,15 @@ class TextScorer(Scorer):
         keys = map(tuple, sampling_keys(key, size).tolist()) if is_sampled else [None] * size
         return list(zip(rows, keys, strict=True))
 
-    def _rewards(self, members: Members, draws: list[Draw], size: int = 0) -> np.ndarray:
+    def _replies(self, members: Members, draws: list[Draw], size: int) -> np.ndarray:
+        """Return the tokens `[members, draws, max_new_tokens]`, in batches of `size`."""
+        rest = self._problem.model._rest
+        parts = [members.map(generation.replies, *rest, x) for x in self._batches(draws, size)]
+        return np.concatenate(parts, axis=1)[:, : len(draws)]
+
+    def _rewards(self, tokens: np.ndarray, draws: list[Draw]) -> np.ndarray:
         """Return `[members, draws]`; NaN for a reply that came from logits of NaN."""
-        problem, model = self._problem, self._problem.model
-        size = size or -(-len(draws) // -(-len(draws) // BATCH))
-        parts = [
-            members.map(generation.replies, *model._rest, x) for x in self._batches(draws, size)
-        ]
-        tokens, calls = np.concatenate(parts, axis=1)[:, : len(draws)], {}
+        problem, model, calls = self._problem, self._problem.model, {}
         for member, column in np.ndindex(tokens.shape[:2]):
             if not generation.has_failed(reply := tokens[member, column]):
                 row = draws[column][0]

@@ -13,6 +13,7 @@ from jax import Array, lax
 from evojax_lab.core import checks
 from evojax_lab.core.algebra import dot, in_units
 from evojax_lab.core.bounds import Box
+from evojax_lab.core.errors import warn
 from evojax_lab.core.node import Default, static
 from evojax_lab.core.space import Space, Structure
 from evojax_lab.core.strategy import Scores
@@ -210,6 +211,11 @@ def _takes_tree(optimizer: optax.GradientTransformation, space: Space) -> bool:
         except Exception:
             error.add_note(f"The optimizer gets params of shapes {jax.tree.map(jnp.shape, tree)}.")
             raise error from None
+        warn(
+            f"The optimizer fails on a pytree like the params ({error!r}), so it gets one vector, "
+            "in which it cannot tell the layers apart. Correct its masks or labels; or if it is "
+            "written for a vector, say so with optax.flatten(optimizer)."
+        )
         return False
     return True
 

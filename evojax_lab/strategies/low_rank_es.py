@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
@@ -70,6 +71,8 @@ class LowRankES(GradientES):
         if jax.tree_util.all_leaves([self.sigma]):
             checks.real("sigma", self.sigma, above=0)  # One for each weight would raise the rank.
         super().__post_init__()
+        if isinstance(self.sigma, np.ndarray):  # It was a list, for params that are one.
+            self._set(sigma=self.sigma.tolist())
         checks.lookup("shaping", self.shaping, SHAPINGS)
         self._set(rank=checks.count("rank", self.rank))
 

@@ -94,7 +94,8 @@ def test_an_idle_gpu_is_reported_unless_the_cpu_was_chosen(tmp_path, monkeypatch
 
 
 def log_determinant(x):
-    return jnp.log(jnp.diag(jnp.linalg.cholesky(jnp.diag(jnp.exp(x))))).sum()
+    """The matrix is too large to be written out without LAPACK."""
+    return jnp.log(jnp.diag(jnp.linalg.cholesky(jnp.diag(jnp.exp(jnp.tile(x, 3)))))).sum()
 
 
 @pytest.fixture

@@ -146,6 +146,12 @@ def test_an_adapter_is_a_policy_with_memory():
     assert_same(*(el.evaluate(x, y, repeats=4) for x, y in zip(problems, starts, strict=True)))
 
 
+def test_a_model_says_that_it_lacks_the_normaliser():
+    evaluator = el.Evaluator(el.GymnaxProblem("CartPole-v1", el.MLP(), normalize_obs=True))
+    with pytest.warns(UserWarning, match="network alone"):
+        assert evaluator.solution(evaluator.space.x0).model(np.ones(4)).shape == (2,)
+
+
 def test_the_released_file_opens_and_a_solution_pickles():
     path = pathlib.Path(__file__).parents[1] / "fixtures/frozen-v4.npz"
     solution = pickle.loads(pickle.dumps(el.load(path, network=linen(5)[1])))

@@ -67,6 +67,11 @@ def test_a_chat_goes_through_the_template(model):
     assert model.encode("hi") == model.encode(chat[1:])
 
 
+def test_a_template_is_told_that_there_are_no_tools(tmp_path):
+    model = el.LanguageModel.load(write(tmp_path, template="{{ 'a' if tools is none else 'b' }}"))
+    assert model.decode(model.encode("c")) == "a"
+
+
 def test_sampling_follows_the_softmax(model):
     replies = model.generate(["a"] * 640, max_new_tokens=1, temperature=2, seed=1)
     chances = np.exp(model.logits(model.encode("a"))[-1] / 2)
@@ -94,6 +99,7 @@ def test_some_layers_can_be_evolved_and_it_computes_in_bfloat16(folder):
 def test_a_saved_folder_has_the_tensors_of_transformers(kind, tmp_path):
     model = el.LanguageModel.load(write(tmp_path / "old", kind), trainable=lambda x: "/1/" in x)
     moved = model.with_params({path: x + 1e-4 for path, x in model.params.items()})
+    model.save(tmp_path / "new")
     moved.save(tmp_path / "new")
     old = {x: y for file in tmp_path.glob("old/*.safetensors") for x, y in load_file(file).items()}
     new = load_file(tmp_path / "new/model.safetensors")

@@ -41,8 +41,13 @@ def test_padding_of_any_kind_counts_for_nothing(is_each):
     assert el.accuracy(problem(ROWS, y), solution, pd.Series(ROWS), pd.Series(y)) == right
     for is_left in False, True:
         x, mask = padded(ROWS, np.nan, is_left), padded([np.ones(len(x)) for x in ROWS], 0, is_left)
-        targets = padded(y, -100, is_left) if is_each else y
+        targets = padded(y, 255 if is_left else -100, is_left) if is_each else y
         assert loss(problem(x, targets, mask=mask))[0] == pytest.approx(expected, rel=1e-5)
+
+
+def test_one_target_as_wide_as_the_longest_sequence_is_still_one():
+    problem = el.SupervisedProblem(el.RNN(3), ROWS, gaussian(3, 4), loss="mse")
+    assert problem.network.out_features == 4
 
 
 def test_next_tokens_are_scored_as_the_solution_predicts_them():
@@ -54,6 +59,10 @@ def test_next_tokens_are_scored_as_the_solution_predicts_them():
     assert loss(el.SupervisedProblem(CAUSAL, padded(STEPS, -1), mask=mask, **options))[0] == value
     x, y = [[3, *x] for x in STEPS], [[*x, 4] for x in STEPS]
     assert loss(el.SupervisedProblem(CAUSAL, x, y, loss="cross_entropy"))[0] == value
+    x, y = ([[*row, *[-100] * (5 - len(row))] for row in rows] for rows in (x, y))
+    trained = el.from_linen(solution.network, solution.params)
+    problem = el.SupervisedProblem(trained, x, y, loss="cross_entropy", mask=np.array(x) >= 0)
+    assert el.evaluate(problem, problem.init(KEY), repeats=1)[0] == pytest.approx(value)
 
 
 def test_a_model_learns_to_end_and_is_saved(tmp_path):

@@ -139,7 +139,7 @@ def test_a_method_named_generate_does_not_make_a_network_one_of_tokens():
 
 def test_a_loss_that_would_count_the_padding_is_refused():
     problem = el.SupervisedProblem(PADDED, SOURCES, TARGETS, loss=lambda z, y: z.mean())
-    with pytest.raises(ValueError, match=r"each token, \(3, 3\)"):
+    with pytest.raises(ValueError, match=r"each token or step, \(3, 3\)"):
         el.Evaluator(problem)
 
 

@@ -104,7 +104,7 @@ def test_equal_rewards_are_told_of_once_and_move_nothing(model):
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
 def test_a_run_that_is_cut_short_keeps_what_it_had(error, model):
-    calls = iter(range(150))
+    calls = iter(range(220))  # The validation of the start takes 64, as each generation does.
 
     def reward(prompt, reply):
         if next(calls, None) is None:
@@ -131,18 +131,29 @@ def test_frozen_weights_sampling_and_a_strategy_of_whole_genomes(folder, tmp_pat
     assert el.load(tmp_path / "tuned")("a") == result.solution("a")
 
 
+def test_a_noisy_reward_is_called_for_each_key_and_edits_are_seen(model):
+    calls = []
+    problem = text(model, lambda *args: calls.append(args) or len(calls), batch_size=None)
+    assert not problem.stochastic
+    problem.batch_size = 3
+    assert len(set(el.evaluate(problem, model.params, repeats=9))) == 9 and len(calls) == 27
+
+
 def test_the_released_file_opens():
     solution = el.load(pathlib.Path(__file__).parents[1] / "fixtures/text-v4.npz")
     assert solution("what is 3 + 4?") == "222222"
 
 
 def test_mistakes_name_the_fix(model):
+    column = pd.Series(PROMPTS)
     for call, kind, words in (
         (lambda: text(model, prompts="one prompt"), TypeError, "must be a list"),
         (lambda: text(model, prompts=[]), ValueError, "at least one"),
         (lambda: text(model, prompts=["a", np.nan]), TypeError, "must be text"),
         (lambda: text(model, targets=[1]), ValueError, "6 prompts and 1 targets"),
         (lambda: text(model, targets=range(6)), TypeError, r"\(prompt, reply, target\)"),
+        (lambda: text(model, max, column, targets=column[::-1]), ValueError, "different orders"),
+        (lambda: el.evaluate(text(model), model), ValueError, r"Pass its \.params"),
         (lambda: text(model, None), TypeError, "reward must be"),
         (lambda: text("a name"), TypeError, r"LanguageModel\.load"),
         (lambda: text(model, max_new_tokens=200), ValueError, "128 positions"),

@@ -145,7 +145,9 @@ def test_refusals():
     with pytest.raises(ValueError, match="rank must be"):
         el.LowRankES(rank=0)
     with pytest.raises(ValueError, match="sigma must be a number, got"):
-        el.LowRankES(sigma=[1, 2])
+        el.LowRankES(sigma=np.ones(2))
+    with pytest.raises(ValueError, match="sigma has shape"):
+        el.LowRankES(sigma=[1, 2]).replace(rank=2).init(KEY, [0, 0])
     problem = el.HostProblem(np.sum, np.zeros((2000, 2000)), direction="minimize")
     with pytest.raises(ValueError, match=r"whole members.*GiB"):
         el.evolve(el.LowRankES(pop_size=20_000), problem, generations=1)

@@ -54,7 +54,9 @@ def test_the_built_in_optimisers_lose_nothing_by_a_vector(space):
 
 def test_an_optimiser_for_a_vector_keeps_one_and_a_wrong_mask_is_refused(space):
     first = optax.stateless(lambda gradient, _: gradient * (jnp.arange(30) == 0))
-    step = stepped(el.OpenES(pop_size=8, optimizer=first), space)
+    with pytest.warns(RuntimeWarning, match="gets one vector"):
+        step = stepped(el.OpenES(pop_size=8, optimizer=first), space)
+    assert_same(step, stepped(el.OpenES(pop_size=8, optimizer=optax.flatten(first)), space))
     assert np.flatnonzero(space.flatten(step)).tolist() == [0]
     with pytest.raises(ValueError, match="gets params of shapes"):
         el.OpenES(optimizer=optax.masked(optax.adam(0.1), {"haed": True})).init(KEY, space)
@@ -100,7 +102,7 @@ def test_each_leaf_gets_its_sigma_through_restarts_and_sweeps(space):
 def test_a_wrong_sigma_is_refused_by_its_path(space):
     with pytest.raises(ValueError, match=r"sigma\['head'\] must be a finite"):
         el.GA(sigma={"body": 0.1, "head": -1})
-    for wrong in {"body": 0.1}, {"body": 0.1, "head": np.ones(4)}:
+    for wrong in [0.1, 0.2], {"body": 0.1}, {"body": 0.1, "head": np.ones(4)}:
         with pytest.raises(ValueError, match=r"params of shapes.*'kernel': \(4, 3\)"):
             el.GA(sigma=wrong).init(KEY, space)
 

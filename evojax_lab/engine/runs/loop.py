@@ -17,11 +17,11 @@ from evojax_lab.core import devices
 from evojax_lab.core.errors import EvolutionError, is_out_of_memory, warn
 from evojax_lab.core.problem import Problem
 from evojax_lab.engine.options import Options
-from evojax_lab.engine.runs import advice, resume
+from evojax_lab.engine.runs import advice, edits, resume
 from evojax_lab.engine.runs.blocks import MAX_FAILED
 from evojax_lab.engine.runs.run import Entry, Run
 from evojax_lab.engine.runs.stopping import Budget
-from evojax_lab.io import edits, identity, migration
+from evojax_lab.io import identity, migration
 from evojax_lab.io.progress import Status, progress_bar
 from evojax_lab.io.result import Result
 

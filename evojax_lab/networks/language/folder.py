@@ -29,6 +29,7 @@ TEXTS = (
     "chat_template.jinja",
 )
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_OURS = {"format": "pt", "writer": "evojax_lab"}
 WEIGHTS = _WHOLE, _INDEX, "model-*.safetensors"
 
 
@@ -115,6 +116,13 @@ def write(folder: pathlib.Path, texts: dict[str, str], a: Architecture, weights:
     """Write float32: in 16 bits, much of a small change would be rounded away."""
     import safetensors.numpy
 
+    for path in folder.glob("*.safetensors"):
+        with safetensors.safe_open(path, "numpy") as old:
+            if old.metadata() != _OURS:
+                raise ValueError(
+                    f"{folder} holds a model that was not saved from here, whose weights would be "
+                    "lost. Name another folder."
+                )
     arrays: dict[str, Any] = {x: np.asarray(y, np.float32) for x, y in weights.items()}
     tensors = {path: arrays[path] for path in a.outer_shapes()}
     for layers, stack in stacks(a, arrays).items():
@@ -126,7 +134,7 @@ def write(folder: pathlib.Path, texts: dict[str, str], a: Architecture, weights:
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as name:  # If this fails, the old files stay.
         draft = pathlib.Path(name)
-        safetensors.numpy.save_file(tensors, draft / _WHOLE, metadata={"format": "pt"})
+        safetensors.numpy.save_file(tensors, draft / _WHOLE, metadata=_OURS)
         for file, text in texts.items():
             (draft / file).write_text(text, "utf-8")
         for file in (_WHOLE, *texts):

@@ -40,7 +40,6 @@ class LanguageModel:
     _text: Text
     _evolved: Held
     _frozen: Frozen
-    _origin: pathlib.Path | None = None
 
     @classmethod
     def load(
@@ -67,7 +66,7 @@ class LanguageModel:
         architecture, text = _architecture(texts, name), Text(texts)
         origin = folder.find(name_or_folder, revision, folder.WEIGHTS)
         evolved, frozen = folder.read_weights(origin, architecture, trainable)
-        return cls(architecture, text, Held(evolved), Frozen(frozen), origin)
+        return cls(architecture, text, Held(evolved), Frozen(frozen))
 
     @property
     def params(self) -> Arrays:
@@ -165,13 +164,8 @@ class LanguageModel:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a folder that `load` and transformers read, with the weights in float32."""
-        if (path := pathlib.Path(path).expanduser().resolve()) == self._origin:
-            raise ValueError(
-                f"{path} is where this model came from, and its weights would be lost. Name "
-                "another folder."
-            )
         weights = self._evolved.arrays | self._frozen.arrays
-        folder.write(path, self._text.files, self._architecture, weights)
+        folder.write(pathlib.Path(path).expanduser(), self._text.files, self._architecture, weights)
 
     def __repr__(self) -> str:
         evolved, frozen = (

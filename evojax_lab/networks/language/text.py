@@ -62,6 +62,7 @@ class Text:
             for name, x in self._settings.items()
             if name.endswith("_token") and isinstance(x, str | dict)
         }
+        special |= {"tools": None, "documents": None}
         try:
             template = _compiled(self.template)
             return template.render(messages=list(messages), add_generation_prompt=True, **special)
@@ -81,7 +82,8 @@ def is_prompt(x: Any) -> bool:
 def as_list(name: str, column: Any) -> list[Any]:
     """Return the items of a list, an array, a Series, or a table of one column."""
     if hasattr(column, "__array__") and (array := np.asarray(column)).ndim:
-        return (array[:, 0] if array.shape[1:] == (1,) else array).tolist()
+        array = array[:, 0] if array.shape[1:] == (1,) else array
+        return list(array) if array.dtype.kind in "mM" else array.tolist()  # which makes them ints
     if isinstance(column, str | bytes | Mapping | set) or not hasattr(column, "__iter__"):
         raise TypeError(f"{name} must be a list, with an item for each prompt; got {column!r}.")
     return list(column)
