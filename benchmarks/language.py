@@ -33,9 +33,9 @@ def in_transformers(source):
         tokens = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
 
     def replies(count):
-        x = model.generate(
-            torch.tensor([tokens] * count), max_new_tokens=NEW_TOKENS, do_sample=False
-        )
+        x = torch.tensor([tokens] * count)
+        options = {"max_new_tokens": NEW_TOKENS, "attention_mask": torch.ones_like(x)}
+        x = model.generate(x, do_sample=False, **options)
         return tokenizer.batch_decode(x[:, len(tokens) :], skip_special_tokens=True)
 
     return tokens, model(torch.tensor([tokens])).logits[0].detach().numpy(), replies

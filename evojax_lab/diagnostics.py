@@ -115,7 +115,7 @@ def _scoring(
 ) -> Iterator[tuple[str, str]]:
     task, mapper = scoring.task, scoring.on_host.mapper
     why = "" if mapper else scoring.why_one_device
-    where = hardware.as_text((mapper or task).mesh.devices)
+    where = "up to " * bool(mapper) + hardware.as_text((mapper or task).mesh.devices)
     yield "devices", f"{where}, as {why}." if why else f"{where}.{idle_cores()}"
     if not task.facts.is_compiled:
         advice = "In JAX, whole generations would be compiled; for slow calls, use an executor."

@@ -19,6 +19,8 @@ from evojax_lab.core.scorer import Members
 MIRRORED = "a member that is mirrored at the bounds is not low rank"
 # A chunk reads all the weights, so it may be as large as they are. Its estimate counts thrice.
 _CHUNK_PER_WEIGHT = 3
+# Each CPU device would copy weights of this size, and one has threads for large products anyway.
+_LARGE_BYTES = 2**26
 
 
 class Job(Node):
@@ -31,12 +33,15 @@ class Job(Node):
 class Mapper:
     """It traces a function at its first call with given shapes, and keeps that program."""
 
-    def __init__(self, mesh: Mesh) -> None:
+    def __init__(self, mesh: Mesh, is_chosen: bool) -> None:
+        self._may_shrink = not is_chosen and placement.is_cpu(mesh)
         self.mesh = Mesh(mesh.local_devices, mesh.axis_names)
         self._programs: dict[int, Programs] = {}
 
     def __call__(self, fn: Callable[..., Any], members: Members, args: Any) -> Any:
-        mesh = Mesh(self.mesh.devices[: len(members)], self.mesh.axis_names)
+        size = 4 * members._layout.dim + sum(getattr(x, "nbytes", 0) for x in jax.tree.leaves(args))
+        count = 1 if self._may_shrink and size >= _LARGE_BYTES else len(members)
+        mesh = Mesh(self.mesh.devices[:count], self.mesh.axis_names)
         # A CPU reads the rows where they are, as nothing can change them before this returns.
         rows = jax.device_put(members.rows, mesh.devices[0])
         members = members.replace(rows=rows, generation=None, _map=None)

@@ -123,9 +123,11 @@ class DividedScorer(Scorer):
         num_constraints: 0 until the scorer has given some.
     """
 
-    def __init__(self, scorer: Scorer, problem: Problem, processes: Processes, mesh: Mesh) -> None:
+    def __init__(
+        self, scorer: Scorer, problem: Problem, processes: Processes, mapper: mapping.Mapper
+    ) -> None:
         self._inner, self._problem, self._processes = scorer, problem, processes
-        self.mapper = mapping.Mapper(mesh) if scorer.maps_members else None
+        self.mapper = mapper if scorer.maps_members else None
         self.calls = self._own_calls = self.num_constraints = 0
 
     def __call__(self, key: Array, members: Members, stats: Stats) -> Evaluation:

@@ -11,6 +11,7 @@ from jax import Array
 
 from evojax_lab.accel import analysis, placement, plain, programs
 from evojax_lab.accel.distributed import Processes
+from evojax_lab.accel.mapping import Mapper
 from evojax_lab.accel.scorers import DividedScorer
 from evojax_lab.core import bounds, constraints
 from evojax_lab.core import devices as hardware
@@ -68,7 +69,8 @@ class Scoring:
             self.why_one_device = "the members meet each other"
         elif devices is None and is_search and facts.is_light(pop_size or 0, mesh):
             self.why_one_device = "a generation is too little work to share"
-        self.on_host = DividedScorer(self.scorer, problem, self.processes, mesh)
+        mapper = Mapper(mesh, is_chosen=devices is not None)
+        self.on_host = DividedScorer(self.scorer, problem, self.processes, mapper)
         mesh = placement.first_local(mesh) if self.why_one_device else mesh
         box = bounds.box_of(problem.bounds, facts.layout)
         traced, box = placement.replicate((traced, box), mesh)
