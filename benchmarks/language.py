@@ -1,13 +1,14 @@
 """Language models: beside transformers, their speed and memory, and the recipes on other seeds."""
 
-import multiprocessing
+import pathlib
 import pydoc_data.topics
-import resource
+import re
+import subprocess
+import sys
 import tempfile
 import time
 import warnings
 import zlib
-from concurrent.futures import ProcessPoolExecutor
 
 import jax
 import numpy as np
@@ -97,14 +98,16 @@ def generation(library):
 def peak_of_a_run(pop_size):
     el.use_all_cores()
     el.evolve(el.LowRankES(pop_size=pop_size), one_prompt(NEW_TOKENS), generations=2, repeats=2)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    # The peak that `resource` gives begins at the parent's.
+    return (
+        int(re.search(r"VmHWM:\s*(\d+)", pathlib.Path("/proc/self/status").read_text())[1]) / 2**20
+    )
 
 
 def memory(first):
-    peaks, context = [], multiprocessing.get_context("spawn")
+    peaks = []
     for pop_size in 32, 128:
-        with ProcessPoolExecutor(1, context) as pool:
-            peaks.append(pool.submit(peak_of_a_run, pop_size).result())
+        peaks.append(float(subprocess.check_output([sys.executable, __file__, str(pop_size)])))
         print(f"  {pop_size} members, validation included: {peaks[-1]:.2f} GiB")
     return max(peaks) < min(6, 1.2 * min(peaks))
 
@@ -153,3 +156,6 @@ CHECKS = {
     "language-memory": memory,
     "short-sums": short_sums,
 }
+
+if __name__ == "__main__":
+    print(peak_of_a_run(int(sys.argv[1])))

@@ -59,6 +59,7 @@ USES = {
 
 
 @pytest.mark.parametrize("name", USES)
+@pytest.mark.slow
 def test_a_use_builds_nothing(name):
     layout = Layout.of({key: np.zeros(x, np.float32) for key, x in SHAPES.items()})
     factoring = Factoring(layout.shapes, rank=1 + len(name) % 2)
@@ -107,6 +108,7 @@ class NNX(nnx.Module):
 @pytest.mark.parametrize(
     "network", [Linen, lambda: el.from_nnx(NNX(nnx.Rngs(0)))], ids=["linen", "nnx"]
 )
+@pytest.mark.slow
 def test_the_stacks_of_flax_are_low_rank(network):
     problem = el.SupervisedProblem(network(), gaussian(2, 5, 64), [0, 1], loss="mse")
     assert re.search(r"a member is [\d,]+ numbers\.\n", el.explain(el.LowRankES(), problem))

@@ -41,6 +41,7 @@ def test_the_value_is_that_of_each_winner_on_the_next_validations_keys():
 
 
 @pytest.mark.filterwarnings("ignore:.*the scores are stuck")
+@pytest.mark.slow
 def test_no_luck_enters_the_value_and_runs_of_a_sweep_have_their_own():
     options = {"generations": 40, "validate_every": 1, "repeats": 1, "target": -2}
     results = el.sweep(el.GA(pop_size=8, sigma=1e-6), Noisy(), seeds=8, **options)

@@ -137,6 +137,7 @@ def test_other_frozen_weights_compile_nothing_and_are_another_run(compilations, 
         el.evolve(strategy, second, generations=30, checkpoint_dir=tmp_path)
 
 
+@pytest.mark.slow
 def test_an_adapter_is_a_policy_with_memory():
     module = el.GRU(3, out_features=2)
     variables = module.init(KEY, module.initialize_carry(KEY, (4,)), np.zeros(4))

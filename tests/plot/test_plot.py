@@ -109,6 +109,7 @@ def test_seeds_that_restarted_differently_share_a_band_and_names_stay_text(resul
     assert legend(el.plot.sweep(runs, tmp_path / "s.png", metric=name)) == [name]
 
 
+@pytest.mark.slow
 def test_fit_draws_the_population_and_animates(tmp_path):
     x = np.linspace(0, 1, 9)
     problem, frames = el.SupervisedProblem(el.Polynomial(), x, 2 * x, loss="mse"), []
@@ -175,6 +176,7 @@ def test_no_empty_picture_is_written(render, tmp_path):
     assert list(tmp_path.iterdir()) == [] and pyplot.get_fignums() == []
 
 
+@pytest.mark.slow
 def test_landscape_shows_the_search_still_and_moving(tmp_path):
     problem = el.HostProblem(np.sum, [1, 1], direction="minimize", bounds=([0, -1], [2, None]))
     frames = []

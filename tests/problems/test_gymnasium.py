@@ -70,6 +70,7 @@ def test_scores_behaviours_and_statistics_are_those_of_a_plain_loop(network, is_
 
 
 @pytest.mark.default_flags
+@pytest.mark.slow
 def test_every_executor_gives_the_same_scores(pytestconfig):
     """Workers compile as users do, so only under the same flags are the bits the same."""
     expected = scored(slide(el.MLP(), normalize_obs=True))[2:]
@@ -85,6 +86,7 @@ def test_every_executor_gives_the_same_scores(pytestconfig):
             )
 
 
+@pytest.mark.slow
 def test_a_run_learns_resumes_and_gives_an_agent_and_a_gif(tmp_path):
     problem = slide(normalize_obs=True, episodes=2, max_steps=120)
     result = assert_resumes(el.CMAES(pop_size=8), problem, tmp_path / "run", (4, 8), **SMALL)

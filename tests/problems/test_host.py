@@ -133,6 +133,7 @@ def test_what_is_not_one_number_is_refused(output):
     assert caught.value.result is not None
 
 
+@pytest.mark.slow
 def test_a_noisy_pytree_inside_bounds_with_behaviors_and_restarts():
     def fn(params, seed):
         assert isinstance(params["c"], float) and params["w"].dtype == np.float32

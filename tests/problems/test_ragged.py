@@ -65,6 +65,7 @@ def test_next_tokens_are_scored_as_the_solution_predicts_them():
     assert el.evaluate(problem, problem.init(KEY), repeats=1)[0] == pytest.approx(value)
 
 
+@pytest.mark.slow
 def test_a_model_learns_to_end_and_is_saved(tmp_path):
     texts = [[2, 3], [4, 3, 5, 6]]
     problem = el.SupervisedProblem(CAUSAL, texts, loss="cross_entropy", start_token=0, end_token=1)

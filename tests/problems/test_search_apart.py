@@ -57,6 +57,7 @@ def test_gymnax_plays_with_the_params_that_are_drawn():
 @pytest.mark.parametrize(
     "strategy", [el.LowRankES(pop_size=4, sigma=1e-3), el.SurrogateCMAES(sigma=1e-3)]
 )
+@pytest.mark.slow
 def test_the_search_follows_the_curriculum_and_the_winner_is_judged_without(strategy, tmp_path):
     problem = wage(
         curriculum=lambda key, generation: {"wage": 10.0 * generation},
@@ -72,6 +73,7 @@ def test_the_search_follows_the_curriculum_and_the_winner_is_judged_without(stra
     assert el.Evaluator(problem)(KEY, np.zeros((1, 2)), generation=5).fitness == 300
 
 
+@pytest.mark.slow
 def test_an_edited_curriculum_is_seen():
     level = 1.0
     problem = wage(curriculum=lambda key, generation: {"wage": level})
@@ -106,6 +108,7 @@ class Ladder(el.Problem):
         return el.Evaluation(jnp.sum(params[:, :1] > params[:, 0], axis=1))
 
 
+@pytest.mark.slow
 def test_members_all_meet_on_any_devices_and_in_any_chunks(monkeypatch):
     monkeypatch.setattr(placement, "_CPU_CHUNK_BYTES", 1)
     rows = gaussian(10, 2)

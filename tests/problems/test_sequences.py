@@ -59,6 +59,7 @@ def test_a_sequence_is_read_step_by_step_from_a_fresh_carry(x, y, loss, options,
     )
 
 
+@pytest.mark.slow
 def test_padding_is_added_and_counts_for_nothing():
     problem = el.SupervisedProblem(PADDED, SOURCES, TARGETS, loss="cross_entropy")
     series = el.SupervisedProblem(PADDED, *map(pd.Series, (SOURCES, TARGETS)), loss="cross_entropy")

@@ -55,6 +55,7 @@ def test_the_defaults_learn_and_the_winner_is_saved_whole(model, tmp_path):
 
 
 @pytest.mark.default_flags
+@pytest.mark.slow
 def test_members_score_as_whole_models_do_on_any_number_of_devices(model, monkeypatch):
     problem, strategy = text(model, code, batch_size=None), el.LowRankES(pop_size=5, sigma=0.05)
     evaluator = el.Evaluator(problem)
@@ -84,6 +85,7 @@ def test_members_share_prompts_and_the_reward_gets_their_targets(model):
     assert all(PROMPTS[target] == prompt for prompt, target in seen)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_but_not_on_another_model_or_prompts(model, tmp_path):
     lasting.assert_resumes(STRATEGY, text(model, code), tmp_path / "run", stops=(3, 12))
     other = el.LanguageModel.load(write(tmp_path / "other", seed=1))

@@ -33,6 +33,7 @@ def true_score(elites):
 
 
 @KINDS
+@pytest.mark.slow
 def test_the_score_holds_and_beats_that_of_an_archive_of_luck(kind):
     def run(**settings):
         strategy = kind(pop_size=32, archive=GRID, min_fitness=0, **settings)

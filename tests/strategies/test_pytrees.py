@@ -84,6 +84,7 @@ def test_a_pytree_of_sigmas_is_the_same_as_one_for_each_parameter(name, space):
         assert_same(asked(tree), asked([0.25] * 15 + [*tree["head"]] * 3))
 
 
+@pytest.mark.slow
 def test_each_leaf_gets_its_sigma_through_restarts_and_sweeps(space):
     strategy = el.LowRankES(pop_size=512, sigma={"body": 0.01, "head": 2.0})
     rows, state = strategy.ask(strategy.init(KEY, space))

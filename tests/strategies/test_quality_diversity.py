@@ -105,6 +105,7 @@ def test_a_host_problems_tenths_fill_their_cells_and_the_plot(tmp_path):
     assert image.count() == 10 and image.diagonal().tolist() == list(range(10))
 
 
+@pytest.mark.slow
 def test_thresholds_and_rankings_are_those_of_pyribs():
     scores, peer = random_scores(6), pyribs_archive(learning_rate=0.3, threshold_min=-9)
     state, asked = told(MAE, *scores[:-1])

@@ -141,6 +141,7 @@ def test_a_subclass_that_repairs_in_ask_gets_the_right_update_from_the_engine():
     assert el.evolve(Reversed(pop_size=POP), problem, generations=200).value < 1e-6
 
 
+@pytest.mark.slow
 def test_neat_numbers_new_genes_after_those_of_a_foreign_row():
     network, strategy = el.NEATNetwork(max_hidden=2), el.NEAT(pop_size=POP, add_node_probability=1)
     space = el.Evaluator(el.SupervisedProblem(network, [[0, 1]], [1], loss="mse")).space
