@@ -52,8 +52,10 @@ class Structure:
                     raise ValueError
         except (TypeError, ValueError):
             shapes = jax.tree.unflatten(self.treedef, self.shapes)
+            found = jax.tree.map(jnp.shape, x)
+            found = (len(x),) if is_row and found == [()] * len(x) else found
             raise ValueError(
-                f"{name} has shape {jax.tree.map(jnp.shape, x)}, but the genome has "
+                f"{name} has shape {found}, but the genome has "
                 f"({sum(map(math.prod, self.shapes))},), from params of shapes {shapes}. Give one "
                 "number, one for each parameter, or a pytree like the params, with a number for "
                 "any branch."
