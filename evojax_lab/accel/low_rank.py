@@ -241,9 +241,9 @@ def _reshape(eqn: core.JaxprEqn, x: _Sum, *_: Any) -> list[_Sum] | None:
 def _keep_offset(eqn: core.JaxprEqn, x: _Sum) -> list[_Sum] | None:
     """The factors stay wide: in 16 bits, the center and the offset are each rounded alone."""
     (center,) = bind(eqn, x.center)
-    is_float = jnp.issubdtype(center.dtype, jnp.floating) and center.dtype.itemsize > 1
-    wide = jnp.promote_types(x.left.dtype, center.dtype) if is_float else None
-    return [x.map(center, lambda side: side.astype(wide))] if is_float else None
+    if not jnp.issubdtype(center.dtype, jnp.floating) or center.dtype.itemsize == 1:
+        return None
+    return [x.map(center, lambda side: side.astype(jnp.promote_types(side.dtype, center.dtype)))]
 
 
 def _scale(eqn: core.JaxprEqn, x: Any, by: Any) -> list[_Sum] | None:

@@ -70,22 +70,14 @@ class TextProblem(Problem):
         require_aligned(prompts, targets, ("prompts", "targets"))
         self._prompts = as_list("prompts", prompts)
         self._targets = None if targets is None else as_list("targets", targets)
-        if (
-            not self._prompts
-            or len(self._prompts) != len(self._targets or self._prompts)
-            or self._targets == []
-        ):
+        counts = len(self._prompts), len(self._targets or ())
+        if not self._prompts or (targets is not None and counts[0] != counts[1]):
             raise ValueError(
-                f"There are {len(self._prompts)} prompts and {len(self._targets or ())} targets. "
-                "Give at least one prompt, and if any targets, one for each."
+                f"There are {counts[0]} prompts and {counts[1]} targets. Give at least one prompt, "
+                "and if any targets, one for each."
             )
-        checks.takes(
-            "reward",
-            "None" if reward is None else reward,
-            "prompt",
-            "reply",
-            *["target"] * (targets is not None),
-        )
+        arguments = ("prompt", "reply") if targets is None else ("prompt", "reply", "target")
+        checks.takes("reward", "None" if reward is None else reward, *arguments)
         self.reward, self.executor = reward, executor
         self.direction = checks.one_of("direction", direction, ("maximize", "minimize"))
         self.batch_size = None if batch_size is None else checks.count("batch_size", batch_size)

@@ -45,6 +45,7 @@ def test_the_sphere_benchmark_has_its_published_scale():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The scores are stuck")  # They are, as the maze intends.
 def test_fitness_is_trapped_in_the_maze_and_the_plot_shows_where(tmp_path):
     recipe, frames = el.experiments.get("maze-fitness"), []
     result = el.evolve(recipe.strategy, recipe.problem, generations=20, callback=frames.append)
