@@ -1,5 +1,6 @@
 """Evolution strategies with low-rank noise (Sarkar et al. 2025, arXiv 2511.16652)."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,7 +21,6 @@ from evojax_lab.strategies.operators import mirroring
 from evojax_lab.strategies.operators import sigma as step_size
 
 _NOISE = 0.04  # the default sigma of trained weights, over their root mean square
-_STEP = 1.0  # their default plain step, in first sigmas
 
 
 class LowRankState(NamedTuple):
@@ -90,6 +90,7 @@ class LowRankES(GradientES):
         fields = {"optimizer_state": None, "structure": structure, "sees_tree": SeesTree(False)}
         if not is_trained or self.optimizer is not None:
             fields = self._start_optimizer(space)
+        factoring = Factoring(space.shapes, self.rank)
         return LowRankState(
             key=key,
             noise_key=key,
@@ -98,7 +99,7 @@ class LowRankES(GradientES):
             first_sigma=sigma if is_trained else None,
             scale=step_size.fixed_scale(self, space),
             box=space.bounds,
-            factoring=Factoring(space.shapes, self.rank, *[3] * self._is_flat),
+            factoring=dataclasses.replace(factoring, max_axes=3) if self._is_flat else factoring,
             **fields,  # type: ignore[arg-type]
         )
 
@@ -133,9 +134,12 @@ class LowRankES(GradientES):
             return center.combine(weights, z * unit)
         return center.combine(weights / state.sigma, z)
 
+    def _steps_plainly(self, state: LowRankState) -> bool:
+        return self.optimizer is None and state.first_sigma is not None
+
     def _weights(self, state: LowRankState, fitness: Array) -> Array:
         weights = checks.lookup("shaping", self.shaping, SHAPINGS)(fitness)
-        return operators.standardized(weights) if state.optimizer_state is None else weights
+        return operators.standardized(weights) if self._steps_plainly(state) else weights
 
     def _sums_as_asked(self, state: LowRankState, population: Array, fitness: Array) -> Array:
         return self._sums(state, mirroring.firsts(population), fitness, True)
@@ -145,11 +149,12 @@ class LowRankES(GradientES):
 
     def _ascend(self, state: LowRankState, direction: Array) -> LowRankState:
         structure, dtype = state.structure, state.mean.dtype
-        if state.optimizer_state is not None or state.first_sigma is None:
+        if not self._steps_plainly(state):
             sigma = structure.join(state.sigma, dtype) if state.sigma.ndim else state.sigma
             return super()._ascend(state._replace(sigma=sigma), direction)
         follows = self._is_default("learning_rate")
-        rates = jnp.where(follows, _STEP * state.first_sigma, self.learning_rate).astype(dtype)
+        first: Any = state.first_sigma
+        rates = jnp.where(follows, first, self.learning_rate).astype(dtype)
         leaves = zip(structure.split(state.mean), structure.split(direction), rates, strict=True)
         moved = [x + rate * (step - self.weight_decay * x) for x, step, rate in leaves]
         return state._replace(mean=structure.join(moved, dtype))

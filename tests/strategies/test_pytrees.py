@@ -121,6 +121,16 @@ def test_defaults_follow_the_size_of_trained_weights(optimizer):
     assert 0.005 < np.std(large[0]) / 10 < 0.03 and np.all(small[2] != 0)
 
 
+def test_an_optimiser_whose_state_is_none_gets_the_usual_gradient(space):
+    descend = optax.GradientTransformation(
+        lambda _: None, lambda gradient, *_: (optax.tree.scale(-0.1, gradient), None)
+    )
+    steps = (
+        stepped(el.LowRankES(pop_size=8, optimizer=x), space) for x in (descend, optax.sgd(0.1))
+    )
+    assert_same(*steps)
+
+
 def older(folder, generations):
     """Lamb scales by the norm of what it sees, and the leaf has four axes."""
     x0 = {"a": gaussian(2, 8, 2, 4), "b": np.ones(3)}
