@@ -5,21 +5,21 @@ import math
 from evojax_lab.accel import plain
 from evojax_lab.accel.low_rank import Built
 from evojax_lab.core.devices import bytes_as_text
+from evojax_lab.core.genome import Layout
 from evojax_lab.core.scorer import Members
 
 _LARGE = 2**12  # numbers in a matrix
 _SHOWN = 5
 
 
-def is_large(members: Members) -> bool:
-    """Whether the members come as factors, and it would matter if one of their leaves did not."""
-    has_large = any(len(x) > 1 and math.prod(x) >= _LARGE for x in members._layout.shapes)
-    return members.center is not None and has_large and not plain.is_on()
+def matters(layout: Layout) -> bool:
+    """Whether any leaf is so large that building it would be worth a warning."""
+    return not plain.is_on() and any(len(x) > 1 and math.prod(x) >= _LARGE for x in layout.shapes)
 
 
 def report(members: Members, built: Built, why_all: str = "") -> str:
     """Return a warning, or nothing. `why_all` is a reason that holds for every leaf."""
-    if members.center is None or not is_large(members):
+    if members.center is None or not matters(members._layout):
         return ""
     layout, factoring, found = members._layout, members.center.factoring, []
     for i, (path, shape) in enumerate(zip(layout.paths(), layout.shapes, strict=True)):

@@ -36,7 +36,7 @@ class Mapper:
     def __init__(self, mesh: Mesh, is_chosen: bool) -> None:
         self._may_shrink = not is_chosen and placement.is_cpu(mesh)
         self.mesh = Mesh(mesh.local_devices, mesh.axis_names)
-        self._programs: dict[int, Programs] = {}
+        self._programs = functools.cache(Programs)  # for each mesh
 
     def __call__(self, fn: Callable[..., Any], members: Members, args: Any) -> Any:
         size = 4 * members._layout.dim + sum(getattr(x, "nbytes", 0) for x in jax.tree.leaves(args))
@@ -46,8 +46,7 @@ class Mapper:
         rows = jax.device_put(members.rows, mesh.devices[0])
         members = members.replace(rows=rows, generation=None, _map=None)
         job = Job(fn=fn, mesh=mesh, members=members, args=args)
-        programs = self._programs.setdefault(mesh.size, Programs(mesh))
-        return jax.device_get(programs(mapped, placement.replicate(job, mesh)))
+        return jax.device_get(self._programs(mesh)(mapped, placement.replicate(job, mesh)))
 
 
 def mapped(job: Job) -> Any:

@@ -39,7 +39,9 @@ def why_built(scorer: Scorer, members: Members) -> str:
 
 def what_is_built(problem: TracedProblem, scorer: Scorer, members: Members, stats: Stats) -> str:
     """Return a warning of the large leaves that scoring builds in full. It takes only types."""
-    if not full_rank.is_large(members) or problem.static.facts.maps_members:
+    if members.center is None or not full_rank.matters(members._layout):
+        return ""
+    if problem.static.facts.maps_members:
         return ""  # `Members.map` warns of its own function.
     with low_rank.watch() as built:
         if not (why := why_built(scorer, members)):
@@ -124,10 +126,10 @@ class DividedScorer(Scorer):
     """
 
     def __init__(
-        self, scorer: Scorer, problem: Problem, processes: Processes, mapper: mapping.Mapper
+        self, scorer: Scorer, problem: Problem, processes: Processes, mapper: mapping.Mapper | None
     ) -> None:
         self._inner, self._problem, self._processes = scorer, problem, processes
-        self.mapper = mapper if scorer.maps_members else None
+        self.mapper = mapper
         self.calls = self._own_calls = self.num_constraints = 0
 
     def __call__(self, key: Array, members: Members, stats: Stats) -> Evaluation:

@@ -69,7 +69,7 @@ class Scoring:
             self.why_one_device = "the members meet each other"
         elif devices is None and is_search and facts.is_light(pop_size or 0, mesh):
             self.why_one_device = "a generation is too little work to share"
-        mapper = Mapper(mesh, is_chosen=devices is not None)
+        mapper = Mapper(mesh, is_chosen=devices is not None) if facts.maps_members else None
         self.on_host = DividedScorer(self.scorer, problem, self.processes, mapper)
         mesh = placement.first_local(mesh) if self.why_one_device else mesh
         box = bounds.box_of(problem.bounds, facts.layout)

@@ -39,5 +39,10 @@ def reversals() -> tuple[Examples, Examples]:
 
 def split(x: np.ndarray, y: np.ndarray) -> tuple[Examples, Examples]:
     """Hold out a random fifth, the same in every run."""
-    held_out, kept = np.split(np.random.default_rng(0).permutation(len(x)), [len(x) // 5])
+    held_out, kept = split_rows(len(x), len(x) // 5)
     return (x[kept], y[kept]), (x[held_out], y[held_out])
+
+
+def split_rows(total: int, count: int) -> list[np.ndarray]:
+    """Return the indices of `count` rows to hold out, and of the others."""
+    return np.split(np.random.default_rng(0).permutation(total), [count])

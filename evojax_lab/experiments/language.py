@@ -8,6 +8,7 @@ import numpy as np
 import optax
 
 import evojax_lab as el
+from evojax_lab.experiments import datasets
 from evojax_lab.experiments.recipe import Recipe
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -72,9 +73,8 @@ def share(prompt: str, reply: str, target: str) -> float:
     return len(target) / len(reply) if re.findall(r"\d+", reply)[-1:] == [target] else 0.0
 
 
-def _split(items: list[Any], count: int) -> tuple[list[Any], list[Any]]:
-    shuffled = [items[i] for i in np.random.default_rng(0).permutation(len(items))]
-    return shuffled[:count], shuffled[count:]
+def _split(items: list[Any], count: int) -> list[list[Any]]:
+    return [[items[i] for i in rows] for rows in datasets.split_rows(len(items), count)]
 
 
 def _bigram_loss(kept: list[list[int]], held_out: list[list[int]], size: int) -> float:

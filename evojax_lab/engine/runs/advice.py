@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from evojax_lab.accel import scorers
+from evojax_lab.accel import full_rank, scorers
 from evojax_lab.engine.runs.run import Run
 from evojax_lab.io.result import Result
 
@@ -25,6 +25,8 @@ _FIX = (
 def on_full_rank(run: Run) -> str:
     """Return a warning of the leaves that are built for each low-rank member, or nothing."""
     strategy, task = run.strategy, run.task
+    if not full_rank.matters(task.layout):  # Most runs are spared the traces below.
+        return ""
 
     def typed(x: Any) -> jax.ShapeDtypeStruct:
         dtype = jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)

@@ -206,8 +206,8 @@ def sampling_keys(key: np.ndarray, count: int) -> np.ndarray:
 
 
 def _architecture(texts: dict[str, str], dtype: str) -> Architecture:
-    settings = (read_json(texts, x) for x in ("config.json", "generation_config.json"))
-    return Architecture.of(next(settings), next(settings), dtype)
+    config, decoding = read_json(texts, "config.json"), read_json(texts, "generation_config.json")
+    return Architecture.of(config, decoding, dtype)
 
 
 _replies = jax.jit(generation.replies)
