@@ -1,6 +1,6 @@
 """Compile for an H100 on a machine that needs none, and print what the programs would do there.
 
-Nothing runs, so these are counts and no times. Arguments choose rows. See docs/gpu.md.
+Nothing runs, so these are counts and no times. Arguments choose rows. See docs/devices.md.
 """
 
 import contextlib
