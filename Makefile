@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
 
-.PHONY: demo test lint test-quick test-slow test-compiler notebooks wheel bench reproduce gpu gpu-compile
+.PHONY: demo test lint test-quick test-slow test-compiler notebooks docs wheel bench reproduce gpu gpu-compile
 
 demo: $(VENV)/.base
 	$(BIN)/evojax-lab run cartpole --out runs
@@ -35,6 +35,9 @@ test-compiler: $(VENV)/.dev
 
 notebooks: $(VENV)/.dev
 	$(BIN)/pytest -q -m notebooks --durations=0
+
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build --strict
 
 wheel:
 	PYTHON=$(PYTHON) .ci/wheel
@@ -74,6 +77,6 @@ $(VENV)/.base: pyproject.toml | $(BIN)/pip
 	$(INSTALL) --editable .
 	@touch $@
 
-$(VENV)/.dev $(VENV)/.bench $(VENV)/.cuda: $(VENV)/.%: pyproject.toml | $(BIN)/pip
+$(VENV)/.dev $(VENV)/.bench $(VENV)/.cuda $(VENV)/.docs: $(VENV)/.%: pyproject.toml | $(BIN)/pip
 	$(INSTALL) --editable ".[$*]"
 	@touch $@
