@@ -46,6 +46,7 @@ plugins:
             show_source: false
             show_bases: false
             show_labels: false
+            filters: ["!^_", "^__call__$"]
             members_order: source
             merge_init_into_class: true
             separate_signature: true

@@ -18,6 +18,7 @@ import evojax_lab as el
 DOCS = pathlib.Path(__file__).parent
 OUTSIDE_LINK = re.compile(r"\]\(\.\./([^)#]+)")
 NAME = re.compile(r"`(\w+)[^`]*`")
+IMPORTS = "In the examples, `el` is `evojax_lab`, `jnp` is `jax.numpy` and `np` is `numpy`.\n"
 
 
 def find(name):
@@ -77,7 +78,7 @@ def on_files(files, config):
         if (DOCS.parent / path).is_file():  # If not, MkDocs reports the broken link.
             files.append(File.generated(config, path, abs_src_path=str(DOCS.parent / path)))
     for title, names in read_api_page()[1].items():
-        text = "\n".join([f"# {title}\n", *map(reference_entry, names)])
+        text = "\n".join([f"# {title}\n", IMPORTS, *map(reference_entry, names)])
         files.append(File.generated(config, reference_path(title), content=text))
 
 
@@ -94,16 +95,22 @@ def to_markdown(docstring):
     """
 
     def table(match):
-        entries = re.findall(r"^    (\S.*?): (.*(?:\n     .*)*)", match[2], re.MULTILINE)
         rows = [f"| {match[1]} | |", "| --- | --- |"]
-        for names, text in entries:
+        for entry in re.sub(r"\n {5,}", " ", match[2]).splitlines():
+            names, _, text = entry.strip().partition(": ")
             names = ", ".join(f"`{name}`" for name in names.split(", "))
-            rows.append(f"| {names} | {' '.join(text.split())} |")
+            rows.append(f"| {names} | {text} |")
         return "\n" + "\n".join(rows) + "\n"
 
     sections = r"^(Args|Attributes|Raises):\n((?:    .*\n?)+)"
     docstring = re.sub(sections, table, docstring, flags=re.MULTILINE)
     return re.sub(r"^>>>.*(?:\n.+)*", r"\n```pycon\n\g<0>\n```", docstring, flags=re.MULTILINE)
+
+
+def default_text(value):
+    """Return a default as code: a function or a class by its name, and a sentinel as `...`."""
+    text = getattr(value, "__name__", repr(value))
+    return "..." if text.startswith("<") else text
 
 
 def constructor(kind):
@@ -112,7 +119,7 @@ def constructor(kind):
     for x in inspect.signature(kind).parameters.values():
         is_from_flax = hasattr(kind, "init_with_output") and x.name in ("parent", "name")
         if not x.name.startswith("_") and not is_from_flax:
-            default = None if x.default is x.empty else repr(x.default)
+            default = None if x.default is x.empty else default_text(x.default)
             style = griffe.ParameterKind[x.kind.name.lower()]
             parameters.append(griffe.Parameter(x.name, kind=style, default=default))
     return griffe.Function("__init__", parameters=griffe.Parameters(*parameters))
