@@ -186,6 +186,10 @@ class Strategy(Node, abc.ABC):
         """Return the genomes `[n, dim]` and scores of an archive, if one is kept. Not jitted."""
         return None
 
+    def elite_cells(self, state: State, scores: Scores) -> np.ndarray | None:
+        """Return `Elites.cell` for elites with these scores, if there are cells. Not jitted."""
+        return None
+
     def keep_elites(self, state: State, scores: Scores) -> tuple[Any, dict[str, Any]]:
         """Return the indices of the elites that keep a place, given their means on fresh keys.
 

@@ -152,19 +152,19 @@ class Scoring:
         traced = jax.tree.map(lambda x: np.asarray(x)[: len(genomes)], self.call(_decoded, padded))
         return self.task.layout.with_options(traced, genomes)
 
-    def elites(self, genomes: Any, scores: Scores, stats: Stats) -> Elites:
+    def elites(self, genomes: Any, scores: Scores, cell: Any, stats: Stats) -> Elites:
         genomes, scores, box = jax.device_get((genomes, scores, self.task.box))
         if self.task.num_constraints:
             is_kept = constraints.is_feasible(scores.fitness).all(tuple(range(1, scores[0].ndim)))
             if scores.constraints is not None:
                 is_kept &= constraints.violation(scores.constraints) == 0
-            genomes, scores = jax.tree.map(lambda x: x[is_kept], (genomes, scores))
+            genomes, scores, cell = jax.tree.map(lambda x: x[is_kept], (genomes, scores, cell))
         # Mirroring compiles for each number of elites, and an archive's are inside already.
         if box is not None and ((genomes < box[0]) | (genomes > box[1])).any():
             genomes = self.task.inside(genomes)
         stacked, value = self.solution(genomes, stats), self.task.flip(scores.fitness)
         behavior = jax.tree.map(np.asarray, scores.behavior)
-        return Elites(stacked.params, value, behavior, stacked, self.task.signs)
+        return Elites(stacked.params, value, behavior, stacked, self.task.signs, cell)
 
     def given_members(self, given: Any, name: str) -> tuple[np.ndarray, Stats]:
         """Return the genomes `[n, dim]` and the stats of whatever a user holds candidates in."""

@@ -27,11 +27,18 @@ class Elites:
         value: `[n]`, or `[n, m]` for several objectives, in the problem's own signs. These are the
             scores that won them their places; on a stochastic problem, see `reevaluate`.
         behavior: `[n, b]` or None.
+        cell: where each lies in its archive: `[n, b]` indices along the axes of a `GridArchive`, or
+            the `[n]` indices of a `CVTArchive`'s centroids. None for a front, and from a file that
+            was saved without them.
 
     >>> problem = el.HostProblem(lambda x: (x[0], -x[0]), [0.0], direction=("minimize",) * 2)
     >>> elites = el.evolve(el.NSGA2(pop_size=4), problem, generations=1).elites
     >>> elites[np.argmin(elites.value[:, 0])]
     Solution(1 parameters)
+    >>> problem = el.FunctionProblem(jnp.sum, [0, 0], direction="maximize", behavior=jnp.tanh)
+    >>> grid = el.GridArchive(shape=(4, 3), lower=-1, upper=1)
+    >>> el.evolve(el.MAPElites(archive=grid), problem, generations=50).elites.cell[0].tolist()
+    [3, 2]
     """
 
     params: Params
@@ -39,6 +46,7 @@ class Elites:
     behavior: np.ndarray | None
     _stacked: Solution
     _signs: tuple[int, ...] = (1,)
+    cell: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.value)
@@ -51,8 +59,8 @@ class Elites:
         stacked = dataclasses.replace(self._stacked, params=params)
         if rows.ndim == 0:
             return stacked
-        behavior = None if self.behavior is None else self.behavior[rows]
-        return Elites(params, self.value[rows], behavior, stacked, self._signs)
+        behavior, cell = (None if x is None else x[rows] for x in (self.behavior, self.cell))
+        return Elites(params, self.value[rows], behavior, stacked, self._signs, cell)
 
     def __repr__(self) -> str:
         behavior = None if self.behavior is None else self.behavior.shape
@@ -81,6 +89,7 @@ class Elites:
     def _tree(self) -> dict[str, Any]:
         """Return what a file holds."""
         scores = {"value": self.value, "behavior": self.behavior, "signs": np.array(self._signs)}
+        scores |= {} if self.cell is None else {"cell": self.cell}
         params = dataclasses.replace(self._stacked, params=self.params)._arrays(is_stack=True)
         return {"params": params, "stats": self._stacked.stats} | scores
 
@@ -120,7 +129,7 @@ def load_elites(
     stats = solution.on_device(saved["stats"])
     stacked = dataclasses.replace(winner, params=params, stats=stats, _layout=layout)
     signs = tuple(saved["signs"].tolist())
-    return Elites(params, saved["value"], saved["behavior"], stacked, signs)
+    return Elites(params, saved["value"], saved["behavior"], stacked, signs, saved.get("cell"))
 
 
 def _volume(corners: np.ndarray) -> float:

@@ -56,6 +56,10 @@ class Archive(Node, abc.ABC):
         `varies` says along which axes points differ, and `error` how far rounding may move them.
         """
 
+    def _indices(self, cell: np.ndarray, size: int) -> np.ndarray:
+        """Return the cells `[n]` as users know them, for behaviours of that size."""
+        return cell
+
     def _box(self, size: int) -> Array:
         """Return the bounds as `[2, size]`."""
         sides = jnp.broadcast_arrays(self.lower, self.upper)
@@ -115,6 +119,9 @@ class GridArchive(Archive):
         # A point that has rounded to just below an edge belongs to the cell that begins there.
         places = (unit * counts + jnp.minimum(error * counts, 0.25)).astype(jnp.int32)
         return jnp.ravel_multi_index(tuple(places.T), shape, mode="clip").astype(jnp.int32)
+
+    def _indices(self, cell: np.ndarray, size: int) -> np.ndarray:
+        return np.stack(np.unravel_index(cell, self._shape(size)), axis=1)
 
 
 class CVTArchive(Archive):

@@ -90,17 +90,24 @@ class QualityDiversity(Strategy):
 
     def elites(self, state: QDState) -> tuple[Any, Scores]:
         """Return the elite of each cell that has one, the fittest first."""
-        genome, fitness, behavior, _, size = jax.device_get(state.cells[:5])
-        best = np.argsort(-fitness, kind="stable")[:size]
+        (genome, fitness, behavior), best = jax.device_get(state.cells[:3]), _elite_rows(state)
         return genome[best], Scores(fitness[best], behavior[best])
+
+    def elite_cells(self, state: QDState, scores: Scores) -> np.ndarray | None:
+        """Return the cell that each behaviour falls in; see `Elites.cell`."""
+        if scores.behavior is None:  # A wrapper may report elites of its own.
+            return None
+        behavior, best = np.asarray(scores.behavior), _elite_rows(state)
+        if np.array_equal(behavior, np.asarray(state.cells.behavior)[best]):  # Nothing compiles.
+            cell = best if state.tally is None else np.asarray(state.tally.cell)[best]
+        else:
+            cell = self._located(state, behavior)
+        return self._archive(size := behavior.shape[1])._indices(cell.astype(np.intp), size)
 
     def keep_elites(self, state: QDState, scores: Scores) -> tuple[Any, dict[str, Any]]:
         """Keep the fittest for each cell that their mean behaviours fall in."""
         fitness, behavior = map(np.asarray, scores)
-        count, size = len(fitness), behavior.shape[1]
-        padded = np.resize(behavior, (num_cells(state), size))  # One program serves any number.
-        cell = np.asarray(jax.jit(locate)(self._archive(size), state.cells, padded))[:count]
-        order = np.argsort(-fitness, kind="stable")
+        cell, order = self._located(state, behavior), np.argsort(-fitness, kind="stable")
         order = order[np.isfinite(fitness + behavior.sum(axis=1))[order]]
         kept = order[np.sort(np.unique(cell[order], return_index=True)[1])]
         return kept, _filling(jax.device_get(state), fitness[kept], len(kept))
@@ -230,12 +237,24 @@ class QualityDiversity(Strategy):
         state = state._replace(cells=cells, tally=tally, min_fitness=floor, out_of_range=outside)
         return state, cell, fitness
 
+    def _located(self, state: QDState, behavior: np.ndarray) -> np.ndarray:
+        """Return the cell `[n]` of each of `behavior` `[n, b]`, on the host."""
+        count, size = behavior.shape
+        # One program serves any number of elites.
+        padded = np.resize(behavior, (max(count, num_cells(state)), size))
+        return np.asarray(jax.jit(locate)(self._archive(size), state.cells, padded))[:count]
+
     def _archive(self, size: int) -> Archive:
         return self.archive or (GridArchive() if size <= _MAX_GRID_AXES else CVTArchive())
 
 
 def num_cells(state: QDState) -> int:
     return len(state.cells.fitness) // (1 if state.tally is None else DEPTH)
+
+
+def _elite_rows(state: QDState) -> np.ndarray:
+    """Return the rows that hold an elite, the fittest first."""
+    return np.argsort(-np.asarray(state.cells.fitness), kind="stable")[: int(state.cells.size)]
 
 
 def _filling(state: QDState, fitness: Any, size: Any) -> dict[str, Any]:

@@ -75,6 +75,9 @@ class StrategyWrapper(Strategy):
     def elites(self, state: State) -> tuple[Any, Scores] | None:
         return self.inner.elites(self.inner_state(state))
 
+    def elite_cells(self, state: State, scores: Scores) -> Any:
+        return self.inner.elite_cells(self.inner_state(state), scores)
+
     def keep_elites(self, state: State, scores: Scores) -> tuple[Any, dict[str, Any]]:
         return self.inner.keep_elites(self.inner_state(state), scores)
 

@@ -175,6 +175,7 @@ def test_version_1_of_a_grown_network_opens_whole():
 
 def test_version_1_of_an_archive_opens_whole():
     elites = el.load_elites(FIXTURE.with_name("elites-v1.npz"))
+    assert elites.cell is None and elites[:2].cell is None
     np.testing.assert_allclose(elites.value, [0, 0.1973, 0.2134], atol=1e-4)
     np.testing.assert_allclose(elites.behavior[:, 0], [0, 0.4253, -0.4543], atol=1e-4)
     assert elites[2].params["x"][0] == elites.behavior[2, 0] and elites.hypervolume(1) == 1

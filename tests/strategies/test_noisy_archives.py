@@ -48,6 +48,8 @@ def test_the_score_holds_and_beats_that_of_an_archive_of_luck(kind):
     result, lucky = run(), run(rescore_fraction=0)
     reported, true = result.history["qd_score"][-1], true_score(result.elites)
     assert reported == pytest.approx(result.elites.value.clip(0).sum())
+    cell = ((result.elites.behavior + 1) * 3).astype(int).clip(0, 5)
+    np.testing.assert_array_equal(result.elites.cell, cell)
     assert result.history["archive_size"][-1] == len(result.elites)
     assert (
         0.9 < true / reported < 1.1

@@ -56,6 +56,9 @@ def test_the_archive_is_that_of_pyribs(strategy):
     assert metrics["coverage"] == pytest.approx(peer.stats.coverage)
     assert metrics["out_of_range"] == (np.abs(scores[-1][1]) > [2, 1]).any(axis=1).sum() > 0
     assert strategy.elites(state)[1].fitness.tolist() == sorted(data["objective"], reverse=True)
+    _, kept = strategy.elites(state)
+    cell = strategy.elite_cells(state, kept)
+    np.testing.assert_array_equal(cell, peer.int_to_grid_index(peer.index_of(kept.behavior)))
 
 
 @given(
@@ -152,6 +155,9 @@ def test_cvt_cells_are_even_and_hold_their_nearest_points():
     tree, best = KDTree(state.cells.layout), np.full(600, np.finfo("f4").min)
     np.maximum.at(best, tree.query(points)[1], fitness)
     np.testing.assert_array_equal(state.cells.fitness, best)
+    _, kept = strategy.elites(state)
+    cell = tree.query(kept.behavior / 10)[1]
+    np.testing.assert_array_equal(strategy.elite_cells(state, kept), cell)
     gaps = tree.query(tree.data, 2)[0][:, 1]
     assert gaps.std() < 0.25 * gaps.mean()  # For random points it is half of the mean.
 
@@ -196,7 +202,11 @@ def test_a_run_has_elites_in_its_own_sign_and_continues_from_them(tmp_path):
     np.testing.assert_array_equal(elites.behavior, elites.params[:, :2])
     assert result.history["qd_score"][-1] > result.history["qd_score"][0] > 0
 
+    np.testing.assert_array_equal(elites.cell, ((elites.behavior + 1) * 3).astype(int).clip(0, 5))
+    np.testing.assert_array_equal(elites[[4, 1]].cell, elites.cell[[4, 1]])
+
     result.save(tmp_path / "run")
+    np.testing.assert_array_equal(el.load_elites(tmp_path / "run").cell, elites.cell)
     again = el.evolve(search, Landscape(), generations=2, init=el.load_elites(tmp_path / "run"))
     assert len(again.elites) >= len(elites)
     assert (again.elites.value[: len(elites)] <= elites.value * (1 + 1e-5)).all()
@@ -212,6 +222,22 @@ def test_behaviors_beyond_the_bounds_warn_once_and_the_heat_map_shows_the_cells(
     assert list(image.get_extent()) == [-2, 2, -1, 1]
     dots = el.plot.archive(result.elites, tmp_path / "dots.png").axes[0].collections[0]
     np.testing.assert_array_equal(dots.get_offsets()[-1], result.elites.behavior[0])
+
+
+@pytest.mark.parametrize("stochastic", [False, True])
+def test_the_cells_that_elites_hold_are_those_of_their_behaviors(stochastic):
+    strategy = el.StrategyWrapper(GROWING)
+    space = el.Space(np.zeros(DIM), behavior_size=2, stochastic=stochastic)
+    state = jax.jit(lambda: strategy.init(KEY, space))()
+    assert strategy.elite_cells(state, strategy.elites(state)[1]).shape == (0, 2)
+    for fitness, behavior in random_scores(3, members=21):
+        population, state = strategy.ask(state)
+        state = strategy.tell(state, population, el.Scores(fitness, behavior))
+    _, kept = strategy.elites(state)
+    held = strategy.elite_cells(state, kept)
+    located = strategy.elite_cells(state, jax.tree.map(lambda x: x[::-1], kept))
+    np.testing.assert_array_equal(held, located[::-1])
+    assert len(np.unique(held, axis=0)) == len(kept.fitness) > 5
 
 
 def test_a_range_does_not_follow_worthless_members_outwards():
@@ -264,6 +290,7 @@ def test_lucky_elites_are_reevaluated():
     truth, fresh = np.asarray(elites.params)[:, 0], el.reevaluate(problem, elites, repeats=200)
     assert np.mean(elites.value - truth) < -1.5
     np.testing.assert_allclose(fresh.value, truth, atol=0.3)
+    np.testing.assert_array_equal(fresh.cell, elites.cell)
     np.testing.assert_allclose(fresh.behavior, elites.behavior, rtol=1e-6)
     with pytest.raises(ValueError, match="init holds no elites"):
         el.evolve(WIDE, problem, generations=1, init=elites[:0])

@@ -42,7 +42,8 @@ def validated(result: Result, scoring: Scoring, repeats: int, room: float) -> Re
     for name in metrics.keys() & history.keys():  # A wrapper may have renamed them.
         history[name] = history[name].copy()
         history[name][-1:] = metrics[name]
-    elites = scoring.elites(genomes, scores, result.stats)
+    cell = result.strategy.elite_cells(result.state, scores)
+    elites = scoring.elites(genomes, scores, cell, result.stats)
     return dataclasses.replace(result, elites=elites, history=history, calls=result.calls + calls)
 
 

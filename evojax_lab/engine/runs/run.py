@@ -403,6 +403,7 @@ class Run:
             entry = entry if self.is_stacked else entry._replace(strategy=self.strategy)
             with self.blocks.precision():
                 archive = entry.strategy.elites(state)
+                cell = None if archive is None else entry.strategy.elite_cells(state, archive[1])
             columns = {name: x[:generations, i] for name, x in history.items()}
             state, stats = (state, stats) if self.is_stacked else self._for_caller((state, stats))
             results.append(
@@ -413,7 +414,7 @@ class Run:
                     failure_rate=int(failures)
                     / (self.schedule.repeats if self.task.stochastic else 1),
                     history=self._curves.ended(columns, value) if reasons[i] else columns,
-                    elites=None if archive is None else scoring.elites(*archive, stats),
+                    elites=None if archive is None else scoring.elites(*archive, cell, stats),
                     generations=generations,
                     evaluations=self._evaluations(generations),
                     calls=int(self._calls[i]) + scoring.on_host.calls,
