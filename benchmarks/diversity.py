@@ -38,6 +38,15 @@ def maze_fitness(first):
     return count < 10
 
 
+def published_maze(first, count=20):
+    seeds, counts = range(first, first + count), []
+    for name in ("novelty", "fitness"):
+        recipe = el.experiments.get(f"maze-{name}", maze="hard-2011")
+        counts.append(solved(f"hard-2011, on {name}", runs(recipe, seeds))[0])
+    print("  for context, with the paper's robot and NEAT: 39 of 40 on novelty, 3 of 40 on fitness")
+    return counts[0] > count / 2 > counts[1]
+
+
 def sphere(name, first):
     recipe = el.experiments.get(name)
     results = runs(recipe, range(first, first + 5))
@@ -92,6 +101,7 @@ def xor_neat(first):
 CHECKS = {
     "maze-novelty": maze_novelty,
     "maze-fitness": maze_fitness,
+    "maze-2011": published_maze,
     "sphere-map-elites": partial(sphere, "sphere-map-elites"),
     "sphere-cma-mae": partial(sphere, "sphere-cma-mae"),
     "zdt": zdt,

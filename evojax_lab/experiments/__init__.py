@@ -71,7 +71,8 @@ def get(name: str, **settings: Any) -> Recipe:
     Args:
         name: one of `summaries()`.
         settings: `regression` takes a `degree`, `cartpole-memory` a `network`, the mazes a `maze`
-            (`"hard"` or `"medium"`), `zdt` a `number` from 1 to 3, and `short-sums` a `model`.
+            (`"hard"`, `"hard-2011"` or `"medium"`), `zdt` a `number` from 1 to 3, and `short-sums`
+            a `model`.
 
     >>> el.experiments.get("zdt", number=2).options
     {'generations': 250}

@@ -3,6 +3,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from gymnax.wrappers import LogWrapper
+from scipy import ndimage
 
 import evojax_lab as el
 from tests.helpers import KEY
@@ -45,7 +46,7 @@ def test_the_robot_speeds_up_arrives_and_is_stopped_by_a_wall():
     assert 189 < states.position[-1, 0] <= 192
 
 
-@pytest.mark.parametrize("name", ["medium", "hard"])
+@pytest.mark.parametrize("name", ["medium", "hard", "hard-2011"])
 def test_no_wall_is_crossed_or_touched(name):
     env = el.maze(name)
     states, *_ = drive(env, np.array([1, -0.01]), 400)
@@ -54,6 +55,17 @@ def test_no_wall_is_crossed_or_touched(name):
     points = (walls[:, :2] + along * (walls[:, 2:] - walls[:, :2])).reshape(-1, 2)
     assert 7.99 < np.linalg.norm(states.position[:, None] - points, axis=2).min() < 11
     assert np.abs(states.turn_rate).max() == pytest.approx(2, abs=1e-3)
+
+
+@pytest.mark.parametrize(("name", "walls"), [("hard", 11), ("hard-2011", 13)])
+def test_a_hard_maze_is_closed_and_has_a_way_to_the_goal(name, walls):
+    env = el.experiments.get("maze-novelty", maze=name).problem.env
+    assert (len(env.walls), env.start, env.goal) == (walls, (36, 184), (31, 20))
+    is_free, ends = np.ones((220, 220), bool), np.array(env.walls)
+    points = np.linspace(ends[:, :2], ends[:, 2:], 500).round().astype(int)
+    is_free[points[..., 0], points[..., 1]] = False
+    rooms, _ = ndimage.label(ndimage.distance_transform_edt(is_free) >= 8)
+    assert rooms[36, 184] == rooms[31, 20] not in (0, rooms[-1, -1])
 
 
 def test_only_an_environment_that_draws_nothing_is_deterministic():

@@ -29,6 +29,16 @@ _MAZES = {
         (36, 184),
         (31, 20),
     ),
+    # The paper's own, from the data of Joel Lehman's mazerobot-python. "hard" is a later redrawing.
+    "hard-2011": (
+        [
+            (41, 5, 3, 8), (3, 8, 4, 49), (4, 49, 57, 53), (4, 49, 7, 202), (7, 202, 195, 198),
+            (195, 198, 186, 8), (186, 8, 39, 5), (56, 54, 56, 157), (57, 106, 158, 162),
+            (77, 201, 108, 164), (6, 80, 33, 121), (192, 146, 87, 91), (56, 55, 133, 30),
+        ],
+        (36, 184),
+        (31, 20),
+    ),
 }
 # fmt: on
 
@@ -40,7 +50,9 @@ def maze(walls: Any = "hard", *, start: Any = None, goal: Any = None) -> Any:
     `target=1` means solved. For novelty search, pass `behavior=lambda state: state.position`.
 
     Args:
-        walls: `"medium"`, `"hard"`, or rows of `(x1, y1, x2, y2)`, the outer walls among them.
+        walls: `"medium"`, `"hard"`, `"hard-2011"`, or rows of `(x1, y1, x2, y2)`, the outer walls
+            among them. `"hard-2011"` has the 13 walls that Lehman and Stanley published, and
+            `"hard"` is a redrawing of it with 11.
         start, goal: `(x, y)`. A named maze has its own.
 
     >>> el.maze("medium").goal
