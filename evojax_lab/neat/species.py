@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from evojax_lab.neat import genes
+from evojax_lab.neat import arrays, genes
 from evojax_lab.neat.tables import Tables
 
 
@@ -39,14 +39,18 @@ def assign(
 
     n = len(is_usable)
     start = jnp.int32(0), jnp.full(n, room, jnp.int32), jnp.full(n, jnp.inf, jnp.float32), is_usable
-    _, label, _, is_waiting = lax.while_loop(lambda x: (x[0] < room) & x[3].any(), visit, start)
-    return label, is_waiting.sum(dtype=jnp.int32)
+    _, label, _, is_waiting = lax.while_loop(
+        lambda x: (x[0] < room) & (arrays.count(x[3])[0] > 0), visit, start
+    )
+    return label, arrays.count(is_waiting)[0]
 
 
 def quotas(shares: Array, total: int) -> Array:
     """Divide `total` places by `shares`. Rounding their running sum loses none and adds none."""
     running = jnp.cumsum(shares)
     # A device may sum in any order, and its running sum then need not be monotone.
-    ends = lax.cummax(jnp.where(shares > 0, jnp.round(running / running[-1] * total), 0))
+    ends = arrays.running(
+        jnp.where(shares > 0, jnp.round(running / running[-1] * total), 0), lax.max
+    )
     ends = jnp.where(ends == ends[-1], total, ends).astype(jnp.int32)
     return jnp.diff(ends, prepend=jnp.int32(0))
