@@ -11,19 +11,31 @@ from importlib.metadata import version
 from typing import Annotated, Any
 
 import typer
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 import evojax_lab as el
 
 app = typer.Typer(
-    help="Run evolution experiments on JAX.",
     no_args_is_help=True,
     add_completion=False,
     context_settings={"help_option_names": ["-h", "--help"]},
     pretty_exceptions_enable=False,
 )
+
+
+def _show_version(is_wanted: bool) -> None:
+    if is_wanted:
+        typer.echo(f"evojax-lab {version('evojax-lab')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _main(
+    _: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True),
+    ] = False,
+) -> None:
+    """Run evolution experiments on JAX."""
 
 
 @app.command("list")
@@ -104,7 +116,7 @@ def run(
     if as_json:
         typer.echo(json.dumps(rows, indent=2))
     else:
-        Console().print(_table(rows))
+        _print_table(rows)
         for note in _notes(rows, any(recipe.problem.stochastic for recipe in recipes.values())):
             typer.echo(note)
         drawn = [file for row in rows if row["seed"] == seed for file in row["files"]]
@@ -135,7 +147,11 @@ def _notes(rows: list[dict[str, Any]], is_stochastic: bool) -> Iterator[str]:
             yield f"{row['recipe']}, seed {row['seed']}: {', '.join(others)}"
 
 
-def _table(rows: list[dict[str, Any]]) -> Table:
+def _print_table(rows: list[dict[str, Any]]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
     has_accuracy = any("accuracy" in row["findings"] for row in rows)
     headers = "recipe", "seed", "value", *["right"] * has_accuracy, "reference"
     table = Table(*headers, "gens", "stopped on", "time", box=box.SIMPLE_HEAD)
@@ -160,4 +176,4 @@ def _table(rows: list[dict[str, Any]]) -> Table:
             table.add_row(name, str(row["seed"]), *medians([row]), *spent)
         if len(group) > 1:
             table.add_row(name, "median", *medians(group), style="bold")
-    return table
+    Console().print(table)

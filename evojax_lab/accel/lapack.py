@@ -16,6 +16,7 @@ from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 from jax.extend import core
 from jax.interpreters import partial_eval as pe
+from jax.scipy.linalg import solve_triangular
 
 from evojax_lab.accel import plain
 from evojax_lab.accel.replay import bind, equations
@@ -25,6 +26,7 @@ _LAPACK = frozenset(
     triangular_solve tridiagonal tridiagonal_solve""".split()  # noqa: SIM905
 )
 _MAX_TINY = 8  # rows
+_MAX_SMALL = 32
 
 
 def one_matrix_at_a_time(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -50,6 +52,49 @@ def one_matrix_at_a_time(fn: Callable[..., Any]) -> Callable[..., Any]:
 def unbatched_on_cpu(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Return `fn`, which under `vmap` on a CPU runs as a loop."""
     return lambda *args: lax.platform_dependent(*args, cpu=sequential_vmap(fn), default=fn)
+
+
+def cholesky(a: Array) -> Array:
+    """Return the lower root of a matrix, from its lower triangle; NaN if it has none."""
+
+    def in_a_loop(a: Array) -> Array:
+        rows = jnp.arange(len(a))
+
+        def take_column(j: Array, a: Array) -> Array:
+            column = jnp.where(rows >= j, _at(a.T, j), 0) / jnp.sqrt(_at(_at(a, j), j))
+            return jnp.where(rows == j, column[:, None], a - column[:, None] * column * (rows > j))
+
+        root = lax.fori_loop(0, len(a), take_column, a)
+        return jnp.where(root[-1, -1] > 0, root, jnp.nan)
+
+    return _small_or(in_a_loop, partial(lax.linalg.cholesky, symmetrize_input=False), a)
+
+
+def solve_lower(root: Array, b: Array) -> Array:
+    """Return `x` `[n]` with `root @ x == b`, for a lower triangular `root`."""
+
+    def in_a_loop(root: Array, b: Array) -> Array:
+        rows = jnp.arange(len(b))
+
+        def take_row(i: Array, b: Array) -> Array:
+            column = _at(root.T, i)
+            x = _at(b, i) / _at(column, i)
+            return jnp.where(rows == i, x, jnp.where(rows > i, b - x * column, b))
+
+        return lax.fori_loop(0, len(b), take_row, b)
+
+    return _small_or(in_a_loop, partial(solve_triangular, lower=True), root, b)
+
+
+def _at(x: Array, i: Array) -> Array:
+    return lax.dynamic_index_in_dim(x, i, keepdims=False, allow_negative_indices=False)
+
+
+def _small_or(small: Callable[..., Array], other: Callable[..., Array], *args: Array) -> Array:
+    """A CPU's first call of LAPACK imports SciPy, which takes longer than most small searches."""
+    if len(args[0]) > _MAX_SMALL or plain.is_on():
+        return unbatched_on_cpu(other)(*args)
+    return lax.platform_dependent(*args, cpu=small, default=other)
 
 
 def _rewritten(x: Any) -> Any:

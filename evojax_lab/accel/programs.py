@@ -6,8 +6,10 @@ skipped only if its arguments hold nothing but the libraries' code and fingerpri
 
 import collections
 import contextlib
+import functools
+import gc
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -18,16 +20,13 @@ from jax.extend.core import jaxpr_as_fun
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from evojax_lab.accel import placement, plain
+from evojax_lab.accel.compiling import disk_cache, options, threefry
+from evojax_lab.accel.compiling.options import Use
 from evojax_lab.accel.episodes import proof
 from evojax_lab.accel.fingerprint import fingerprint
 from evojax_lab.accel.replay import origins
 from evojax_lab.core import devices
 from evojax_lab.core.code import is_library_code
-
-# Without this, XLA uses half the width of AVX-512.
-_CPU: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
-# XLA hands large reductions to a library, which is slow when they are a stack of tiny ones.
-_LIGHT = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 
 # A program has up to two keys, and holds hundreds of memory maps, of which a process gets 65,530.
 _MAX_KEYS = 96
@@ -84,11 +83,11 @@ class Programs:
     As with `jax.jit`, each is traced at its first call with given shapes, and then kept.
     """
 
-    def __init__(self, mesh: Mesh, is_light: bool = False) -> None:
+    def __init__(self, mesh: Mesh, is_light: bool = False, use: Use = Use.HOT) -> None:
         self._whole = NamedSharding(mesh, PartitionSpec())
         self._is_plain = plain.is_on()
         is_tuned = placement.is_cpu(mesh) and not self._is_plain
-        self._options = _CPU | (_LIGHT if is_light else {}) if is_tuned else {}
+        self._tuning = (use, is_light) if is_tuned else None
         self._kept: dict[Any, Any] = {}
 
     def __call__(self, fn: Callable[..., Any], *args: Any) -> Any:
@@ -117,10 +116,11 @@ class Programs:
     def _find(self, fn: Callable[..., Any], leaves: list[Any], treedef: Any) -> _Program:
         signature = fn, treedef, types(leaves)
         if (program := self._kept.get(signature)) is None:
-            settings = self._whole, repr((self._options, jax.config.values))
+            settings = self._whole, repr((self._tuning, jax.config.values))
             is_known = not self._is_plain and is_library_code(treedef)
             program = _recall((signature, settings)) if is_known else None
-            program = program or self._trace(*signature, settings)
+            with _collector_paused():
+                program = program or self._trace(*signature, settings)
             if is_known:
                 _remember((signature, settings), program)
             self._kept[signature] = program
@@ -136,7 +136,7 @@ class Programs:
 
         def trace(flat: Callable[..., Any]) -> Any:
             flat.__name__ = flat.__qualname__ = fn.__name__
-            jitted = jax.jit(flat, out_shardings=self._whole, compiler_options=self._options)
+            jitted = jax.jit(flat, out_shardings=self._whole)
             return jitted.trace(
                 *(
                     jax.ShapeDtypeStruct(shape, dtype, weak_type=is_weak, sharding=self._whole)
@@ -151,21 +151,35 @@ class Programs:
         if not self._is_plain and (shorter := _without_copies(traced.jaxpr)):
             traced, places = trace(shorter[0]), shorter[1]
         executable = Future[Any]()
+        chosen = self._tuning and options.for_cpu(traced.jaxpr.jaxpr, *self._tuning)
         try:
             with proof.watch() as kernels:
-                lowered = traced.lower()
+                lowered = threefry.lowered(traced) if self._tuning else traced.lower()
         except Exception as error:
             if not kernels:
                 raise
             executable.set_exception(error)
         else:
             pool = ThreadPoolExecutor(1)  # XLA frees the interpreter while it compiles.
-            executable = pool.submit(lowered.compile)
+            compile_ = functools.partial(lowered.compile, chosen)
+            executable = pool.submit(disk_cache.compiled, compile_, disk_cache.folder())
             pool.shutdown(wait=False)
         fallback = _Fallback(traced) if kernels else None
         program = _Program(executable, traced.out_info, found[0], fallback, places)
         _remember(key, program)
         return program
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Tracing makes many objects and little garbage, for which Python would search every object."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _without_copies(closed: Any) -> tuple[Callable[..., Any], list[int]] | None:

@@ -8,6 +8,8 @@ import jax
 from jax import lax
 from jax.extend import core
 
+from evojax_lab.core.random import key_type
+
 # The primitives that only call a function, and the parameter that holds it.
 CALLS = {
     "jit": "jaxpr",
@@ -176,5 +178,5 @@ def equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:
 
 def is_random(fn: Callable[[Any], Any]) -> bool:
     """Whether `fn(key)` may differ from call to call: it reads its key, or calls back to Python."""
-    jaxpr = jax.make_jaxpr(lambda key: fn(key))(jax.random.key(0)).jaxpr  # Never a cached trace.
+    jaxpr = jax.make_jaxpr(lambda key: fn(key))(key_type()).jaxpr  # Never a cached trace.
     return reads(jaxpr, 0) or any("callback" in eqn.primitive.name for eqn in equations(jaxpr))

@@ -2,8 +2,9 @@
 
 import enum
 import math
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +34,11 @@ def stream_key(seed: int, stream: Stream) -> np.ndarray:
 def stream_keys(seed: int) -> np.ndarray:
     """Return those of all streams, `[streams, 2]`."""
     return np.stack([stream_key(seed, stream) for stream in Stream])
+
+
+def key_type() -> jax.ShapeDtypeStruct:
+    """Return what stands for a key in a trace. Making a real one would compile a program."""
+    return jax.ShapeDtypeStruct((), jax.random.key_dtype())
 
 
 def as_key(data: Any) -> Array:
@@ -72,19 +78,32 @@ def index(key: Array, shape: tuple[int, ...], size: Any) -> Array:
 def _uniform_pair(key: Array, shape: tuple[int, ...], copies: int = 1) -> list[Array]:
     grid = (math.prod(shape[:-1]), math.prod(shape[-1:]))
     row, column = (lax.broadcasted_iota(jnp.uint32, grid, axis) for axis in (0, 1))
-    words = _threefry(jax.random.key_data(key), row if copies == 1 else row // copies, column)
+    words = threefry(jax.random.key_data(key), row if copies == 1 else row // copies, column)
     # Signed integers convert to floats in one instruction.
     whole = [(bits >> 1).astype(jnp.int32).astype(jnp.float32) for bits in words]
     return [((x + 0.5) * 2.0**-31).reshape(shape) for x in whole]
 
 
-def _threefry(key: Array, a: Array, b: Array) -> tuple[Array, Array]:
+class Arithmetic(NamedTuple):
+    """What the cipher does with 32-bit words. Operators would take far longer to trace."""
+
+    word: Callable[..., Any] = np.uint32
+    add: Callable[..., Any] = lax.add
+    xor: Callable[..., Any] = lax.bitwise_xor
+    either: Callable[..., Any] = lax.bitwise_or
+    left: Callable[..., Any] = lax.shift_left
+    right: Callable[..., Any] = lax.shift_right_logical
+
+
+def threefry(key: Any, a: Any, b: Any, arithmetic: Arithmetic | None = None) -> tuple[Any, Any]:
     """Threefry-2x32 with 20 rounds (Salmon et al. 2011), the cipher behind JAX's default keys."""
-    schedule = key[0], key[1], key[0] ^ key[1] ^ np.uint32(0x1BD11BDA)
-    a, b = a + schedule[0], b + schedule[1]
+    word, add, xor, either, left, right = arithmetic or Arithmetic()
+    schedule = [key[0], key[1]]
+    schedule.append(xor(xor(*schedule), word(0x1BD11BDA)))
+    a, b = add(a, schedule[0]), add(b, schedule[1])
     for i in range(1, 6):
-        for rotation in (13, 15, 26, 6) if i % 2 else (17, 29, 16, 24):
-            a = a + b
-            b = a ^ ((b << rotation) | (b >> (32 - rotation)))
-        a, b = a + schedule[i % 3], b + (schedule[(i + 1) % 3] + i)
+        for bits in (13, 15, 26, 6) if i % 2 else (17, 29, 16, 24):
+            a = add(a, b)
+            b = xor(a, either(left(b, word(bits)), right(b, word(32 - bits))))
+        a, b = add(a, schedule[i % 3]), add(b, add(schedule[(i + 1) % 3], word(i)))
     return a, b

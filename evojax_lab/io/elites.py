@@ -2,9 +2,8 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import flax.linen as nn
 import jax
 import numpy as np
 from jax import Array
@@ -12,6 +11,9 @@ from jax import Array
 from evojax_lab.core.genome import Params
 from evojax_lab.io import solution, storage, variables
 from evojax_lab.io.solution import Solution
+
+if TYPE_CHECKING:  # A search without a network loads no Flax.
+    import flax.linen as nn
 
 _MAX_SLICES = 10**6
 
@@ -97,7 +99,7 @@ class Elites:
 def load_elites(
     path: storage.Path,
     *,
-    network: nn.Module | None = None,
+    network: "nn.Module | None" = None,
     like: Params = None,
     observe: Callable[[Any], Array] | None = None,
 ) -> Elites:

@@ -12,9 +12,6 @@ from evojax_lab.io.elites import Elites
 from evojax_lab.io.result import Result
 from evojax_lab.io.solution import Solution
 from evojax_lab.policy.policy import policy_of
-from evojax_lab.strategies.cma import CMA
-from evojax_lab.strategies.gradient import GradientES
-from evojax_lab.strategies.quality_diversity import QualityDiversity
 
 T = TypeVar("T")
 
@@ -37,6 +34,11 @@ def upgraded(arrays: dict[str, np.ndarray], info: dict[str, Any]) -> dict[str, A
 
 def with_defaults(strategy: T, version: int) -> T:
     """Return a strategy, with those inside it, under the defaults of that version."""
+    if version >= DEFAULTS:
+        return strategy
+    from evojax_lab.strategies.cma import CMA
+    from evojax_lab.strategies.gradient import GradientES
+    from evojax_lab.strategies.quality_diversity import QualityDiversity
 
     def convert(x: Any) -> Any:
         if isinstance(x, Default) and version < 2:
@@ -58,7 +60,7 @@ def with_defaults(strategy: T, version: int) -> T:
                 changed[name] = jax.tree.unflatten(treedef, new)
         return x.replace(**changed) if changed else x
 
-    return strategy if version >= DEFAULTS else convert(strategy)
+    return convert(strategy)
 
 
 def with_integer_input(problem: Problem) -> Problem:

@@ -7,13 +7,6 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from rich.console import Console, Group
-from rich.live import Live
-from rich.padding import Padding
-from rich.progress_bar import ProgressBar
-from rich.table import Table
-from rich.text import Text
-
 from evojax_lab.io.result import as_text
 
 
@@ -31,6 +24,13 @@ class Status(NamedTuple):
 @contextlib.contextmanager
 def progress_bar(show: bool | None) -> Iterator[Callable[[Status], None] | None]:
     """Yield a function that draws a status, or None. By default only a person gets to see it."""
+    if not (sys.stderr.isatty() or "IPython" in sys.modules if show is None else show):
+        yield None  # Rich need not be loaded to tell.
+        return
+    from rich.console import Console
+    from rich.live import Live
+    from rich.padding import Padding
+
     console = Console(stderr=True)
     if not (console.is_jupyter or sys.stderr.isatty() if show is None else show):
         yield None
@@ -45,7 +45,12 @@ def progress_bar(show: bool | None) -> Iterator[Callable[[Status], None] | None]
             yield lambda status: live.update(_row(status))
 
 
-def _row(status: Status | None) -> Group:
+def _row(status: Status | None) -> Any:
+    from rich.console import Group
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
+    from rich.text import Text
+
     row = Table.grid(padding=(0, 1))
     if status is None:
         row.add_row("compiling", ProgressBar(total=None, width=12))

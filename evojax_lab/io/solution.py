@@ -5,9 +5,8 @@ import functools
 import math
 import secrets
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,11 +20,13 @@ from evojax_lab.core.errors import needs_extra, warn
 from evojax_lab.core.genome import Layout, Params, as_array, copied
 from evojax_lab.core.random import Stream, stream_key
 from evojax_lab.core.scorer import Stats
-from evojax_lab.io import policies, storage, variables
+from evojax_lab.io import storage, variables
 from evojax_lab.io.storage import Path
-from evojax_lab.networks.language.policy import TextToText
 from evojax_lab.policy import columns, sequences
 from evojax_lab.policy.policy import Policy
+
+if TYPE_CHECKING:  # A search without a network loads no Flax.
+    import flax.linen as nn
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -56,7 +57,7 @@ class Solution:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     @property
-    def network(self) -> nn.Module | None:
+    def network(self) -> "nn.Module | None":
         """The network, with its sizes filled in; None for plain params."""
         return None if self._policy is None else self._policy.network
 
@@ -81,7 +82,7 @@ class Solution:
 
         After a search on a DataFrame, a Series, a dict or a frame of one row is read by its names.
         """
-        if isinstance(self._policy, TextToText):
+        if self._acting()._answers_text:
             return self.generate(x)
         y = _on_host(self._predict(self.params, self.stats, self._input(x)))
         return self._ended(y) if type(self._policy) is sequences.SourceToTarget else y
@@ -112,11 +113,8 @@ class Solution:
             self._acting(),
             {"max_new_tokens": max_new_tokens, "temperature": temperature},
         )
-        if isinstance(policy, TextToText):
-            settings = dict(policy.settings) | {k: x for k, x in given.items() if x is not None}
-            return self.model.generate(x, seed=seed, **settings)
         if not isinstance(policy, sequences.SourceToTarget):
-            raise TypeError("This solution writes no sequences. Call solution(x).")
+            return policy._answer(self.params, x, seed=seed, **given)
         if max_new_tokens is not None:
             policy = policy.with_length(checks.count("max_new_tokens", max_new_tokens))
         temperature = checks.real("temperature", temperature or 0, minimum=0)
@@ -188,6 +186,8 @@ class Solution:
         """Refuse a problem that would run these weights through another network or columns."""
         if self._policy is None or not isinstance(policy, Policy):
             return
+        from evojax_lab.io import policies
+
         own, other = map(policies.describe_network, (self._policy, policy))
         if own != other:
             raise ValueError(
@@ -233,6 +233,8 @@ class Solution:
         return self._policy
 
     def _save(self, path: Path, history: dict[str, np.ndarray], elites: Any = None) -> None:
+        from evojax_lab.io import policies  # It loads every built-in network.
+
         trees = {"params": self._arrays(), "stats": self.stats, "history": history}
         if self._layout is not None:
             trees["variables"] = jax.tree.unflatten(self._layout.treedef, self._layout.kinds)
@@ -281,7 +283,7 @@ def _exact(x: Any) -> Any:
 def load(
     path: Path,
     *,
-    network: nn.Module | None = None,
+    network: "nn.Module | None" = None,
     like: Params = None,
     observe: Callable[[Any], Array] | None = None,
 ) -> Solution:
@@ -306,6 +308,8 @@ def from_file(
     path: Path, trees: dict[str, Any], info: Any, network: Any, like: Params, observe: Any
 ) -> Solution:
     """Return the solution in what `storage.read` gave."""
+    from evojax_lab.io import policies
+
     params, stats = trees["params"], trees["stats"]
     frozen = on_device(trees.get("frozen", []))
     policy = info["policy"] and policies.rebuild(
@@ -321,7 +325,7 @@ def from_file(
         stacked = jax.tree.map(lambda x: x[None], params)
         stacked, layout = variables.unpacked(stacked, trees["variables"], like, path)
         return Solution(layout.member(stacked, 0), on_device(stats), policy, layout)
-    if isinstance(policy, TextToText):  # It has no other weights to start from.
+    if policy is not None and policy._answers_text:  # It has no other weights to start from.
         params = on_device(params)
         return Solution(params, None, policy._replace(network=policy._model(params, None)))
     if like is None and policy is not None:

@@ -6,10 +6,8 @@ Problems score through a policy, and solutions act through the same one, so the 
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-import flax.errors
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,6 +19,9 @@ from evojax_lab.policy import normalizer, spaces
 from evojax_lab.policy.columns import Columns
 from evojax_lab.policy.observations import MASK, Encoder
 from evojax_lab.policy.spaces import Head
+
+if TYPE_CHECKING:  # A search without a network loads no Flax.
+    import flax.linen as nn
 
 
 @dataclasses.dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -55,7 +56,9 @@ class Policy:
     (2,)
     """
 
-    network: nn.Module
+    _answers_text = False  # through `_answer`, in place of `step`
+
+    network: "nn.Module"
     input_shape: tuple[int, ...]
     input_dtype: str
     head: Head
@@ -70,7 +73,7 @@ class Policy:
 
     def __init__(
         self,
-        network: nn.Module,
+        network: "nn.Module",
         observation_space: Any,
         action_space: Any,
         *,
@@ -186,11 +189,16 @@ class Policy:
     def __repr__(self) -> str:
         return f"Policy({type(self.network).__name__}, {self.input_shape} -> {self.head.shape})"
 
+    def _answer(self, params: Params, x: Any, **given: Any) -> Any:
+        raise TypeError("This solution writes no sequences. Call solution(x).")
+
     @classmethod
     def _of(
-        cls, network: nn.Module, shape: tuple[int, ...], dtype: str, head: Head, **others: Any
+        cls, network: "nn.Module", shape: tuple[int, ...], dtype: str, head: Head, **others: Any
     ) -> Self:
         """Build one from its parts, as data sets and files give them."""
+        import flax.linen as nn
+
         example = "MLP(hidden_sizes=(16,)), or from_nnx(model) or from_equinox(model)"
         checks.instance("network", network, nn.Module, example)
         parts = {"network": network, "input_shape": shape, "input_dtype": dtype, "head": head}
@@ -282,6 +290,8 @@ class Policy:
                 "A policy's params are a dict with the key 'params', as policy.init(key) gives "
                 f"them; got {jax.tree.map(jnp.shape, params)}."
             )
+        import flax.errors
+
         try:
             return self.network.apply(self._variables(params, stats), *inputs, **options)
         except (flax.errors.InvalidRngError, flax.errors.ModifyScopeVariableError) as error:

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.default_flags
 
 def test_the_cipher_is_jaxs():
     key, counts = np.uint32([7, 2**31 + 5]), np.arange(8, dtype=np.uint32)
-    ours = jax.jit(random._threefry)(key, counts[:4], counts[4:])
+    ours = jax.jit(random.threefry)(key, counts[:4], counts[4:])
     np.testing.assert_array_equal(np.concatenate(ours), threefry_2x32(key, counts))
 
 

@@ -16,6 +16,7 @@ from jax import Array, lax
 from jax.extend import core
 
 from evojax_lab.accel.episodes.scalars import BOOL, F32
+from evojax_lab.accel.episodes.survivors import from_words, to_words
 from evojax_lab.accel.episodes.tiles import Episodes
 from evojax_lab.accel.episodes.unroll import Code, Declined, Instruction, stored_as, unroll
 
@@ -116,13 +117,12 @@ def _rows(code: Code) -> list[int]:
 
 def _to_words(x: Array, num_axes: int) -> Array:
     x = jax.random.key_data(x) if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) else x
-    x = x.astype(jnp.int32) if x.dtype == BOOL else lax.bitcast_convert_type(x, jnp.int32)
-    return x.reshape(*x.shape[:num_axes], math.prod(x.shape[num_axes:]))
+    return to_words(x, num_axes)
 
 
 def _from_words(x: Array, aval: Any, grid: tuple[int, ...]) -> Array:
     shape, dtype = stored_as(aval)
-    x = (x != 0 if dtype == BOOL else lax.bitcast_convert_type(x, dtype)).reshape(grid + shape)
+    x = from_words(x, dtype).reshape(grid + shape)
     return x if shape == aval.shape else jax.random.wrap_key_data(x, impl="threefry2x32")
 
 

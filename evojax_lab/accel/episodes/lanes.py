@@ -18,7 +18,7 @@ from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 
-from evojax_lab.accel.episodes.trig import sine
+from evojax_lab.accel.episodes.trig import sine, tanh
 from evojax_lab.accel.replay import CALLS, bind, equations, replay, rescan, scan_inputs
 
 # Longer sums cost more to compile unrolled than they save.
@@ -98,11 +98,11 @@ def _can_unroll(eqn: core.JaxprEqn) -> bool:
 
 def _apply(eqn: core.JaxprEqn, inputs: list[Any], width: int, is_cpu: bool) -> list[_Lanes]:
     name = eqn.primitive.name
-    if is_cpu and name in ("sin", "cos") and _output(eqn).dtype == jnp.float32:
-        return [_Lanes(sine(inputs[0].array, cosine=name == "cos"))]
+    if is_cpu and name in _QUICKER and _output(eqn).dtype == jnp.float32:
+        return [_Lanes(_QUICKER[name](inputs[0].array))]
     rule: Any = _elementwise if name in _ELEMENTWISE else _RULES.get(name)
-    if rule is _dense and not is_cpu:  # A GPU would launch a kernel for each unrolled slice.
-        rule = partial(_dense, is_unrolled=False)
+    if rule is _dense:  # A GPU would launch a kernel for each unrolled slice.
+        rule = _dense_once if is_cpu else partial(_dense, is_unrolled=False)
     if rule is not None and _can_unroll(eqn):
         return [_Lanes(rule(eqn, *(_spread(value, width) for value in inputs)))]
     # A counter in the carry is better left to `vmap`, which keeps it one number for all lanes.
@@ -163,6 +163,11 @@ def _dense(eqn: core.JaxprEqn, x: Array, kernel: Array, is_unrolled: bool = True
     return reduce(add, terms).astype(dtype)
 
 
+def _dense_once(eqn: core.JaxprEqn, x: Array, kernel: Array) -> Array:
+    """XLA would compute a layer again for each leaf of the carry that depends on it."""
+    return set_xla_metadata(jax.jit(partial(_dense, eqn))(x, kernel), inlineable="false")
+
+
 def _argmax(eqn: core.JaxprEqn, x: Array) -> Array:
     (axis,) = eqn.params["axes"]
     best, *others = _rows(x, axis)
@@ -192,6 +197,11 @@ def _reshape(eqn: core.JaxprEqn, x: Array) -> Array:
     return x.reshape(*_output(eqn).shape, x.shape[-1])
 
 
+_QUICKER: dict[str, Callable[..., Array]] = {
+    "sin": sine,
+    "cos": partial(sine, cosine=True),
+    "tanh": tanh,
+}
 _RULES: dict[str, Callable[..., Array]] = {
     "dot_general": _dense,
     "argmax": _argmax,

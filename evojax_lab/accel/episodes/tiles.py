@@ -1,6 +1,6 @@
 """Plays many episodes to their ends, paying only for those that are still running.
 
-Episodes advance in rounds that double in length. Each round gathers the running ones into tiles
+Episodes advance in rounds that grow in length. Each round gathers the running ones into tiles
 of a fixed width, and a tile stops once all its episodes have. So the step is compiled once,
 a tile's weights stay in cache, and one long episode holds up one tile, not the population.
 
@@ -17,10 +17,10 @@ from jax import Array, lax
 from jax.extend import core
 
 from evojax_lab.accel.episodes import lanes, rounds
+from evojax_lab.accel.episodes.survivors import in_tiles
 from evojax_lab.accel.lapack import one_matrix_at_a_time
 from evojax_lab.core import devices
 
-_FIRST_ROUND = 16  # steps; gathering and scattering a tile costs a few
 _LANES = 48  # Wider tiles spread a step's overhead; narrower ones waste less on survivors.
 _CPU_TILE = 128
 _CPU_TILE_BYTES = 2**22
@@ -115,21 +115,9 @@ def play(episodes: Episodes, operands: Sequence[Array], platform: str) -> list[A
         tile = lanes.in_one_kernel(_looped(lanes.map_lanes(step)), constants, tile, length)
         return [jnp.moveaxis(x, -1, 0) for x in tile]
 
-    def one_round(loop: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
-        state, elapsed = loop
-        (running,) = jnp.nonzero(state[0], size=total + width, fill_value=total)
-        num_tiles = -(-state[0].sum() // width)
-        # The last tile has nothing to wait for.
-        length = jnp.where(num_tiles > 1, jnp.maximum(elapsed, _FIRST_ROUND), 2**30)
-
-        def one_tile(i: Array, state: list[Array]) -> list[Array]:
-            rows = lax.dynamic_slice_in_dim(running, i * width, width).astype(jnp.int32)
-            tile = [rows < total, *(x.at[rows].get(mode="clip") for x in state[1:])]
-            constants = [episodes.take(arrays[i], episodes.axes[i], rows) for i in own]
-            tile = advance(constants, tile, length)
-            return [x.at[rows].set(new, mode="drop") for x, new in zip(state, tile, strict=True)]
-
-        return lax.fori_loop(0, num_tiles, one_tile, state), jnp.minimum(elapsed + length, 2**29)
+    def one_tile(rows: Array, tile: list[Array], length: Array) -> list[Array]:
+        constants = [episodes.take(arrays[i], episodes.axes[i], rows) for i in own]
+        return advance(constants, tile, length)
 
     state = [_in_every_episode(arrays[i], episodes.axes[i], episodes.shape) for i in range(count)]
     if platform != "cpu" and width == total:
@@ -137,7 +125,7 @@ def play(episodes: Episodes, operands: Sequence[Array], platform: str) -> list[A
         state = in_rounds(constants, axes, state, is_once=False)
     elif total:
         state = [_flattened(x, len(episodes.shape)) for x in state]
-        state, _ = lax.while_loop(lambda loop: loop[0][0].any(), one_round, (state, jnp.int32(0)))
+        state = in_tiles(one_tile, state, width, is_cpu=platform == "cpu")
         state = [x.reshape(episodes.shape + x.shape[1:]) for x in state]
     return list(map(_typed, state, operands))[1:]
 

@@ -15,6 +15,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from evojax_lab.accel import placement
+from evojax_lab.accel.compiling.options import Use
 from evojax_lab.accel.programs import Programs
 from evojax_lab.core import devices
 from evojax_lab.core.node import Node, static
@@ -37,14 +38,16 @@ class Blocks:
     """One run, whose generations and validations are one compiled loop."""
 
     is_cut = False  # whether the last generation had too little room
+    _use = Use.HOT
 
     def __init__(self, scoring: Scoring) -> None:
-        self._scoring, self._programs = scoring, Programs(scoring.task.mesh)
+        self._scoring, self._programs = scoring, Programs(scoring.task.mesh, use=self._use)
+        self._starts = Programs(scoring.task.mesh, use=Use.ONCE)
 
     def start(self, setups: Sequence[Setup], given: Any) -> tuple[Carry, int]:
         """Return the first carry, from what `init=` gave, and the size of a population."""
         self.setup, self._given = self.place((setups[0], given))
-        self._prepare(self._programs.prepare(start, self.setup, *self._given)[0])
+        self._prepare(self._starts.prepare(start, self.setup, *self._given)[0])
         carry, rows = self._call(start, self.setup, *self._given)
         return carry, len(rows)
 
@@ -92,8 +95,9 @@ class Blocks:
         return self._call(advance, self.setup, carry, self.place(plan))
 
     def _call(self, fn: Callable[..., Any], *args: Any) -> Any:
+        programs = self._starts if fn in (start, start_stack, stepper.restart) else self._programs
         with self.precision():
-            return self._programs(fn, *args)
+            return programs(fn, *args)
 
 
 class StackedBlocks(Blocks):

@@ -16,6 +16,7 @@ class TextToText(Policy):
     """Its `settings` are arguments of `LanguageModel.generate`."""
 
     settings: tuple[tuple[str, Any], ...] = ()
+    _answers_text = True
 
     def __init__(self, model: LanguageModel, **settings: Any) -> None:
         vars(self).update(network=model, input_shape=(), input_dtype="str", head=Head("raw", ()))
@@ -26,6 +27,10 @@ class TextToText(Policy):
 
     def step(self, params: Params, stats: Any, carry: Any, observation: Any) -> NoReturn:
         raise TypeError("A language model takes no steps. Call solution(prompt).")
+
+    def _answer(self, params: Params, x: Any, **given: Any) -> Any:
+        settings = dict(self.settings) | {name: y for name, y in given.items() if y is not None}
+        return self._model(params, None).generate(x, **settings)
 
     def _model(self, params: Params, stats: Any) -> LanguageModel:
         return self.network.with_params(params)

@@ -18,7 +18,7 @@ from evojax_lab.accel.replay import is_random
 from evojax_lab.core import checks
 from evojax_lab.core.genome import Params
 from evojax_lab.core.problem import Problem
-from evojax_lab.core.random import as_key
+from evojax_lab.core.random import as_key, key_type
 from evojax_lab.core.scorer import Evaluation, Stats
 from evojax_lab.neat.network import NEATNetwork
 from evojax_lab.networks.mlp import MLP
@@ -106,7 +106,7 @@ class EnvironmentProblem(EpisodeProblem):
         )
         searched = self.in_search(np.int32(0))  # type: ignore[arg-type]
         if any(map(callable, searched._layers)):  # A wrong name is refused now.
-            jax.eval_shape(lambda key: searched._environment(key) and None, jax.random.key(0))
+            jax.eval_shape(lambda key: searched._environment(key) and None, key_type())
 
     @derived
     def policy(self) -> Policy:

@@ -1,15 +1,17 @@
 """Optimisers that optax lacks."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
-import optax
+
+if TYPE_CHECKING:
+    import optax
 
 
 def clipup(
     learning_rate: Any, *, momentum: float = 0.9, max_speed: float | None = None
-) -> optax.GradientTransformation:
+) -> "optax.GradientTransformation":
     """Return ClipUp (Toklu et al. 2020): momentum on unit gradients, under a speed limit.
 
     `learning_rate` is the length that a gradient adds to the velocity, and `max_speed`, by default
@@ -17,6 +19,8 @@ def clipup(
 
     >>> strategy = el.PGPE(optimizer=el.operators.clipup(0.1, max_speed=0.15))
     """
+    import optax  # Most users of the other operators need none of it.
+
     limit = 2 * learning_rate if max_speed is None else max_speed
 
     def update(gradient: Any, velocity: Any, params: Any = None) -> tuple[Any, Any]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from evojax_lab.core.random import as_key
+from evojax_lab.core.random import as_key, key_type
 from evojax_lab.policy.policy import Policy
 from evojax_lab.problems.envs.gymnasium.worker import Programs
 
@@ -18,7 +18,7 @@ _MOMENTS = "count", "mean", "m2"
 
 def exported(policy: Policy, weights: Any, observation: Any, width: int) -> Programs:
     """`weights` are stacked `(params, stats)`, and `observation` has the types of one."""
-    memory_tree: Any = jax.tree.structure(jax.eval_shape(policy.initial_carry, jax.random.key(0)))
+    memory_tree: Any = jax.tree.structure(jax.eval_shape(policy.initial_carry, key_type()))
 
     def begin(key: Array) -> list[Array]:
         memory = jax.tree.leaves(policy.initial_carry(as_key(key)))
