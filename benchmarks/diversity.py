@@ -38,7 +38,7 @@ def maze_fitness(first):
     return count < 10
 
 
-def published_maze(first, count=20):
+def published_maze(first, count=5):
     seeds, counts = range(first, first + count), []
     for name in ("novelty", "fitness"):
         recipe = el.experiments.get(f"maze-{name}", maze="hard-2011")

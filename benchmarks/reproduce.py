@@ -27,6 +27,7 @@ import mixint
 import neuroevolution
 import noisy_archives
 import numpy as np
+import rank_one
 import tuning
 import typer
 from seeds import at_random, runs, spread
@@ -114,6 +115,7 @@ CHECKS = {
     **diversity.CHECKS,
     **language.CHECKS,
     "noisy-archives": noisy_archives.compare,
+    "rank-one": rank_one.compare,
     "rastrigin": functions.rastrigin,
     "rastrigin-global": functions.rastrigin_global,
     "pycma": functions.beside_pycma,
