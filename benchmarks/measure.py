@@ -1,6 +1,6 @@
 """Time workloads for one library in this process, and print the figures as JSON.
 
-It warms up, prints "ready", and waits for a line of input: for how many seconds to repeat each.
+It warms up and prints "ready". Each line of input then says for how many seconds to repeat each.
 """
 
 import json
@@ -71,5 +71,5 @@ if __name__ == "__main__":
         kernel.device_obstacle = lambda _: "it is switched off"
     timers = [warmed_up(name, library, int(seed), compiling) for name in names]
     print("ready", flush=True)
-    seconds = float(input())
-    print(json.dumps([timed(seconds) for timed in timers]))
+    for seconds in sys.stdin:
+        print("figures", json.dumps([timed(float(seconds)) for timed in timers]), flush=True)

@@ -62,4 +62,4 @@ if __name__ == "__main__":
         check = workloads.solve(library, seed=int(seed))()
     else:
         check = on_host(library, generations=1000, target=1e-6)()
-    print(json.dumps([figures(None, compiling, check)]))
+    print("figures", json.dumps([figures(None, compiling, check)]))

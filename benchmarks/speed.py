@@ -1,21 +1,15 @@
 """Speed beside other libraries, on the same work: `python benchmarks/speed.py [NAME...]`.
 
-Every figure is the median over rounds of fresh processes, in which the libraries take turns.
+A time is a median over the turns of fresh processes, and a ratio compares times of the same turn.
 """
 
-import json
-import os
-import pathlib
 import statistics
-import subprocess
-import sys
-import time
 from functools import partial
-from subprocess import PIPE
 from typing import Annotated
 
 import machine
 import strategies
+import turns as in_turn
 import typer
 
 LABELS = {
@@ -43,12 +37,15 @@ EVOSAX, PYCMA = ["ours", "evosax", "sharded"], ["ours", "evosax", "pycma", "pycm
 COMPARED = {
     "random": ("Score 1,024 CartPole members, N(0,1) weights", EVOSAX),
     "full": ("The same, every episode 500 steps", EVOSAX),
+    "full-avx2": ("The same, held to AVX2", EVOSAX),
     "openes": ("OpenES generation, 256 x 100,000", EVOSAX),
     "solve": ("New process to CartPole validated at 475", EVOSAX),
+    "solve-again": ("The same, with the programs of an earlier one", EVOSAX[:2]),
     "cmaes-100": ("CMAES generation, 100 members in 100-D", PYCMA),
     "cmaes-1000": ("CMAES generation, 24 members in 1,000-D", PYCMA),
     "host": ("CMAES generation on a NumPy function, 10 members in 10-D", ["ours", "pycma"]),
     "first-run": ("New process to 1e-6 on that function", ["ours", "pycma"]),
+    "first-run-again": ("The same, with the programs of an earlier one", ["ours", "pycma"]),
     "low-rank": ("LowRankES or OpenES generation, 784-256-10", EVOSAX),
     "accuracy": ("The same, to 88% on held-out MNIST", EVOSAX[:2]),
     "million": ("LowRankES generation, 4,096 x a million weights", ["ours"]),
@@ -82,59 +79,31 @@ ONLY_FOR_A_GPU = {
 }
 COMPARED |= ONLY_FOR_A_GPU
 FOR_A_GPU = [*ONLY_FOR_A_GPU, "random", "full", "openes", "low-rank", "million", "sweep"]
-WHOLE = ["solve"], ["first-run"]  # These are timed from the start of their process.
 SCALING = {"": "1,024 members", "-10k": "10,240", "-100k": "102,400"}
 COLUMNS = "time", "ratio", "compile", "peak memory", "check"
-
-
-def launch(script, names, library, seed, **options):
-    command = [sys.executable, pathlib.Path(__file__).with_name(script), library, str(seed), *names]
-    return subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True, **options)
-
-
-def in_new_processes(calls, seconds):
-    """Yield the figures of each `(workloads, library, seed)`. All compile, then they take turns."""
-    # By default, the first process would take most of a GPU's memory.
-    env = os.environ | ({"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if len(calls) > 1 else {})
-    warm = [None if x[0] in WHOLE else launch("measure.py", *x, env=env) for x in calls]
-    for process in filter(None, warm):
-        next((line for line in process.stdout if line == "ready\n"), None)
-    for call, process in zip(calls, warm, strict=True):
-        began = time.perf_counter()
-        process = process or launch("new_process.py", *call, env=env)
-        output, _ = process.communicate(f"{seconds}\n")
-        if process.returncode:
-            sys.exit(f"{call} failed.")
-        rows, whole = json.loads(output.splitlines()[-1]), time.perf_counter() - began
-        yield [row | {"seconds": row["seconds"] or whole} for row in rows]
-
-
-def medians(measured, jobs, rounds):
-    """Take a part from `measured`, and return the figures of each workload of each job."""
-    runs = [[row for _ in jobs for row in next(measured)] for _ in range(rounds)]
-    return [
-        {key: statistics.median(run[key] for run in same) for key in same[0]}
-        for same in zip(*runs, strict=True)
-    ]
 
 
 def line(*cells):
     print("|", " | ".join(cells), "|", flush=True)
 
 
-def row(work, library, figures, reference=None):
-    """Print a row, whose ratio is its time over that of the `reference`."""
+def row(work, library, turns, reference=None):
+    """Print a row, whose ratios are its times over those of the `reference`, turn by turn."""
+    figures = {key: statistics.median(turn[key] for turn in turns) for key in turns[0]}
     seconds = figures["seconds"]
     scale, unit = (1, "s") if seconds >= 0.999 else (1e3, "ms") if seconds > 1e-5 else (1e6, "µs")
-    ratio = reference and seconds / reference["seconds"]
-    is_lost = (
-        ratio is not None and ratio < 1 and not library.startswith((LABELS["ours"], LABELS["bare"]))
-    )
+    ratios = [x["seconds"] / y["seconds"] for x, y in zip(turns, reference or [], strict=False)]
+    ratio = f"{statistics.median(ratios):.3g}" if ratios else ""
+    if len(ratios) > 1:
+        ratio += f" ({min(ratios):.3g} to {max(ratios):.3g})"
+    is_peer = not library.startswith((LABELS["ours"], LABELS["bare"]))
+    if ratios and is_peer and statistics.median(ratios) < 1:
+        ratio += " **we lose**"
     line(
         work,
         library,
         f"{scale * seconds:.3g} {unit}",
-        "" if ratio is None else f"{ratio:.3g}" + (" **we lose**" if is_lost else ""),
+        ratio,
         f"{figures['compile']:.1f} s",
         f"{figures['peak'] / 2**30:.2f} GiB",
         f"{figures['check']:.4g}",
@@ -183,24 +152,25 @@ PARTS = {name: partial(compared, name) for name in COMPARED} | {
 
 def main(
     names: Annotated[list[str] | None, typer.Argument()] = None,
-    rounds: int = 3,
-    seconds: Annotated[float, typer.Option(help="Of repeated calls, in each process.")] = 3,
+    rounds: Annotated[int, typer.Option(help="Fresh processes, with seeds from 0.")] = 3,
+    turns: Annotated[int, typer.Option(help="That each warm process takes.")] = 3,
+    seconds: Annotated[float, typer.Option(help="Of repeated calls, in each turn.")] = 1,
     together: Annotated[int, typer.Option(help="Processes that compile at once.")] = 1,
 ):
     """Print the named parts of the scoreboard, or all that suit this machine, as Markdown."""
     if unknown := set(names or []) - set(PARTS):
         raise typer.BadParameter(f"{sorted(unknown)}; choose from {list(PARTS)}")
-    print(f"{machine.describe()}\nMedians of {rounds} processes, with seeds from 0.\n")
+    print(f"{machine.describe()}\n{rounds} round(s) of {turns} turn(s).\n")
     line("work", "library", *COLUMNS)
     line(*["---"] * (2 + len(COLUMNS)))
     for_a_cpu = [name for name in PARTS if name not in ONLY_FOR_A_GPU]
     names = names or (for_a_cpu if machine.device_kind() == "cpu" else FOR_A_GPU)
     parts = [PARTS[name]() for name in names]
-    calls = [(*job, seed) for jobs, _ in parts for seed in range(rounds) for job in jobs]
-    batches = (calls[i : i + together] for i in range(0, len(calls), together))
-    measured = (rows for batch in batches for rows in in_new_processes(batch, seconds))
-    for jobs, show in parts:
-        show(*medians(measured, jobs, rounds))
+    groups = [[(*job, seed) for job in jobs] for jobs, _ in parts for seed in range(rounds)]
+    measured = in_turn.measured(groups, turns, seconds, together)
+    for _, show in parts:
+        taken = [turn for _ in range(rounds) for turn in next(measured)]
+        show(*zip(*taken, strict=True))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import jax
 import matplotlib
 import pytest
 
+os.environ["EVOJAX_LAB_CACHE"] = "0"  # Tests leave nothing in the home folder.
 # Two devices on any machine, so that every test takes the sharded path.
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_traceback_in_locations_limit", 0)

@@ -82,7 +82,8 @@ def mirror(x: Array, lower: Array, upper: Array) -> Array:
     is_below = x < lower
     excess = jnp.where(is_below, lower - x, x - upper)
     period = 2 * (upper - lower)
-    excess = jnp.where(excess < period, excess, excess % period)
+    # A CPU would compute `%` one number at a time.
+    excess = jnp.where(excess < period, excess, excess - jnp.floor(excess / period) * period)
     depth = jnp.where(period > 0, jnp.minimum(excess, period - excess), 0)
     reflected = jnp.clip(jnp.where(is_below, lower + depth, upper - depth), lower, upper)
     return jnp.where(is_below | (x > upper), reflected, x)

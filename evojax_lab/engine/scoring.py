@@ -166,6 +166,16 @@ class Scoring:
         behavior = jax.tree.map(np.asarray, scores.behavior)
         return Elites(stacked.params, value, behavior, stacked, self.task.signs, cell)
 
+    def population(self, *latest: Any, stats: Stats) -> Elites | None:
+        """Return the members that have a fitness, if any has. A failure's value is NaN."""
+        is_scored = ~np.isnan(latest[1]).reshape(len(latest[1]), -1).any(axis=1)
+        if not is_scored.any():
+            return None
+        genomes, fitness, behavior = jax.tree.map(lambda x: x[is_scored], latest)
+        stacked = self.solution(genomes, stats)
+        value = np.where(np.isfinite(fitness), self.task.flip(fitness), np.nan)
+        return Elites(stacked.params, value, behavior, stacked, self.task.signs)
+
     def given_members(self, given: Any, name: str) -> tuple[np.ndarray, Stats]:
         """Return the genomes `[n, dim]` and the stats of whatever a user holds candidates in."""
         task, given = self.task, given.solution if isinstance(given, Result) else given

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from evojax_lab.accel import placement, rows
-from evojax_lab.core import constraints
+from evojax_lab.core import constraints, devices
 from evojax_lab.core.errors import warn
-from evojax_lab.core.node import Node
+from evojax_lab.core.node import Node, static
 from evojax_lab.core.random import Stream, as_key
 from evojax_lab.core.scorer import Evaluation, Members, Stats
 from evojax_lab.core.space import Space
@@ -25,6 +25,8 @@ from evojax_lab.engine.coverage import Coverage
 from evojax_lab.engine.scoring import as_taken
 from evojax_lab.engine.task import Task
 from evojax_lab.engine.validation import Candidates, Validation
+
+MAX_KEPT = 2**22  # Keeping more would cost an evolution strategy time and memory.
 
 
 class Setup(Node):
@@ -37,6 +39,7 @@ class Setup(Node):
     validate_every: Any
     repeats: int
     has_restarts: bool
+    max_kept: int = static(default=MAX_KEPT)  # bytes of a population
 
     def key(self, stream: Any, generation: Any) -> Array:
         return jax.random.fold_in(as_key(self.keys[stream]), generation)
@@ -44,6 +47,14 @@ class Setup(Node):
     def validation_keys(self, stream: Any, generation: Any) -> Array:
         keys = jax.random.split(self.key(stream, generation), self.repeats)
         return keys if self.task.stochastic else keys[:1]
+
+
+class Latest(NamedTuple):
+    """The members that the last generation scored."""
+
+    genomes: Array
+    fitness: Array  # `-inf` for one that failed, and NaN for one that was not scored
+    behavior: Array | None
 
 
 class Carry(NamedTuple):
@@ -56,6 +67,7 @@ class Carry(NamedTuple):
     failed_in_a_row: Array
     stagnation: restarts.StagnationState | None
     coverage: Coverage | None = None
+    latest: Latest | None = None
 
 
 class Proposal(NamedTuple):
@@ -162,8 +174,9 @@ def absorb(
         is_rounded = restarts.is_at_rounding(population.astype(task.layout.dtype))
         stagnation = stagnation.observe(best, mean, strategy.converged(state), is_rounded, wait)
     covered = carry.coverage and carry.coverage.observe(members.genomes(), is_scored, is_added)
+    latest = carry.latest and _latest(carry.latest, members, scores)
     after = Carry(
-        carry.generation + 1, state, stats, candidates, failed_in_a_row, stagnation, covered
+        carry.generation + 1, state, stats, candidates, failed_in_a_row, stagnation, covered, latest
     )
     return after, entry
 
@@ -181,7 +194,8 @@ def start(setup: Setup, members: Array | None, stats: Stats) -> Carry:
     stats, is_low_rank = task.stats(stats), setup.strategy.low_rank_center(state) is not None
     first = validation.begin(task, space.x0, stats, is_low_rank)
     stagnation = restarts.StagnationState.begin() if setup.has_restarts else None
-    return Carry(jnp.int32(0), state, stats, first, jnp.int32(0), stagnation, Coverage.begin(task))
+    covered, latest = Coverage.begin(task), _nobody(setup, state)
+    return Carry(jnp.int32(0), state, stats, first, jnp.int32(0), stagnation, covered, latest)
 
 
 def restart(
@@ -193,7 +207,32 @@ def restart(
     x0 = x0.astype(first.x0.dtype)
     state = setup.strategy.init(setup.key(Stream.STRATEGY, stage), task.space(x0, x0[None]))
     stagnation = restarts.StagnationState.begin()
-    return {"state": state, "stagnation": stagnation, "failed_in_a_row": jnp.int32(0)}
+    counts = {"stagnation": stagnation, "failed_in_a_row": jnp.int32(0)}
+    return {"state": state, "latest": _nobody(setup, state)} | counts
+
+
+def asked_rows(strategy: Strategy, state: State) -> jax.ShapeDtypeStruct:
+    return jax.eval_shape(lambda state: strategy.ask(state), state)[0]
+
+
+def _nobody(setup: Setup, state: State) -> Latest | None:
+    """Return a place for a generation's members, if they are small enough to keep."""
+    task, count = setup.task, len(asked_rows(setup.strategy, state))
+    genomes = jax.ShapeDtypeStruct((count, task.layout.dim), task.layout.dtype)
+    is_low_rank = setup.strategy.low_rank_center(state) is not None  # Those are never built.
+    if is_low_rank or devices.size_in_bytes(genomes) > setup.max_kept:
+        return None
+    size = task.facts.behavior_size
+    behavior = jnp.zeros((count, size)) if size else None
+    return Latest(jnp.zeros_like(genomes), jnp.full((count, *task.value_shape), jnp.nan), behavior)
+
+
+def _latest(like: Latest, members: Members, scores: Scores) -> Latest:
+    fitness, behavior = scores.fitness, None if like.behavior is None else scores.behavior
+    if scores.is_scored is not None:
+        fitness = jnp.where(scores.is_scored, fitness.T, jnp.nan).T
+    new = Latest(members.genomes(), fitness, behavior)
+    return jax.tree.map(lambda x, old: x.astype(old.dtype).reshape(old.shape), new, like)
 
 
 def _first_space(setup: Setup, members: Array | None) -> Space:

@@ -20,7 +20,7 @@ _MAX_SLICES = 10**6
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Elites:
-    """The members of an archive or a front.
+    """The members of an archive, a front or a population.
 
     `elites[i]` is a `Solution`, and a slice, a mask or a list of indices gives `Elites`.
 

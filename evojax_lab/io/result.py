@@ -34,6 +34,9 @@ class Result:
             the first two are `[generations, m]`. With constraints, also the least `"violation"` and
             how many members were `"feasible"`.
         elites: the strategy's archive or Pareto front, if it keeps one.
+        population: the members that the last generation scored, in their order, with the values
+            of that one scoring; NaN for a failure. None for `LowRankES`, and for genomes of over
+            4 MiB together, which in a sweep is the limit for all its runs.
         generations, evaluations: what the search spent; validation is not counted.
         calls: all calls of the objective, those of validation included.
         stop_reason: `"generations"`, `"evaluations"`, `"calls"`, `"time"`, `"target"`,
@@ -47,6 +50,8 @@ class Result:
     >>> result = el.evolve(el.GA(), problem, generations=3)
     >>> result.history["best"].shape, result.solution.params.shape
     ((3,), (2,))
+    >>> result.population.params.shape, result.population.value.shape
+    ((128, 2), (128,))
     """
 
     solution: Solution
@@ -65,6 +70,7 @@ class Result:
     hardware: str = ""
     violation: float = 0.0
     calls: int = 0
+    population: Elites | None = None
     _last_failure: str = ""
     _restarted: Any = None  # the first strategy and the schedule, if there were restarts
 

@@ -132,7 +132,7 @@ class DifferentialEvolution(Strategy):
         return jnp.clip(state.members[jnp.argmax(state.fitness)], *state.box)
 
     def metrics(self, state: DEState) -> dict[str, Array]:
-        return {"sigma": self._spread(state).mean()}
+        return {"sigma": self._distances(state).mean()}
 
     def converged(self, state: DEState) -> Array:
         return state.limits.has_collapsed(self._spread(state), self.recommend(state))
@@ -143,8 +143,11 @@ class DifferentialEvolution(Strategy):
 
     def _spread(self, state: DEState) -> Array:
         """Return each parameter's mean distance `[dim]` from the best member's."""
-        distances = rows.spread(jnp.abs(state.members - self.recommend(state)))
+        distances = self._distances(state)
         return dot(jnp.full(self.pop_size, 1 / self.pop_size, distances.dtype), distances)
+
+    def _distances(self, state: DEState) -> Array:
+        return rows.spread(jnp.abs(state.members - self.recommend(state)))
 
 
 def _marks(members: Array) -> Array:

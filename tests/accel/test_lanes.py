@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from evojax_lab.accel.episodes import lanes
-from evojax_lab.accel.episodes.trig import sine
+from evojax_lab.accel.episodes.trig import sine, tanh
 from tests.helpers import gaussian
 
 pytestmark = pytest.mark.default_flags
@@ -53,3 +53,14 @@ def test_sine_is_accurate_everywhere(cosine, exact):
     fast = jax.jit(lambda x: sine(x, cosine=cosine))
     np.testing.assert_allclose(fast(x), exact(x.astype(float)), rtol=0, atol=1.2e-7)
     assert np.isnan(fast(np.full_like(x, np.inf))).all()
+
+
+def test_tanh_is_accurate_odd_and_saturates_exactly():
+    x = np.concatenate([gaussian(20_000) * scale for scale in (1e-20, 1e-3, 1, 5, 1e30)])
+    fast = jax.jit(tanh)
+    y = np.asarray(fast(x))
+    np.testing.assert_allclose(y, np.tanh(x.astype(float)), rtol=4e-7)
+    assert np.abs(y).max() == 1 and (np.abs(y[np.abs(x) > 8.01]) == 1).all()
+    np.testing.assert_array_equal(fast(-x), -y)
+    edges = np.resize(np.float32([np.inf, -np.inf, np.nan, 0]), len(x))
+    np.testing.assert_array_equal(fast(edges), np.tanh(edges))

@@ -4,7 +4,7 @@ XLA's sine calls libm once for every element, and its tanh takes half as many in
 """
 
 import math
-from functools import reduce
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -32,12 +32,16 @@ def sine(x: Array, *, cosine: bool = False) -> Array:
 def tanh(x: Array) -> Array:
     """Return `tanh(x)` to a relative 4e-7, as XLA does. It is exactly 1 from just after 8."""
     s = _at_most(lax.mul(x, x), 64)
-    above, below = (
-        reduce(lambda total, c: lax.add(lax.mul(total, s), c), np.float32(terms))
-        for terms in (_TANH_ABOVE, _TANH_BELOW)
-    )
+    above, below = (_polynomial(terms, s) for terms in (_TANH_ABOVE, _TANH_BELOW))
     y = _at_most(lax.div(lax.mul(x, above), below), 1)
     return lax.select(y < -1, lax.full_like(y, -1), y)
+
+
+def _polynomial(terms: tuple[float, ...], x: Array) -> Array:
+    total: Any = np.float32(terms[0])
+    for term in terms[1:]:
+        total = lax.add(lax.mul(total, x), np.float32(term))
+    return total
 
 
 def _at_most(x: Array, limit: float) -> Array:

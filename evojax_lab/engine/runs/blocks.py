@@ -20,7 +20,7 @@ from evojax_lab.accel.programs import Programs
 from evojax_lab.core import devices
 from evojax_lab.core.node import Node, static
 from evojax_lab.core.random import Stream
-from evojax_lab.core.strategy import State, Strategy
+from evojax_lab.core.strategy import Strategy
 from evojax_lab.engine import stepper
 from evojax_lab.engine.scoring import Scoring
 from evojax_lab.engine.stepper import Carry, Log, Setup
@@ -134,7 +134,7 @@ class StackedBlocks(Blocks):
 def start(setup: Setup, members: Array | None, stats: Any) -> tuple[Carry, Array]:
     """Also return an empty row for each member: a cached program then tells their number."""
     carry = stepper.start(setup, members, stats)
-    return carry, jnp.zeros((len(_asked_rows(setup.strategy, carry.state)), 0))
+    return carry, jnp.zeros((len(stepper.asked_rows(setup.strategy, carry.state)), 0))
 
 
 def advance(setup: Setup, carry: Carry, plan: Array, length: int = MAX_BLOCK) -> tuple[Carry, Log]:
@@ -244,16 +244,12 @@ def advance_stack(stack: Stack, carry: Carry, plans: Array) -> tuple[Carry, Log]
         return advance(setup, carry, plan, _STACKED_BLOCK)
 
     facts, first = stack.setup.task.facts, _types_of_one(carry)
-    rows = _asked_rows(stack.setup.strategy, first.state)
+    rows = stepper.asked_rows(stack.setup.strategy, first.state)
     size = devices.size_in_bytes((first, rows)) + len(rows) * facts.bytes_per_member
     # One run's episodes fill a core's lanes, and under `vmap` all would wait for the longest.
     if placement.is_cpu(stack.mesh) and facts.work_per_member == math.inf:
         size = placement.ONE_AT_A_TIME
     return stack.map(one, (carry, plans), size)
-
-
-def _asked_rows(strategy: Strategy, state: State) -> jax.ShapeDtypeStruct:
-    return jax.eval_shape(lambda state: strategy.ask(state), state)[0]
 
 
 def _types_of_one(tree: Any) -> Any:

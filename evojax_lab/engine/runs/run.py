@@ -18,7 +18,7 @@ from evojax_lab.engine.restarts import Stage
 from evojax_lab.engine.runs import blocks, elites, host_blocks
 from evojax_lab.engine.runs.calls import Cost, Schedule
 from evojax_lab.engine.runs.rescoring import rescored
-from evojax_lab.engine.stepper import Carry, Setup
+from evojax_lab.engine.stepper import MAX_KEPT, Carry, Setup
 from evojax_lab.engine.task import Task
 from evojax_lab.io import snapshot
 from evojax_lab.io.history import History
@@ -260,7 +260,10 @@ class Run:
             self.carry = self.blocks.constrain(first, info["constraints"])
         if len(stages) > 1:
             self._begin(stages)
-        carry = snapshot.from_arrays(arrays, "carry", self.carry, may_lack)
+        carry = snapshot.from_arrays(arrays, "carry", self.carry._replace(latest=None), may_lack)
+        # Only the result reads it, and checkpoints before version 4 have none.
+        latest = snapshot.from_arrays(arrays, "carry.latest", self.carry.latest, may_lack=True)
+        carry = carry._replace(latest=latest)
         columns = {name: arrays[f"history[{name!r}]"] for name in info["columns"]}
         rows = {name: x if self.is_stacked else x[:, None] for name, x in columns.items()}
         self._history = History(len(self.entries))
@@ -302,6 +305,7 @@ class Run:
                 validate_every=np.int32(self.schedule.every),
                 repeats=self.schedule.repeats,
                 has_restarts=shared.restarts is not None,
+                max_kept=MAX_KEPT // len(self.entries),
             )
             for entry in self.entries
         ]
@@ -388,9 +392,11 @@ class Run:
 
     def _results(self, reasons: Sequence[str | None], retests: Any) -> list[Result]:
         carry, history, scoring, results = self.carry, self.history(), self.scoring, []
-        judged = self.blocks.fetch((carry.validation._replace(shortlist=None), retests))
+        judged = self.blocks.fetch(
+            (carry.validation._replace(shortlist=None), retests, carry.latest)
+        )
         for i, (state, stats) in enumerate(self.blocks.split((carry.state, carry.stats))):
-            best, retest = jax.tree.map(lambda x, i=i: x[i], judged)
+            best, retest, latest = jax.tree.map(lambda x, i=i: x[i], judged)
             incumbent = jax.tree.map(lambda x: x[0], best.incumbent)
             fitness, failures, excess = retest or (
                 incumbent.fitness,
@@ -415,6 +421,7 @@ class Run:
                     / (self.schedule.repeats if self.task.stochastic else 1),
                     history=self._curves.ended(columns, value) if reasons[i] else columns,
                     elites=None if archive is None else scoring.elites(*archive, cell, stats),
+                    population=latest and scoring.population(*latest, stats=stats),
                     generations=generations,
                     evaluations=self._evaluations(generations),
                     calls=int(self._calls[i]) + scoring.on_host.calls,

@@ -87,10 +87,10 @@ def line(key: Array, mothers: Array, fathers: Array, *, sigma: ArrayLike = 0.2) 
     return mothers + share.astype(mothers.dtype) * (fathers - mothers)
 
 
-def gather(genomes: Array, parents: Array) -> Array:
-    """Return `genomes[parents]`, `[k, n, dim]`, for `k` parents of each of `n` children."""
-    # A plain gather would be fused into the arithmetic that follows, which then runs scalar.
-    return jax.lax.map(lambda rows: genomes[rows], parents)
+def gather(genomes: Array, parents: Array) -> list[Array]:
+    """Return `genomes[rows]`, `[n, dim]`, for each of the `k` rows of `parents` `[k, n]`."""
+    # With a test for negative indices, the arithmetic that it is fused into would run scalar.
+    return [genomes.at[rows].get(mode="clip", wrap_negative_indices=False) for rows in parents]
 
 
 CROSSOVERS: dict[str, Callable[..., Array]] = {

@@ -1,13 +1,16 @@
 """Mutation: `(key, population [n, dim], *, sigma, probability) -> [n, dim]`."""
 
+import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from evojax_lab.core import random
+
+_MANY = 2**16  # genes
 
 
 def gaussian(
@@ -26,7 +29,7 @@ def gaussian(
     """
     noise_key, mask_key = jax.random.split(key)
     noise = random.normal(noise_key, population.shape, population.dtype)
-    is_mutated = random.uniform(mask_key, population.shape) <= probability
+    is_mutated = _chosen(mask_key, population.shape, probability)
     return jnp.where(is_mutated, population + sigma * noise, population)
 
 
@@ -53,8 +56,26 @@ def polynomial(
     step_key, mask_key = jax.random.split(key)
     u = 2 * random.uniform(step_key, population.shape) - 1
     step = sigma * (eta + 2) * jnp.sign(u) * (1 - jnp.abs(u) ** (1 / (eta + 1)))
-    is_mutated = random.uniform(mask_key, population.shape) <= probability
+    is_mutated = _chosen(mask_key, population.shape, probability)
     return jnp.where(is_mutated, population + step.astype(population.dtype), population)
+
+
+def _chosen(key: Array, shape: tuple[int, ...], probability: ArrayLike) -> Array:
+    """Return which genes mutate. Where all do, a CPU gains by drawing nothing for many of them."""
+
+    def drawn() -> Array:
+        return random.uniform(key, shape) <= probability
+
+    def if_needed() -> Array:
+        return lax.cond(
+            jnp.all(jnp.asarray(probability) >= 1), lambda: jnp.ones(shape, bool), drawn
+        )
+
+    return (
+        drawn()
+        if math.prod(shape) < _MANY
+        else lax.platform_dependent(cpu=if_needed, default=drawn)
+    )
 
 
 MUTATIONS: dict[str, Callable[..., Array]] = {"gaussian": gaussian, "polynomial": polynomial}
