@@ -2,7 +2,8 @@
 
 On a CPU, XLA turns a long `sum` into three loops and a `cumsum` into five or more, and it compiles
 each on its own. A reduction of several arrays at once stays one loop. Only whole numbers are added
-here, so the order makes no difference.
+here, so the order makes no difference. Across devices it takes an exchange for each array, so a
+plain `sum` or `any` is faster over members.
 """
 
 from collections.abc import Callable
@@ -26,8 +27,8 @@ def count(*masks: Array) -> list[Array]:
 
 def span(mask: Array) -> tuple[Array, Array]:
     """Return the start and the end of the columns of `mask` `[m, n]` in which it ever holds."""
-    n = mask.shape[1]
-    from_end, end = _reduce(lax.max, [mask * (n - np.arange(n)), mask * (1 + np.arange(n))], (0, 1))
+    n, mask = mask.shape[1], mask.any(axis=0)
+    from_end, end = _reduce(lax.max, [mask * (n - np.arange(n)), mask * (1 + np.arange(n))])
     return n - from_end, end
 
 
@@ -91,9 +92,9 @@ def split_twice(key: Array, first: int, second: int) -> tuple[Array, Array]:
     return keys[0, : first - 1], keys[1, :second]
 
 
-def _reduce(combine: Callable[[Any, Any], Array], arrays: Any, axes: Any = None) -> list[Array]:
+def _reduce(combine: Callable[[Any, Any], Array], arrays: Any) -> list[Array]:
     whole = [x.astype(jnp.int32) for x in jnp.broadcast_arrays(*arrays)]
     if len(whole) == 1:  # XLA would drop a second result that nothing reads.
-        return [jnp.maximum(*_reduce(combine, whole * 2, axes))]
-    zeros, axes = [np.int32(0)] * len(whole), axes or [whole[0].ndim - 1]
-    return lax.reduce(whole, zeros, lambda a, b: list(map(combine, a, b)), axes)
+        return [jnp.maximum(*_reduce(combine, whole * 2))]
+    zeros, axis = [np.int32(0)] * len(whole), whole[0].ndim - 1
+    return lax.reduce(whole, zeros, lambda a, b: list(map(combine, a, b)), [axis])

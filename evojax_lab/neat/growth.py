@@ -59,9 +59,9 @@ def grow(
     plans = jax.vmap(_plan)(members, sizes, draws, wants_node, wants_connection & ~wants_node)
     first, count = _number(plans.name, _SPLIT_ROWS * plans.splits + plans.connects, count)
     numbers = innovation_number(first[:, None] + jnp.arange(_SPLIT_ROWS, dtype=jnp.int32))
-    draws = arrays.uniform(place_key, (n,)), random.normal(weight_key, (n,))
-    grown = jax.vmap(_carry_out)(members, sizes, plans, numbers, *draws)
-    return grown, count, arrays.count(plans.is_refused)[0]
+    places, weights = arrays.uniform(place_key, (n,)), random.normal(weight_key, (n,))
+    grown = jax.vmap(_carry_out)(members, sizes, plans, numbers, places, weights)
+    return grown, count, plans.is_refused.sum(dtype=jnp.int32)
 
 
 def _plan(
@@ -98,8 +98,8 @@ def _plan(
 def _number(name: tuple[Array, Array], needed: Array, count: Array) -> tuple[Array, Array]:
     """Return the first of the numbers that each member needs; equal mutations share theirs."""
     members = jnp.arange(len(needed), dtype=jnp.int32)
-    *name, needed, order = lax.sort((*name, needed.astype(jnp.int32), members), num_keys=2)
-    is_new = (jnp.diff(name[0], prepend=-1) != 0) | (jnp.diff(name[1], prepend=-1) != 0)
+    head, tail, needed, order = lax.sort((*name, needed.astype(jnp.int32), members), num_keys=2)
+    is_new = (jnp.diff(head, prepend=-1) != 0) | (jnp.diff(tail, prepend=-1) != 0)
     last = count + arrays.running(is_new * needed)
     return members.at[order].set(last - needed + 1), jnp.minimum(last[-1], 2**30)
 

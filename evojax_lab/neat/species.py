@@ -39,10 +39,8 @@ def assign(
 
     n = len(is_usable)
     start = jnp.int32(0), jnp.full(n, room, jnp.int32), jnp.full(n, jnp.inf, jnp.float32), is_usable
-    _, label, _, is_waiting = lax.while_loop(
-        lambda x: (x[0] < room) & (arrays.count(x[3])[0] > 0), visit, start
-    )
-    return label, arrays.count(is_waiting)[0]
+    _, label, _, is_waiting = lax.while_loop(lambda x: (x[0] < room) & x[3].any(), visit, start)
+    return label, is_waiting.sum(dtype=jnp.int32)
 
 
 def quotas(shares: Array, total: int) -> Array:

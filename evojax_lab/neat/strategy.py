@@ -155,8 +155,8 @@ class NEAT(Strategy):
         )
         # Species by species, and the fittest first in each.
         order = jnp.lexsort((-fitness, label))
-        kinds = jnp.arange(room)[:, None]
-        size, start = arrays.count(label == kinds, label < kinds)
+        size = jnp.bincount(label, length=room + 1)[:room].astype(jnp.int32)
+        start = arrays.running(size) - size
         champion, fittest = order[start], jnp.argmax(fitness)
         is_record = (fitness[champion] > old.record) | (jnp.arange(room) >= old.size)
         record = jnp.where(is_record & (size > 0), fitness[champion], old.record)
