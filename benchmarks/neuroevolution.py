@@ -124,6 +124,9 @@ CHECKS = {
     },
     "self-play": self_play,
     "digits": partial(held_out, "digits", 5),
-    **{name: partial(held_out, name, FEW) for name in ("mnist", "mnist-low-rank", "reverse")},
+    **{
+        name: partial(held_out, name, FEW)
+        for name in ("mnist", "mnist-low-rank", "mnist-augmented", "reverse")
+    },
     "hyperparameters": hyperparameters,
 }

@@ -37,6 +37,7 @@ _RECIPES = {
     "digits": "classification.digits",
     "mnist": "classification.mnist",
     "mnist-low-rank": "classification.mnist_low_rank",
+    "mnist-augmented": "classification.mnist_augmented",
     "reverse": "classification.reverse",
     "next-word": "language.next_word",
     "short-sums": "language.short_sums",

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import numpy as np
 import optax
 
 import evojax_lab as el
-from evojax_lab.experiments import datasets
+from evojax_lab.experiments import datasets, handwriting
 from evojax_lab.experiments.recipe import Recipe
 
 
@@ -28,6 +29,15 @@ def mnist_low_rank() -> Recipe:
     generations, network = 2000, el.MLP(hidden_sizes=(256,), activation="relu")
     strategy = el.LowRankES(pop_size=1024, optimizer=_cooling(0.005, generations, weight_decay=0.2))
     return _recipe(strategy, network, datasets.mnist(), 256, generations, 0.92)
+
+
+def mnist_augmented() -> Recipe:
+    """Classify MNIST from 4,000 images, with distorted copies and a fixed first layer."""
+    generations, copies, ((x, y), held_out) = 15_000, 12, datasets.mnist()
+    examples = handwriting.distorted(x, copies), np.tile(y, copies)
+    optimizer = _cooling(0.005, generations, weight_decay=0.05)
+    strategy = el.LowRankES(pop_size=1024, sigma=0.01, optimizer=optimizer)
+    return _recipe(strategy, handwriting.reader(x), (examples, held_out), 32, generations, 0.95)
 
 
 def reverse() -> Recipe:

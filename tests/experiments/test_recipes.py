@@ -110,7 +110,7 @@ def test_hyperparameters_beat_their_start():
     "name",
     [
         *("acrobot", "pendulum", "mountain-car", "mountain-car-continuous", "breakout"),
-        *("breakout-cnn", "mnist", "mnist-low-rank", "reverse"),
+        *("breakout-cnn", "mnist", "mnist-low-rank", "mnist-augmented", "reverse"),
     ],
 )
 @pytest.mark.slow
