@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import Mesh, PartitionSpec
 
 from evojax_lab.core import devices
@@ -33,6 +34,15 @@ def num_shares(rows: Any) -> int:
     mesh = jax.sharding.get_abstract_mesh()
     is_split = AXIS in mesh.auto_axes and devices.size_in_bytes(rows) > _SMALL_BYTES
     return mesh.shape[AXIS] if is_split else 1
+
+
+def apart(fn: Callable[..., Array], *args: Array) -> Array:
+    """Return `fn(*args)`, which on a CPU is fused with nothing that reads it."""
+
+    def called(*args: Array) -> Array:
+        return set_xla_metadata(jax.jit(lambda *args: fn(*args))(*args), inlineable="false")
+
+    return lax.platform_dependent(*args, cpu=called, default=fn)
 
 
 def spread(rows: Array) -> Array:

@@ -15,6 +15,7 @@ from evojax_lab.accel.analysis import TracedProblem
 from evojax_lab.accel.distributed import Processes
 from evojax_lab.core import devices
 from evojax_lab.core.problem import CompiledScorer, Problem, score_alone, scorer_of, value_shape
+from evojax_lab.core.random import key_type
 from evojax_lab.core.scorer import Evaluation, Members, Scorer, Stats, checked, joined
 
 
@@ -43,11 +44,20 @@ def what_is_built(problem: TracedProblem, scorer: Scorer, members: Members, stat
         return ""
     if problem.static.facts.maps_members:
         return ""  # `Members.map` warns of its own function.
+    if why := why_built(scorer, members):
+        return full_rank.report(members, {}, why)
+    leaves, treedef = jax.tree.flatten((problem, key_type(), members, stats))
+    types = (jax.ShapeDtypeStruct(np.shape(x), jax.typeof(x).dtype) for x in leaves)
+    return full_rank.report(members, _built_leaves(treedef, *types), why)
+
+
+@functools.lru_cache(maxsize=4)
+def _built_leaves(treedef: Any, *types: Any) -> low_rank.Built:
+    """Tracing takes as long as a short run. The `treedef` holds the problem's fingerprint."""
+    shared = jax.tree.unflatten(treedef, types)
     with low_rank.watch() as built:
-        if not (why := why_built(scorer, members)):
-            shared = problem, jax.eval_shape(jax.random.key, 0), members, stats
-            jax.eval_shape(lambda *args: score_rows(*args), members.rows, shared)
-    return full_rank.report(members, built, why)
+        jax.eval_shape(lambda shared: score_rows(shared[2].rows, shared), shared)
+    return built
 
 
 class ShardedScorer(Scorer):

@@ -224,7 +224,8 @@ def _nobody(setup: Setup, state: State) -> Latest | None:
         return None
     size = task.facts.behavior_size
     behavior = jnp.zeros((count, size)) if size else None
-    return Latest(jnp.zeros_like(genomes), jnp.full((count, *task.value_shape), jnp.nan), behavior)
+    fitness = jnp.full((count, *task.value_shape), jnp.nan, jnp.result_type(float))
+    return Latest(jnp.zeros_like(genomes), fitness, behavior)
 
 
 def _latest(like: Latest, members: Members, scores: Scores) -> Latest:

@@ -35,7 +35,7 @@ def true_score(elites):
 @KINDS
 @pytest.mark.slow
 def test_the_score_holds_and_beats_that_of_an_archive_of_luck(kind):
-    def run(**settings):
+    def run(seed=0, **settings):
         strategy = kind(pop_size=32, archive=GRID, min_fitness=0, **settings)
         return el.evolve(
             strategy,
@@ -43,6 +43,7 @@ def test_the_score_holds_and_beats_that_of_an_archive_of_luck(kind):
             max_calls=30_000,
             generations=(settings and 900) or 600,
             validate_every=100,
+            seed=seed,
         )
 
     result, lucky = run(), run(rescore_fraction=0)
@@ -57,7 +58,11 @@ def test_the_score_holds_and_beats_that_of_an_archive_of_luck(kind):
     )
     # CMA-MAE's gain depends on the seed and the task, as docs/results.md shows.
     gain = 1.1 if kind is el.MAPElites else 0.7
-    assert true > gain * true_score(lucky.elites) and result.calls <= lucky.calls
+    others = [(run(seed), run(seed, rescore_fraction=0)) for seed in (1, 2, 3)]
+    ours, theirs = np.sum(
+        [[true_score(x.elites) for x in pair] for pair in [(result, lucky), *others]], 0
+    )
+    assert ours > gain * theirs and result.calls <= lucky.calls
     assert result.evaluations == 600 * 32 < result.calls
 
 

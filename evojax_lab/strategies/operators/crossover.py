@@ -1,13 +1,18 @@
 """Crossover: `(key, mothers [n, dim], fathers [n, dim]) -> children [n, dim]`."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from evojax_lab.accel import rows
 from evojax_lab.core import random
+
+_SMALL = 2**16  # genes
 
 
 def one_point(key: Array, mothers: Array, fathers: Array) -> Array:
@@ -35,7 +40,16 @@ def uniform(key: Array, mothers: Array, fathers: Array) -> Array:
     >>> el.operators.uniform(jax.random.key(0), np.zeros((4, 3)), np.ones((4, 3))).shape
     (4, 3)
     """
-    return jnp.where(random.uniform(key, mothers.shape) <= 0.5, mothers, fathers)
+    return jnp.where(_coins(key, mothers.shape), mothers, fathers)
+
+
+@partial(jax.jit, static_argnums=1)
+def _coins(key: Array, shape: tuple[int, ...]) -> Array:
+    def tossed(key: Array) -> Array:
+        return random.uniform(key, shape) <= 0.5
+
+    # Fused into an update in place, a small population's cipher would run scalar.
+    return rows.apart(tossed, key) if math.prod(shape) < _SMALL else tossed(key)
 
 
 def no_crossover(key: Array, mothers: Array, fathers: Array) -> Array:
@@ -88,9 +102,9 @@ def line(key: Array, mothers: Array, fathers: Array, *, sigma: ArrayLike = 0.2) 
 
 
 def gather(genomes: Array, parents: Array) -> list[Array]:
-    """Return `genomes[rows]`, `[n, dim]`, for each of the `k` rows of `parents` `[k, n]`."""
+    """Return `genomes[row]`, `[n, dim]`, for each row of `parents` `[k, n]`."""
     # With a test for negative indices, the arithmetic that it is fused into would run scalar.
-    return [genomes.at[rows].get(mode="clip", wrap_negative_indices=False) for rows in parents]
+    return [genomes.at[row].get(mode="clip", wrap_negative_indices=False) for row in parents]
 
 
 CROSSOVERS: dict[str, Callable[..., Array]] = {

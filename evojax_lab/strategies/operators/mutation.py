@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -60,6 +61,7 @@ def polynomial(
     return jnp.where(is_mutated, population + step.astype(population.dtype), population)
 
 
+@partial(jax.jit, static_argnums=1)
 def _chosen(key: Array, shape: tuple[int, ...], probability: ArrayLike) -> Array:
     """Return which genes mutate. Where all do, a CPU gains by drawing nothing for many of them."""
 
