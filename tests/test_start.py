@@ -15,7 +15,8 @@ jax.monitoring.register_event_listener(lambda event, **_: events.append(event.sp
 
 
 def new_process(code, shown="None"):
-    code += f"\nimport json, sys\nprint(json.dumps([[x for x in {HEAVY} if x in sys.modules], {shown}]))"
+    loaded = f"[x for x in {HEAVY} if x in sys.modules]"
+    code += f"\nimport json, sys\nprint(json.dumps([{loaded}, {shown}]))"
     done = subprocess.run([sys.executable, "-W", "error", "-c", code], capture_output=True)
     assert not done.returncode, done.stderr.decode()
     *lines, last = done.stdout.decode().splitlines()
