@@ -29,10 +29,14 @@ def spread_over(mesh: Mesh) -> contextlib.AbstractContextManager[Any]:
     return jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
 
 
+def is_small(rows: Any) -> bool:
+    return devices.size_in_bytes(rows) <= _SMALL_BYTES
+
+
 def num_shares(rows: Any) -> int:
     """Return over how many devices an array of that shape and dtype is split."""
     mesh = jax.sharding.get_abstract_mesh()
-    is_split = AXIS in mesh.auto_axes and devices.size_in_bytes(rows) > _SMALL_BYTES
+    is_split = AXIS in mesh.auto_axes and not is_small(rows)
     return mesh.shape[AXIS] if is_split else 1
 
 

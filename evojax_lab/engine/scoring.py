@@ -166,15 +166,14 @@ class Scoring:
         behavior = jax.tree.map(np.asarray, scores.behavior)
         return Elites(stacked.params, value, behavior, stacked, self.task.signs, cell)
 
-    def population(self, *latest: Any, stats: Stats) -> Elites | None:
-        """Return the members that have a fitness, if any has. A failure's value is NaN."""
-        is_scored = ~np.isnan(latest[1]).reshape(len(latest[1]), -1).any(axis=1)
-        if not is_scored.any():
+    def population(self, latest: Any, stats: Stats) -> Elites | None:
+        """Return the members of a `stepper.Latest` that were scored, if any were."""
+        if latest is None or not latest.is_scored.any():
             return None
-        genomes, fitness, behavior = jax.tree.map(lambda x: x[is_scored], latest)
+        _, genomes, fitness, behavior, excess = jax.tree.map(lambda x: x[latest.is_scored], latest)
         stacked = self.solution(genomes, stats)
         value = np.where(np.isfinite(fitness), self.task.flip(fitness), np.nan)
-        return Elites(stacked.params, value, behavior, stacked, self.task.signs)
+        return Elites(stacked.params, value, behavior, stacked, self.task.signs, violation=excess)
 
     def given_members(self, given: Any, name: str) -> tuple[np.ndarray, Stats]:
         """Return the genomes `[n, dim]` and the stats of whatever a user holds candidates in."""
@@ -184,7 +183,8 @@ class Scoring:
             if not len(given):
                 raise ValueError(f"{name} holds no elites. Select at least one.")
             first_objective = given.value.reshape(len(given), -1)[:, 0]
-            fittest_first = np.argsort(-task.signs[0] * first_objective, kind="stable")
+            excess = np.zeros(len(given)) if given.violation is None else given.violation
+            fittest_first = np.lexsort((-task.signs[0] * first_objective, excess))
             return genomes(given.params)[fittest_first], given._stacked.stats
         given = [given] if isinstance(given, Solution) else given
         if (

@@ -52,9 +52,11 @@ class Setup(Node):
 class Latest(NamedTuple):
     """The members that the last generation scored."""
 
+    is_scored: Array
     genomes: Array
-    fitness: Array  # `-inf` for one that failed, and NaN for one that was not scored
+    fitness: Array
     behavior: Array | None
+    violation: Array | None
 
 
 class Carry(NamedTuple):
@@ -224,15 +226,17 @@ def _nobody(setup: Setup, state: State) -> Latest | None:
         return None
     size = task.facts.behavior_size
     behavior = jnp.zeros((count, size)) if size else None
-    fitness = jnp.full((count, *task.value_shape), jnp.nan, jnp.result_type(float))
-    return Latest(jnp.zeros_like(genomes), fitness, behavior)
+    fitness = jnp.zeros((count, *task.value_shape))
+    excess = jnp.zeros(count) if task.num_constraints else None
+    return Latest(jnp.zeros(count, bool), jnp.zeros_like(genomes), fitness, behavior, excess)
 
 
 def _latest(like: Latest, members: Members, scores: Scores) -> Latest:
-    fitness, behavior = scores.fitness, None if like.behavior is None else scores.behavior
-    if scores.is_scored is not None:
-        fitness = jnp.where(scores.is_scored, fitness.T, jnp.nan).T
-    new = Latest(members.genomes(), fitness, behavior)
+    is_scored = jnp.ones(len(members), bool) if scores.is_scored is None else scores.is_scored
+    behavior = None if like.behavior is None else scores.behavior
+    excess = jax.tree.map(constraints.violation, scores.constraints)
+    excess = like.violation if excess is None or like.violation is None else excess
+    new = Latest(is_scored, members.genomes(), scores.fitness, behavior, excess)
     return jax.tree.map(lambda x, old: x.astype(old.dtype).reshape(old.shape), new, like)
 
 

@@ -58,7 +58,9 @@ _RECIPES = {
 }
 _MODULES = sorted({place.partition(".")[0] for place in _RECIPES.values()})
 
-__getattr__, *_ = lazy_loader.attach(__name__, [*_MODULES, "datasets"], {"recipe": ["Recipe"]})
+__getattr__, *_ = lazy_loader.attach(
+    __name__, [*_MODULES, "datasets", "recipe"], {"recipe": ["Recipe"]}
+)
 
 
 def get(name: str, **settings: Any) -> "Recipe":

@@ -32,6 +32,8 @@ class Elites:
         cell: where each lies in its archive: `[n, b]` indices along the axes of a `GridArchive`, or
             the `[n]` indices of a `CVTArchive`'s centroids. None for a front, and from a file that
             was saved without them.
+        violation: `[n]` for the population of a problem with constraints; 0 for a feasible member.
+            Otherwise None: an archive or a front holds only feasible ones.
 
     >>> problem = el.HostProblem(lambda x: (x[0], -x[0]), [0.0], direction=("minimize",) * 2)
     >>> elites = el.evolve(el.NSGA2(pop_size=4), problem, generations=1).elites
@@ -49,6 +51,7 @@ class Elites:
     _stacked: Solution
     _signs: tuple[int, ...] = (1,)
     cell: np.ndarray | None = None
+    violation: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.value)
@@ -61,8 +64,9 @@ class Elites:
         stacked = dataclasses.replace(self._stacked, params=params)
         if rows.ndim == 0:
             return stacked
-        behavior, cell = (None if x is None else x[rows] for x in (self.behavior, self.cell))
-        return Elites(params, self.value[rows], behavior, stacked, self._signs, cell)
+        columns = self.behavior, self.cell, self.violation
+        behavior, *others = (None if x is None else x[rows] for x in columns)
+        return Elites(params, self.value[rows], behavior, stacked, self._signs, *others)
 
     def __repr__(self) -> str:
         behavior = None if self.behavior is None else self.behavior.shape

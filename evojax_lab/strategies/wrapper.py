@@ -76,6 +76,8 @@ class StrategyWrapper(Strategy):
         return self.inner.elites(self.inner_state(state))
 
     def elite_cells(self, state: State, scores: Scores) -> Any:
+        if type(self).elites is not StrategyWrapper.elites:  # Its behaviours may be other ones.
+            return None
         return self.inner.elite_cells(self.inner_state(state), scores)
 
     def keep_elites(self, state: State, scores: Scores) -> tuple[Any, dict[str, Any]]:

@@ -77,10 +77,12 @@ def test_a_file_under_another_name_is_not_run(folder):
     assert not was_found(3.0)
 
 
-@pytest.mark.parametrize(("owner", "name"), [(disk_cache, "_processor"), (os, "geteuid")])
+@pytest.mark.parametrize(
+    ("owner", "name"), [(disk_cache, "_processor"), (os, "geteuid"), (os, "sched_getaffinity")]
+)
 def test_another_processor_or_user_compiles_its_own(folder, monkeypatch, owner, name):
     was_found()
-    monkeypatch.setattr(owner, name, lambda: -1)
+    monkeypatch.setattr(owner, name, lambda *_: range(999))
     assert not was_found()
 
 

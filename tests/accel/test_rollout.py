@@ -205,13 +205,13 @@ def test_fixed_work_is_done_once_for_each_member_even_inside_a_jit():
 def test_leaves_that_nothing_reads_cost_nothing():
     def play(x):
         def step(c):
-            return c[0] + 1, c[1] + c[2], 2 * c[2], jnp.tanh(c[3])
+            return c[0] + 1, c[1] + c[2], 2 * c[2], jnp.exp(c[3])
 
         return el.rollout(lambda c: c[0] < 3, step, (0, x, x, x))
 
-    assert "tanh" in jax.jit(play).lower(1.0).as_text()
+    assert "exponential" in jax.jit(play).lower(1.0).as_text()
     second = jax.jit(lambda x: play(x)[1]).lower(1.0)
-    assert "tanh" not in second.as_text() and second.compile()(1.0) == 8
+    assert "exponential" not in second.as_text() and second.compile()(1.0) == 8
 
 
 def test_runs_do_not_copy_the_large_constants_that_their_members_share():

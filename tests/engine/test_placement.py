@@ -105,10 +105,10 @@ def lapack_batches(monkeypatch):
         pytest.skip("Accelerators factorise in batches.")
     sizes, compile = [], jax.stages.Lowered.compile
 
-    def watched(lowered):
+    def watched(lowered, *options):
         calls = re.findall(r"@lapack_.* : \(tensor<([\dx]*)f", lowered.as_text())
         sizes.extend(np.prod([int(x) for x in call.split("x")[:-3]]) for call in calls)
-        return compile(lowered)
+        return compile(lowered, *options)
 
     monkeypatch.setattr(jax.stages.Lowered, "compile", watched)
     return sizes
@@ -121,7 +121,8 @@ def test_a_cpu_takes_one_matrix_at_a_time_as_batches_can_deadlock(strategy, fn, 
     def noisy(x, key):
         return fn(x) + 1e-6 * jax.random.normal(key)
 
-    problem = el.FunctionProblem(noisy, np.zeros(3), direction="minimize", stochastic=True)
+    x0 = np.zeros(33 if fn is sphere else 3)  # CMA-ES factorises smaller matrices itself.
+    problem = el.FunctionProblem(noisy, x0, direction="minimize", stochastic=True)
     runs = el.sweep(strategy, problem, seeds=4, generations=3, show_progress=False)
     assert set(lapack_batches) == {1}
     for run in runs:

@@ -1,5 +1,6 @@
 """The last population of a run."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -66,6 +67,42 @@ def test_each_run_of_a_sweep_has_its_own():
     means = [run.population.value.mean() for run in runs]
     np.testing.assert_allclose(means, [run.history["mean"][-1] for run in runs], rtol=1e-5)
     assert means[0] != means[1]
+
+
+def test_infeasible_members_show_it_and_start_last():
+    problem = compiled(constraints=lambda x: 1 - x[:1])
+    members = el.evolve(el.GA(pop_size=12), problem, generations=1).population
+    np.testing.assert_allclose(members.violation, np.maximum(1 - members.params[:, 0], 0))
+    assert members.violation[np.argmin(members.value)] > 0 and len(members[:3].violation) == 3
+    later = el.evolve(el.GA(pop_size=12), problem, generations=1, init=members).population
+    np.testing.assert_array_equal(later.violation, np.sort(members.violation))
+
+
+def test_an_optimizer_has_its_last_whole_generation_even_across_a_restart():
+    optimizer = el.Optimizer(
+        el.CMAES(pop_size=4), [1.0, 1], direction="minimize", restarts=el.IPOP()
+    )
+    sizes = []
+    while len(sizes) < 200 and 8 not in sizes:
+        optimizer.tell(*optimizer.ask(1), 1.0)
+        sizes.append(len(optimizer.result.population or ()))
+    assert sorted(sizes) == sizes and set(sizes) == {0, 4, 8} and sizes.count(0) == 3
+
+
+def test_a_healthy_run_has_no_nan_to_debug():
+    with jax.debug_nans(True):
+        assert len(el.evolve(el.GA(pop_size=6), compiled(), generations=2).population) == 6
+
+
+def test_a_wrapper_with_elites_of_its_own_has_no_cells():
+    class Narrow(el.StrategyWrapper):
+        def elites(self, state):
+            genomes, scores = super().elites(state)
+            return genomes, scores._replace(behavior=scores.behavior[:, :1])
+
+    inner = el.MAPElites(pop_size=8, archive=el.GridArchive(shape=(2, 2, 2), lower=-1, upper=1))
+    elites = el.evolve(Narrow(inner=inner), compiled(behavior=jnp.tanh), generations=2).elites
+    assert elites.cell is None and elites.behavior.shape[1] == 1
 
 
 def test_a_large_one_is_not_kept():

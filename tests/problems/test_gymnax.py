@@ -118,11 +118,11 @@ def test_x64_with_a_state_that_changes_dtype_and_a_raised_time_limit():
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="Lanes are for CPUs.")
 def test_small_environments_run_in_lanes(monkeypatch):
-    in_lanes, original = set(), lanes.in_one_kernel
+    in_lanes, original = set(), lanes.map_lanes
     small = {"CartPole-v1", "Acrobot-v1", "Pendulum-v1", "MountainCar-v0"}
     for name in [*small, "Catch-bsuite"]:
         monkeypatch.setattr(
-            lanes, "in_one_kernel", lambda *args, n=name: in_lanes.add(n) or original(*args)
+            lanes, "map_lanes", lambda *args, n=name: in_lanes.add(n) or original(*args)
         )
         problem = el.GymnaxProblem(name, el.MLP())
         evaluation = jax.jit(lambda key, p=problem: p.score(key, p.init(key), {})).lower(KEY)

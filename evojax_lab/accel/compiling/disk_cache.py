@@ -97,7 +97,9 @@ class Files:
             self._trim()
 
     def _file(self, key: str) -> pathlib.Path:
-        name = hashlib.sha256(f"{key} {_processor()}".encode()).hexdigest()
+        # XLA divides its loops among the cores that it may use as it compiles.
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        name = hashlib.sha256(f"{key} {_processor()} {cores}".encode()).hexdigest()
         return self._folder / f"{name}{_SUFFIX}"
 
     def _trim(self) -> None:

@@ -59,7 +59,7 @@ def _listed(is_running: Array, spare: int, is_cpu: bool) -> tuple[Array, Array]:
     def listed(is_running: Array) -> tuple[Array, Array]:
         def note(i: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
             runs = lax.dynamic_index_in_dim(is_running, i, 0, False, allow_negative_indices=False)
-            row = lax.select(runs, i, np.int32(total))
+            row = lax.select(runs, i.astype(jnp.int32), np.int32(total))
             rows = lax.dynamic_update_index_in_dim(
                 found[0], row, found[1], 0, allow_negative_indices=False
             )

@@ -145,7 +145,8 @@ class Search:
             if run.task.value_shape:
                 carry = run.blocks.validate(carry, Stream.VALIDATION)
             run.adopt(carry._replace(generation=self.run.carry.generation))
-            result = dataclasses.replace(run.so_far()[0], state=result.state)
+            kept: dict[str, Any] = {"state": result.state, "population": result.population}
+            result = dataclasses.replace(run.so_far()[0], **kept)
         return dataclasses.replace(
             result,
             evaluations=self.progress.evaluations,

@@ -72,6 +72,7 @@ class Run:
         self._history, self._is_dismissed = History(len(entries)), np.zeros(len(entries), bool)
         self._curves = curves.Curves(self.task, carry.validation, self.schedule.every)
         self._is_started = False
+        self._earlier: Any = None  # the last population before a restart
         candidates = validation.num_candidates(carry.validation)
         self.cost = Cost.of(self.task, candidates, self.schedule.repeats)
         self._calls = np.zeros(len(entries), np.int64)  # but for those that the host counts
@@ -194,6 +195,7 @@ class Run:
     def restart(self, stage: Stage) -> None:
         """Begin a new search. The winner, the statistics and the history go on."""
         self._validate()
+        self._earlier = self.so_far()[0].population
         self._begin([*self._spent_stages(), stage])
 
     def report(self, asks_to_stop: Callable[[Result], bool]) -> None:
@@ -421,7 +423,7 @@ class Run:
                     / (self.schedule.repeats if self.task.stochastic else 1),
                     history=self._curves.ended(columns, value) if reasons[i] else columns,
                     elites=None if archive is None else scoring.elites(*archive, cell, stats),
-                    population=latest and scoring.population(*latest, stats=stats),
+                    population=scoring.population(latest, stats) or self._earlier,
                     generations=generations,
                     evaluations=self._evaluations(generations),
                     calls=int(self._calls[i]) + scoring.on_host.calls,

@@ -1,6 +1,5 @@
 """Crossover: `(key, mothers [n, dim], fathers [n, dim]) -> children [n, dim]`."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 
@@ -11,8 +10,6 @@ from jax.typing import ArrayLike
 
 from evojax_lab.accel import rows
 from evojax_lab.core import random
-
-_SMALL = 2**16  # genes
 
 
 def one_point(key: Array, mothers: Array, fathers: Array) -> Array:
@@ -40,16 +37,16 @@ def uniform(key: Array, mothers: Array, fathers: Array) -> Array:
     >>> el.operators.uniform(jax.random.key(0), np.zeros((4, 3)), np.ones((4, 3))).shape
     (4, 3)
     """
-    return jnp.where(_coins(key, mothers.shape), mothers, fathers)
+    return jnp.where(_coins(key, mothers.shape, rows.is_small(mothers)), mothers, fathers)
 
 
-@partial(jax.jit, static_argnums=1)
-def _coins(key: Array, shape: tuple[int, ...]) -> Array:
+@partial(jax.jit, static_argnums=(1, 2))
+def _coins(key: Array, shape: tuple[int, ...], is_small: bool) -> Array:
     def tossed(key: Array) -> Array:
         return random.uniform(key, shape) <= 0.5
 
     # Fused into an update in place, a small population's cipher would run scalar.
-    return rows.apart(tossed, key) if math.prod(shape) < _SMALL else tossed(key)
+    return rows.apart(tossed, key) if is_small else tossed(key)
 
 
 def no_crossover(key: Array, mothers: Array, fathers: Array) -> Array:
