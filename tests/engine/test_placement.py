@@ -20,7 +20,8 @@ COLLECTIVE = r"= (\(.*?\)|\S+) (?:all-\w+|collective-\w+|reduce-scatter)(?:-star
 def generation(strategy, count):
     """Return a generation's next mean, and its compiled program."""
     run = new_run(strategy, LARGE, devices=jax.devices("cpu")[:count])
-    args, whole = (run.blocks.setup, run.carry), run.carry.generation.sharding
+    # One this small is kept for the result, and so gathered when a block ends.
+    args, whole = (run.blocks.setup, run.carry._replace(latest=None)), run.carry.generation.sharding
     step = jax.jit(
         lambda x, carry: stepper.generation(x, carry, x.task.scorer()), out_shardings=whole
     )
