@@ -53,11 +53,16 @@ def use_all_cores() -> None:
         os.environ["XLA_FLAGS"] = " ".join([*added, own]).strip()
 
 
+def allowed_cores() -> int:
+    """Return how many cores this process may run on, whatever its share of their time."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return cores or 1
+
+
 def num_cores() -> int:
     """Return how many cores this process can keep busy."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     quotas = [*_limits("cpu.max"), *_limits("cpu.cfs_quota_us", "cpu.cfs_period_us")]
-    return min([cores or 1, *(math.ceil(quota / period) for quota, period in quotas)])
+    return min([allowed_cores(), *(math.ceil(quota / period) for quota, period in quotas)])
 
 
 def _limits(*files: str) -> Iterator[list[int]]:

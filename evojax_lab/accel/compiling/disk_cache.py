@@ -21,6 +21,7 @@ import jax
 from jax._src import compilation_cache, config
 
 from evojax_lab.accel import plain
+from evojax_lab.core import devices
 
 VARIABLE = "EVOJAX_LAB_CACHE"
 
@@ -98,7 +99,7 @@ class Files:
 
     def _file(self, key: str) -> pathlib.Path:
         # XLA divides its loops among the cores that it may use as it compiles.
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        cores = devices.allowed_cores()
         name = hashlib.sha256(f"{key} {_processor()} {cores}".encode()).hexdigest()
         return self._folder / f"{name}{_SUFFIX}"
 
