@@ -145,7 +145,7 @@ class PlainCNN(nn.Module):
         return jnp.argmax(nn.Dense(self.like.out_features)(x))
 
 
-def control(library, *, env, num_keys=8):
+def control(library, *, env):
     """Score members with N(0, 1) weights on one episode each; the check is the mean return."""
     is_grid = env.endswith("MinAtar")
     network = el.experiments.get("breakout-cnn").problem.network if is_grid else el.MLP((16,))
@@ -165,7 +165,7 @@ def control(library, *, env, num_keys=8):
         policy = PlainCNN(network) if is_grid else MLP(layer_sizes=sizes, output_fn=act)
         return evosax_fitness(env, policy)[1]
 
-    return scoring(library, problem, peer, weights, num_keys=num_keys)
+    return scoring(library, problem, peer, weights)
 
 
 WORKLOADS = {
@@ -175,5 +175,5 @@ WORKLOADS = {
     "million-long": (partial(generations, count=50, network=LARGE, members=4096), 50),
     "acrobot": (partial(control, env="Acrobot-v1"), 8),
     "pendulum": (partial(control, env="Pendulum-v1"), 8),
-    "breakout": (partial(control, env="Breakout-MinAtar", num_keys=2), 2),
+    "breakout": (partial(control, env="Breakout-MinAtar"), 8),
 }

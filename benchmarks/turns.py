@@ -38,7 +38,7 @@ def measured(groups, turns, seconds, together):
                 for _ in range(1 if _kind(group[0]) in ONCE else turns)
             ]
             for process in filter(None, own):
-                process.communicate()
+                _finish(process)
             yield taken
 
 
@@ -70,7 +70,7 @@ def _whole(call, cache):
     began = time.perf_counter()
     process = _launch("new_process.py", call, env)
     (row,) = json.loads(_said(process, "figures"))
-    process.communicate()
+    _finish(process)
     return [row | {"seconds": time.perf_counter() - began}]
 
 
@@ -83,6 +83,12 @@ def _launch(script, call, env=None):
     names = [name.removesuffix("-again").removesuffix("-avx2") for name in names]
     command = [sys.executable, pathlib.Path(__file__).with_name(script), library, str(seed), *names]
     return subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True, env=os.environ | own)
+
+
+def _finish(process):
+    process.communicate()
+    if process.returncode:
+        sys.exit(f"{process.args[1:]} failed.")
 
 
 def _said(process, word):
