@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from evojax_lab.accel import analysis, placement, plain, scorers
 from evojax_lab.accel.episodes import proof
-from evojax_lab.core import checks
+from evojax_lab.core import checks, promotion
 from evojax_lab.core import devices as hardware
 from evojax_lab.core.code import is_library_code
 from evojax_lab.core.devices import bytes_as_text as _bytes
@@ -27,6 +27,7 @@ from evojax_lab.engine.task import Task
 _HEADROOM = 1.1
 
 
+@promotion.relaxed
 def explain(
     strategy: Strategy, problem: Problem, *, devices: int | Sequence[Any] | None = None
 ) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from evojax_lab.accel.replay import is_random
-from evojax_lab.core import bounds
+from evojax_lab.core import bounds, promotion
 from evojax_lab.core.genome import Layout, as_params
 from evojax_lab.core.problem import Problem, overrides, scorer_of
 from evojax_lab.core.scorer import Evaluation
@@ -28,6 +28,7 @@ _GENERATIONS = 200
 _REACH = 5  # A bowl's bottom is this many of the first generation's spreads away, on each axis.
 
 
+@promotion.relaxed
 def check_strategy(strategy: Strategy, space: Space | None = None) -> None:
     """Raise an `AssertionError` that names the cause and the fix if a strategy breaks its contract.
 
@@ -66,6 +67,7 @@ def check_strategy(strategy: Strategy, space: Space | None = None) -> None:
         _assert_equal(_Search(strategy, space).told, search.told)
 
 
+@promotion.relaxed
 def check_problem(problem: Problem) -> None:
     """Raise an `AssertionError` that names the cause and the fix if a problem breaks its contract.
 

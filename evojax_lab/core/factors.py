@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from evojax_lab.core import checks
+from evojax_lab.core import checks, promotion
 from evojax_lab.core.algebra import dot, in_units
 from evojax_lab.core.bounds import Box, mirror
 from evojax_lab.core.space import Space
@@ -77,6 +77,7 @@ class Factoring:
         return offsets
 
 
+@promotion.relaxed
 class Center(NamedTuple):
     """What the rows of a low-rank strategy are offsets from; see `Strategy.low_rank_center`.
 

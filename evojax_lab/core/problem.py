@@ -1,13 +1,14 @@
 """The problem contract."""
 
 import abc
+import functools
 import inspect
 from typing import Any
 
 import jax
 from jax import Array
 
-from evojax_lab.core import checks
+from evojax_lab.core import checks, promotion
 from evojax_lab.core.genome import Params
 from evojax_lab.core.scorer import Evaluation, Members, Scorer, Stats
 
@@ -20,6 +21,7 @@ class _NoPolicy:
             raise AttributeError("policy")
 
 
+@promotion.relaxed
 class Problem(abc.ABC):
     """Something to score params on.
 
@@ -55,6 +57,10 @@ class Problem(abc.ABC):
     stats_move_objective: bool = True
     starts_trained: bool = False
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        promotion.relax_if_ours(cls)
+
     @abc.abstractmethod
     def init(self, key: Array) -> Params:
         """Return params to start from."""
@@ -67,7 +73,8 @@ class Problem(abc.ABC):
 
     def score_batch(self, key: Array, params: Params, stats: Stats) -> Evaluation:
         """Score any slice of the population on one key; every leaf has a leading member axis."""
-        return jax.vmap(self.score, in_axes=(None, 0, None))(key, params, stats)
+        score = functools.partial(promotion.call_users, self.score)
+        return jax.vmap(score, in_axes=(None, 0, None))(key, params, stats)
 
     def score_together(self, key: Array, params: Params, stats: Stats) -> Evaluation:
         """Score a whole generation of the search. Write this if members meet, as in a tournament.
@@ -75,7 +82,7 @@ class Problem(abc.ABC):
         It always gets all of them, on any number of devices. As their values are relative, `score`
         must be there too, to judge winners: against a fixed opponent, say.
         """
-        return self.score_batch(key, params, stats)
+        return promotion.call_users(self.score_batch, key, params, stats)
 
     def in_search(self, generation: Array) -> "Problem":
         """Return the problem that the search meets after so many generations, if it is another.
@@ -116,7 +123,7 @@ class CompiledScorer(Scorer):
     def __call__(self, key: Array, members: Members, stats: Stats) -> Evaluation:
         problem = self.meets(members)
         score = problem.score_batch if members.generation is None else problem.score_together
-        return score(key, members.params(), stats)
+        return promotion.call_users(score, key, members.params(), stats)
 
     def meets(self, members: Members) -> Problem:
         is_search = members.generation is not None
@@ -149,8 +156,9 @@ def overrides(problem: Problem, method: str) -> bool:
 def score_alone(problem: Problem, key: Array, params: Params, stats: Stats) -> Evaluation:
     """Score one member as `score_batch` would, which a subclass may have changed."""
     if not overrides(problem, "score_batch"):
-        return problem.score(key, params, stats)
-    batch = problem.score_batch(key, jax.tree.map(lambda x: x[None], params), stats)
+        return promotion.call_users(problem.score, key, params, stats)
+    stacked = jax.tree.map(lambda x: x[None], params)
+    batch = promotion.call_users(problem.score_batch, key, stacked, stats)
     return jax.tree.map(lambda x: x[0], batch)
 
 

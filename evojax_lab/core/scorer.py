@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from evojax_lab.core import bounds
+from evojax_lab.core import bounds, promotion
 from evojax_lab.core.factors import Center
 from evojax_lab.core.genome import Layout, Params
 from evojax_lab.core.node import Node, WithKeywords, static
@@ -56,6 +56,7 @@ class Evaluation(WithKeywords, _Evaluation):  # type: ignore[misc]
         return self
 
 
+@promotion.relaxed
 class Members(Node):
     """What a `Scorer` is given to score. `len` counts them, and indexing takes some.
 
@@ -105,6 +106,7 @@ class Members(Node):
         return jax.vmap(lambda params: fn(params, *args))(self.params())
 
 
+@promotion.relaxed
 class Scorer(abc.ABC):
     """Members in, values out, for the search and for validation. `Problem.scorer` supplies one.
 
@@ -135,6 +137,10 @@ class Scorer(abc.ABC):
     behavior_size: int | None = None
     objective_calls: int | None = None
     last_failure: str = ""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        promotion.relax_if_ours(cls)
 
     @abc.abstractmethod
     def __call__(self, key: Array, members: Members, stats: Stats) -> Evaluation:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
-from evojax_lab.core import random
+from evojax_lab.core import promotion, random
 from evojax_lab.core.bounds import Box, check_order, mirror
 from evojax_lab.core.genome import as_params
 from evojax_lab.core.variables import Variables
@@ -71,6 +71,7 @@ class Structure:
         return self.join(self.for_leaves(name, x), dtype)
 
 
+@promotion.relaxed
 @jax.tree_util.register_pytree_node_class
 class Space:
     """The genomes that a strategy searches.

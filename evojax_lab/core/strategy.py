@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from evojax_lab.core import constraints, devices
+from evojax_lab.core import constraints, devices, promotion
 from evojax_lab.core.code import is_library_code
 from evojax_lab.core.factors import Center
 from evojax_lab.core.genome import Encoding
@@ -94,6 +94,7 @@ class Traits:
     encoding: Encoding | None = None
 
 
+@promotion.relaxed
 class Strategy(Node, abc.ABC):
     """A search algorithm, as pure functions of its state.
 
@@ -117,11 +118,13 @@ class Strategy(Node, abc.ABC):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
+        promotion.relax_if_ours(cls)
         guards = {"init": _guard_init, "ask": _jitted, "tell": _guard_tell}
         guards |= {"to_score": _guard_to_score}
         for name, guard in (guards | {"tell_as_asked": _guard_tell}).items():
             if name in vars(cls):
-                setattr(cls, name, guard(vars(cls)[name]))
+                method = promotion.original(vars(cls)[name])
+                setattr(cls, name, promotion.relaxed(guard(method)))
         # A shortcut holds only for the `ask` and `tell` that it was written for.
         author: Any = next(base for base in cls.__mro__ if "tell_as_asked" in vars(base))
         if author is not Strategy and (cls.ask, cls.tell) != (author.ask, author.tell):
@@ -253,7 +256,7 @@ def _jitted(method: Callable[..., Any]) -> Callable[..., Any]:
     def call(self: Strategy, *args: Any, **kwargs: Any) -> Any:
         if is_library_code(jax.tree.structure(self)):
             return shared(self, *args, **kwargs)
-        fresh = jax.jit(lambda *args, **kwargs: method(*args, **kwargs))
+        fresh = jax.jit(lambda *args, **kwargs: promotion.call_users(method, *args, **kwargs))
         if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((args, kwargs))):
             fresh = _own_programs.setdefault(type(self).__name__, {}).setdefault(method, fresh)
         return fresh(self, *args, **kwargs)
@@ -272,7 +275,8 @@ def _guard_init(method: Callable[..., State]) -> Callable[..., State]:
                 f"{name} optimises one objective, but the problem has {space.num_objectives}. "
                 "Use NSGA2, or combine them into one value and give one direction."
             )
-        asked = jax.eval_shape(lambda: self.ask(method(self, key, space)))
+        start = functools.partial(promotion.call_users, method, self, key, space)
+        asked = jax.eval_shape(lambda: self.ask(start()))
         if not (isinstance(asked, tuple | list) and len(asked) == 2 and hasattr(asked[0], "shape")):
             raise TypeError(
                 f"{name}.ask must return (population, state), in that order; got shapes "
@@ -284,7 +288,7 @@ def _guard_init(method: Callable[..., State]) -> Callable[..., State]:
             devices.size_in_bytes((population, state)),
             "Lower pop_size, or use fewer parameters. An ES keeps a smaller state than a GA.",
         )
-        return jax.tree.map(with_fixed_dtype, method(self, key, space))
+        return jax.tree.map(with_fixed_dtype, start())
 
     return init
 
@@ -300,7 +304,7 @@ def _guard_tell(method: Callable[..., State]) -> Callable[..., State]:
             )
         population = population.astype(asked.dtype)
         scores = _clean(self, state, scores, len(population))
-        told = method(self, state, population, scores)
+        told = promotion.call_users(method, self, state, population, scores)
         before: Any = jax.tree.structure(state)
         if before != jax.tree.structure(told):
             raise ValueError(
@@ -326,7 +330,7 @@ def _guard_to_score(method: Callable[..., Array]) -> Callable[..., Array]:
         if scores.is_scored is None:
             scores = scores._replace(is_scored=jnp.ones(count, bool))
         scores = _clean(self, state, scores, count)
-        wanted = jnp.asarray(method(self, state, population, scores))
+        wanted = jnp.asarray(promotion.call_users(method, self, state, population, scores))
         if (wanted.shape, wanted.dtype) != ((count,), bool):
             raise ValueError(
                 f"{type(self).__name__}.to_score must return a mask, bool[{count}]; got "

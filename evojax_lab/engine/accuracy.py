@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from evojax_lab.core import checks
+from evojax_lab.core import checks, promotion
 from evojax_lab.engine.scoring import Scoring
 from evojax_lab.io.solution import in_order, program
 from evojax_lab.policy import columns
@@ -18,6 +18,7 @@ from evojax_lab.problems.supervised import SupervisedProblem
 _BATCH = 256
 
 
+@promotion.relaxed
 def accuracy(
     problem: SupervisedProblem, solution: Any, x: Any, y: Any = None, *, mask: Any = None
 ) -> float:

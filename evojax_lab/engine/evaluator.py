@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from evojax_lab.accel import programs
-from evojax_lab.core import checks
+from evojax_lab.core import checks, promotion
 from evojax_lab.core.errors import explained_memory_errors
 from evojax_lab.core.problem import Problem, scorer_of
 from evojax_lab.core.random import Stream, as_key, stream_key
@@ -27,6 +27,7 @@ from evojax_lab.io.solution import Solution
 Asked = tuple[Strategy, State]
 
 
+@promotion.relaxed
 class Evaluator:
     """Scores populations as `evolve` does, inside `jit` and `scan` too if the scorer is compiled.
 
@@ -120,6 +121,7 @@ class Evaluator:
         return x if x.dtype == layout.dtype else x.astype(layout.dtype)
 
 
+@promotion.relaxed
 @explained_memory_errors()
 def evaluate(
     problem: Problem,
@@ -155,6 +157,7 @@ def evaluate(
     return np.repeat(values, int(repeats) // len(values), axis=0)
 
 
+@promotion.relaxed
 @explained_memory_errors()
 def reevaluate(
     problem: Problem,

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from evojax_lab.core import checks
+from evojax_lab.core import checks, promotion
 from evojax_lab.core.errors import EvolutionError, explained_memory_errors
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.strategy import Strategy
@@ -16,6 +16,7 @@ from evojax_lab.io.result import Result
 from evojax_lab.io.storage import Path
 
 
+@promotion.relaxed
 def evolve(
     strategy: Strategy,
     problem: Problem,

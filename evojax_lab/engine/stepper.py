@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from evojax_lab.accel import placement, rows
-from evojax_lab.core import constraints, devices
+from evojax_lab.core import constraints, devices, promotion
 from evojax_lab.core.errors import warn
 from evojax_lab.core.node import Node, static
 from evojax_lab.core.random import Stream, as_key
@@ -148,7 +148,7 @@ def absorb(
     with rows.spread_over(task.mesh):
         state = tell(state, population, scores._replace(noise=noise))
     _require_steady(strategy, carry.state, state)
-    stats = task.problem.update_stats(carry.stats, evaluation.observed)
+    stats = promotion.call_users(task.problem.update_stats, carry.stats, evaluation.observed)
     if not task.facts.is_compiled:  # What was observed on the host is float64.
         stats = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), stats, carry.stats)
 

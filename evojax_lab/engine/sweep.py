@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from evojax_lab.core import checks
+from evojax_lab.core import checks, promotion
 from evojax_lab.core.errors import EvolutionError, explained_memory_errors, warn
 from evojax_lab.core.problem import Problem, scorer_of
 from evojax_lab.core.strategy import Strategy
@@ -27,6 +27,7 @@ from evojax_lab.io.storage import local_path
 _MAX_RUNS = 10**5
 
 
+@promotion.relaxed
 def sweep(
     strategy: Strategy,
     problem: Problem,

@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 from evojax_lab.accel import placement
 from evojax_lab.accel.analysis import Facts, TracedProblem
 from evojax_lab.accel.scorers import ShardedScorer
-from evojax_lab.core import bounds, random
+from evojax_lab.core import bounds, promotion, random
 from evojax_lab.core.factors import Center
 from evojax_lab.core.genome import Layout, Params, as_params
 from evojax_lab.core.node import Node, static, with_fixed_dtype
@@ -73,7 +73,8 @@ class Task(Node):
 
     def draw(self, key: Array) -> Array:
         """Return a starting genome."""
-        return self.inside(self.layout.flatten(as_params(self.problem.init(key))))
+        params = promotion.call_users(self.problem.init, key)
+        return self.inside(self.layout.flatten(as_params(params)))
 
     def sample(self, key: Array) -> Array:
         """Return an independent starting genome. A variable has one start, so it is drawn here."""

@@ -75,10 +75,11 @@ def get(name: str, **settings: Any) -> "Recipe":
     >>> el.experiments.get("zdt", number=2).options
     {'generations': 250}
     """
-    from evojax_lab.core import checks
+    from evojax_lab.core import checks, promotion
 
     module, _, function = _RECIPES[checks.one_of("recipe", name, _RECIPES)].partition(".")
-    return getattr(importlib.import_module(f"{__name__}.{module}"), function)(**settings)
+    with promotion.standard():
+        return getattr(importlib.import_module(f"{__name__}.{module}"), function)(**settings)
 
 
 def summaries() -> dict[str, str]:

@@ -9,6 +9,7 @@ import optax
 from jax import Array
 
 import evojax_lab as el
+from evojax_lab.core import promotion
 from evojax_lab.experiments import datasets
 from evojax_lab.experiments.recipe import Recipe
 
@@ -42,6 +43,7 @@ class _Search(Recipe):
         return {"accuracy": float(accuracy), "width": 2 ** settings.pop("log2_width")} | settings
 
 
+@promotion.relaxed
 def _trial(settings: dict[str, Any], seed: int, train: Any, test: Any) -> tuple[Array, Array]:
     sizes = (2 ** settings["log2_width"],) * settings["layers"]
     network = el.MLP(sizes, settings["activation"], out_features=10)

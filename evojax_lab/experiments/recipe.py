@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from evojax_lab.core import promotion
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.strategy import Strategy
 from evojax_lab.engine.accuracy import accuracy
@@ -12,6 +13,7 @@ from evojax_lab.io.solution import Solution
 from evojax_lab.problems.supervised import SupervisedProblem
 
 
+@promotion.relaxed
 @dataclasses.dataclass(frozen=True)
 class Recipe:
     """An experiment, ready for `evolve(recipe.strategy, recipe.problem, **recipe.options)`.

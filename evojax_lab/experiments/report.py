@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from evojax_lab import plot
+from evojax_lab.core import promotion
 from evojax_lab.engine.evolve import evolve
 from evojax_lab.experiments.recipe import Recipe
 from evojax_lab.io.result import Result
 
 
+@promotion.relaxed
 def run_and_write(
     recipe: Recipe,
     seed: int,

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from evojax_lab.core import promotion
 from evojax_lab.core.genome import Params
 from evojax_lab.io import solution, storage, variables
 from evojax_lab.io.solution import Solution
@@ -18,6 +19,7 @@ if TYPE_CHECKING:  # A search without a network loads no Flax.
 _MAX_SLICES = 10**6
 
 
+@promotion.relaxed
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Elites:
     """The members of an archive, a front or a population.
@@ -100,6 +102,7 @@ class Elites:
         return {"params": params, "stats": self._stacked.stats} | scores
 
 
+@promotion.relaxed
 def load_elites(
     path: storage.Path,
     *,

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from evojax_lab.accel import held
+from evojax_lab.core import promotion
 from evojax_lab.core.genome import Layout
 from evojax_lab.core.node import Default
 from evojax_lab.core.problem import Problem
@@ -114,7 +115,7 @@ def _lines(name: str, x: Any, summary: Summary, depth: int = 0) -> Iterator[tupl
                 if isinstance(field.default, Default):
                     parts[f"{name}.{field.name}.is_default"] = isinstance(value, Default)
         elif callable(x) and not isinstance(x, type):
-            yield name + _CODE, _code(x)
+            yield name + _CODE, _code(promotion.original(x))
         elif hasattr(x, "__array__") and not isinstance(x, type):  # such as a DataFrame
             parts[f"{name}.values"] = np.asarray(x)
     yield name, f"{text} given {_names(arguments)}" if arguments else text

@@ -14,7 +14,7 @@ from jax import Array
 
 from evojax_lab.accel import held
 from evojax_lab.accel.programs import is_traced, shared_jit
-from evojax_lab.core import checks
+from evojax_lab.core import checks, promotion
 from evojax_lab.core.code import is_library_code
 from evojax_lab.core.errors import needs_extra, warn
 from evojax_lab.core.genome import Layout, Params, as_array, copied
@@ -29,6 +29,7 @@ if TYPE_CHECKING:  # A search without a network loads no Flax.
     import flax.linen as nn
 
 
+@promotion.relaxed
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Solution:
     """Params, with all that is needed to use them.
@@ -280,6 +281,7 @@ def _exact(x: Any) -> Any:
     return array.astype(float) if array.dtype.kind in "iu" and (narrow != array).any() else narrow
 
 
+@promotion.relaxed
 def load(
     path: Path,
     *,

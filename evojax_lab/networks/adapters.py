@@ -9,12 +9,13 @@ import flax.linen as nn
 import jax
 from jax import Array
 
-from evojax_lab.core import checks
+from evojax_lab.core import checks, promotion
 from evojax_lab.core.genome import Params
 from evojax_lab.networks.weights import Trainable, Weights
 from evojax_lab.policy.sequences import generates
 
 
+@promotion.relaxed
 def from_linen(
     module: nn.Module, variables: Mapping[str, Any], *, trainable: Trainable = None
 ) -> "Adapter":
@@ -38,6 +39,7 @@ def from_linen(
     return adapted(_Linen(Weights.of(dict(variables), trainable, "params"), module), module)
 
 
+@promotion.relaxed
 def from_equinox(model: Any, *, trainable: Trainable = None) -> "Adapter":
     """Return a network that runs an Equinox `model` in inference mode, from its own weights.
 

@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from evojax_lab.core import checks
+from evojax_lab.core import checks, promotion
 from evojax_lab.networks import fields
 from evojax_lab.networks.mlp import dense_layers
 
@@ -47,6 +47,7 @@ class CNN(nn.Module):
         super().__post_init__()
 
     @nn.compact
+    @promotion.relaxed
     def __call__(self, x: Array) -> Array:
         if jnp.ndim(x) not in (2, 3):
             raise ValueError(

@@ -6,6 +6,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
+from evojax_lab.core import promotion
 from evojax_lab.networks import fields
 
 
@@ -34,6 +35,7 @@ class MLP(nn.Module):
         super().__post_init__()
 
     @nn.compact
+    @promotion.relaxed
     def __call__(self, x: Array) -> Array:
         return dense_layers(jnp.ravel(x), self.hidden_sizes, self.activation, fields.filled(self))
 

@@ -9,10 +9,12 @@ import jax
 from flax import nnx
 from jax import Array
 
+from evojax_lab.core import promotion
 from evojax_lab.networks.adapters import Adapter, Source, adapted
 from evojax_lab.networks.weights import Trainable, Weights, by_path
 
 
+@promotion.relaxed
 def from_nnx(
     model: nnx.Module | Callable[[nnx.Rngs], nnx.Module], *, trainable: Trainable = None
 ) -> Adapter:

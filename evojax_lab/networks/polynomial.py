@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
-from evojax_lab.core import checks
+from evojax_lab.core import checks, promotion
 
 
 class Polynomial(nn.Module):
@@ -27,6 +27,7 @@ class Polynomial(nn.Module):
         super().__post_init__()
 
     @nn.compact
+    @promotion.relaxed
     def __call__(self, x: Array) -> Array:
         if jnp.size(x) != 1:
             raise ValueError(

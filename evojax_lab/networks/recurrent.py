@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 
+from evojax_lab.core import promotion
 from evojax_lab.networks import fields
 
 
@@ -20,6 +21,7 @@ class _Recurrent(nn.Module):
         super().__post_init__()
 
     @nn.compact
+    @promotion.relaxed
     def __call__(self, carry: tuple[Any, ...], x: Array) -> tuple[tuple[Any, ...], Array]:
         """Take one step on the flattened input. The carry has an entry for each cell."""
         x, carries = jnp.ravel(x), []

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from evojax_lab.core import checks
+from evojax_lab.core import checks, promotion
 from evojax_lab.networks import fields
 from evojax_lab.networks.mlp import dense_layers
 
@@ -52,6 +52,7 @@ class Transformer(nn.Module):
         self.decoder = [_Layer(self.num_heads, self.hidden_sizes) for _ in range(self.num_layers)]
         self.readout = nn.Dense(fields.filled(self))
 
+    @promotion.relaxed
     def __call__(self, source: Any, target: Any) -> Array:
         """Return logits `[len(target), out_features]`. Row `t` knows `target[:t]`, and no more."""
         encoded, target = self._encode(source), _sequence("target", target)
@@ -62,6 +63,7 @@ class Transformer(nn.Module):
             y = layer(y, (y, is_visible), encoded)
         return self.readout(y)
 
+    @promotion.relaxed
     def generate(self, source: Any, length: int) -> Array:
         """Return `length` tokens, each the likeliest after those before it; -1 for NaN logits."""
         encoded, length = self._encode(source), checks.count("length", length)
@@ -126,6 +128,7 @@ class CausalTransformer(nn.Module):
         super().__post_init__()
 
     @nn.compact
+    @promotion.relaxed
     def __call__(self, tokens: Any) -> Array:
         """Return logits `[len(tokens), out_features]`. Row `t` is for the token after `t`."""
         tokens, width = _sequence("input", tokens), self.embed_size

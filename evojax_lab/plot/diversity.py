@@ -5,7 +5,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from evojax_lab.core import checks
+from evojax_lab.core import checks, promotion
 from evojax_lab.core.problem import Problem, signs
 from evojax_lab.engine.evaluator import Evaluator
 from evojax_lab.io.result import Result
@@ -14,6 +14,7 @@ from evojax_lab.plot.canvas import Place
 from evojax_lab.strategies.novelty import NoveltySearch
 
 
+@promotion.relaxed
 def novelty(problem: Problem, result: Result, path: Place = None, *, seed: int = 0) -> Figure:
     """Score the population that a novelty search has reached, and plot novelty against value.
 

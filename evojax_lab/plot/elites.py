@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from evojax_lab.core import checks
+from evojax_lab.core import checks, promotion
 from evojax_lab.io.elites import Elites
 from evojax_lab.io.result import Result
 from evojax_lab.plot import canvas
@@ -17,6 +17,7 @@ from evojax_lab.strategies.quality_diversity import QualityDiversity, locate
 _PIXELS = 256
 
 
+@promotion.relaxed
 def archive(
     result: Result | Elites, path: Place = None, *, dims: tuple[int, int] = (0, 1)
 ) -> Figure:
@@ -57,6 +58,7 @@ def archive(
     return canvas.still(draw, path)
 
 
+@promotion.relaxed
 def front(
     result: Result | Elites, path: Place = None, *, dims: tuple[int, int] | None = None
 ) -> Figure:

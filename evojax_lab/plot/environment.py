@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from PIL import Image, ImageDraw
 
-from evojax_lab.core import checks
+from evojax_lab.core import checks, promotion
 from evojax_lab.core.random import Stream, as_key, stream_key
 from evojax_lab.engine.scoring import Scoring
 from evojax_lab.engine.task import one_for_each
@@ -21,6 +21,7 @@ from evojax_lab.problems.envs.gymnax import GymnaxProblem
 from evojax_lab.problems.envs.problem import EnvironmentProblem, Player
 
 
+@promotion.relaxed
 def episode(problem: EpisodeProblem, solution: Any, path: Path, *, seed: int = 0) -> pathlib.Path:
     """Write a GIF of one fresh episode, in at most 100 frames, and return its path.
 

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from evojax_lab.core import checks
+from evojax_lab.core import checks, promotion
 from evojax_lab.engine.evaluator import Evaluator
 from evojax_lab.io.result import Result
 from evojax_lab.plot import canvas
@@ -19,6 +19,7 @@ from evojax_lab.problems.envs.gymnax import GymnaxProblem
 from evojax_lab.strategies.novelty import NoveltySearch
 
 
+@promotion.relaxed
 def maze(problem: GymnaxProblem, results: Result | Sequence[Result], path: Place = None) -> Figure:
     """Plot where the members of a population end, and the winner's way through the maze.
 

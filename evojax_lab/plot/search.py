@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from evojax_lab.core import checks
+from evojax_lab.core import checks, promotion
 from evojax_lab.core.genome import Layout
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.random import Stream, as_key, stream_key
@@ -22,6 +22,7 @@ _LEVELS = 24
 _MAX_POINTS = 2000
 
 
+@promotion.relaxed
 def landscape(
     problem: Problem,
     shown: Result | Sequence[Result],

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from evojax_lab.core import checks
+from evojax_lab.core import checks, promotion
 from evojax_lab.core.genome import Layout
 from evojax_lab.io.result import Result, next_genomes
 from evojax_lab.io.solution import Solution
@@ -23,6 +23,7 @@ _MAX_CURVES = 100
 _MAX_POINTS = 5000
 
 
+@promotion.relaxed
 def fit(problem: SupervisedProblem, shown: Shown | Sequence[Shown], path: Place = None) -> Figure:
     """Plot one-dimensional data, the winner's curve and, for a `Result`, its population's curves.
 
@@ -60,6 +61,7 @@ def fit(problem: SupervisedProblem, shown: Shown | Sequence[Shown], path: Place 
     return _show(draw, shown, path)
 
 
+@promotion.relaxed
 def boundary(
     problem: SupervisedProblem, shown: Shown | Sequence[Shown], path: Place = None
 ) -> Figure:

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import FancyArrowPatch
 
+from evojax_lab.core import promotion
 from evojax_lab.io.result import Result
 from evojax_lab.io.solution import Solution
 from evojax_lab.neat.network import NEATNetwork
@@ -18,6 +19,7 @@ from evojax_lab.plot.canvas import Place
 _MAX_NAMED = 16  # nodes in a column
 
 
+@promotion.relaxed
 def network(solution: Result | Solution, path: Place = None) -> Figure:
     """Draw a `NEATNetwork` from its inputs, on the left, to its outputs.
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from evojax_lab.core import checks, random
+from evojax_lab.core import checks, promotion, random
 from evojax_lab.core.genome import Params
 from evojax_lab.policy import normalizer, spaces
 from evojax_lab.policy.columns import Columns
@@ -24,6 +24,7 @@ if TYPE_CHECKING:  # A search without a network loads no Flax.
     import flax.linen as nn
 
 
+@promotion.relaxed
 @dataclasses.dataclass(frozen=True, init=False, eq=False, repr=False)
 class Policy:
     """A network that acts: it turns observations into actions from a space.

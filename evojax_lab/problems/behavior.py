@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from evojax_lab.core import checks
+from evojax_lab.core import checks, promotion
 
 _COMBINE = {"mean": jnp.add, "sum": jnp.add, "min": jnp.minimum, "max": jnp.maximum}
 
@@ -33,7 +33,7 @@ class OverSteps:
         checks.one_of("reduce", self.reduce, _COMBINE)
 
     def _add(self, total: Array, steps: Array, state: Any, action: Array) -> Array:
-        x = as_vector(self.fn(state, action))
+        x = as_vector(promotion.call_users(self.fn, state, action))
         return jnp.where(steps == 0, x, _COMBINE[self.reduce](total, x))
 
     def _finish(self, total: Array, steps: Array) -> Array:

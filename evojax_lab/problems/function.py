@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from evojax_lab.core import checks
+from evojax_lab.core import checks, promotion
 from evojax_lab.core.bounds import box_of, check_inside
 from evojax_lab.core.genome import Layout, Params, as_given, as_params
 from evojax_lab.core.problem import Problem, signs
@@ -68,14 +68,17 @@ class FunctionProblem(Problem):
         return self.x0
 
     def score(self, key: Array, params: Params, stats: Stats) -> Evaluation:
-        output = self.fn(params, key) if self.stochastic else self.fn(params)
+        arguments = (params, key) if self.stochastic else (params,)
+        output = promotion.call_users(self.fn, *arguments)
         found = output if isinstance(output, Evaluation) else Evaluation(output)
         if found.value is None:
             raise ValueError("fn returned None. It must return the candidate's value.")
-        behavior = found.behavior if self.behavior is None else self.behavior(params)
+        behavior = found.behavior
+        if self.behavior is not None:
+            behavior = promotion.call_users(self.behavior, params)
         limits = [] if found.constraints is None else [found.constraints]
         if self.constraints_fn is not None:
-            limits.append(self.constraints_fn(params))
+            limits.append(promotion.call_users(self.constraints_fn, params))
         return Evaluation(
             jnp.asarray(found.value),
             None if behavior is None and self.behavior is None else as_vector(behavior),

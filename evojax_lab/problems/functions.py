@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from evojax_lab.core import checks
+from evojax_lab.core import checks, promotion
 from evojax_lab.core.algebra import dot
 from evojax_lab.core.genome import as_params
 
@@ -28,6 +28,7 @@ __all__ = [
 # Where a textbook has 1 - cos(2a), these have 2 sin(a)^2, which stays exact near the optimum.
 
 
+@promotion.relaxed
 def sphere(x: Any) -> Array:
     """The squared length. Optimum at 0.
 
@@ -40,6 +41,7 @@ def sphere(x: Any) -> Array:
     return jnp.sum(_points(x) ** 2, axis=-1)
 
 
+@promotion.relaxed
 def ellipsoid(x: Any, *, condition: float = 1e6) -> Array:
     """A bowl whose last axis is `condition` times as steep as its first. Optimum at 0.
 
@@ -56,6 +58,7 @@ def ellipsoid(x: Any, *, condition: float = 1e6) -> Array:
     return jnp.sum(scales * x**2, axis=-1)
 
 
+@promotion.relaxed
 def rosenbrock(x: Any) -> Array:
     """A narrow, bent valley. Optimum at the all-1 vector.
 
@@ -69,6 +72,7 @@ def rosenbrock(x: Any) -> Array:
     return jnp.sum(100 * (b - a**2) ** 2 + (1 - a) ** 2, axis=-1)
 
 
+@promotion.relaxed
 def rastrigin(x: Any) -> Array:
     """A bowl with a local minimum near every point of the integer grid. Optimum at 0.
 
@@ -82,6 +86,7 @@ def rastrigin(x: Any) -> Array:
     return jnp.sum(x**2 + 20 * _sin_pi(x) ** 2, axis=-1)
 
 
+@promotion.relaxed
 def ackley(x: Any) -> Array:
     """A rippled plain with one funnel. Optimum at 0.
 
@@ -96,6 +101,7 @@ def ackley(x: Any) -> Array:
     return -20 * funnel - jnp.e * jnp.expm1(-2 * jnp.mean(_sin_pi(x) ** 2, axis=-1))
 
 
+@promotion.relaxed
 def griewank(x: Any) -> Array:
     """A very wide bowl under a product of cosines. Optimum at 0.
 
@@ -112,6 +118,7 @@ def griewank(x: Any) -> Array:
     return jnp.sum(x**2, axis=-1) / 4000 + ripple
 
 
+@promotion.relaxed
 def schaffer(x: Any) -> Array:
     """Schaffer's second function, summed over neighbouring coordinates. Optimum at 0.
 
@@ -126,6 +133,7 @@ def schaffer(x: Any) -> Array:
     return jnp.sum((jnp.sin(a**2 - b**2) ** 2 + r * (1 + r / 2)) / (1 + r) ** 2, axis=-1)
 
 
+@promotion.relaxed
 def transform(
     fn: Callable[[Array], Array], *, shift: Any = 0.0, rotation: Any = None
 ) -> Callable[[Any], Array]:
@@ -171,13 +179,15 @@ def random_rotation(dim: int, seed: int = 0) -> np.ndarray:
     return special_ortho_group.rvs(dim, random_state=rng).reshape(dim, dim)
 
 
+@promotion.relaxed
 def _transformed(fn: Callable[[Array], Array], shift: Array, rotation: Any, x: Any) -> Array:
     x = _points(x)
     dim = x.shape[-1]
     for name, array, shape in ("shift", shift, (dim,)), ("rotation", rotation, (dim, dim)):
         if jnp.ndim(0 if array is None else array) and array.shape != shape:
             raise ValueError(f"{name} must have shape {shape} to fit x, got {array.shape}.")
-    return fn(x - shift if rotation is None else dot(x - shift, rotation.T))
+    moved = x - shift if rotation is None else dot(x - shift, rotation.T)
+    return promotion.call_users(fn, moved)
 
 
 def _points(x: Any) -> Array:

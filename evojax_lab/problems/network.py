@@ -6,6 +6,7 @@ from typing import Any, cast
 import flax.linen as nn
 from jax import Array
 
+from evojax_lab.core import promotion
 from evojax_lab.core.genome import Params
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.scorer import Stats
@@ -14,7 +15,7 @@ from evojax_lab.policy.policy import Policy, policy_of
 
 class _Derived:
     def __init__(self, method: Callable[[Any], Any]) -> None:
-        self.method, self.__doc__ = method, method.__doc__
+        self.method, self.__doc__ = promotion.relaxed(method), method.__doc__
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else self.method(instance)

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from evojax_lab.core import checks
+from evojax_lab.core import checks, promotion
 from evojax_lab.core.genome import Params
 from evojax_lab.core.scorer import Evaluation, Stats
 from evojax_lab.policy import columns
@@ -127,7 +127,7 @@ class SupervisedProblem(NetworkProblem):
             rows = jax.random.randint(key, (self.batch_size,), 0, len(x))
             x, y, mask = jax.tree.map(lambda table: table[rows], (x, y, mask))
         outputs = jax.vmap(self._acting._outputs, (None, None, 0, 0, 0))(params, stats, x, y, mask)
-        losses = checks.lookup("loss", self.loss, _LOSSES)(outputs, y)
+        losses = promotion.call_users(checks.lookup("loss", self.loss, _LOSSES), outputs, y)
         if (is_real := self._counted(y, mask)) is None:
             return Evaluation(jnp.mean(losses))
         if jnp.shape(losses)[:2] != is_real.shape:

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from evojax_lab.core import checks
+from evojax_lab.core import checks, promotion
 from evojax_lab.core.errors import EvolutionError, warn
 from evojax_lab.core.genome import Params
 from evojax_lab.core.problem import Problem
@@ -198,7 +198,9 @@ def _called(problem: TextProblem, calls: list[tuple[Any, ...]]) -> list[float]:
     futures = [executor.submit(problem.reward, *call) for call in calls] if executor else []
     try:
         for i, call in enumerate(calls):
-            rewards.append(_number(futures[i].result() if futures else problem.reward(*call)))
+            with promotion.users():
+                reward = futures[i].result() if futures else problem.reward(*call)
+            rewards.append(_number(reward))
     except Exception as error:
         prompt, reply, *_ = calls[len(rewards)]
         raise EvolutionError(

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from evojax_lab.core import checks
+from evojax_lab.core import checks, promotion
 from evojax_lab.core.variables.base import Variable, arrays_for, as_tuples, finite, integers_like
 
 _LEAD = 0.25  # A chosen option's key; the others get its negative, from where noise can lift them.
@@ -23,6 +23,7 @@ class _Unset(enum.Enum):
     START = enum.auto()
 
 
+@promotion.relaxed
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Choice(Variable):
     """One of some options, in no order. Each has a gene, and the highest gene wins.
@@ -166,6 +167,7 @@ class Choice(Variable):
                 )
 
 
+@promotion.relaxed
 @dataclasses.dataclass(frozen=True, repr=False)
 class Permutation(Variable):
     """An order of the integers from 0 to `n - 1`. Each has a gene, and they sort by those.

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from evojax_lab.core import checks
+from evojax_lab.core import checks, promotion
 from evojax_lab.core.variables.base import Variable, arrays_for, as_tuples, finite, integers_like
 
 # The narrowest cell of an integer, in a gene's roundings. Traced arithmetic adds more of them.
@@ -83,6 +83,7 @@ class _Range(Variable):
         return lower / 2 + upper / 2, upper / 2 - lower / 2
 
 
+@promotion.relaxed
 class Real(_Range):
     """A float between two ends, both included.
 
@@ -160,6 +161,7 @@ class Real(_Range):
             )
 
 
+@promotion.relaxed
 class Integer(_Range):
     """A whole number between two ends, both included. Each value has a cell of its gene's range.
 

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from evojax_lab.core import promotion
 from evojax_lab.core.variables.base import Variable, arrays_for
 from evojax_lab.core.variables.keys import Choice
 from evojax_lab.core.variables.ranges import Integer, Real
@@ -16,6 +17,7 @@ from evojax_lab.core.variables.ranges import Integer, Real
 _MAX_INDEX = 2**31 - 1
 
 
+@promotion.relaxed
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Variables:

@@ -6,7 +6,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from evojax_lab.core import checks
+from evojax_lab.core import checks, promotion
 from evojax_lab.core.errors import warn
 from evojax_lab.core.strategy import Strategy
 from evojax_lab.engine.evolve import default_options
@@ -23,6 +23,7 @@ _MAX_TRIALS = 2**20  # in one call of `ask`
 _PATIENCE = 20  # generations of known points alone, after which they are handed out again
 
 
+@promotion.relaxed
 class Optimizer:
     """Hands out trials and takes their results: in any order, late, twice or never.
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from evojax_lab.accel import placement
 from evojax_lab.accel.distributed import Processes
-from evojax_lab.core import devices
+from evojax_lab.core import devices, promotion
 from evojax_lab.core.errors import EvolutionError, is_out_of_memory, warn
 from evojax_lab.core.problem import Problem
 from evojax_lab.engine.options import Options
@@ -87,7 +87,7 @@ def drive(
     for result in results:
         is_told = result.stop_reason in ("callback", "interrupted") or lack_of_winner(result)
         if options.callback is not None and not is_told:
-            options.callback(result)
+            promotion.call_users(options.callback, result)
     return results
 
 
@@ -211,7 +211,7 @@ class _Loop:
 
     def _asks_to_stop(self, result: Result) -> bool:
         callback: Any = self.run.options.callback
-        return any(self.processes.gather(lambda: bool(callback(result))))
+        return any(self.processes.gather(lambda: bool(promotion.call_users(callback, result))))
 
     def _report(self) -> None:
         """Call the callback. Code on the host is live, so if it was edited, the run follows it."""

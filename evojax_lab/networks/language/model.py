@@ -13,7 +13,7 @@ import optax
 from jax import Array
 
 from evojax_lab.accel.held import Frozen, Held
-from evojax_lab.core import checks
+from evojax_lab.core import checks, promotion
 from evojax_lab.core.errors import EvolutionError
 from evojax_lab.core.random import Stream, stream_key
 from evojax_lab.networks.language import folder, generation
@@ -27,6 +27,7 @@ SHORTEST = 16  # Fewer tokens are padded to this.
 _WINDOW = 512  # tokens, for the loss on a long text
 
 
+@promotion.relaxed
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class LanguageModel:
     """A Llama, Qwen2 or GPT-2 with its tokenizer. Make one with `load`; it needs the extra `llm`.

@@ -10,6 +10,8 @@ from flax import struct
 from gymnax.environments import environment, spaces
 from jax import Array
 
+from evojax_lab.core import promotion
+
 RADIUS, GOAL_RADIUS = 8.0, 5.0
 _RAYS = np.radians([-90, -45, 0, 45, 90, 180]).astype(np.float32)
 
@@ -36,6 +38,7 @@ class MazeParams:
     max_steps_in_episode: int = 400
 
 
+@promotion.relaxed
 @dataclasses.dataclass(frozen=True)
 class Maze(environment.Environment):
     """Observes six ranges, and in which of four sectors the goal lies; acts on speed and turn."""

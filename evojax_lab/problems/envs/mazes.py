@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from evojax_lab.core import checks
+from evojax_lab.core import checks, promotion
 
 
 def _boxed(right: int, top: int, *walls: tuple[int, ...]) -> list[tuple[int, ...]]:
@@ -43,6 +43,7 @@ _MAZES = {
 # fmt: on
 
 
+@promotion.relaxed
 def maze(walls: Any = "hard", *, start: Any = None, goal: Any = None) -> Any:
     """Return a gymnax environment in which a robot, of radius 8, must come within 5 of a goal.
 

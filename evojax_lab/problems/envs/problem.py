@@ -15,7 +15,7 @@ from jax import Array
 
 from evojax_lab.accel.episodes.rollout import rollout
 from evojax_lab.accel.replay import is_random
-from evojax_lab.core import checks
+from evojax_lab.core import checks, promotion
 from evojax_lab.core.genome import Params
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.random import as_key, key_type
@@ -241,14 +241,14 @@ class Player:
         policy, steps = self.policy, episode.steps
         carry, action = policy.step(self.params, self.stats, episode.carry, episode.observation)
         key = jax.random.fold_in(as_key(episode.key), steps + 1)
-        outputs = self.env.step(key, episode.state, action)
+        outputs = promotion.call_users(self.env.step, key, episode.state, action)
         observation, state, reward, done = unpacked(
             self.env, "step", outputs, "observation", "state", "reward", "done"
         )
         _require_steady("observation", episode.observation, observation)
         _require_steady("state", episode.state, state)
         if self.shaping is not None:
-            reward = self.shaping(reward, observation, action)
+            reward = promotion.call_users(self.shaping, reward, observation, action)
         if jnp.size(reward) != 1 or jnp.size(done) != 1:
             raise ValueError(
                 f"A step's reward and done must each be one number, got shapes {jnp.shape(reward)} "
@@ -275,7 +275,7 @@ class Player:
         if isinstance(self.behavior, OverSteps):
             return self.behavior._finish(ended.accumulated, ended.steps)
         if callable(self.behavior):
-            return as_vector(self.behavior(ended.state))
+            return as_vector(promotion.call_users(self.behavior, ended.state))
         return None if self.behavior is None else as_vector(ended.observation)
 
     def watch(self, key: Array) -> Iterator[tuple[Any, Any]]:
@@ -299,7 +299,8 @@ def unpacked(env: Any, method: str, outputs: Any, *names: str) -> tuple[Any, ...
 
 
 def _reset(env: Environment, key: Array) -> tuple[Any, Any]:
-    return jax.tree.map(jnp.asarray, unpacked(env, "reset", env.reset(key), "observation", "state"))
+    outputs = promotion.call_users(env.reset, key)
+    return jax.tree.map(jnp.asarray, unpacked(env, "reset", outputs, "observation", "state"))
 
 
 def _time_limit(max_steps: Any) -> int:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from evojax_lab.core import promotion
 from evojax_lab.core.errors import EvolutionError, warn
 from evojax_lab.core.genome import Params
 from evojax_lab.problems.host.output import BadOutput
@@ -83,7 +84,8 @@ class Caller:
     def _make(self, request: Request) -> Any:
         fn, *arguments = self._job(request)
         self.count += 1
-        return fn(*arguments)
+        with promotion.users():
+            return fn(*arguments)
 
     def _submit(self, request: Request) -> Future[Any]:
         executor: Any = self._executor

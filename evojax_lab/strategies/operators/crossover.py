@@ -9,9 +9,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from evojax_lab.accel import rows
-from evojax_lab.core import random
+from evojax_lab.core import promotion, random
 
 
+@promotion.relaxed
 def one_point(key: Array, mothers: Array, fathers: Array) -> Array:
     """Take the genes before a random cut from the mother, and the rest from the father.
 
@@ -27,6 +28,7 @@ def one_point(key: Array, mothers: Array, fathers: Array) -> Array:
     return jnp.where(jnp.arange(dim) < cut, mothers, fathers)
 
 
+@promotion.relaxed
 def uniform(key: Array, mothers: Array, fathers: Array) -> Array:
     """Take each gene from either parent with equal probability.
 
@@ -62,6 +64,7 @@ def no_crossover(key: Array, mothers: Array, fathers: Array) -> Array:
     return mothers
 
 
+@promotion.relaxed
 def simulated_binary(key: Array, mothers: Array, fathers: Array, *, eta: ArrayLike = 15) -> Array:
     """Move half of the genes to near either parent's (Deb and Agrawal 1995); nearer with `eta`.
 
@@ -82,6 +85,7 @@ def simulated_binary(key: Array, mothers: Array, fathers: Array, *, eta: ArrayLi
     return jnp.where(side > 0.5, mothers + (1 - beta) * (fathers / 2 - mothers / 2), mothers)
 
 
+@promotion.relaxed
 def line(key: Array, mothers: Array, fathers: Array, *, sigma: ArrayLike = 0.2) -> Array:
     """Move along the line to the father, by a normal share (Vassiliades and Mouret 2018).
 

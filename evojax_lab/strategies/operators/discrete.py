@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from evojax_lab.core import random
+from evojax_lab.core import promotion, random
 
 
+@promotion.relaxed
 def order_crossover(key: Array, mothers: Array, fathers: Array) -> Array:
     """Keep a stretch of the mother, and go on from its end in the father's order (Davis 1985).
 
@@ -33,6 +34,7 @@ def order_crossover(key: Array, mothers: Array, fathers: Array) -> Array:
     return jax.vmap(child)(mothers, fathers, *_two_places(key, mothers.shape))
 
 
+@promotion.relaxed
 def inversion(key: Array, orders: Array, *, probability: ArrayLike = 1.0) -> Array:
     """Reverse a stretch of two items or more. In a round trip, that changes only two legs.
 
@@ -47,6 +49,7 @@ def inversion(key: Array, orders: Array, *, probability: ArrayLike = 1.0) -> Arr
     return _exchanged(key, orders, probability, lambda i, first, last: (first <= i) & (i <= last))
 
 
+@promotion.relaxed
 def swap(key: Array, orders: Array, *, probability: ArrayLike = 1.0) -> Array:
     """Exchange two items. It suits assignments, in which an item's place counts.
 
@@ -61,6 +64,7 @@ def swap(key: Array, orders: Array, *, probability: ArrayLike = 1.0) -> Array:
     return _exchanged(key, orders, probability, lambda i, first, last: (i == first) | (i == last))
 
 
+@promotion.relaxed
 def creep(
     key: Array,
     integers: Array,
@@ -90,6 +94,7 @@ def creep(
     return integers + jnp.where(luck <= probability, jnp.where(is_up, length, -length), 0)
 
 
+@promotion.relaxed
 def random_reset(
     key: Array, indices: Array, *, num_options: ArrayLike, probability: ArrayLike = 1.0
 ) -> Array:

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from evojax_lab.core import random
+from evojax_lab.core import promotion, random
 
 _MANY = 2**16  # genes
 
 
+@promotion.relaxed
 def gaussian(
     key: Array, population: Array, *, sigma: ArrayLike, probability: ArrayLike = 1.0
 ) -> Array:
@@ -34,6 +35,7 @@ def gaussian(
     return jnp.where(is_mutated, population + sigma * noise, population)
 
 
+@promotion.relaxed
 def polynomial(
     key: Array,
     population: Array,

@@ -6,10 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from evojax_lab.core import promotion
+
 # Differences held at once. Memory stays at this, however many points there are.
 _TILE = 2**20
 
 
+@promotion.relaxed
 def novelty(behavior: Array, *, num_neighbors: int, archive: Array | None = None) -> Array:
     """Return each member's mean Euclidean distance `[pop]` to its nearest neighbours.
 

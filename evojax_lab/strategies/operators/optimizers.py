@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 
+from evojax_lab.core import promotion
+
 if TYPE_CHECKING:
     import optax
 
@@ -23,6 +25,7 @@ def clipup(
 
     limit = 2 * learning_rate if max_speed is None else max_speed
 
+    @promotion.relaxed
     def update(gradient: Any, velocity: Any, params: Any = None) -> tuple[Any, Any]:
         length = optax.tree.norm(gradient)
         push = learning_rate / jnp.where(length > 0, length, 1)

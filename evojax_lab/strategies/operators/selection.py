@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from evojax_lab.core import promotion
+
 
 def truncation(key: Array, fitness: Array) -> Array:
     """Return all members, the fittest first, and equals in their present order.
@@ -18,6 +20,7 @@ def truncation(key: Array, fitness: Array) -> Array:
     return jnp.argsort(-fitness, stable=True)
 
 
+@promotion.relaxed
 def tournament(key: Array, fitness: Array, *, size: int = 3) -> Array:
     """Return the winners of `pop` tournaments, each among `size` members drawn at random.
 

@@ -7,10 +7,12 @@ is `-inf`, get the lowest.
 import jax.numpy as jnp
 from jax import Array
 
+from evojax_lab.core import promotion
 from evojax_lab.core.constraints import is_feasible
 from evojax_lab.strategies.operators.ranks import count_rivals
 
 
+@promotion.relaxed
 def centered_ranks(fitness: Array) -> Array:
     """Return the ranks of `fitness`, scaled to [-0.5, 0.5]; ties share the mean of theirs.
 
@@ -22,6 +24,7 @@ def centered_ranks(fitness: Array) -> Array:
     return (below - above).astype(jnp.promote_types(fitness.dtype, "f4")) / span
 
 
+@promotion.relaxed
 def raw(fitness: Array) -> Array:
     """Return the fitness less its mean, a baseline that keeps an offset out of the gradient.
 
@@ -32,6 +35,7 @@ def raw(fitness: Array) -> Array:
     return deviations * scale
 
 
+@promotion.relaxed
 def standardized(fitness: Array) -> Array:
     """Return the fitness with mean 0 and standard deviation 1, or zeros if all are equal.
 
