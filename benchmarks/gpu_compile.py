@@ -22,8 +22,9 @@ from jax.experimental import topologies
 
 import evojax_lab as el
 from evojax_lab import diagnostics
-from evojax_lab.accel import placement, programs, replay
-from evojax_lab.accel.episodes import kernel, rollout
+from evojax_lab.accel import internals, kernel_trial, placement, programs, replay
+from evojax_lab.accel.episodes.gpu import kernel
+from evojax_lab.accel.episodes.grid import is_rollout
 from evojax_lab.core import devices
 from evojax_lab.core.random import stream_keys
 from evojax_lab.engine import options, stepper
@@ -305,6 +306,9 @@ def as_on(device):
 def block(strategy, problem, device):
     """Return the arguments with which `evolve`, by default, compiles `blocks.advance`."""
     task = options.scoring_for(strategy, problem, [device], is_stacked=False).task
+    # A device that only compiles cannot run the kernel's trial, so that is taken as passed.
+    may_fuse = kernel_trial.fits(task.traced, [device])
+    task = task.replace(traced=task.traced.replace(may_fuse=may_fuse))
     defaults = el.evolve.__kwdefaults__
     setup = stepper.Setup(
         strategy=strategy,
@@ -320,7 +324,8 @@ def block(strategy, problem, device):
 
 def compiled(fn, args, device):
     own = programs.Programs(placement.make_mesh([device]))
-    return own._find(fn, *jax.tree.flatten(args)).executable.result()
+    leaves, treedef = jax.tree.flatten(args)
+    return own._find(fn, treedef, programs.types(leaves)).executable.result()
 
 
 def estimate(strategy, problem, device, known=None):
@@ -360,11 +365,11 @@ def read_ptxas(report, seconds):
 def kernel_alone(setup, carry, device):
     """Lower and compile the rollout of a generation by itself, if that is a kernel."""
     generation = jax.make_jaxpr(lambda x, y: stepper.generation(x, y, x.task.scorer()))
-    eqn = next(filter(rollout.is_rollout, replay.equations(generation(setup, carry).jaxpr)))
+    eqn = next(filter(is_rollout, replay.equations(generation(setup, carry).jaxpr)))
     there = jax.sharding.SingleDeviceSharding(device)
     args = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype, sharding=there) for x in eqn.invars]
     began = sum(os.times()[:4])  # CPU time, ptxas's included
-    lowered = jax.jit(partial(replay.bind, eqn)).lower(*args)
+    lowered = jax.jit(partial(internals.bind, eqn)).lower(*args)
     if "mosaic_gpu" not in lowered.as_text():
         return None
     with native_output() as report:

@@ -18,7 +18,7 @@ import strategies
 import workloads
 from new_process import figures, prepare
 
-from evojax_lab.accel.episodes import kernel
+from evojax_lab.accel.episodes.gpu import kernel
 
 WORKLOADS = {
     name: workload

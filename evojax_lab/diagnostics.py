@@ -9,7 +9,6 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from evojax_lab.accel import analysis, placement, plain, scorers
-from evojax_lab.accel.episodes import proof
 from evojax_lab.core import checks, promotion
 from evojax_lab.core import devices as hardware
 from evojax_lab.core.code import is_library_code
@@ -45,7 +44,13 @@ def explain(
     """
     checks.instance("strategy", strategy, Strategy, "GA(pop_size=128)")
     scoring = options.scoring_for(strategy, problem, devices, is_stacked=False)
-    task, lines = scoring.task, {}
+    return scoring.fallback.attempt(lambda: _explained(strategy, scoring))
+
+
+def _explained(strategy: Strategy, scoring: Scoring) -> str:
+    task = scoring.task
+    problem = scoring.problem
+    lines = {}
 
     def trace(key: jax.Array) -> None:
         state = strategy.init(key, task.space(task.draw(key)))
@@ -89,13 +94,15 @@ def compiled_bytes(strategy: Strategy, task: Task) -> int:
     args = jax.eval_shape(lambda x: (x, stepper.start(x, None, None), np.zeros(3, np.int32)), setup)
     args = jax.tree.map(lambda x: x.update(sharding=whole), args)
     program = jax.jit(lambda *args: blocks.advance(*args), out_shardings=whole).trace(*args)
-    memory: Any = proof.compiled(program).memory_analysis()
+    memory: Any = program.lower().compile().memory_analysis()
     return memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
 
 
 def fast_paths() -> str:
-    if plain.is_on():
+    if plain.is_chosen():
         return f"off, as {plain.VARIABLE} is set. Unset it for speed."
+    if plain.is_on():
+        return "off, as one of them has failed."
     return f"on. To rule them out as the cause of a fault, set {plain.VARIABLE}=1."
 
 

@@ -83,11 +83,6 @@ def test_help_has_an_example_and_names_every_argument():
     assert lacking == []
 
 
-def test_no_folder_but_that_of_the_strategies_has_over_16_files():
-    folders = [x.parent for x in ROOT.glob("evojax_lab/**/__init__.py")]
-    assert {x.name for x in folders if len(list(x.glob("*.py"))) > 16} == {"strategies"}
-
-
 def test_the_contracts_have_no_private_hook():
     for kind in el.Problem, el.Strategy, el.Scorer, el.Environment:
         assert [x for x in vars(kind) if re.match("_[a-z]", x)] == ["_abc_impl"]

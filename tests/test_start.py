@@ -44,19 +44,5 @@ value = el.evolve(el.CMAES(), problem, generations=20).value
 """
     shown = "[value, events.count('cache_misses'), events.count('cache_hits')]"
     (loaded, first, _), (_, second, _) = (new_process(code, shown) for _ in range(2))
-    assert loaded == ["jax"]
+    assert loaded == ["jax", "scipy"]  # JAX takes its LAPACK from SciPy.
     assert first[1:] == [5, 0] and second == [first[0], 0, 5]
-
-
-def test_gymnax_loads_no_plotting_until_it_draws():
-    code = f"""{WATCH}
-import sys
-el.GymnaxProblem("CartPole-v1", el.MLP())
-before = [x for x in {HEAVY} if x in sys.modules]
-from gymnax.environments.misc import rooms
-import matplotlib.pyplot
-"""
-    _, (before, is_real), _ = new_process(
-        code, "[before, rooms.plt.plot is matplotlib.pyplot.plot]"
-    )
-    assert set(before) <= {"flax", "jax", "rich"} and is_real

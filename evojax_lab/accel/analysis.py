@@ -1,6 +1,7 @@
 """What tracing a problem tells, without running it: its shapes, its cost and its fingerprint."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,7 +12,8 @@ from jax import Array
 from jax.extend import core
 
 from evojax_lab.accel import held
-from evojax_lab.accel.episodes import rollout, tiles
+from evojax_lab.accel.episodes import description, layouts
+from evojax_lab.accel.episodes.grid import Episodes, is_rollout
 from evojax_lab.accel.fingerprint import COPIED_FROM, Fingerprint, fingerprint
 from evojax_lab.accel.replay import equations, needed, reads
 from evojax_lab.core import devices
@@ -74,6 +76,7 @@ class TracedProblem(Node):
     """A problem as a pytree, so that its data is an argument of a program and no part of it."""
 
     arrays: list[Array]
+    may_fuse: bool = static(default=False)  # whether its rollouts may use the GPU kernel
     static: StaticProblem = static()
 
     def get(self) -> Problem:
@@ -171,13 +174,8 @@ def peak_bytes(jaxpr: core.Jaxpr, is_cpu: bool) -> int:
     freed, held, peak = [0] * (len(eqns) + 1), 0, 0
     for i, eqn in enumerate(eqns):
         sizes = [_size(x.aval) for x in eqn.outvars]
-        if rollout.is_rollout(eqn):
-            episodes = tiles.Episodes(**eqn.params)
-            width, copied = math.prod(episodes.shape), 0
-            if is_cpu:  # A tile holds a copy of each episode's own constants.
-                width = tiles.choose_layout(episodes, "cpu").width
-                copied = sum(_size(x) for x, axes in episodes.constants if axes)
-            inside = 2 * sum(sizes) + width * (copied + peak_bytes(episodes.step.jaxpr, is_cpu))
+        if is_rollout(eqn):
+            inside = 2 * sum(sizes) + _bytes_in_play(Episodes(**eqn.params), is_cpu)
         else:
             inner = (peak_bytes(x, is_cpu) for x in core.jaxprs_in_params(eqn.params))
             is_loop = eqn.primitive.name in ("scan", "while")  # It holds its carry twice.
@@ -190,10 +188,20 @@ def peak_bytes(jaxpr: core.Jaxpr, is_cpu: bool) -> int:
     return peak
 
 
+def _bytes_in_play(episodes: Episodes, is_cpu: bool) -> int:
+    """Return the memory of the episodes that are stepped together."""
+    in_step = peak_bytes(episodes.step.jaxpr, is_cpu)
+    if not is_cpu:
+        return episodes.total * in_step
+    layout = layouts.choose(episodes)
+    copied = layouts.group_bytes(episodes, layout.member_axes, layout.group_size)
+    return layout.groups * (copied + layout.group_size * in_step)
+
+
 def episode_layouts(score: Callable[[], Any], device: Any) -> list[str]:
     """Say how the episodes of each rollout in `score()` are laid out, and why."""
     eqns = equations(jax.make_jaxpr(score)().jaxpr)
-    return [rollout.describe(eqn, device) for eqn in eqns if rollout.is_rollout(eqn)]
+    return [description.describe(eqn, device) for eqn in eqns if is_rollout(eqn)]
 
 
 def _begin(problem: Problem, key: Array) -> Any:
@@ -214,17 +222,17 @@ class _Outline(Problem):
 
 def _outline(problem: Problem, key: Any) -> tuple[list[Array], Callable[..., Problem]]:
     """As `_split`, for a problem on the host: it may own a simulator, so it is never copied."""
-    closed, shapes = jax.make_jaxpr(lambda key: _begin(problem, key), return_shape=True)(key)
-    jaxpr, treedef = closed.jaxpr, jax.tree.structure(shapes)
+    traced, shapes = jax.make_jaxpr(lambda key: _begin(problem, key), return_shape=True)(key)
+    jaxpr, treedef = traced.jaxpr, jax.tree.structure(shapes)
     own = {"update_stats": problem.update_stats} if overrides(problem, "update_stats") else {}
 
     def fill(arrays: Sequence[Array]) -> Problem:
-        replay = core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, arrays))
+        replay = functools.partial(jax.core.eval_jaxpr, jaxpr, arrays)
         outline = _Outline(lambda key: jax.tree.unflatten(treedef, replay(key)))
         vars(outline).update(own)
         return outline
 
-    return list(closed.consts), fill
+    return list(traced.consts), fill
 
 
 def _split(problem: Problem) -> tuple[list[Array], Callable[[Sequence[Array]], Problem]]:
@@ -251,7 +259,7 @@ def _batch_of(member: Any, count: int = _MEMBERS) -> Any:
 def _cost(jaxpr: core.Jaxpr) -> dict[str, Any]:
     eqns = list(equations(jaxpr))
     names = {eqn.primitive.name for eqn in eqns}
-    has_rollout = any(map(rollout.is_rollout, eqns))
+    has_rollout = any(map(is_rollout, eqns))
     has_callbacks = any("callback" in name for name in names)
     time_varies = has_rollout or has_callbacks or bool(names & {"while", "cond"})
     is_long = has_rollout or has_callbacks or names & {"while", "scan", "conv_general_dilated"}
@@ -268,8 +276,8 @@ def _bytes(eqn: core.JaxprEqn) -> int:
     def sizes(atoms: Sequence[Any]) -> list[int]:
         return [devices.size_in_bytes(x.aval) for x in atoms if _has_members(x.aval)]
 
-    if rollout.is_rollout(eqn):  # Tiles hold a copy of the weights, and rounds of the episodes.
-        episodes = tiles.Episodes(**eqn.params)
+    if is_rollout(eqn):  # Tiles hold a copy of the weights, and rounds of the episodes.
+        episodes = Episodes(**eqn.params)
         # The step is that of one episode, so none of its arrays shows the members.
         made = (x.aval for inner in equations(episodes.step.jaxpr) for x in inner.outvars)
         in_steps = math.prod(episodes.shape) * max(map(_size, made), default=0)

@@ -12,6 +12,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from evojax_lab.accel import internals, plain
+
 # An object that stands for another while it is traced holds here what makes two of them alike.
 COPIED_FROM = "_evojax_lab_copied_from"
 
@@ -56,6 +58,8 @@ class _Reader:
         self.words: list[Any] = []
         self.objects: list[Any] = []
         self.data = hashlib.blake2b(digest_size=16)
+        # On the plain paths no program is kept, and a fingerprint only serves to notice edits.
+        self._finds_programs = not plain.is_on()
         self._type = functools.cache(_type_name)
 
     def read_jaxpr(self, closed: Any, inputs: Sequence[Any] = ()) -> None:
@@ -82,9 +86,10 @@ class _Reader:
 
         define([x for x in variables if x not in constants])
         for eqn in jaxpr.eqns:
-            name, context = eqn.primitive.name, eqn.ctx
-            words += name, context.threefry_partitionable, context.xla_metadata
-            self._read(context.compute_type)
+            name = eqn.primitive.name
+            words.append(name)
+            if self._finds_programs:
+                self.objects.append(internals.context_of(eqn))
             self.objects.append(eqn.primitive)  # Users' primitives may share a name.
             use(eqn.invars)
             for key in sorted(eqn.params.keys() - _IDLE.get(name, ())):

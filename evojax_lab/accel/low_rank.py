@@ -18,9 +18,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 
-from evojax_lab.accel import plain
+from evojax_lab.accel import internals, plain
 from evojax_lab.accel.episodes.rollout import roll_again
-from evojax_lab.accel.replay import bind, equations, replay, rescan, scan_inputs
+from evojax_lab.accel.internals import bind
+from evojax_lab.accel.replay import equations, replay, rescan, scan_inputs
 from evojax_lab.core.factors import Factors, outer_sum
 from evojax_lab.core.genome import Layout, Params
 
@@ -166,8 +167,7 @@ def _is_narrow(x: Array, matrix: Array) -> bool:
 
     An output layer on a batch often is. Building it saves the second pass over `x`.
     """
-    is_own = getattr(x, "batch_dim", None) is not None  # under the members' vmap
-    return is_own and 8 * matrix.size <= x.size
+    return internals.is_under_vmap(x) and 8 * matrix.size <= x.size
 
 
 def _gather(eqn: core.JaxprEqn, table: Any, indices: Any) -> list[Any] | None:

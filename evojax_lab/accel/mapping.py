@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
-from evojax_lab.accel import analysis, full_rank, lapack, low_rank, placement, plain
+from evojax_lab.accel import analysis, full_rank, low_rank, placement, plain, small_matrices
 from evojax_lab.accel.programs import Programs
 from evojax_lab.core import devices
 from evojax_lab.core.errors import warn
@@ -33,10 +33,10 @@ class Job(Node):
 class Mapper:
     """It traces a function at its first call with given shapes, and keeps that program."""
 
-    def __init__(self, mesh: Mesh, is_chosen: bool) -> None:
+    def __init__(self, mesh: Mesh, fallback: plain.Fallback, is_chosen: bool) -> None:
         self._may_shrink = not is_chosen and placement.is_cpu(mesh)
         self.mesh = Mesh(mesh.local_devices, mesh.axis_names)
-        self._programs = functools.cache(Programs)  # for each mesh
+        self._programs = functools.cache(lambda mesh: Programs(mesh, fallback))
 
     def __call__(self, fn: Callable[..., Any], members: Members, args: Any) -> Any:
         size = 4 * members._layout.dim + sum(getattr(x, "nbytes", 0) for x in jax.tree.leaves(args))
@@ -78,4 +78,4 @@ def _on_rows(rows: Array, job: Job) -> Any:
             return members.map(job.fn, *job.args)
         return each_factored(lambda params: job.fn(params, *job.args), members)
 
-    return lapack.one_matrix_at_a_time(run)()
+    return small_matrices.streamlined(run)

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 from onnx import helper, numpy_helper
 
-from evojax_lab.accel.replay import bind, replay, scan_inputs
+from evojax_lab.accel.internals import bind
+from evojax_lab.accel.replay import replay, scan_inputs
 
 _MAX_UNROLLED = 1024
 _ARITHMETIC = "abs", "add", "ceil", "div", "floor", "max", "min", "mul", "neg", "pow", "sign", "sub"

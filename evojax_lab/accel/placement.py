@@ -14,8 +14,8 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from evojax_lab.accel import analysis, plain
-from evojax_lab.accel.episodes import proof
-from evojax_lab.accel.replay import Values, bind, needed
+from evojax_lab.accel.internals import bind
+from evojax_lab.accel.replay import Values, needed
 from evojax_lab.accel.rows import AXIS, num_shares, padded, spread, spread_over
 from evojax_lab.core import checks
 from evojax_lab.core import devices as hardware
@@ -61,6 +61,10 @@ def is_cpu(mesh: Mesh) -> bool:
     return mesh.devices[0].platform == "cpu"
 
 
+def is_gpu(mesh: Mesh) -> bool:
+    return mesh.devices[0].platform == "gpu"
+
+
 def replicate(tree: Any, mesh: Mesh) -> Any:
     """Put all of `tree` on every device. Those of a CPU share one buffer for a large array."""
     whole = NamedSharding(mesh, PartitionSpec())
@@ -104,10 +108,12 @@ def map_rows(
     mesh: Mesh,
     bytes_per_row: int,
     least_bytes: int = 0,
+    are_whole: bool = False,
 ) -> Any:
     """Return `fn(rows, shared)`, computed on slices of the rows, each device taking its share.
 
-    On a CPU a chunk fits the cache, unless it is to have `least_bytes`.
+    On a CPU a chunk fits the cache, unless it is to have `least_bytes`. If the rows `are_whole`
+    on every device, each device reads its chunks from there, and makes no copy of its share.
     """
     cores = len(mesh.local_devices)
     if is_cpu(mesh) and hardware.device_memory() / cores < bytes_per_row < ONE_AT_A_TIME:
@@ -124,11 +130,19 @@ def map_rows(
     if mesh.size == 1:
         return local(rows, shared)
     split, whole = PartitionSpec(AXIS), PartitionSpec()
-    with spread_over(mesh):
-        divisible = padded(rows, mesh.size)
-    outputs = jax.shard_map(
-        local, mesh=mesh, in_specs=(split, whole), out_specs=split, check_vma=False
-    )(divisible, shared)
+    on_each_device = functools.partial(jax.shard_map, mesh=mesh, out_specs=split, check_vma=False)
+    share = -(-len(rows) // mesh.size)
+    if are_whole and size < share:
+
+        def on_own_share(rows: Array, shared: Any) -> Any:
+            places = lax.axis_index(AXIS) * share + jnp.arange(share)
+            return local(rows, shared, jnp.minimum(places, len(rows) - 1))
+
+        outputs = on_each_device(on_own_share, in_specs=(whole, whole))(rows, shared)
+    else:
+        with spread_over(mesh):
+            divisible = padded(rows, mesh.size)
+        outputs = on_each_device(local, in_specs=(split, whole))(divisible, shared)
     return jax.tree.map(lambda x: x[: len(rows)], keep_whole(outputs, mesh))
 
 
@@ -205,7 +219,7 @@ def _trace_alone(fn: Callable[..., Any], count: int, rows: Any, shared: Any, mes
 
 def _compiled_bytes(traced: Any) -> int:
     with _outside():
-        memory = proof.compiled(traced).memory_analysis()
+        memory = traced.lower().compile().memory_analysis()
     return math.ceil(_MARGIN * (memory.temp_size_in_bytes + memory.output_size_in_bytes))
 
 
@@ -222,11 +236,18 @@ def place_rows(rows: Array, mesh: Mesh) -> Array:
         return spread(rows) if num_shares(rows) > 1 else keep_whole(rows, mesh)
 
 
-def _in_chunks(fn: Callable[[Array, Any], Any], limit: int, rows: Array, shared: Any) -> Any:
-    total = len(rows)
+def _in_chunks(
+    fn: Callable[[Array, Any], Any],
+    limit: int,
+    rows: Array,
+    shared: Any,
+    places: Array | None = None,
+) -> Any:
+    """Return `fn(rows, shared)`, in chunks of at most `limit` rows; or that of `rows[places]`."""
+    total = len(rows if places is None else places)
     num_chunks = -(-total // limit)
     if num_chunks == 1:
-        return fn(rows, shared)
+        return fn(rows if places is None else rows[places], shared)
     size = -(-total // num_chunks)
     # The last chunk overlaps the one before, which needs neither padding nor a second program.
     starts = jnp.minimum(jnp.arange(num_chunks) * size, total - size)
@@ -238,7 +259,10 @@ def _in_chunks(fn: Callable[[Array, Any], Any], limit: int, rows: Array, shared:
 
     def one_chunk(start: Array) -> Any:
         # XLA would fuse a dynamic slice into the loops that read it, which then do not vectorise.
-        return run(rows.at[start + jnp.arange(size)].get(mode="promise_in_bounds"))
+        chosen = start + jnp.arange(size)
+        if places is not None:
+            chosen = places[chosen]
+        return run(rows.at[chosen].get(mode="promise_in_bounds"))
 
     chunks = lax.map(one_chunk, starts)
     overlap = num_chunks * size - total

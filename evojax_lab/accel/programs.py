@@ -7,25 +7,23 @@ skipped only if its arguments hold nothing but the libraries' code and fingerpri
 import collections
 import contextlib
 import functools
-import gc
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from evojax_lab.accel import placement, plain
-from evojax_lab.accel.compiling import disk_cache, options, threefry
-from evojax_lab.accel.compiling.options import Use
-from evojax_lab.accel.episodes import proof
+from evojax_lab.accel.compiling import disk_cache, options
+from evojax_lab.accel.episodes.grid import is_rollout
 from evojax_lab.accel.fingerprint import fingerprint
-from evojax_lab.accel.replay import origins
-from evojax_lab.core import devices
+from evojax_lab.accel.replay import equations, origins
+from evojax_lab.core import devices, lapack
 from evojax_lab.core.code import is_library_code
 
 # A program has up to two keys, and holds hundreds of memory maps, of which a process gets 65,530.
@@ -33,44 +31,33 @@ _MAX_KEYS = 96
 _LARGE_BYTES = 2**22  # An output of this size that is an input, or another output, is not copied.
 
 
-class _Fallback:
-    """Replaces a program with a GPU kernel by one without, should its first call fail."""
-
-    def __init__(self, traced: Any) -> None:
-        self._traced = traced
-        self._working: Any = None
-
-    def run(self, executable: Future[Any], leaves: list[Any]) -> Any:
-        if self._working is not None:
-            return self._working(*leaves)
-        try:
-            outputs = jax.block_until_ready(executable.result()(*leaves))
-            self._working = executable.result()
-        except Exception as error:
-            without = proof.without_kernels(self._traced)
-            # If this fails too, the kernel is not to blame.
-            outputs, self._working = jax.block_until_ready(without(*leaves)), without
-            proof.give_up("made its program fail", error)
-        return outputs
-
-
 class _Program(NamedTuple):
+    """A function of flat arrays, which may still be compiling.
+
+    Attributes:
+        outputs: their types.
+        treedef: the structure of the outputs.
+        places: of each output, among the inputs and then the results; None if it is the results.
+    """
+
     executable: Future[Any]
     outputs: list[Any]
-    treedef: Any
-    fallback: _Fallback | None = None
-    places: list[int] | None = None  # of each output, among the inputs and then the results
+    treedef: Any = None
+    places: list[int] | None = None
+    has_gpu_kernel: bool = False
 
     def run(self, leaves: list[Any]) -> Any:
-        if self.fallback is not None:
-            return self.tree(leaves, self.fallback.run(self.executable, leaves), jnp.asarray)
-        return self.tree(leaves, self.executable.result()(*leaves), jnp.asarray)
-
-    def tree(self, inputs: list[Any], results: list[Any], passed: Callable[[Any], Any]) -> Any:
+        outputs = self.executable.result()(*leaves)
         if self.places is not None:
-            count = len(inputs)
-            results = [passed(inputs[i]) if i < count else results[i - count] for i in self.places]
-        return jax.tree.unflatten(self.treedef, results)
+            count = len(leaves)
+            outputs = [
+                jnp.asarray(leaves[i]) if i < count else outputs[i - count] for i in self.places
+            ]
+        return jax.tree.unflatten(self.treedef, outputs)
+
+    @property
+    def has_failed(self) -> bool:
+        return self.executable.done() and self.executable.exception() is not None
 
 
 _cache: collections.OrderedDict[Any, _Program] = collections.OrderedDict()
@@ -81,14 +68,22 @@ class Programs:
     """Calls functions on a mesh, with whole inputs and outputs on every device.
 
     As with `jax.jit`, each is traced at its first call with given shapes, and then kept.
+
+    Args:
+        mesh: the devices.
+        fallback: that of the run which these programs belong to.
+        is_light: whether the programs are for a stack of runs, each with very little work.
     """
 
-    def __init__(self, mesh: Mesh, is_light: bool = False, use: Use = Use.HOT) -> None:
+    def __init__(
+        self, mesh: Mesh, fallback: plain.Fallback | None = None, is_light: bool = False
+    ) -> None:
         self._whole = NamedSharding(mesh, PartitionSpec())
-        self._is_plain = plain.is_on()
-        is_tuned = placement.is_cpu(mesh) and not self._is_plain
-        self._tuning = (use, is_light) if is_tuned else None
-        self._kept: dict[Any, Any] = {}
+        self._fallback = fallback or plain.Fallback()
+        self._is_cpu = placement.is_cpu(mesh)
+        self._is_light = is_light
+        self._ready: dict[Any, Any] = {}  # by the arguments
+        self._found: dict[Any, _Program] = {}  # by the arguments' types, compiled or not
 
     def __call__(self, fn: Callable[..., Any], *args: Any) -> Any:
         leaves, treedef = jax.tree.flatten(args)
@@ -97,103 +92,118 @@ class Programs:
             x.aval if hasattr(x, "weak_type") else (np.shape(x), getattr(x, "dtype", None))
             for x in leaves
         ]
-        if program := self._kept.get(key := (fn, treedef, *map(type, leaves), *avals)):
+        key = (fn, treedef, *map(type, leaves), *avals)
+        if program := self._ready.get(key):
             return program.run(leaves)
         if is_traced(leaves) or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             # Compiler options belong to the outermost jit.
-            return self._kept.setdefault(fn, jax.jit(lambda *args: fn(*args)))(*args)
-        program = self._kept[key] = self._find(fn, leaves, treedef)
-        return program.run(leaves)
+            jitted = self._ready.setdefault(fn, jax.jit(lambda *args: fn(*args)))
+            return self._fallback.attempt(lambda: jitted(*args))
+
+        def compiled() -> _Program:
+            program = self._find(fn, treedef, types(leaves))
+            program.executable.result()
+            if program.has_gpu_kernel:
+                # A kernel can also fail as it is launched, which must happen while the run can
+                # still fall back. So the program is tried out once.
+                jax.block_until_ready(program.run(leaves))
+            return program
+
+        self._ready[key] = self._fallback.attempt(compiled)
+        return self._ready[key].run(leaves)
 
     def prepare(self, fn: Callable[..., Any], *args: Any) -> Any:
         """Begin to compile, and return the outputs' types, so that the next can be traced."""
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return self(fn, *args)
         leaves, treedef = jax.tree.flatten(args)
-        program = self._find(fn, leaves, treedef)
-        return program.tree(leaves, program.outputs, lambda x: x)
+        program = self._fallback.attempt(lambda: self._find(fn, treedef, types(leaves)))
+        return jax.tree.unflatten(program.treedef, program.outputs)
 
-    def _find(self, fn: Callable[..., Any], leaves: list[Any], treedef: Any) -> _Program:
-        signature = fn, treedef, types(leaves)
-        if (program := self._kept.get(signature)) is None:
-            settings = self._whole, repr((self._tuning, jax.config.values))
-            is_known = not self._is_plain and is_library_code(treedef)
-            program = _recall((signature, settings)) if is_known else None
-            with _collector_paused():
-                program = program or self._trace(*signature, settings)
-            if is_known:
-                _remember((signature, settings), program)
-            self._kept[signature] = program
+    def _find(self, fn: Callable[..., Any], treedef: Any, inputs: Any) -> _Program:
+        """Return a program that this run has met, one from an earlier run, or else a new one."""
+        signature = fn, treedef, inputs, plain.is_on()
+        if signature not in self._found:
+            find = self._new_plain if plain.is_on() else self._recalled_or_new
+            self._found[signature] = find(fn, treedef, inputs)
+        return self._found[signature]
+
+    def _new_plain(self, fn: Callable[..., Any], treedef: Any, inputs: Any) -> _Program:
+        traced, outputs = self._trace(fn, treedef, inputs)
+        return _Program(_in_a_thread(traced.lower().compile), traced.out_info, outputs)
+
+    def _recalled_or_new(self, fn: Callable[..., Any], treedef: Any, inputs: Any) -> _Program:
+        settings = self._whole, self._is_light, repr(jax.config.values)
+        by_arguments = (fn, treedef, inputs, settings) if is_library_code(treedef) else None
+        if program := _recall(by_arguments):
+            return program
+        traced, outputs = self._trace(fn, treedef, inputs)
+        by_trace = fingerprint([traced.jaxpr]), settings
+        program = _recall(by_trace) or self._new_fast(traced, fn.__name__, inputs)
+        program = program._replace(treedef=outputs)
+        _remember(by_trace, program)
+        _remember(by_arguments, program)
         return program
 
-    def _trace(self, fn: Callable[..., Any], treedef: Any, inputs: Any, settings: Any) -> _Program:
-        found = []
+    def _trace(self, fn: Callable[..., Any], treedef: Any, inputs: Any) -> tuple[Any, Any]:
+        """Return the trace of `fn` on flat arrays, and the structure of its outputs."""
+        structures = []
 
         def flat(*leaves: Any) -> list[Any]:
-            outputs, own = jax.tree.flatten(fn(*jax.tree.unflatten(treedef, leaves)))
-            found.append(own)
+            outputs, structure = jax.tree.flatten(fn(*jax.tree.unflatten(treedef, leaves)))
+            structures.append(structure)
             return outputs
 
-        def trace(flat: Callable[..., Any]) -> Any:
-            flat.__name__ = flat.__qualname__ = fn.__name__
-            jitted = jax.jit(flat, out_shardings=self._whole)
-            return jitted.trace(
-                *(
-                    jax.ShapeDtypeStruct(shape, dtype, weak_type=is_weak, sharding=self._whole)
-                    for shape, dtype, is_weak in inputs
-                )
-            )
+        traced = self._trace_flat(flat, fn.__name__, inputs)
+        if lapack.needs_guard(traced.jaxpr):
+            guarded = lapack.one_matrix_at_a_time(jaxpr_as_fun(traced.jaxpr))
+            traced = self._trace_flat(guarded, fn.__name__, inputs)
+        return traced, structures[0]
 
-        traced, places = trace(flat), None
-        key = None if self._is_plain else (fingerprint([traced.jaxpr]), settings)
-        if program := _recall(key):
-            return program._replace(treedef=found[0])
-        if not self._is_plain and (shorter := _without_copies(traced.jaxpr)):
-            traced, places = trace(shorter[0]), shorter[1]
-        executable = Future[Any]()
-        chosen = self._tuning and options.for_cpu(traced.jaxpr.jaxpr, *self._tuning)
-        try:
-            with proof.watch() as kernels:
-                lowered = threefry.lowered(traced) if self._tuning else traced.lower()
-        except Exception as error:
-            if not kernels:
-                raise
-            executable.set_exception(error)
-        else:
-            pool = ThreadPoolExecutor(1)  # XLA frees the interpreter while it compiles.
-            compile_ = functools.partial(lowered.compile, chosen)
-            executable = pool.submit(disk_cache.compiled, compile_, disk_cache.folder())
-            pool.shutdown(wait=False)
-        fallback = _Fallback(traced) if kernels else None
-        program = _Program(executable, traced.out_info, found[0], fallback, places)
-        _remember(key, program)
-        return program
+    def _trace_flat(self, flat: Callable[..., Any], name: str, inputs: Any) -> Any:
+        flat.__name__ = flat.__qualname__ = name  # for profiles and JAX's logs
+        placed = [
+            jax.ShapeDtypeStruct(shape, dtype, weak_type=is_weak, sharding=self._whole)
+            for shape, dtype, is_weak in inputs
+        ]
+        return jax.jit(flat, out_shardings=self._whole).trace(*placed)
+
+    def _new_fast(self, traced: Any, name: str, inputs: Any) -> _Program:
+        jaxpr = traced.jaxpr.jaxpr
+        outputs = traced.out_info
+        places = None
+        if shorter := _without_copies(traced.jaxpr):
+            fewer_outputs, places = shorter
+            traced = self._trace_flat(fewer_outputs, name, inputs)
+        chosen = options.for_cpu(jaxpr, self._is_light) if self._is_cpu else {}
+        compile_ = functools.partial(traced.lower().compile, chosen)
+        executable = _in_a_thread(disk_cache.compiled, compile_, disk_cache.folder())
+        has_kernel = any(is_rollout(x) and x.params["may_fuse"] for x in equations(jaxpr))
+        return _Program(executable, outputs, places=places, has_gpu_kernel=has_kernel)
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Tracing makes many objects and little garbage, for which Python would search every object."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
+def _in_a_thread(fn: Callable[..., Any], *args: Any) -> Future[Any]:
+    """XLA frees the interpreter while it compiles, so the next program can be traced meanwhile."""
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(fn, *args)
+    pool.shutdown(wait=False)
+    return future
 
 
-def _without_copies(closed: Any) -> tuple[Callable[..., Any], list[int]] | None:
+def _without_copies(traced: ClosedJaxpr) -> tuple[Callable[..., Any], list[int]] | None:
     """Return a function of only the outputs that must be written, and the places of all."""
-    known = {id(x): i for i, x in enumerate(closed.jaxpr.invars)}
-    count, kept, places = len(known), list[int](), []
-    for i, x in enumerate(origins(closed.jaxpr)):
+    known = {id(x): i for i, x in enumerate(traced.jaxpr.invars)}
+    count = len(known)
+    kept: list[int] = []
+    places = []
+    for i, x in enumerate(origins(traced.jaxpr)):
         if id(x) not in known or devices.size_in_bytes(x.aval) < _LARGE_BYTES:
             known[id(x)] = count + len(kept)
             kept.append(i)
         places.append(known[id(x)])
 
     def fewer(*leaves: Any) -> list[Any]:
-        outputs = jaxpr_as_fun(closed)(*leaves)
+        outputs = jaxpr_as_fun(traced)(*leaves)
         return [outputs[i] for i in kept]
 
     return (fewer, places) if len(kept) < len(places) else None
@@ -202,19 +212,26 @@ def _without_copies(closed: Any) -> tuple[Callable[..., Any], list[int]] | None:
 def shared_jit(fn: Callable[..., Any]) -> Callable[..., Any]:
     """As `jax.jit` of a new function, but one whose trace has been seen compiles nothing."""
     kept = {}
+    fallback = plain.Fallback()
+
+    def find(*args: Any) -> _Program:
+        guarded = lapack.one_matrix_at_a_time(fn)
+        traced, outputs = jax.make_jaxpr(guarded, return_shape=True)(*args)
+        key = None if plain.is_on() else fingerprint([traced])
+        program = _recall(key)
+        # The trace, which is kept in place of the outputs' types, may hold a NumPy array that has
+        # since been written to.
+        if program is None or fingerprint(program.outputs) != key:
+            program = _Program(Future(), outputs=[traced])
+            program.executable.set_result(jax.jit(jaxpr_as_fun(traced)))
+            _remember(key, program)
+        return program._replace(treedef=jax.tree.structure(outputs))
 
     def call(*args: Any) -> Any:
         leaves, treedef = jax.tree.flatten(args)
-        if (signature := (treedef, types(leaves))) not in kept:
-            closed, outputs = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*args)
-            key = None if plain.is_on() else fingerprint([closed])
-            program = _recall(key)
-            # The trace that was kept may hold a NumPy array that has since been written to.
-            if program is None or fingerprint(program.outputs) != key:
-                program = _Program(Future(), [closed], None)
-                program.executable.set_result(jax.jit(jaxpr_as_fun(closed)))
-                _remember(key, program)
-            kept[signature] = program._replace(treedef=jax.tree.structure(outputs))
+        signature = treedef, types(leaves)
+        if signature not in kept:
+            kept[signature] = fallback.attempt(lambda: find(*args))
         return kept[signature].run(leaves)
 
     return call
@@ -236,9 +253,9 @@ def outside_trace(tree: Any) -> contextlib.AbstractContextManager[Any]:
 def _recall(key: Any) -> _Program | None:
     with _lock:
         program = _cache.pop(key, None)
-        if program is None or (program.executable.done() and program.executable.exception()):
+        if program is None or program.has_failed:
             return None
-        _cache[key] = program
+        _cache[key] = program  # It is now the newest.
         return program
 
 

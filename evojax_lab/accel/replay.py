@@ -8,6 +8,7 @@ import jax
 from jax import lax
 from jax.extend import core
 
+from evojax_lab.accel import internals
 from evojax_lab.core.random import key_type
 
 # The primitives that only call a function, and the parameter that holds it.
@@ -24,9 +25,9 @@ Rule = Callable[[core.JaxprEqn, list[Any]], Sequence[Any]]
 class Values(dict[Any, Any]):
     """What each variable of a jaxpr holds so far."""
 
-    def __init__(self, closed: core.ClosedJaxpr, args: Sequence[Any]) -> None:
-        variables = [*closed.jaxpr.constvars, *closed.jaxpr.invars]
-        super().__init__(zip(variables, [*closed.consts, *args], strict=True))
+    def __init__(self, traced: core.ClosedJaxpr, args: Sequence[Any]) -> None:
+        variables = [*traced.jaxpr.constvars, *traced.jaxpr.invars]
+        super().__init__(zip(variables, [*traced.consts, *args], strict=True))
 
     def read(self, atoms: Sequence[Any]) -> list[Any]:
         return [atom.val if isinstance(atom, core.Literal) else self[atom] for atom in atoms]
@@ -35,27 +36,40 @@ class Values(dict[Any, Any]):
         self.update(zip(eqn.outvars, outputs, strict=True))
 
 
-def replay(closed: core.ClosedJaxpr, args: Sequence[Any], special: type, rule: Rule) -> list[Any]:
+def replay(traced: core.ClosedJaxpr, args: Sequence[Any], special: Any, rule: Rule) -> list[Any]:
     """Evaluate a jaxpr. An equation with a `special` input gets its outputs from `rule`."""
-    values = Values(closed, args)
-    for eqn in needed(closed.jaxpr):
+    values = Values(traced, args)
+    for eqn in needed(traced.jaxpr):
         inputs, name = values.read(eqn.invars), eqn.primitive.name
         if not any(isinstance(x, special) for x in inputs):
-            values.write(eqn, bind(eqn, *inputs))
+            values.write(eqn, internals.bind(eqn, *inputs))
         elif name in CALLS:
-            called = eqn.params[CALLS[name]]
-            called = called if hasattr(called, "consts") else core.ClosedJaxpr(called, ())
+            called = closed(eqn.params[CALLS[name]])
             values.write(eqn, replay(called, inputs, special, rule))
         else:
             values.write(eqn, rule(eqn, inputs))
-    return values.read(closed.jaxpr.outvars)
+    return values.read(traced.jaxpr.outvars)
 
 
-def bind(eqn: core.JaxprEqn, *arrays: Any, **changes: Any) -> list[Any]:
-    """Apply an equation's primitive to other arrays, with `changes` to its parameters."""
-    with eqn.ctx.manager:
-        output = eqn.primitive.bind(*arrays, **eqn.primitive.get_bind_params(eqn.params | changes))
-    return list(output) if eqn.primitive.multiple_results else [output]
+def closed(jaxpr: Any, consts: Sequence[Any] = ()) -> core.ClosedJaxpr:
+    """Return a jaxpr with the values of its constants. One that has them already is left alone."""
+    if not hasattr(jaxpr, "consts"):  # jax 0.10, where open and closed jaxprs are two classes
+        return core.ClosedJaxpr(jaxpr, consts)
+    return jaxpr.with_consts(consts) if consts else jaxpr
+
+
+def pruned(fn: Callable[[], Any]) -> Any:
+    """Return `fn()`, and compute nothing that its result does not need, inside rollouts too.
+
+    JAX drops dead code only as it lowers a program, and then not from the body of a `while_loop`.
+    """
+    traced, shapes = jax.make_jaxpr(fn, return_shape=True)()
+    jaxpr = traced.jaxpr
+    unnamed = jaxpr.debug_info.with_unknown_names()
+    opened = jaxpr.replace(constvars=[], invars=jaxpr.constvars, debug_info=unnamed)
+    jaxpr, _ = internals.without_dead_code(opened, [True] * len(jaxpr.outvars), kept_inputs=True)
+    outputs = core.jaxpr_as_fun(closed(jaxpr))(*traced.consts)
+    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
 def scan_inputs(eqn: core.JaxprEqn, inputs: Sequence[Any]) -> tuple[Sequence[Any], ...]:
@@ -97,29 +111,29 @@ def needed(jaxpr: core.Jaxpr) -> list[core.JaxprEqn]:
 
 
 def without_fixed_work(
-    closed: core.ClosedJaxpr, args: Sequence[Any], outputs: Sequence[bool]
+    traced: core.ClosedJaxpr, args: Sequence[Any], outputs: Sequence[bool]
 ) -> tuple[core.ClosedJaxpr, list[Any]]:
     """Do now the work that needs only constants and the `args` that are not None.
 
     Return the rest, which computes the chosen `outputs` from the other arguments and then from
     some values, and those values. The equations are only rearranged: nothing is traced again.
     """
-    given = {var: x for var, x in zip(closed.jaxpr.invars, args, strict=True) if x is not None}
-    free = [var for var in closed.jaxpr.invars if var not in given]
+    given = {var: x for var, x in zip(traced.jaxpr.invars, args, strict=True) if x is not None}
+    free = [var for var in traced.jaxpr.invars if var not in given]
     varying, eqns, inside = set(free), [], []
     literal: set[core.Var] = set()  # made of literals alone
 
-    def add(closed: core.ClosedJaxpr, inputs: Sequence[Any]) -> list[Any]:
+    def add(traced: core.ClosedJaxpr, inputs: Sequence[Any]) -> list[Any]:
         """Append a jaxpr's equations under new names, with those of its `jit`s in line."""
-        constvars = [core.Var(var.aval) for var in closed.jaxpr.constvars]
-        given.update(zip(constvars, closed.consts, strict=True))
-        own = [*closed.jaxpr.constvars, *closed.jaxpr.invars]
+        constvars = [core.Var(var.aval) for var in traced.jaxpr.constvars]
+        given.update(zip(constvars, traced.consts, strict=True))
+        own = [*traced.jaxpr.constvars, *traced.jaxpr.invars]
         names = dict(zip(own, [*constvars, *inputs], strict=True))
 
         def renamed(atoms: Sequence[Any]) -> list[Any]:
             return [x if isinstance(x, core.Literal) else names[x] for x in atoms]
 
-        for eqn in needed(closed.jaxpr):
+        for eqn in needed(traced.jaxpr):
             invars = renamed(eqn.invars)
             variables = {x for x in invars if not isinstance(x, core.Literal)} - literal
             if eqn.primitive.name == "jit" and variables & varying and variables - varying:
@@ -135,20 +149,20 @@ def without_fixed_work(
             # XLA folds literals into what reads them, and a broadcast is cheaper than its result.
             if variables & varying or not variables or eqn.primitive.name == "broadcast_in_dim":
                 inside.append(eqns[-1])
-        return renamed(closed.jaxpr.outvars)
+        return renamed(traced.jaxpr.outvars)
 
     def part(invars: list[Any], outvars: list[Any], eqns: list[Any]) -> core.Jaxpr:
-        info = closed.jaxpr.debug_info.with_unknown_names()
+        info = traced.jaxpr.debug_info.with_unknown_names()
         return core.Jaxpr([], invars, outvars, eqns, debug_info=info)
 
-    outvars = list(compress(add(closed, list(closed.jaxpr.invars)), outputs))
+    outvars = list(compress(add(traced, list(traced.jaxpr.invars)), outputs))
     inside = needed(part([], outvars, inside))
     made = {*free, *(var for eqn in inside for var in eqn.outvars)}
     read = [*(x for eqn in inside for x in eqn.invars), *outvars]
     fixed = list(dict.fromkeys(x for x in read if isinstance(x, core.Var) and x not in made))
     before = part(list(given), fixed, needed(part([], fixed, eqns)))
-    values = core.jaxpr_as_fun(core.ClosedJaxpr(before, ()))(*given.values())
-    return core.ClosedJaxpr(part(free + fixed, outvars, inside), ()), values
+    values = core.jaxpr_as_fun(closed(before))(*given.values())
+    return closed(part(free + fixed, outvars, inside)), values
 
 
 def origins(jaxpr: core.Jaxpr) -> list[Any]:

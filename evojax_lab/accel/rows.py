@@ -6,14 +6,15 @@ Outside `spread_over`, and for small arrays, all of this is plain indexing.
 
 import contextlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import Mesh, PartitionSpec
 
+from evojax_lab.accel import internals, plain
 from evojax_lab.core import devices
 
 AXIS = "members"
@@ -42,11 +43,9 @@ def num_shares(rows: Any) -> int:
 
 def apart(fn: Callable[..., Array], *args: Array) -> Array:
     """Return `fn(*args)`, which on a CPU is fused with nothing that reads it."""
-
-    def called(*args: Array) -> Array:
-        return set_xla_metadata(jax.jit(lambda *args: fn(*args))(*args), inlineable="false")
-
-    return lax.platform_dependent(*args, cpu=called, default=fn)
+    if plain.is_on():
+        return fn(*args)
+    return lax.platform_dependent(*args, cpu=partial(internals.unfused, fn), default=fn)
 
 
 def spread(rows: Array) -> Array:

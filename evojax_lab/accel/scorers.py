@@ -10,9 +10,18 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from evojax_lab.accel import analysis, full_rank, lapack, low_rank, mapping, placement, plain
+from evojax_lab.accel import (
+    analysis,
+    full_rank,
+    low_rank,
+    mapping,
+    placement,
+    plain,
+    small_matrices,
+)
 from evojax_lab.accel.analysis import TracedProblem
 from evojax_lab.accel.distributed import Processes
+from evojax_lab.accel.episodes import rollout
 from evojax_lab.core import devices
 from evojax_lab.core.problem import CompiledScorer, Problem, score_alone, scorer_of, value_shape
 from evojax_lab.core.random import key_type
@@ -30,7 +39,7 @@ class LowRankScorer(CompiledScorer):
 def why_built(scorer: Scorer, members: Members) -> str:
     """Return why members that come as factors are built all the same, if they are."""
     if plain.is_on():
-        return f"{plain.VARIABLE} is set"
+        return f"{plain.VARIABLE} is set" if plain.is_chosen() else "a fast path has failed"
     if type(scorer) is not CompiledScorer and (scorer.is_compiled or not scorer.maps_members):
         return "the problem has a scorer of its own"
     if scorer.needs_population and scorer.is_compiled:
@@ -61,19 +70,30 @@ def _built_leaves(treedef: Any, *types: Any) -> low_rank.Built:
 
 
 class ShardedScorer(Scorer):
-    """Gives a compiled scorer each device's share of the members, in chunks that fit its memory."""
+    """Gives a compiled scorer each device's share of the members, in chunks that fit its memory.
+
+    Args:
+        in_turn: whether `validate` takes its members one after another.
+        are_whole: whether the members' rows are an input of the program, so whole on every device.
+    """
 
     is_compiled = True
 
-    def __init__(self, problem: TracedProblem, mesh: Mesh, in_turn: bool = False) -> None:
-        self._problem, self._mesh, self._in_turn = problem, mesh, in_turn
+    def __init__(
+        self, problem: TracedProblem, mesh: Mesh, in_turn: bool = False, are_whole: bool = False
+    ) -> None:
+        self._problem = problem
+        self._mesh = mesh
+        self._in_turn = in_turn
+        self._are_whole = are_whole
 
     def __call__(self, key: Array, members: Members, stats: Stats) -> Evaluation:
         if self._is_whole(members):
             shared = self._problem, key, members, stats
             rows = placement.keep_whole(members.rows, self._mesh)
             return placement.keep_whole(score_rows(rows, shared), self._mesh)
-        return placement.map_rows(*self._work(key, members, stats))
+        map_rows = functools.partial(placement.map_rows, are_whole=self._are_whole)
+        return map_rows(*self._work(key, members, stats))
 
     def plan(self, key: Array, members: Members, stats: Stats) -> placement.Plan:
         """Return the members in a chunk, and the memory that scoring takes on a device."""
@@ -226,7 +246,8 @@ def score_rows(rows: Array, shared: Any) -> Evaluation:
     scorer = scorer_of(problem)
     if members.center is not None and not why_built(scorer, members):
         scorer = LowRankScorer(problem)
-    evaluation = lapack.one_matrix_at_a_time(lambda: scorer(key, members, stats))()
+    with rollout.may_fuse(traced.may_fuse):
+        evaluation = small_matrices.streamlined(lambda: scorer(key, members, stats))
     return _checked(problem, evaluation, len(rows))
 
 
@@ -244,7 +265,8 @@ def _repeat(keys: Array, shared: Any) -> Evaluation:
         # One rollout for all keys fills the tiles that a few members alone would not.
         return jax.vmap(lambda key: jax.tree.map(lambda x: x[0], on_keys(key[None])))(keys)
 
-    found = lapack.one_matrix_at_a_time(repeat)()
+    with rollout.may_fuse(traced.may_fuse):
+        found = small_matrices.streamlined(repeat)
     if traced.static.facts.num_constraints and found.constraints is None:
         raise ValueError(
             f"{type(scorer).__name__}.repeat must give the constraints too: return "

@@ -34,6 +34,12 @@ def warn(message: str, kind: type[Warning] = RuntimeWarning) -> None:
     warnings.warn(message, kind, stacklevel=level)
 
 
+def first_line(error: BaseException) -> str:
+    """Return an error's kind and the start of its message, to quote in a warning."""
+    message = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {message[:200]}"
+
+
 @contextlib.contextmanager
 def needs_extra(extra: str, purpose: str) -> Iterator[None]:
     """Have an import that fails name the extra which brings the package."""

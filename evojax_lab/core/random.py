@@ -2,9 +2,8 @@
 
 import enum
 import math
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -84,26 +83,22 @@ def _uniform_pair(key: Array, shape: tuple[int, ...], copies: int = 1) -> list[A
     return [((x + 0.5) * 2.0**-31).reshape(shape) for x in whole]
 
 
-class Arithmetic(NamedTuple):
-    """What the cipher does with 32-bit words. Operators would take far longer to trace."""
+def threefry(key: Any, a: Array, b: Array) -> tuple[Array, Array]:
+    """Threefry-2x32 with 20 rounds (Salmon et al. 2011), the cipher behind JAX's default keys.
 
-    word: Callable[..., Any] = np.uint32
-    add: Callable[..., Any] = lax.add
-    xor: Callable[..., Any] = lax.bitwise_xor
-    either: Callable[..., Any] = lax.bitwise_or
-    left: Callable[..., Any] = lax.shift_left
-    right: Callable[..., Any] = lax.shift_right_logical
-
-
-def threefry(key: Any, a: Any, b: Any, arithmetic: Arithmetic | None = None) -> tuple[Any, Any]:
-    """Threefry-2x32 with 20 rounds (Salmon et al. 2011), the cipher behind JAX's default keys."""
-    word, add, xor, either, left, right = arithmetic or Arithmetic()
+    It calls `lax`, as Python's operators would take far longer to trace.
+    """
+    word = np.uint32
     schedule = [key[0], key[1]]
-    schedule.append(xor(xor(*schedule), word(0x1BD11BDA)))
-    a, b = add(a, schedule[0]), add(b, schedule[1])
+    schedule.append(lax.bitwise_xor(lax.bitwise_xor(*schedule), word(0x1BD11BDA)))
+    a = lax.add(a, schedule[0])
+    b = lax.add(b, schedule[1])
     for i in range(1, 6):
         for bits in (13, 15, 26, 6) if i % 2 else (17, 29, 16, 24):
-            a = add(a, b)
-            b = xor(a, either(left(b, word(bits)), right(b, word(32 - bits))))
-        a, b = add(a, schedule[i % 3]), add(b, add(schedule[(i + 1) % 3], word(i)))
+            a = lax.add(a, b)
+            high = lax.shift_left(b, word(bits))
+            low = lax.shift_right_logical(b, word(32 - bits))
+            b = lax.bitwise_xor(a, lax.bitwise_or(high, low))
+        a = lax.add(a, schedule[i % 3])
+        b = lax.add(b, lax.add(schedule[(i + 1) % 3], word(i)))
     return a, b

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
-from evojax_lab.core import promotion, random
+from evojax_lab.core import lapack, promotion, random
 from evojax_lab.core.bounds import Box, check_order, mirror
 from evojax_lab.core.genome import as_params
 from evojax_lab.core.variables import Variables
@@ -189,7 +189,8 @@ class Space:
         that have a range, and `x0` plus noise of scale `sigma` on the others.
         """
         if self._sample is not None:
-            return self._sample(key)
+            # An orthogonal initialiser calls LAPACK, and a strategy draws its members under `vmap`.
+            return lapack.one_matrix_at_a_time(self._sample)(key)
         noise = random.normal(key, self.x0.shape, self.x0.dtype)
         sigma = self.flatten(sigma, "sigma")
         if self.lower is None:

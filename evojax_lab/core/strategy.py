@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from evojax_lab.core import constraints, devices, promotion
+from evojax_lab.core import constraints, devices, lapack, promotion
 from evojax_lab.core.code import is_library_code
 from evojax_lab.core.factors import Center
 from evojax_lab.core.genome import Encoding
@@ -256,7 +256,8 @@ def _jitted(method: Callable[..., Any]) -> Callable[..., Any]:
     def call(self: Strategy, *args: Any, **kwargs: Any) -> Any:
         if is_library_code(jax.tree.structure(self)):
             return shared(self, *args, **kwargs)
-        fresh = jax.jit(lambda *args, **kwargs: promotion.call_users(method, *args, **kwargs))
+        own_code = functools.partial(promotion.call_users, method)
+        fresh = jax.jit(lapack.one_matrix_at_a_time(own_code))
         if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((args, kwargs))):
             fresh = _own_programs.setdefault(type(self).__name__, {}).setdefault(method, fresh)
         return fresh(self, *args, **kwargs)

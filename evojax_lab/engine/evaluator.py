@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from evojax_lab.accel import programs
+from evojax_lab.accel import plain, programs
 from evojax_lab.core import checks, promotion
 from evojax_lab.core.errors import explained_memory_errors
 from evojax_lab.core.problem import Problem, scorer_of
@@ -45,6 +45,7 @@ class Evaluator:
     def __init__(self, problem: Problem, *, devices: int | Sequence[Any] | None = None) -> None:
         self._problem, self._devices = problem, devices
         self._kept: dict[Any, Scoring] = {}
+        self._fallback = plain.Fallback()
         self._scoring = self._trace()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -107,7 +108,7 @@ class Evaluator:
     def _trace(self) -> Scoring:
         problem, scorer = self._problem, scorer_of(self._problem)
         with programs.outside_trace(vars(problem) if scorer.is_compiled else None):
-            return Scoring(problem, self._devices, scorer=scorer)
+            return Scoring(problem, self._devices, scorer=scorer, fallback=self._fallback)
 
     def _genomes(self, name: str, x: Any, ndim: int) -> Array:
         layout = self._scoring.task.layout

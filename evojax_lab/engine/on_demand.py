@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from evojax_lab.accel import plain
 from evojax_lab.core.genome import Params
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.scorer import Evaluation, Members, Scorer, Stats, joined
@@ -18,6 +19,7 @@ class OnDemandScorer(Scorer):
 
     def __init__(self, problem: Problem, device: Any) -> None:
         self._problem, self._device = problem, device
+        self._fallback = plain.Fallback()
         self.restore({})
         self.behavior_size = self._scoring.task.facts.behavior_size
 
@@ -32,7 +34,7 @@ class OnDemandScorer(Scorer):
 
     def restore(self, saved: dict[str, np.ndarray]) -> None:
         """The objective may have changed, so it is traced again."""
-        self._scoring = Scoring(self._problem, [self._device])
+        self._scoring = Scoring(self._problem, [self._device], fallback=self._fallback)
 
 
 def _score(task: Task, key: Array, rows: Array, generation: Any) -> Evaluation:

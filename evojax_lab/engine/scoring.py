@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -37,6 +37,7 @@ class Scoring:
     Args:
         pop_size: the members of a generation, if so few may be better off on one core.
         is_stacked: whether it is for a sweep, whose runs exchange nothing, and so always spread.
+        fallback: that of the run, if the run has made a `Scoring` before.
     """
 
     def __init__(
@@ -46,12 +47,15 @@ class Scoring:
         pop_size: int | None = None,
         scorer: Scorer | None = None,
         is_stacked: bool = False,
+        fallback: plain.Fallback | None = None,
     ) -> None:
         self.problem, self.scorer = problem, scorer or scorer_of(problem)
         factors = signs(_required(problem, "direction", "'minimize'"))
         stochastic = bool(_required(problem, "stochastic", "False"))
         self.policy, mesh = policy_of(problem), placement.make_mesh(devices)
-        self.processes, traced = Processes(mesh), analysis.trace(problem, self.scorer, pop_size)
+        self.processes = Processes(mesh)
+        self.fallback = fallback or plain.Fallback()
+        traced = self.fallback.attempt(lambda: analysis.trace(problem, self.scorer, pop_size))
         facts = traced.static.facts
         hardware.require_memory(
             "Scoring one member",
@@ -69,14 +73,29 @@ class Scoring:
             self.why_one_device = "the members meet each other"
         elif devices is None and is_search and facts.is_light(pop_size or 0, mesh):
             self.why_one_device = "a generation is too little work to share"
-        mapper = Mapper(mesh, is_chosen=devices is not None) if facts.maps_members else None
+        mapper = None
+        if facts.maps_members:
+            mapper = Mapper(mesh, self.fallback, is_chosen=devices is not None)
         self.on_host = DividedScorer(self.scorer, problem, self.processes, mapper)
         mesh = placement.first_local(mesh) if self.why_one_device else mesh
         box = bounds.box_of(problem.bounds, facts.layout)
         traced, box = placement.replicate((traced, box), mesh)
         self.task = Task(traced=traced, box=box, signs=factors, stochastic=stochastic, mesh=mesh)
         self.task = self.task.replace(num_constraints=facts.num_constraints)
-        self._programs = programs.Programs(mesh)
+        self._programs = programs.Programs(mesh, self.fallback)
+        self._has_tried_kernel = False
+
+    def try_kernel(self, first: Callable[[], tuple[Array, Members, Stats]]) -> None:
+        """Let rollouts use the GPU kernel, if it matches XLA on the members that `first` gives."""
+        task = self.task
+        if self._has_tried_kernel or self.fallback.is_taken:
+            return
+        self._has_tried_kernel = True
+        if task.facts.has_rollout and placement.is_gpu(task.mesh):
+            from evojax_lab.accel import kernel_trial
+
+            may_fuse = kernel_trial.passes(task.traced, first, task.mesh.local_devices)
+            self.task = task.replace(traced=task.traced.replace(may_fuse=may_fuse))
 
     def call(self, fn: Any, *args: Any) -> Any:
         """Return `fn(task, *args)`, compiled."""
@@ -93,7 +112,11 @@ class Scoring:
         With a `generation` they are scored as in the search, and without as in validation.
         """
         if self.scorer.is_compiled:
-            return self.call(_score, key, rows, center, stats, generation)
+            given = key, rows, center, stats, generation
+            if programs.is_traced((self.task, given)):
+                return self.call(_score, *given)
+            self.try_kernel(lambda: self.call(_as_scored, *given))
+            return self.call(_score_inputs, *given)
         members, stats = self.call(_for_host, rows, center, stats)
         members = members.replace(generation=generation)
         if programs.is_traced((key, members)):
@@ -247,14 +270,21 @@ def _for_host(
     return as_taken(task, task.members(rows, center)), task.stats(stats)
 
 
-def _score(
+def _as_scored(
     task: Task, key: Array, rows: Array, center: Center | None, stats: Stats, generation: Any = None
-) -> tuple[Scores, Stats]:
-    stats = task.stats(stats)
-    evaluation = task.scorer()(
-        key, task.members(rows, center).replace(generation=generation), stats
-    )
+) -> tuple[Array, Members, Stats]:
+    return key, task.members(rows, center).replace(generation=generation), task.stats(stats)
+
+
+def _score(task: Task, *given: Any, are_whole: bool = False) -> tuple[Scores, Stats]:
+    key, members, stats = _as_scored(task, *given)
+    evaluation = task.scorer(are_whole=are_whole)(key, members, stats)
     return task.scores(evaluation), task.problem.update_stats(stats, evaluation.observed)
+
+
+def _score_inputs(task: Task, *given: Any) -> tuple[Scores, Stats]:
+    """As `_score`, for a program of its own. In a user's, the rows may be spread over devices."""
+    return _score(task, *given, are_whole=True)
 
 
 def _repeat(task: Task, keys: Array, genomes: Array, stats: Stats) -> Evaluation:

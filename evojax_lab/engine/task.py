@@ -119,9 +119,9 @@ class Task(Node):
             )
         return self.members(genomes)
 
-    def scorer(self, in_turn: bool = False) -> ShardedScorer:
+    def scorer(self, in_turn: bool = False, are_whole: bool = False) -> ShardedScorer:
         """Return the problem's scorer, if it is compiled, for use inside a program."""
-        return ShardedScorer(self.traced, self.mesh, in_turn)
+        return ShardedScorer(self.traced, self.mesh, in_turn, are_whole)
 
     def scores(self, evaluation: Evaluation) -> Scores:
         fitness = with_failures(self.flip(evaluation.value), evaluation.constraints)

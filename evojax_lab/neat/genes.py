@@ -5,7 +5,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from evojax_lab.core import random
-from evojax_lab.neat import arrays
 from evojax_lab.neat.tables import Tables
 
 _STAYS_DISABLED = 0.75
@@ -18,14 +17,14 @@ def align(innovation: Array, other: Array) -> tuple[Array, Array]:
     of all genomes, so only the few that were added are looked for.
     """
     rows = jnp.arange(other.shape[1], dtype=jnp.int32)
-    is_added = (innovation != other) & (other > 0)
-    start, end = arrays.span(is_added)
+    is_added = jnp.any((innovation != other) & (other > 0), axis=0)
+    first = jnp.min(rows, where=is_added, initial=len(rows))
+    last = jnp.max(rows, where=is_added, initial=-1)
 
     def look_for(i: Array, row: Array) -> Array:
         return jnp.where(innovation == jax.lax.dynamic_slice_in_dim(other, i, 1, axis=1), i, row)
 
-    row = jnp.where(innovation == other, rows, -1)
-    row = jax.lax.fori_loop(start, end, look_for, row)
+    row = jax.lax.fori_loop(first, last + 1, look_for, jnp.where(innovation == other, rows, -1))
     return row.clip(0), (row >= 0) & (innovation > 0)
 
 
@@ -35,8 +34,8 @@ def distance(members: Tables, one: Tables, weight_coefficient: float) -> Array:
     Excess and disjoint genes cost 1 each, and N is 1, as in the paper's experiments.
     """
     row, is_matched = align(members.innovation, one.innovation[None])
-    matching, own, others = arrays.count(is_matched, members.innovation > 0, one.innovation > 0)
-    unmatched = own + others - 2 * matching
+    matching = is_matched.sum(axis=1)
+    unmatched = (members.innovation > 0).sum(axis=1) + (one.innovation > 0).sum() - 2 * matching
     gaps = jnp.sum(jnp.abs(members.weight - one.weight[row]), axis=1, where=is_matched)
     return unmatched + weight_coefficient * gaps / jnp.maximum(matching, 1)
 

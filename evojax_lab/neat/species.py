@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from evojax_lab.neat import arrays, genes
+from evojax_lab.neat import genes
 from evojax_lab.neat.tables import Tables
 
 
@@ -47,8 +47,6 @@ def quotas(shares: Array, total: int) -> Array:
     """Divide `total` places by `shares`. Rounding their running sum loses none and adds none."""
     running = jnp.cumsum(shares)
     # A device may sum in any order, and its running sum then need not be monotone.
-    ends = arrays.running(
-        jnp.where(shares > 0, jnp.round(running / running[-1] * total), 0), lax.max
-    )
+    ends = lax.cummax(jnp.where(shares > 0, jnp.round(running / running[-1] * total), 0))
     ends = jnp.where(ends == ends[-1], total, ends).astype(jnp.int32)
     return jnp.diff(ends, prepend=jnp.int32(0))

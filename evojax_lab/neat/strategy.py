@@ -10,7 +10,7 @@ from evojax_lab.core import checks, random
 from evojax_lab.core.node import keep_if
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, Strategy, Traits, no_score
-from evojax_lab.neat import arrays, genes, growth, species, tables
+from evojax_lab.neat import genes, growth, species, tables
 from evojax_lab.neat.species import Species
 from evojax_lab.neat.tables import Tables
 from evojax_lab.strategies.operators import centered_ranks
@@ -112,13 +112,12 @@ class NEAT(Strategy):
         copies = x0._replace(weight=drawn.weight * (x0.innovation > 0))
         members = keep_if(is_given[:, None], drawn, copies)
         zero, room = jnp.int32(0), jnp.zeros(self.max_species, jnp.int32)
-        nobody = jax.tree.map(lambda x: jnp.zeros_like(x, shape=(len(room), x.shape[1])), members)
         return NEATState(
             key,
             members,
             is_spared=jnp.ones(self.pop_size, bool),
             best=x0,
-            species=Species(nobody, jnp.full(room.shape, no_score()), room, zero),
+            species=Species(members.take(room), jnp.full(room.shape, no_score()), room, zero),
             threshold=jnp.asarray(self.compatibility_threshold, jnp.float32),
             innovations=tables.innovation_count(members.innovation.max()),
             full_tables=zero,
@@ -126,8 +125,8 @@ class NEAT(Strategy):
         )
 
     def ask(self, state: NEATState) -> tuple[Array, NEATState]:
-        (key, choice_key, noise_key, reset_key), growth_keys = arrays.split_twice(state.key, 5, 3)
-        draws = jnp.where(state.is_spared, 2, arrays.uniform(choice_key, (3, self.pop_size)))
+        key, choice_key, noise_key, reset_key, growth_key = jax.random.split(state.key, 5)
+        draws = jnp.where(state.is_spared, 2, random.uniform(choice_key, (3, self.pop_size)))
         members, old = state.members, state.members.weight
         is_kept = random.uniform(reset_key, old.shape) > self.reset_probability
         new = old * is_kept + self.sigma * random.normal(noise_key, old.shape, old.dtype)
@@ -135,7 +134,7 @@ class NEAT(Strategy):
         is_drawn = draws[0] <= self.mutate_weights_probability
         is_mutated = is_drawn[:, None] & (members.innovation > 0)
         members, innovations, full_tables = growth.grow(
-            growth_keys,
+            growth_key,
             members._replace(weight=jnp.where(is_mutated, new, old)),
             state.innovations,
             wants_node=draws[1] <= self.add_node_probability,
@@ -156,7 +155,7 @@ class NEAT(Strategy):
         # Species by species, and the fittest first in each.
         order = jnp.lexsort((-fitness, label))
         size = jnp.bincount(label, length=room + 1)[:room].astype(jnp.int32)
-        start = arrays.running(size) - size
+        start = jnp.cumsum(size) - size
         champion, fittest = order[start], jnp.argmax(fitness)
         is_record = (fitness[champion] > old.record) | (jnp.arange(room) >= old.size)
         record = jnp.where(is_record & (size > 0), fitness[champion], old.record)
@@ -169,16 +168,16 @@ class NEAT(Strategy):
         share = jnp.where((stalled < self.patience) | leads, share, 0)
         quota = species.quotas(share, self.pop_size - 1) + leads
 
-        (key,), breeding_keys = arrays.split_twice(state.key, 2, 3)
+        key, breeding_key = jax.random.split(state.key)
         keeps_champion = (size >= _CHAMPION_SPECIES) | leads
         children, is_spared = self._breed(
-            breeding_keys, members, order, start, size, quota, keeps_champion
+            breeding_key, members, order, start, size, quota, keeps_champion
         )
-        living, (count, found) = jnp.argsort(quota == 0), arrays.count(quota > 0, size > 0)
+        living, count = jnp.argsort(quota == 0, stable=True), jnp.sum(quota > 0, dtype=jnp.int32)
         newest = tables.innovation_count(members.innovation.max())  # A row may be the user's own.
         threshold = state.threshold
         if self.target_species is not None:
-            threshold *= (found / self.target_species) ** _THRESHOLD_GAIN
+            threshold *= (jnp.sum(size > 0) / self.target_species) ** _THRESHOLD_GAIN
         return state._replace(
             key=key,
             members=children,
@@ -218,7 +217,7 @@ class NEAT(Strategy):
 
     def _breed(
         self,
-        keys: Array,
+        key: Array,
         members: Tables,
         order: Array,
         start: Array,
@@ -227,17 +226,14 @@ class NEAT(Strategy):
         keeps_champion: Array,
     ) -> tuple[Tables, Array]:
         """Return each species' `quota` of children, and which of them are champions."""
-        mating_key, choice_key, crossover_key = keys
-        child, ends = jnp.arange(self.pop_size), arrays.running(quota)
-        champion = jnp.where(keeps_champion, ends - quota, -1)
-        # From here on, these are of each child's own species.
-        _, champion, start, size = arrays.first(child[:, None] < ends, champion, start, size)
-        is_champion = child == champion
-        num_parents = jnp.maximum(jnp.round(self.parent_fraction * size), 1)
-        places = arrays.index(arrays.uniform(mating_key, (2, self.pop_size)), num_parents)
-        places *= ~is_champion
-        fitter, other = (order[start + x] for x in (places.min(axis=0), places.max(axis=0)))
-        is_crossed = arrays.uniform(choice_key, child.shape) <= self.crossover_probability
+        mating_key, choice_key, crossover_key = jax.random.split(key, 3)
+        child, ends = jnp.arange(self.pop_size), jnp.cumsum(quota)
+        own = jnp.searchsorted(ends, child, side="right", method="compare_all")
+        is_champion = keeps_champion[own] & (child == (ends - quota)[own])
+        num_parents = jnp.maximum(jnp.round(self.parent_fraction * size[own]), 1)
+        places = random.index(mating_key, (2, self.pop_size), num_parents) * ~is_champion
+        fitter, other = (order[start[own] + x] for x in (places.min(axis=0), places.max(axis=0)))
+        is_crossed = random.uniform(choice_key, child.shape) <= self.crossover_probability
         children = genes.crossover(
             crossover_key, members.take(fitter), members.take(other), is_crossed & ~is_champion
         )

@@ -44,8 +44,7 @@ class Tables(NamedTuple):
         links = np.ones(weight.size), innovation, source, sources + target, weight.ravel()
 
         def padded(column: Any, rows: int) -> Array:
-            xp: Any = np if isinstance(column, np.ndarray) else jnp
-            return jnp.asarray(xp.pad(column, (0, rows - len(column))), jnp.float32)
+            return jnp.pad(jnp.asarray(column, jnp.float32), (0, rows - len(column)))
 
         return cls(
             *(padded(column, connections) for column in links),

@@ -1,5 +1,6 @@
 """The convolutional network."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -72,6 +73,13 @@ def _convolve(images: Array, kernel: Array, *args: Any, **options: Any) -> Array
 
 
 def _max_pool(x: Array, side: int) -> Array:
-    """The last window of a row or column may be cut short."""
+    """The last window of a row or column may be cut short.
+
+    It is the maximum of shifted slices, as XLA's own pooling takes longer than the convolution.
+    """
+    if side == 1:
+        return x
     padding = [(0, -size % side) for size in x.shape[:2]]
-    return x if side == 1 else nn.max_pool(x, (side, side), (side, side), padding)
+    x = jnp.pad(x, [*padding, (0, 0)], constant_values=-jnp.inf)
+    rows = functools.reduce(jnp.maximum, [x[i::side] for i in range(side)])
+    return functools.reduce(jnp.maximum, [rows[:, j::side] for j in range(side)])

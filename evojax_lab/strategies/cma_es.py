@@ -8,9 +8,9 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 from evojax_lab.accel import rows
-from evojax_lab.accel.lapack import cholesky, solve_lower, unbatched_on_cpu
 from evojax_lab.core import devices
 from evojax_lab.core.algebra import dot
+from evojax_lab.core.lapack import unbatched_on_cpu
 from evojax_lab.core.space import Space
 from evojax_lab.strategies import adaptive
 from evojax_lab.strategies.adaptive import AdaptiveState
@@ -128,7 +128,7 @@ def _refresh(state: AdaptiveState) -> AdaptiveState:
     factor /= stretch[:, None]
     factor = jnp.where(identity > 0, jnp.maximum(factor, jnp.finfo(factor.dtype).eps), factor)
     covariance = Covariance(factor, identity.ravel(), age=jnp.int32(0))
-    model = state.model.with_paths(partial(solve_lower, root))._replace(covariance=covariance)
+    model = state.model.with_paths(partial(_solve_lower, root))._replace(covariance=covariance)
     return adaptive.moved(state, state.mean, state.sigma * stretch, model)
 
 
@@ -137,7 +137,13 @@ def _solve(factor: Array, columns: Array) -> Array:
     return solve_triangular(factor.T, columns, trans=1)
 
 
+@unbatched_on_cpu
+def _solve_lower(root: Array, path: Array) -> Array:
+    return solve_triangular(root, path, lower=True)
+
+
+@unbatched_on_cpu
 def _root(pending: Array) -> Array:
-    root = cholesky(pending.T)
+    root = lax.linalg.cholesky(pending.T, symmetrize_input=False)
     # Negative weights keep C positive definite for sure over one generation, but not over several.
     return jnp.where(jnp.isfinite(root[-1, -1]), root, jnp.eye(len(root), dtype=root.dtype))

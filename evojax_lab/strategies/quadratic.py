@@ -7,9 +7,9 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from evojax_lab.accel.lapack import unbatched_on_cpu
 from evojax_lab.core.algebra import dot
 from evojax_lab.core.bounds import Box
+from evojax_lab.core.lapack import unbatched_on_cpu
 
 MAX_FULL_DIM = 50  # A fit's time grows with the sixth power of the dimension.
 

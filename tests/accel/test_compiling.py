@@ -6,67 +6,30 @@ import numpy as np
 import pytest
 
 import evojax_lab as el
-from evojax_lab.accel import lapack
-from evojax_lab.accel.compiling import options, threefry
-from evojax_lab.accel.compiling.options import Use
-from tests.helpers import KEY, gaussian
+from evojax_lab.accel.compiling import options
+from tests.helpers import KEY
 
 pytestmark = pytest.mark.default_flags
 
 
-@pytest.mark.parametrize("is_partitionable", [True, False])
-def test_random_bits_are_jaxs_own_without_a_loop(is_partitionable):
-    def draws(key):
-        keys = jax.random.split(jax.random.fold_in(key, 2**31 + 1), 3)
-        pairs = jax.vmap(jax.vmap(jax.random.fold_in, (None, 0)), (0, None))(keys, jnp.arange(2))
-        return (
-            jax.random.key_data(pairs),
-            jax.vmap(lambda key: jax.random.bits(key, (5, 67)))(keys),
-            jax.random.bits(key, (3,), jnp.uint8),
-            jax.random.bits(key, (0, 2)),
-        )
-
-    with jax.threefry_partitionable(is_partitionable):
-        traced = jax.jit(draws).trace(KEY)
-        lowered, plain = threefry.lowered(traced), traced.lower()
-    assert "stablehlo.while" in plain.as_text() and "stablehlo.while" not in lowered.as_text()
-    jax.tree.map(np.testing.assert_array_equal, lowered.compile()(KEY), plain.compile()(KEY))
-
-
-@pytest.mark.parametrize("n", [1, 7, 32])
-def test_small_roots_and_solutions_are_numpys_and_need_no_lapack(n):
-    half, b = gaussian(3, n, 2 * n + 3), gaussian(3, n, seed=1)
-    a = half @ half.swapaxes(1, 2)
-    a[2, -1, -1] = -1
-
-    def both(a, b):
-        root = lapack.cholesky(jnp.tril(a))
-        return root, lapack.solve_lower(root, b)
-
-    lowered = jax.jit(jax.vmap(both)).lower(a, b)
-    assert "lapack_" not in lowered.as_text()
-    roots, x = lowered.compile()(a, b)
-    expected = np.linalg.cholesky(a[:2].astype(float))
-    np.testing.assert_allclose(roots[:2], expected, atol=1e-5)
-    np.testing.assert_allclose(x[:2], np.linalg.solve(expected, b[:2, :, None])[..., 0], atol=1e-5)
-    assert np.isnan(roots[2]).all()
+def counts(x):
+    return el.rollout(lambda y: y < 9, lambda y: y + 1, x[0, 0])
 
 
 @pytest.mark.parametrize(
-    ("fn", "is_small"),
+    ("fn", "is_quick"),
     [
         (lambda x: x + 1, True),
-        (lambda x: x @ x, False),
-        (lambda x: jax.random.uniform(KEY, x.shape), False),
+        (counts, True),
+        (lambda x: jnp.tile(x, 10), False),
         (lambda x: jax.lax.fori_loop(0, 100, lambda _, x: x + 1, x), False),
-        (lambda x: el.rollout(lambda y: y < 9, lambda y: y + 1, x[0, 0]), False),
+        (lambda x: el.rollout(lambda y: y[0] < 9, lambda y: y @ x, x[0]), False),
     ],
 )
-def test_only_little_work_is_left_unoptimised(fn, is_small):
-    jaxpr = jax.make_jaxpr(fn)(np.ones((100, 100))).jaxpr
-    level = "xla_backend_optimization_level"
-    assert (level in options.for_cpu(jaxpr, Use.BETWEEN_HOST_CALLS, False)) == is_small
-    assert level not in options.for_cpu(jaxpr, Use.HOT, False)
+def test_only_programs_that_lose_nothing_get_the_older_emitters(fn, is_quick):
+    chosen = options.for_cpu(jax.make_jaxpr(fn)(np.ones((100, 100))).jaxpr, is_light=False)
+    has_choice = jax.__version_info__ < (0, 11)
+    assert ("xla_cpu_use_fusion_emitters" in chosen) == (is_quick and has_choice)
 
 
 def test_a_run_on_the_host_is_that_of_the_plain_paths(monkeypatch):

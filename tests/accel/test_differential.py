@@ -11,7 +11,8 @@ from jax import lax
 
 import evojax_lab as el
 from evojax_lab.accel.episodes import lanes
-from evojax_lab.accel.episodes.rollout import describe, is_rollout
+from evojax_lab.accel.episodes.description import describe
+from evojax_lab.accel.episodes.grid import is_rollout
 from evojax_lab.accel.low_rank import call_factored
 from evojax_lab.accel.replay import equations
 from evojax_lab.core.factors import Factoring

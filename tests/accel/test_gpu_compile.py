@@ -10,7 +10,7 @@ from jax import lax
 
 import evojax_lab as el
 from evojax_lab.accel import plain
-from evojax_lab.accel.episodes import tiles
+from evojax_lab.accel.episodes import rounds, tiles
 from evojax_lab.engine.runs import blocks
 
 PROGRAM = """
@@ -111,8 +111,8 @@ class Count(el.Environment):
 
 @pytest.mark.parametrize(("is_plain", "reads"), [("", 1 + 9), ("1", 1 + 501)])
 def test_the_reads_of_the_program_that_evolve_compiles(script, is_plain, reads, monkeypatch):
-    play, device = tiles.play, jax.devices()[0]
-    monkeypatch.setattr(tiles, "play", lambda episodes, args, platform: play(episodes, args, "tpu"))
+    device = jax.devices()[0]
+    monkeypatch.setattr(tiles, "play", rounds.play)
     monkeypatch.setenv(plain.VARIABLE, is_plain)
     problem = el.EnvironmentProblem(Count(), el.MLP(hidden_sizes=()), max_steps=500)
     with script.as_on(device):

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from evojax_lab.accel import internals
 from evojax_lab.accel.episodes import lanes
 from evojax_lab.accel.episodes.trig import sine, tanh
 from tests.helpers import gaussian
@@ -36,7 +37,9 @@ def test_equals_vmap(fn, suits):
     x, w = gaussian(4, 16), gaussian(4, 3, 16, seed=1)
     assert (lanes.obstacle(jax.make_jaxpr(fn)(x[..., 0], w[..., 0]).jaxpr) is None) == suits
     mapped = lanes.map_lanes(fn)
-    actual = jax.jit((lambda *args: lanes.in_one_kernel(mapped, *args)) if suits else mapped)(x, w)
+    actual = jax.jit((lambda *args: internals.in_one_kernel(mapped, *args)) if suits else mapped)(
+        x, w
+    )
     for a, b in zip(actual, jax.jit(jax.vmap(fn, -1, -1))(x, w), strict=True):
         assert a.dtype == b.dtype
         np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5)

@@ -8,9 +8,9 @@ import pytest
 from jax import lax
 
 import evojax_lab as el
-from evojax_lab.accel import lapack, plain
-from evojax_lab.accel.lapack import one_matrix_at_a_time
-from tests.helpers import gaussian
+from evojax_lab.accel import placement, plain, programs, small_matrices
+from evojax_lab.core.lapack import one_matrix_at_a_time
+from tests.helpers import KEY, gaussian
 
 MATRICES = gaussian(2, 5, 3, 3) + 4 * np.eye(3, dtype=np.float32)
 
@@ -77,6 +77,36 @@ def test_a_rollout_guards_its_own_step():
     assert set(ranks(jax.vmap(in_rollout), MATRICES)) == {2}
 
 
+@pytest.mark.parametrize("is_plain", ["", "1"])
+@pytest.mark.parametrize("strategy", [el.GA(), el.DifferentialEvolution(), el.MAPElites()])
+def test_orthogonal_initialisers_are_guarded(strategy, is_plain, monkeypatch):
+    monkeypatch.setenv(plain.VARIABLE, is_plain)
+    space = el.Evaluator(el.GymnaxProblem("CartPole-v1", el.GRU())).space
+    assert set(ranks(lambda key: strategy.init(key, space), KEY)) == {2}
+
+
+class Whitening(el.SimpleES):
+    def ask(self, state):
+        population, state = super().ask(state)
+        return jax.vmap(jnp.linalg.inv)(population.reshape(-1, 3, 3)).reshape(-1, 9), state
+
+
+def test_a_users_strategy_is_guarded():
+    strategy = Whitening(pop_size=4)
+    state = jax.eval_shape(lambda key: strategy.init(key, jnp.zeros(9)), KEY)
+    assert set(ranks(strategy.ask, state)) == {2}
+
+
+@pytest.mark.parametrize("is_plain", ["", "1"])
+def test_whatever_else_the_engine_compiles_is_guarded(is_plain, monkeypatch):
+    monkeypatch.setenv(plain.VARIABLE, is_plain)
+    own = programs.Programs(placement.make_mesh(jax.devices("cpu")))
+    np.testing.assert_allclose(own(solve, MATRICES), solve(MATRICES), atol=1e-5)
+    (program,) = own._found.values()
+    calls = re.findall(r"= (.*) custom-call.*lapack", program.executable.result().as_text())
+    assert calls and not any("[2,5," in x or "[10," in x for x in calls)
+
+
 def test_accelerators_keep_their_batches():
     assert max(ranks(one_matrix_at_a_time(solve), MATRICES, platform="cuda")) == 4
 
@@ -116,7 +146,8 @@ def test_tiny_matrices_are_written_out_and_give_what_lapack_does():
         ]
         return jax.lax.linalg.cholesky(positive, symmetrize_input=False), solved
 
-    program = jax.jit(lapack.one_matrix_at_a_time(solve)).lower(a, b, positive)
+    program = jax.jit(lambda *args: small_matrices.streamlined(lambda: solve(*args)))
+    program = program.lower(a, b, positive)
     assert "lapack" not in program.as_text()
     found, expected = program.compile()(a, b, positive), jax.jit(solve)(a, b, positive)
     for x, y in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):

@@ -6,7 +6,7 @@ import pytest
 
 import evojax_lab as el
 from evojax_lab.accel import plain
-from evojax_lab.accel.episodes.rollout import is_rollout
+from evojax_lab.accel.episodes.grid import is_rollout
 from evojax_lab.accel.low_rank import call_factored
 from evojax_lab.accel.replay import equations
 from evojax_lab.core.factors import Factoring

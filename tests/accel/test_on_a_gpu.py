@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 import evojax_lab as el
-from evojax_lab.accel.episodes import kernel, proof
+from evojax_lab.accel.episodes.gpu import kernel
+from evojax_lab.accel.episodes.rollout import may_fuse
 from tests.accel.test_kernel import Drift, has_mosaic, scores
+from tests.helpers import KEY, gaussian
 
 pytestmark = pytest.mark.skipif(
     not has_mosaic or bool(kernel.device_obstacle(jax.devices()[0])),
@@ -16,9 +18,8 @@ pytestmark = pytest.mark.skipif(
 
 
 def with_and_without(problem, count, monkeypatch):
-    with proof.watch() as kernels:
+    with may_fuse(True):
         fused = scores(problem, count)
-    assert kernels
     monkeypatch.setenv("EVOJAX_LAB_PLAIN", "1")
     with jax.default_matmul_precision("highest"):
         return fused, scores(problem, count)
@@ -41,3 +42,10 @@ def test_whole_episodes_mostly_equal_the_plain_rollout(name, monkeypatch):
     print(f"{name}: {share:.2%} of the returns agree")
     assert share > 0.9
     assert fused.mean() == pytest.approx(plain.mean(), rel=2e-3)
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0"])
+def test_the_kernel_passes_its_trial(name):
+    evaluator = el.Evaluator(el.GymnaxProblem(name, el.MLP(hidden_sizes=(16,))))
+    evaluator(KEY, gaussian(300, evaluator.space.dim))
+    assert evaluator._scoring.task.traced.may_fuse

@@ -11,7 +11,8 @@ from jax.sharding import Mesh, PartitionSpec
 
 import evojax_lab as el
 from evojax_lab.accel import plain
-from evojax_lab.accel.episodes.rollout import describe, is_rollout
+from evojax_lab.accel.episodes.description import describe
+from evojax_lab.accel.episodes.grid import is_rollout
 from evojax_lab.accel.replay import equations
 from tests.helpers import KEY, gaussian
 
@@ -241,7 +242,8 @@ def test_the_platform_of_the_program_chooses_the_layout():
     [
         (jnp.tanh, "cpu", "300 episodes run in lanes, 48 at a time"),
         (jnp.sort, "cpu", "tiles of 100 under vmap, as the step uses `sort`"),
-        (lambda x: x @ gaussian(70, 70), "cpu", "`dot_general` of float32[70] and float32[70,70]"),
+        (lambda x: x @ gaussian(70, 70), "cpu", "with the network's units in the lanes"),
+        (lambda x: x @ gaussian(70, 70), "tpu", "`dot_general` of float32[70] and float32[70,70]"),
         (jnp.tanh, "tpu", "300 episodes run together in lanes. The host tests them every 64"),
     ],
 )

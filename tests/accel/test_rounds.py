@@ -13,7 +13,7 @@ from jax import lax
 import evojax_lab as el
 from evojax_lab.accel import plain
 from evojax_lab.accel.episodes import lanes, rounds, tiles
-from evojax_lab.accel.episodes.rollout import describe
+from evojax_lab.accel.episodes.description import describe
 from tests.accel.programs import deal
 from tests.accel.test_differential import compare_rollouts
 from tests.accel.test_rollout import LENGTHS, STARTS, collatz, rollouts
@@ -22,8 +22,7 @@ from tests.helpers import KEY, gaussian
 
 @pytest.fixture
 def as_on_a_tpu(monkeypatch):
-    play = tiles.play
-    monkeypatch.setattr(tiles, "play", lambda episodes, args, platform: play(episodes, args, "tpu"))
+    monkeypatch.setattr(tiles, "play", rounds.play)
 
 
 def walk(loop, mix, weights, start, key):
@@ -58,7 +57,7 @@ def walkers(starts, members, keys):
     ],
 )
 def test_a_grid_equals_the_plain_loop(mix, grid, tile, words, as_on_a_tpu, monkeypatch):
-    monkeypatch.setattr(tiles, "_ACCELERATOR_TILE", tile)
+    monkeypatch.setattr(rounds, "_TILE", tile)
     args = walkers(*grid)
     (eqn,) = rollouts(walks(el.rollout, mix), *args)
     assert words in describe(eqn, "tpu")

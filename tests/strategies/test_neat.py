@@ -10,8 +10,6 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import evojax_lab as el
-from evojax_lab.core import random
-from evojax_lab.neat import arrays as loops
 from evojax_lab.neat import genes, species
 from evojax_lab.neat import tables as numbering
 from evojax_lab.neat.tables import Tables
@@ -176,34 +174,6 @@ def test_quotas_sum_to_the_total(shares, total):
     quotas = np.asarray(jax.jit(species.quotas)(shares, total))
     assert quotas.sum() == total and quotas.min() >= 0 and not quotas[shares == 0].any()
     np.testing.assert_allclose(quotas, shares / shares.sum() * total, atol=1.1)
-
-
-@pytest.mark.parametrize("n", [1, 65, 1100])
-def test_single_loops_are_plain_counts_and_searches(n):
-    mask = np.random.default_rng(n).random((3, n)) < [[0], [0.1], [1]]
-    x, rows = np.random.default_rng(n).integers(99, size=n), np.int32([0, n // 2, n - 1])
-
-    def found(mask, x):
-        totals = loops.running(mask), loops.running(x, jax.lax.max), *loops.count(mask)
-        return *totals, *loops.first(mask, x), *loops.look_up(x, rows), loops.span(mask[:2])
-
-    place, held = np.where(mask.any(axis=1), mask.argmax(axis=1), n), np.flatnonzero(mask[1])
-    totals = mask.cumsum(axis=1), np.maximum.accumulate(x), mask.sum(axis=1)
-    span = held.min(initial=n), held.max(initial=-1) + 1
-    expected = *totals, place, np.append(x, 0)[place], x[rows], span
-    jax.tree.map(np.testing.assert_array_equal, jax.jit(found)(mask, x), expected)
-
-
-@pytest.mark.parametrize("is_partitionable", [True, False])
-def test_keys_and_draws_are_the_plain_ones(is_partitionable):
-    def both(key):
-        keys, draws = jax.random.split(key), loops.uniform(key, (2, 9))
-        fast = *map(jax.random.key_data, loops.split_twice(key, 2, 3)), loops.index(draws, 7)
-        plain = map(jax.random.key_data, (keys[:1], jax.random.split(keys[1], 3)))
-        return (draws, *fast), (random.uniform(key, (2, 9)), *plain, random.index(key, (2, 9), 7))
-
-    with jax.threefry_partitionable(is_partitionable):
-        assert_same(*jax.jit(both)(KEY))
 
 
 def two_species(strategy, count, lead):

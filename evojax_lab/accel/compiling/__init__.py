@@ -1,1 +1,1 @@
-"""What makes a program quick to get: its options, its random numbers, and the cache on disk."""
+"""What makes a program quick to get: its options, and the cache on disk."""

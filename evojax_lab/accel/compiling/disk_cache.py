@@ -15,12 +15,11 @@ import stat
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
-from jax._src import compilation_cache, config
 
-from evojax_lab.accel import plain
+from evojax_lab.accel import internals, plain
 from evojax_lab.core import devices
 
 VARIABLE = "EVOJAX_LAB_CACHE"
@@ -55,8 +54,7 @@ def compiled(compile_: Callable[[], T], where: pathlib.Path | None) -> T:
         with (
             contextlib.suppress(Exception),
             _lender.lend(Files(where)),
-            config.persistent_cache_min_compile_time_secs(0.0),
-            config.raise_persistent_cache_errors(True),
+            internals.caching_every_program(),
         ):
             return compile_()
     return compile_()
@@ -124,18 +122,17 @@ class _Lender:
 
     @contextlib.contextmanager
     def lend(self, files: Files) -> Iterator[None]:
-        module: Any = compilation_cache
         with self._lock:
+            if internals.cache_store() is None:
+                internals.set_cache_store(self)
             self._files[threading.get_ident()] = files
-            if module._cache is None:
-                module._cache = self
         try:
             yield
         finally:
             with self._lock:
                 del self._files[threading.get_ident()]
-                if not self._files and module._cache is self:
-                    module._cache = None
+                if not self._files and internals.cache_store() is self:
+                    internals.set_cache_store(None)
 
     def get(self, key: str) -> bytes | None:
         files = self._files.get(threading.get_ident())

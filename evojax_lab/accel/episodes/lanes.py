@@ -15,14 +15,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 
+from evojax_lab.accel import internals
 from evojax_lab.accel.episodes.trig import sine, tanh
-from evojax_lab.accel.replay import CALLS, bind, equations, replay, rescan, scan_inputs
+from evojax_lab.accel.internals import bind
+from evojax_lab.accel.replay import CALLS, equations, replay, rescan, scan_inputs
 
 # Longer sums cost more to compile unrolled than they save.
 _MAX_UNROLL = 64
+# XLA hands a reduction to a library from a few thousand numbers on.
+_MAX_REDUCED = 1024
 
 _ELEMENTWISE = frozenset(
     """abs add and atan2 ceil clamp convert_element_type copy cos div eq erf erf_inv exp expm1 floor
@@ -38,7 +41,9 @@ _FUSIBLE = frozenset(
 )
 
 
-class _Lanes(NamedTuple):
+class Lanes(NamedTuple):
+    """A value for each member of the batch, `[..., lanes]`."""
+
     array: Array
 
 
@@ -50,20 +55,20 @@ def map_lanes(fn: Callable[..., Any], is_cpu: bool = True) -> Callable[..., Any]
         width = leaves[0].shape[-1]
         one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[:-1], x.dtype), args)
         closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*one)
-        apply = partial(_apply, width=width, is_cpu=is_cpu)
-        values = replay(closed, [_Lanes(x) for x in leaves], _Lanes, apply)
-        return jax.tree.unflatten(jax.tree.structure(shapes), [_spread(v, width) for v in values])
+        rule = partial(apply, width=width, is_cpu=is_cpu)
+        values = replay(closed, [Lanes(x) for x in leaves], Lanes, rule)
+        return jax.tree.unflatten(jax.tree.structure(shapes), [spread(v, width) for v in values])
 
     return mapped
 
 
 def obstacle(jaxpr: core.Jaxpr) -> str | None:
     """Say what makes a program too large to gain from lanes, or keeps it out of one kernel."""
+    if foreign := foreign_operations(jaxpr):
+        return f"the step uses `{foreign[0]}`, which has no place in one kernel"
     for eqn in equations(jaxpr):
-        name = eqn.primitive.name
-        if not (name in _ELEMENTWISE or name in _FUSIBLE or name in CALLS or name in _RULES):
-            return f"the step uses `{name}`, which has no place in one kernel"
-        if not _can_unroll(eqn):
+        if not can_unroll(eqn):
+            name = eqn.primitive.name
             shapes = " and ".join(atom.aval.str_short() for atom in eqn.invars)
             limit = "a vector times a matrix, with" if name == "dot_general" else "reductions of"
             limit += f" {_MAX_UNROLL} terms at most"
@@ -71,20 +76,49 @@ def obstacle(jaxpr: core.Jaxpr) -> str | None:
     return None
 
 
+def foreign_operations(jaxpr: core.Jaxpr) -> list[str]:
+    """Name the operations that have no place in one kernel at any size, such as a sort."""
+    known = {*_ELEMENTWISE, *_FUSIBLE, *CALLS, *_RULES, internals.MARK}
+    return [eqn.primitive.name for eqn in equations(jaxpr) if eqn.primitive.name not in known]
+
+
+def fits_one_kernel(mapped: core.Jaxpr) -> bool:
+    """Whether XLA compiles every operation of a batched step itself, and calls no library."""
+    if foreign_operations(mapped):
+        return False
+    for eqn in equations(mapped):
+        if eqn.primitive.name == "dot_general":
+            if not _is_matrix_times_vector(eqn):
+                return False
+        elif eqn.primitive.name in UNROLLED and eqn.invars[0].aval.size > _MAX_REDUCED:  # type: ignore[attr-defined]
+            return False
+    return True
+
+
+def _is_matrix_times_vector(eqn: core.JaxprEqn) -> bool:
+    """Whether a product is that, for each index of its batch, in float32 or float64."""
+    contracted, batch = eqn.params["dimension_numbers"]
+    types: list[Any] = [atom.aval for atom in eqn.invars]
+    free_sizes = [
+        math.prod(size for axis, size in enumerate(x.shape) if axis not in (*summed, *batched))
+        for x, summed, batched in zip(types, contracted, batch, strict=True)
+    ]
+    is_float = all(x.dtype.name in ("float32", "float64") for x in types)
+    return is_float and min(free_sizes) == 1 < max(free_sizes)
+
+
+def has_rule(eqn: core.JaxprEqn) -> bool:
+    """Whether `apply` computes an equation by a rule of its own, and not through `jax.vmap`."""
+    name = eqn.primitive.name
+    return (name in _ELEMENTWISE or name in _RULES) and can_unroll(eqn)
+
+
 def unrolled(eqn: core.JaxprEqn, *arrays: Array) -> Array:
     """Apply one of the `UNROLLED` primitives by slices and elementwise operations alone."""
     return _RULES[eqn.primitive.name](eqn, *(x[..., None] for x in arrays))[..., 0]
 
 
-def in_one_kernel(fn: Callable[..., Any], *args: Any) -> Any:
-    """Call `fn` as a single CPU kernel, loops included, with no dispatch between its operations.
-
-    XLA marks its own tiny loops with this attribute. Were it ignored, this would only be slower.
-    """
-    return set_xla_metadata(jax.jit(fn)(*args), xla_cpu_small_call="true", inlineable="false")
-
-
-def _can_unroll(eqn: core.JaxprEqn) -> bool:
+def can_unroll(eqn: core.JaxprEqn) -> bool:
     inputs: list[Any] = [atom.aval for atom in eqn.invars]
     if eqn.primitive.name == "dot_general":
         x, kernel = inputs
@@ -96,37 +130,37 @@ def _can_unroll(eqn: core.JaxprEqn) -> bool:
     return True
 
 
-def _apply(eqn: core.JaxprEqn, inputs: list[Any], width: int, is_cpu: bool) -> list[_Lanes]:
+def apply(eqn: core.JaxprEqn, inputs: list[Any], width: int, is_cpu: bool = True) -> list[Lanes]:
+    """Compute one equation in every lane. An input that is no `Lanes` is the same in all."""
     name = eqn.primitive.name
     if is_cpu and name in _QUICKER and _output(eqn).dtype == jnp.float32:
-        return [_Lanes(_QUICKER[name](inputs[0].array))]
+        return [Lanes(_QUICKER[name](inputs[0].array))]
     rule: Any = _elementwise if name in _ELEMENTWISE else _RULES.get(name)
     if rule is _dense:  # A GPU would launch a kernel for each unrolled slice.
         rule = _dense_once if is_cpu else partial(_dense, is_unrolled=False)
-    if rule is not None and _can_unroll(eqn):
-        return [_Lanes(rule(eqn, *(_spread(value, width) for value in inputs)))]
+    if rule is not None and can_unroll(eqn):
+        return [Lanes(rule(eqn, *(spread(value, width) for value in inputs)))]
     # A counter in the carry is better left to `vmap`, which keeps it one number for all lanes.
-    if name == "scan" and all(isinstance(x, _Lanes) for x in scan_inputs(eqn, inputs)[1]):
+    if name == "scan" and all(isinstance(x, Lanes) for x in scan_inputs(eqn, inputs)[1]):
         return _scan(eqn, inputs, width, is_cpu)
-    axes = [-1 if isinstance(value, _Lanes) else None for value in inputs]
-    arrays = [value.array if isinstance(value, _Lanes) else value for value in inputs]
-    return [_Lanes(x) for x in jax.vmap(partial(bind, eqn), axes, -1)(*arrays)]
+    axes = [-1 if isinstance(value, Lanes) else None for value in inputs]
+    arrays = [value.array if isinstance(value, Lanes) else value for value in inputs]
+    return [Lanes(x) for x in jax.vmap(partial(bind, eqn), axes, -1)(*arrays)]
 
 
-def _scan(eqn: core.JaxprEqn, inputs: list[Any], width: int, is_cpu: bool) -> list[_Lanes]:
+def _scan(eqn: core.JaxprEqn, inputs: list[Any], width: int, is_cpu: bool) -> list[Lanes]:
     consts, carry, xs = scan_inputs(eqn, inputs)
 
-    def run(body: core.ClosedJaxpr, args: list[Any]) -> list[_Lanes]:
-        outputs = replay(
-            body, [*consts, *args], _Lanes, partial(_apply, width=width, is_cpu=is_cpu)
-        )
-        return [_Lanes(_spread(value, width)) for value in outputs]
+    def run(body: core.ClosedJaxpr, args: list[Any]) -> list[Lanes]:
+        outputs = replay(body, [*consts, *args], Lanes, partial(apply, width=width, is_cpu=is_cpu))
+        return [Lanes(spread(value, width)) for value in outputs]
 
     return rescan(eqn, run, carry, xs)
 
 
-def _spread(value: Any, width: int) -> Array:
-    if isinstance(value, _Lanes):
+def spread(value: Any, width: int) -> Array:
+    """Return the array of a `Lanes`, or a copy of any other value for each lane."""
+    if isinstance(value, Lanes):
         return value.array
     shape = np.shape(value)
     return lax.broadcast_in_dim(value, (*shape, width), tuple(range(len(shape))))
@@ -165,7 +199,7 @@ def _dense(eqn: core.JaxprEqn, x: Array, kernel: Array, is_unrolled: bool = True
 
 def _dense_once(eqn: core.JaxprEqn, x: Array, kernel: Array) -> Array:
     """XLA would compute a layer again for each leaf of the carry that depends on it."""
-    return set_xla_metadata(jax.jit(partial(_dense, eqn))(x, kernel), inlineable="false")
+    return internals.unfused(partial(_dense, eqn), x, kernel)
 
 
 def _argmax(eqn: core.JaxprEqn, x: Array) -> Array:

@@ -4,7 +4,9 @@ The host waits for the device at each test of a loop of unknown length, but it q
 of a whole round at once. So the episodes are only tested between rounds.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,13 +14,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 
-from evojax_lab.accel.episodes import lanes
+from evojax_lab.accel.episodes import lanes, survivors
+from evojax_lab.accel.episodes.grid import Episodes, Step, flattened, key_data, with_type_of
+from evojax_lab.core.devices import size_in_bytes
 
 _LONGEST = 64  # steps in a round; the last may run nearly so many in vain
 _SHORTEST = 8  # A wait costs about as much as a few small steps.
 _ROUNDS = 8  # up to a time limit, if those two allow
+_TILE = 2**16  # episodes
 
-Step = Callable[[list[Array], list[Array]], list[Array]]
 Axes = Sequence[tuple[int, ...]]
 
 
@@ -29,7 +33,47 @@ def length(step: core.Jaxpr) -> int:
     return 2 * -(-limit // (2 * count))
 
 
-def play(
+def tile_width(episodes: Episodes) -> int:
+    """Return how many episodes are stepped together. All but the largest grids are one tile."""
+    held = copied = 0
+    for i in episodes.own_constants:
+        size = size_in_bytes(episodes.type_of(i))
+        held += size * math.prod(episodes.shape[axis] for axis in episodes.axes[i])
+        copied += size * _TILE
+    # Tiles pay if the grid fills the device many times over, and their copies take little room.
+    if episodes.total > 4 * _TILE and copied <= held:
+        return _TILE
+    return episodes.total
+
+
+def play(episodes: Episodes, operands: Sequence[Array]) -> list[Array]:
+    """Return the last carry of every episode, with the axes of the grid in front."""
+    arrays = [key_data(x) for x in operands]
+    constants = [arrays[i] for i in episodes.own_constants]
+    axes = [episodes.axes[i] for i in episodes.own_constants]
+    in_rounds = partial(
+        _in_rounds,
+        episodes.masked_step(operands),
+        steps=length(episodes.step.jaxpr),
+        in_lanes=lanes.obstacle(episodes.step.jaxpr) is None,
+    )
+
+    def advance(rows: Array, tile: list[Array], _: Array) -> list[Array]:
+        taken = [episodes.take(x, own, rows) for x, own in zip(constants, axes, strict=True)]
+        return in_rounds(taken, [(0,)] * len(taken), tile, is_once=True)
+
+    state = episodes.first_state(arrays)
+    width = tile_width(episodes)
+    if width < episodes.total:
+        state = [flattened(x, len(episodes.shape)) for x in state]
+        state = survivors.in_tiles(advance, state, width, is_cpu=False)
+        state = [x.reshape(episodes.shape + x.shape[1:]) for x in state]
+    elif episodes.total:
+        state = in_rounds(constants, axes, state, is_once=False)
+    return list(map(with_type_of, operands, state))[1:]
+
+
+def _in_rounds(
     step: Step,
     constants: list[Array],
     axes: Axes,
@@ -37,7 +81,7 @@ def play(
     *,
     steps: int,
     in_lanes: bool,
-    is_once: bool = False,
+    is_once: bool,
 ) -> list[Array]:
     """Apply `step(constants, state)` to a grid of episodes, until all end or for one round.
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from evojax_lab.accel.episodes import lanes
+from evojax_lab.accel import internals
 
 _FIRST_ROUND = 16  # steps; gathering and scattering a tile costs a few
 _MAX_PACKED = 64  # numbers in a leaf; a larger one is not worth another copy
@@ -20,30 +20,36 @@ Advance = Callable[[Array, list[Array], Array], list[Array]]
 
 
 def in_tiles(advance: Advance, state: list[Array], width: int, is_cpu: bool) -> list[Array]:
-    """Apply `advance(rows, tile, steps)` until no row of `state` runs, as its first leaf says."""
-    total, table = len(state[0]), _Table(state)
+    """Apply `advance(rows, tile, least_steps)` until no row of `state` runs.
+
+    A row is an episode or a group of them. It runs while any of its part of the first leaf is true.
+    """
+    total = len(state[0])
+    table = _Table(state)
+
+    def is_running(packed: list[Array]) -> Array:
+        return table.unpacked(packed)[0].reshape(total, -1).any(axis=1)
 
     def one_round(loop: tuple[Any, ...]) -> tuple[Any, ...]:
-        packed, elapsed, before = loop
-        running, count = _listed(table.unpacked(packed)[0], width, is_cpu)
-        # While few end, gathering gains little. The last tile has nothing to wait for.
-        length = jnp.maximum(elapsed * jnp.where(8 * (before - count) < before, 3, 1), _FIRST_ROUND)
-        length = jnp.where(count > width, length, 2**30)
+        packed, elapsed, _ = loop
+        running, count = _listed(is_running(packed), width, is_cpu)
+        # Rounds double in length. The last tile has no other to be merged with, so it plays on.
+        least_steps = jnp.where(count > width, jnp.maximum(elapsed, _FIRST_ROUND), 2**30)
 
         def one_tile(i: Array, packed: list[Array]) -> list[Array]:
             rows = lax.dynamic_slice_in_dim(running, i * width, width)
-            _, *carry = table.unpacked([x.at[rows].get(mode="clip") for x in packed])
-            tile = table.packed(advance(rows, [rows < total, *carry], length))
+            runs, *carry = table.unpacked([x.at[rows].get(mode="clip") for x in packed])
+            runs &= jnp.expand_dims(rows < total, range(1, runs.ndim))
+            tile = table.packed(advance(rows, [runs, *carry], least_steps))
             return [x.at[rows].set(new, mode="drop") for x, new in zip(packed, tile, strict=True)]
 
-        packed = lax.fori_loop(
-            np.int32(0), lax.div(count + (width - 1), np.int32(width)), one_tile, packed
-        )
-        return packed, jnp.minimum(elapsed + length, 2**28), count
+        num_tiles = lax.div(count + (width - 1), np.int32(width))
+        packed = lax.fori_loop(np.int32(0), num_tiles, one_tile, packed)
+        return packed, jnp.minimum(elapsed + least_steps, 2**28), count
 
     def goes_on(loop: tuple[Any, ...]) -> Array:
         # A CPU spares the test, as a round that finds nothing costs it next to nothing.
-        return loop[2] > 0 if is_cpu else table.unpacked(loop[0])[0].any()
+        return loop[2] > 0 if is_cpu else is_running(loop[0]).any()
 
     first = table.packed(state), jnp.int32(0), jnp.int32(total)
     return table.unpacked(lax.while_loop(goes_on, one_round, first)[0])
@@ -63,13 +69,13 @@ def _listed(is_running: Array, spare: int, is_cpu: bool) -> tuple[Array, Array]:
             rows = lax.dynamic_update_index_in_dim(
                 found[0], row, found[1], 0, allow_negative_indices=False
             )
-            return rows, found[1] + runs
+            return rows, found[1] + runs.astype(jnp.int32)
 
         nothing = jnp.full(total + spare, total, jnp.int32), jnp.int32(0)
         return lax.fori_loop(np.int32(0), np.int32(total), note, nothing)
 
     # One plain loop compiles in a fraction of the time of `nonzero`'s sums and scatter.
-    return lanes.in_one_kernel(listed, is_running)
+    return internals.in_one_kernel(listed, is_running)
 
 
 class _Table:

@@ -1,193 +1,154 @@
-"""Plays many episodes to their ends, paying only for those that are still running.
+"""Plays a grid of episodes on a CPU, a tile at a time, paying only for those that still run.
 
-Episodes advance in rounds that grow in length. Each round gathers the running ones into tiles
-of a fixed width, and a tile stops once all its episodes have. So the step is compiled once,
-a tile's weights stay in cache, and one long episode holds up one tile, not the population.
-
-An accelerator has the fixed rounds of `rounds`, and all but its largest grids are a single tile.
+A tile is a batch of a fixed size. So the step is compiled once, a tile's weights stay in the
+cache, and one long episode holds up one tile, not the population.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from jax.extend import core
 
-from evojax_lab.accel.episodes import lanes, rounds
-from evojax_lab.accel.episodes.survivors import in_tiles
-from evojax_lab.accel.lapack import one_matrix_at_a_time
-from evojax_lab.core import devices
+from evojax_lab.accel import internals, small_matrices
+from evojax_lab.accel.episodes import lanes, layouts, survivors, units
+from evojax_lab.accel.episodes.grid import Episodes, Step, key_data, with_type_of
+from evojax_lab.accel.episodes.layouts import Kind, Layout
+from evojax_lab.accel.episodes.units import Rows, Shared
+from evojax_lab.core import lapack
 
-_LANES = 48  # Wider tiles spread a step's overhead; narrower ones waste less on survivors.
-_CPU_TILE = 128
-_CPU_TILE_BYTES = 2**22
-_ACCELERATOR_TILE = 2**16
+Constant = Rows | Shared
 
 
-class Episodes(NamedTuple):
-    """A grid of episodes, in no layout yet. Its operands are `[is_running, *carry, *constants]`.
-
-    Attributes:
-        step: maps one episode's `[*carry, *constants]` to its next `[is_running, *carry]`.
-        shape: the size of each axis of the grid, the outermost `vmap` first.
-        axes: for each operand, the axes of the grid along which it varies. They lead its shape.
-    """
-
-    step: core.ClosedJaxpr
-    shape: tuple[int, ...]
-    axes: tuple[tuple[int, ...], ...]
-
-    @property
-    def num_changing(self) -> int:
-        """How many of the operands are not constants."""
-        return len(self.step.out_avals)
-
-    @property
-    def constants(self) -> list[tuple[Any, tuple[int, ...]]]:
-        """The type of each constant in one episode, and its axes."""
-        count = self.num_changing
-        return list(zip(self.step.in_avals[count - 1 :], self.axes[count:], strict=True))
-
-    def take(self, operand: Array, axes: tuple[int, ...], episodes: Array) -> Array:
-        """Return an operand's value in each of the `episodes`, which count through the grid."""
-        rows = jnp.zeros_like(episodes)
-        for axis in axes:
-            stride, size = math.prod(self.shape[axis + 1 :]), self.shape[axis]
-            rows = rows * size + lax.rem(lax.div(episodes, jnp.int32(stride)), jnp.int32(size))
-        return _flattened(operand, len(axes)).at[rows].get(mode="clip")
-
-
-class Layout(NamedTuple):
-    """How many episodes a tile holds, and what keeps them out of lanes, if anything."""
-
-    width: int
-    obstacle: str | None
-
-
-def choose_layout(episodes: Episodes, platform: str) -> Layout:
-    """Choose how the episodes are laid out on a platform, such as `"cpu"`."""
-    total, obstacle = max(math.prod(episodes.shape), 1), lanes.obstacle(episodes.step.jaxpr)
-    if platform != "cpu":
-        return Layout(_ACCELERATOR_TILE if _gains_from_tiles(episodes) else total, obstacle)
-    if _has_large_groups(episodes):
-        return choose_layout(_one_group(episodes), platform)
-    if obstacle is None:
-        return Layout(min(_LANES, total + -total % 16), None)
-    own = [*episodes.step.out_avals, *(x for x, axes in episodes.constants if axes)]
-    width = min(max(_CPU_TILE_BYTES // devices.size_in_bytes(own), 4), _CPU_TILE)
-    # Equal tiles waste least on the padding of the last one.
-    return Layout(-(-total // -(-total // width)), obstacle)
-
-
-def play(episodes: Episodes, operands: Sequence[Array], platform: str) -> list[Array]:
+def play(episodes: Episodes, operands: Sequence[Array]) -> list[Array]:
     """Return the last carry of every episode, with the axes of the grid in front."""
-    if platform == "cpu" and _has_large_groups(episodes):
-        return _play_each_group(episodes, operands)
-    total, count = math.prod(episodes.shape), episodes.num_changing
-    width, obstacle = choose_layout(episodes, platform)
-    # Keys travel as plain integers, which can lie in lanes.
-    arrays = [_key_data(x) for x in operands]
-    own = [i for i in range(count, len(arrays)) if episodes.axes[i]]
+    layout = layouts.choose(episodes)
+    groups = _Groups(episodes.shape, layout)
+    arrays = [key_data(x) for x in operands]
+    step = episodes.masked_step(operands)
+    if lapack.needs_guard(episodes.step):
+        step = lapack.one_matrix_at_a_time(step, small_matrices.rule)
+    advance_tile = _ADVANCE[layout.kind]
 
-    def step(constants: list[Array], state: list[Array]) -> list[Array]:
-        inputs = (
-            dict(enumerate(arrays))
-            | dict(enumerate(state))
-            | dict(zip(own, constants, strict=True))
-        )
-        _, *args = map(_typed, inputs.values(), operands)
-        stepped = map(_key_data, core.jaxpr_as_fun(episodes.step)(*args))
-        return [jnp.where(state[0], new, old) for new, old in zip(stepped, state, strict=True)]
+    def constant(place: int, in_tile: Array) -> Constant:
+        axes = episodes.axes[place]
+        if set(axes) <= set(layout.member_axes):
+            return Shared(episodes.take(arrays[place], axes, in_tile[:, 0]))
+        return Rows(episodes.take(arrays[place], axes, in_tile))
 
-    def in_rounds(*args: Any, is_once: bool) -> list[Array]:
-        steps = rounds.length(episodes.step.jaxpr)
-        return rounds.play(step, *args, steps=steps, in_lanes=obstacle is None, is_once=is_once)
+    def advance(rows: Array, tile: list[Array], least_steps: Array) -> list[Array]:
+        in_tile = groups.episodes_in(rows)
+        constants = [constant(place, in_tile) for place in episodes.own_constants]
+        return advance_tile(step, constants, tile, least_steps)
 
-    def advance(constants: list[Array], tile: list[Array], length: Array) -> list[Array]:
-        if platform != "cpu":
-            return in_rounds(constants, [(0,)] * len(own), tile, is_once=True)
-        if obstacle is not None:
-            return _looped(one_matrix_at_a_time(jax.vmap(step)))(constants, tile, length)
-        constants, tile = jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), (constants, tile))
-        tile = lanes.in_one_kernel(_looped(lanes.map_lanes(step)), constants, tile, length)
-        return [jnp.moveaxis(x, -1, 0) for x in tile]
-
-    def one_tile(rows: Array, tile: list[Array], length: Array) -> list[Array]:
-        constants = [episodes.take(arrays[i], episodes.axes[i], rows) for i in own]
-        return advance(constants, tile, length)
-
-    state = [_in_every_episode(arrays[i], episodes.axes[i], episodes.shape) for i in range(count)]
-    if platform != "cpu" and width == total:
-        constants, axes = [arrays[i] for i in own], [episodes.axes[i] for i in own]
-        state = in_rounds(constants, axes, state, is_once=False)
-    elif total:
-        state = [_flattened(x, len(episodes.shape)) for x in state]
-        state = in_tiles(one_tile, state, width, is_cpu=platform == "cpu")
-        state = [x.reshape(episodes.shape + x.shape[1:]) for x in state]
-    return list(map(_typed, state, operands))[1:]
+    state = episodes.first_state(arrays)
+    if episodes.total:
+        state = [groups.split(x) for x in state]
+        state = survivors.in_tiles(advance, state, layout.groups, is_cpu=True)
+        state = [groups.joined(x) for x in state]
+    return list(map(with_type_of, operands, state))[1:]
 
 
-def _gains_from_tiles(episodes: Episodes) -> bool:
-    """Whether a grid fills an accelerator many times over, and a tile's copies take little room."""
-    sizes = [(devices.size_in_bytes(x), axes) for x, axes in episodes.constants if axes]
-    held = sum(size * math.prod(episodes.shape[axis] for axis in axes) for size, axes in sizes)
-    copied = _ACCELERATOR_TILE * sum(size for size, _ in sizes)
-    return math.prod(episodes.shape) > 4 * _ACCELERATOR_TILE and copied <= held
+class _Groups:
+    """Arranges a grid as `[groups, group_size]`, where each group belongs to one member."""
+
+    def __init__(self, grid: tuple[int, ...], layout: Layout) -> None:
+        others = [axis for axis in range(len(grid)) if axis not in layout.member_axes]
+        self._grid = grid
+        self._order = [*layout.member_axes, *others]
+        self._members = math.prod(grid[axis] for axis in layout.member_axes)
+        self._per_member = math.prod(grid[axis] for axis in others)
+        self._size = layout.group_size
+
+    def split(self, x: Array) -> Array:
+        """A member's last group is filled up with zeros, which are episodes that do not run."""
+        shape = x.shape[len(self._grid) :]
+        x = jnp.moveaxis(x, self._order, range(len(self._grid)))
+        x = x.reshape(self._members, self._per_member, *shape)
+        if missing := -self._per_member % self._size:
+            x = jnp.pad(x, [(0, 0), (0, missing)] + [(0, 0)] * len(shape))
+        return x.reshape(self._members * x.shape[1] // self._size, self._size, *shape)
+
+    def joined(self, x: Array) -> Array:
+        """Undo `split`."""
+        shape = x.shape[2:]
+        x = x.reshape(self._members, len(x) * self._size // self._members, *shape)
+        x = x[:, : self._per_member].reshape((*(self._grid[i] for i in self._order), *shape))
+        return jnp.moveaxis(x, range(len(self._grid)), self._order)
+
+    def episodes_in(self, groups: Array) -> Array:
+        """Return the episodes of these groups, `[groups, group_size]`, counted through the grid."""
+        if self._per_member == 1 and self._order == sorted(self._order):
+            return groups[:, None]
+        numbers = jnp.arange(math.prod(self._grid), dtype=jnp.int32).reshape(self._grid)
+        return self.split(numbers).at[groups].get(mode="clip")
 
 
-def _has_large_groups(episodes: Episodes) -> bool:
-    """Whether the first axis counts runs, each with large constants that all its members share.
+def _in_lanes(
+    step: Step, constants: list[Constant], tile: list[Array], least_steps: Array
+) -> list[Array]:
+    shape = units.Tile(*tile[0].shape)
+    in_lanes = [shape.as_lanes(x).array for x in constants]
+    state = [shape.as_lanes(Rows(x)).array for x in tile]
 
-    Low-rank members share their run's matrices, which a tile of several runs would have to copy.
-    """
-    shared = devices.size_in_bytes([x for x, axes in episodes.constants if axes == (0,)])
-    has_members = any(axes[:1] == (0,) and axes[1:] for _, axes in episodes.constants)
-    return has_members and shared > _CPU_TILE_BYTES // _CPU_TILE
+    def one_step(state: list[Array]) -> list[Array]:
+        return lanes.map_lanes(step)(in_lanes, state)
 
-
-def _one_group(episodes: Episodes) -> Episodes:
-    inner = tuple(tuple(axis - 1 for axis in axes if axis) for axes in episodes.axes)
-    return Episodes(episodes.step, episodes.shape[1:], inner)
-
-
-def _play_each_group(episodes: Episodes, operands: Sequence[Array]) -> list[Array]:
-    def one(own: dict[int, Array]) -> list[Array]:
-        return play(_one_group(episodes), [own.get(i, x) for i, x in enumerate(operands)], "cpu")
-
-    mapped = {i: x for i, x in enumerate(operands) if 0 in episodes.axes[i]}
-    return lax.map(one, mapped)
+    state = internals.in_one_kernel(_loop, one_step, state, shape, least_steps)
+    return [shape.as_rows(lanes.Lanes(x)).array for x in state]
 
 
-def _looped(step: Callable[..., list[Array]]) -> Callable[..., list[Array]]:
-    def advance(constants: list[Array], tile: list[Array], length: Array) -> list[Array]:
-        return lax.while_loop(
-            lambda loop: (loop[1] > 0) & loop[0][0].any(),
-            lambda loop: (step(constants, loop[0]), loop[1] - 1),
-            (tile, length),
-        )[0]
-
-    return advance
-
-
-def _in_every_episode(x: Array, axes: tuple[int, ...], grid: tuple[int, ...]) -> Array:
-    shape = grid + x.shape[len(axes) :]
-    return lax.broadcast_in_dim(x, shape, (*axes, *range(len(grid), len(shape))))
+def _by_units(
+    step: Step, constants: list[Constant], tile: list[Array], least_steps: Array
+) -> list[Array]:
+    shape = units.Tile(*tile[0].shape)
+    laid_out = [shape.laid_out(x) for x in constants]
+    state = [shape.laid_out(Rows(x)) for x in tile]
+    one_step = jax.jit(lambda state: shape.step(step, laid_out, state), inline=True)
+    if lanes.fits_one_kernel(jax.make_jaxpr(one_step)(state).jaxpr):
+        state = internals.in_one_kernel(_loop, one_step, state, shape, least_steps)
+    else:
+        state = _loop(one_step, state, shape, least_steps)
+    return [shape.as_rows(x).array for x in state]
 
 
-def _flattened(x: Array, num_axes: int) -> Array:
-    return x.reshape(math.prod(x.shape[:num_axes]), *x.shape[num_axes:])
+def _under_vmap(
+    step: Step, constants: list[Constant], tile: list[Array], least_steps: Array
+) -> list[Array]:
+    in_group = [0 if isinstance(x, Rows) else None for x in constants]
+    mapped = jax.vmap(jax.vmap(step, (in_group, 0)))
+
+    def one_step(state: list[Array]) -> list[Array]:
+        return mapped([x.array for x in constants], state)
+
+    return _loop(one_step, tile, tile[0].shape, least_steps)
 
 
-def _is_key(x: Any) -> bool:
-    return jax.dtypes.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key)
+def _loop(
+    one_step: Callable[[Any], Any], state: Any, shape: tuple[int, ...], least_steps: Array
+) -> Any:
+    """Step a tile until all its groups have ended, or so many that it pays to gather the rest."""
+
+    def running_groups(state: Any) -> Array:
+        is_running = jax.tree.leaves(state)[0].reshape(shape)
+        return is_running.any(axis=1).sum(dtype=jnp.int32)
+
+    at_start = running_groups(state)
+
+    def goes_on(loop: tuple[Any, Array]) -> Array:
+        state, steps_owed = loop
+        running = running_groups(state)
+        is_nearly_full = 8 * running > 7 * at_start
+        return (running > 0) & ((steps_owed > 0) | is_nearly_full)
+
+    def advance(loop: tuple[Any, Array]) -> tuple[Any, Array]:
+        state, steps_owed = loop
+        return one_step(state), steps_owed - np.int32(1)
+
+    return lax.while_loop(goes_on, advance, (state, least_steps))[0]
 
 
-def _key_data(x: Array) -> Array:
-    return jax.random.key_data(x) if _is_key(x) else x
-
-
-def _typed(x: Array, like: Array) -> Array:
-    return jax.random.wrap_key_data(x, impl=jax.random.key_impl(like)) if _is_key(like) else x
+_ADVANCE = {Kind.LANES: _in_lanes, Kind.UNITS: _by_units, Kind.VMAP: _under_vmap}

@@ -15,11 +15,11 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from evojax_lab.accel import placement
-from evojax_lab.accel.compiling.options import Use
 from evojax_lab.accel.programs import Programs
 from evojax_lab.core import devices
 from evojax_lab.core.node import Node, static
 from evojax_lab.core.random import Stream
+from evojax_lab.core.scorer import Members
 from evojax_lab.core.strategy import Strategy
 from evojax_lab.engine import stepper
 from evojax_lab.engine.scoring import Scoring
@@ -38,16 +38,16 @@ class Blocks:
     """One run, whose generations and validations are one compiled loop."""
 
     is_cut = False  # whether the last generation had too little room
-    _use = Use.HOT
 
     def __init__(self, scoring: Scoring) -> None:
-        self._scoring, self._programs = scoring, Programs(scoring.task.mesh, use=self._use)
-        self._starts = Programs(scoring.task.mesh, use=Use.ONCE)
+        self._scoring = scoring
+        self._programs = Programs(scoring.task.mesh, scoring.fallback)
 
     def start(self, setups: Sequence[Setup], given: Any) -> tuple[Carry, int]:
         """Return the first carry, from what `init=` gave, and the size of a population."""
         self.setup, self._given = self.place((setups[0], given))
-        self._prepare(self._starts.prepare(start, self.setup, *self._given)[0])
+        self._try_kernel(self._given)
+        self._prepare(self._programs.prepare(start, self.setup, *self._given)[0])
         carry, rows = self._call(start, self.setup, *self._given)
         return carry, len(rows)
 
@@ -90,14 +90,19 @@ class Blocks:
         """Trace the next program while the first compiles."""
         self._programs.prepare(advance, self.setup, carry, np.zeros(3, np.int32))
 
+    def _try_kernel(self, given: Any) -> None:
+        """Let the run use the GPU kernel, if that matches XLA on the first population."""
+        self._scoring.try_kernel(lambda: self._call(first_members, self.setup, *given))
+        traced = self.setup.task.traced.replace(may_fuse=self._scoring.task.traced.may_fuse)
+        self.setup = self.setup.replace(task=self.setup.task.replace(traced=traced))
+
     def _run(self, carry: Carry, stops: Any, stream: Stream, must_validate: Any) -> Any:
         plan = np.hstack([stops, stream, must_validate]).astype(np.int32)
         return self._call(advance, self.setup, carry, self.place(plan))
 
     def _call(self, fn: Callable[..., Any], *args: Any) -> Any:
-        programs = self._starts if fn in (start, start_stack, stepper.restart) else self._programs
         with self.precision():
-            return programs(fn, *args)
+            return self._programs(fn, *args)
 
 
 class StackedBlocks(Blocks):
@@ -105,10 +110,13 @@ class StackedBlocks(Blocks):
 
     def start(self, setups: Sequence[Setup], given: Any) -> tuple[Carry, int]:
         self.setup, self._count = self.place(setups[0]), len(setups)
+        given = self.place(given)
+        self._try_kernel(given)
         self._stack = Stack.of(self.setup, setups)
-        carry, rows = self._call(start_stack, self._stack, *self.place(given))
+        carry, rows = self._call(start_stack, self._stack, *given)
         task, size = self._scoring.task, rows.shape[1]
-        self._programs = Programs(task.mesh, task.facts.is_light(size, task.mesh))
+        is_light = task.facts.is_light(size, task.mesh)
+        self._programs = Programs(task.mesh, self._scoring.fallback, is_light)
         return carry, size
 
     def advance(self, carry: Carry, stops: np.ndarray, room: float = math.inf) -> tuple[Carry, Log]:
@@ -135,6 +143,13 @@ def start(setup: Setup, members: Array | None, stats: Any) -> tuple[Carry, Array
     """Also return an empty row for each member: a cached program then tells their number."""
     carry = stepper.start(setup, members, stats)
     return carry, jnp.zeros((len(stepper.asked_rows(setup.strategy, carry.state)), 0))
+
+
+def first_members(setup: Setup, members: Array | None, stats: Any) -> tuple[Array, Members, Any]:
+    """Return the key, the members and the stats with which the first generation is scored."""
+    carry = stepper.start(setup, members, stats)
+    proposal, key = stepper.propose(setup, carry)
+    return key, proposal.members, carry.stats
 
 
 def advance(setup: Setup, carry: Carry, plan: Array, length: int = MAX_BLOCK) -> tuple[Carry, Log]:

@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from evojax_lab.accel.compiling.options import Use
 from evojax_lab.core.node import carried_over
 from evojax_lab.core.random import Stream
 from evojax_lab.core.scorer import Evaluation
@@ -26,8 +25,6 @@ class HostBlocks(blocks.Blocks):
 
     So the scorer may use JAX itself, and debuggers and Ctrl-C reach it.
     """
-
-    _use = Use.BETWEEN_HOST_CALLS
 
     def advance(self, carry: Carry, stops: np.ndarray, room: float = math.inf) -> tuple[Carry, Any]:
         carry, entry = self._step(lambda carry: self._generation(carry, room), carry)

@@ -17,7 +17,6 @@ from evojax_lab.problems.behavior import OverSteps
 from evojax_lab.problems.envs.environment import Environment, is_environment, renewed
 from evojax_lab.problems.envs.episodes import Behavior
 from evojax_lab.problems.envs.problem import EnvironmentProblem, unpacked
-from evojax_lab.problems.envs.unplotted import import_gymnax
 from evojax_lab.problems.network import derived
 
 _LIMIT = "max_steps_in_episode"
@@ -143,7 +142,8 @@ class GymnaxProblem(EnvironmentProblem):
 
 def _make(env: Any) -> Any:
     """Return an environment, from a name or an instance."""
-    gymnax = import_gymnax()
+    import gymnax
+
     if isinstance(env, str):
         return gymnax.make(checks.one_of("environment", env, gymnax.registered_envs))[0]
     if hasattr(env, "step_env") and not isinstance(env, type):

@@ -15,15 +15,15 @@ import numpy as np
 from jax import Array, lax
 from jax.extend import core
 
-from evojax_lab.accel.episodes.scalars import BOOL, F32
+from evojax_lab.accel.episodes.gpu.scalars import BOOL, F32
+from evojax_lab.accel.episodes.gpu.unroll import Code, Declined, Instruction, stored_as, unroll
+from evojax_lab.accel.episodes.grid import Episodes
 from evojax_lab.accel.episodes.survivors import from_words, to_words
-from evojax_lab.accel.episodes.tiles import Episodes
-from evojax_lab.accel.episodes.unroll import Code, Declined, Instruction, stored_as, unroll
 
 THREADS = 128
 
 _MIN_JAX = 0, 11, 2
-_GENERATIONS = "9", "10"  # of compute capability: Hopper and Blackwell
+_GENERATIONS = "9", "10"  # of compute capability: Hopper, and Blackwell for data centres
 _MAX_REGISTERS = 240  # of a thread's 255; steps first spilled at an estimate above 245
 _MAX_INSTRUCTIONS = 4000  # More take too long to compile.
 
@@ -31,7 +31,10 @@ _MAX_INSTRUCTIONS = 4000  # More take too long to compile.
 def device_obstacle(device: Any) -> str | None:
     """Say why a device cannot run the kernel, if it cannot."""
     if str(getattr(device, "compute_capability", "")).split(".")[0] not in _GENERATIONS:
-        return f"it needs an NVIDIA Hopper or Blackwell GPU, not {device.device_kind}"
+        return (
+            "it needs an NVIDIA GPU of compute capability 9 or 10, such as an H100 or a B200, "
+            f"and the {device.device_kind} has {getattr(device, 'compute_capability', 'none')}"
+        )
     return None
 
 
@@ -87,7 +90,7 @@ def registers(code: Code) -> int:
 
 
 def play(
-    code: Code, episodes: Episodes, operands: Sequence[Array], max_steps: int = 2**31 - 1
+    code: Code, episodes: Episodes, operands: Sequence[Array], max_steps: Any = 2**31 - 1
 ) -> list[Array]:
     """Return the last carry of every episode, with the axes of the grid in front."""
     total = math.prod(episodes.shape)

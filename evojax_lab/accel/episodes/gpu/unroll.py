@@ -14,9 +14,11 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from evojax_lab.accel.episodes import lanes, scalars
-from evojax_lab.accel.episodes.scalars import I32, U32, Scalar, constant
-from evojax_lab.accel.replay import CALLS, Values, needed, scan_inputs
+from evojax_lab.accel import internals
+from evojax_lab.accel.episodes import lanes
+from evojax_lab.accel.episodes.gpu import scalars
+from evojax_lab.accel.episodes.gpu.scalars import I32, U32, Scalar, constant
+from evojax_lab.accel.replay import CALLS, Values, closed, needed, scan_inputs
 
 _MAX_NUMBERS = 50_000  # in all of a step's arrays, beyond which it is not even unrolled
 
@@ -111,19 +113,19 @@ class _Evaluator:
             raise Declined(f"the step handles over {_MAX_NUMBERS:,} numbers, too many for a thread")
 
     def run(self, jaxpr: Any, args: Sequence[np.ndarray]) -> list[np.ndarray]:
-        closed = jaxpr if hasattr(jaxpr, "consts") else core.ClosedJaxpr(jaxpr, ())
-        values = Values(closed, args)
-        self.admit([x.aval for x in closed.jaxpr.constvars])
+        traced = closed(jaxpr)
+        values = Values(traced, args)
+        self.admit([x.aval for x in traced.jaxpr.constvars])
 
         def read(atoms: Sequence[Any]) -> list[np.ndarray]:
             return list(map(_as_scalars, values.read(atoms), [x.aval for x in atoms]))
 
-        for eqn in needed(closed.jaxpr):
+        for eqn in needed(traced.jaxpr):
             self.admit([x.aval for x in eqn.outvars])
             outputs = self._apply(eqn, read(eqn.invars))
             outputs = outputs if isinstance(outputs, list) else [outputs]
             values.write(eqn, [np.asarray(x, object) for x in outputs])
-        return read(closed.jaxpr.outvars)
+        return read(traced.jaxpr.outvars)
 
     def _apply(self, eqn: core.JaxprEqn, inputs: list[np.ndarray]) -> Any:
         name, params = eqn.primitive.name, eqn.params
@@ -138,7 +140,7 @@ class _Evaluator:
         if name in lanes.UNROLLED:
             types = [jax.ShapeDtypeStruct(*stored_as(x.aval)) for x in eqn.invars]
             return self.run(jax.make_jaxpr(partial(lanes.unrolled, eqn))(*types), inputs)
-        if name.startswith("random_") and not eqn.ctx.threefry_partitionable:
+        if name.startswith("random_") and not internals.has_partitionable_keys(eqn):
             raise Declined("the step draws numbers with jax_threefry_partitionable off")
         if name == "select_n" and 0 < inputs[0].ndim < len(shape):  # It chooses among keys.
             inputs[0] = inputs[0][..., None]
