@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
 
-.PHONY: demo test lint test-quick test-slow test-compiler notebooks docs wheel bench reproduce gpu gpu-compile
+.PHONY: demo test lint test-quick test-slow test-compiler fuzz notebooks docs wheel bench reproduce gpu gpu-compile
 
 demo: $(VENV)/.base
 	$(BIN)/evojax-lab run cartpole --out runs
@@ -32,6 +32,9 @@ test-slow: test-compiler
 
 test-compiler: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 --dist worksteal -m default_flags --default-flags $(ONLY)
+
+fuzz: $(VENV)/.dev
+	$(BIN)/python -m tests.generated $(if $(COUNT),--count $(COUNT)) $(if $(SEED),--seed $(SEED))
 
 notebooks: $(VENV)/.dev
 	$(BIN)/pytest -q -m notebooks --durations=0

@@ -1,0 +1,56 @@
+"""Runs a program on the fast path and on the plain path. It is called in a child process."""
+
+import os
+import warnings
+
+import numpy as np
+
+from tests.generated import comparison, replay
+from tests.generated.programs import Program
+
+
+def check(program: Program) -> None:
+    """Raise an error unless the program runs, ends with finite values, and both paths agree."""
+    fast = _run(program.source, "fast path")
+    final = np.asarray(fast["final"], float)
+    if not np.isfinite(final).all():
+        raise AssertionError(f"The final values are not finite: {final}")
+
+    os.environ["EVOJAX_LAB_PLAIN"] = "1"
+    if program.is_replayed:
+        plain = replay.first_values(fast["problem"], fast["first"])
+    else:
+        plain = _run(program.start, "plain path")["first"]
+
+    if isinstance(plain, list):
+        pairs = zip(fast["first"], plain, strict=True)
+        found = [_compare_run(*pair, program.has_actions) for pair in pairs]
+    else:
+        found = [comparison.compare_members(fast["first"], plain, has_actions=program.has_actions)]
+    if any(found):
+        raise AssertionError("\n".join(filter(None, found)))
+
+
+def _run(source, name):
+    """Run `source` as a script, and return its globals. Tracebacks show `name` as its file."""
+    script = {"__name__": "__main__"}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        exec(compile(source, f"<program on the {name}>", "exec"), script)
+    for warning in caught:
+        # When a fast path fails, the library warns and gives way. The scores would then agree.
+        if "plain path" in str(warning.message):
+            raise AssertionError(f"A fast path gave way: {warning.message}")
+    return script
+
+
+def _compare_run(result, plain, has_actions):
+    """`plain` is the plain path's `Result`, or its members' values from a replay."""
+    is_replayed = isinstance(plain, np.ndarray)
+    if result.population is not None:
+        if not is_replayed:
+            plain = plain.population.value
+        return comparison.compare_members(result.population.value, plain, has_actions=has_actions)
+
+    plain_mean = np.nanmean(plain, axis=0) if is_replayed else plain.history["mean"][0]
+    return comparison.compare_means(result.history["mean"][0], plain_mean, has_actions=has_actions)

@@ -1,0 +1,127 @@
+"""Writes the part of a program that runs a search, in each of the four ways that users have.
+
+Where a function takes `devices`, that is the argument to pass, or None to leave it out.
+"""
+
+import dataclasses
+
+from tests.generated import objectives, strategies
+from tests.generated.problem import Problem
+from tests.generated.source import call, chance
+
+# Validation scores up to 8 candidates on `repeats` keys. Above this work for one member, a program
+# lowers `repeats` from its default of 32.
+CHEAP_TO_VALIDATE = 500_000
+
+EVALUATOR_START = """\
+evaluator = {evaluator}
+state = strategy.init(jax.random.key({seed}), evaluator.space)
+
+
+{decorator}def ask_and_score(key, state, stats):
+    population, state = strategy.ask(state)
+    scores, stats = evaluator.score_and_update(key, population, stats, asked=(strategy, state))
+    return population, scores, state, stats
+
+
+population, scores, state, stats = ask_and_score(jax.random.key(1), state, None)
+first = scores.fitness"""
+
+EVALUATOR_REST = """\
+for generation in (2, 3):
+    state = strategy.tell(state, population, scores)
+    population, scores, state, stats = ask_and_score(jax.random.key(generation), state, stats)
+final = np.max(np.asarray(scores.fitness), axis=0)"""
+
+OPTIMIZER_START = """\
+optimizer = {optimizer}
+
+
+def generation():
+    trials = optimizer.ask({count})
+    values = [objective(trial.params) for trial in trials]
+    for trial, value in {order}:
+        x = trial.params
+        {tell}
+    return np.array(values)
+
+
+first = generation()"""
+
+OPTIMIZER_REST = """\
+for _ in range(2):
+    generation()
+final = optimizer.result.value"""
+
+
+@dataclasses.dataclass(frozen=True)
+class Search:
+    """`start` runs one generation and sets `first`. `rest` runs more and sets `final`."""
+
+    problem: Problem
+    strategy: strategies.Strategy
+    start: str
+    rest: str
+    can_be_replayed: bool = False
+
+
+def evolve(rng, problem, devices):
+    strategy = strategies.draw(rng, problem)
+    options = {"seed": rng.randrange(100), "repeats": _repeats(problem), "devices": devices}
+    one = call("el.evolve", "strategy", "problem", generations=1, **options)
+    more = call("el.evolve", "strategy", "problem", generations=3, **options)
+    start = f"problem = {problem.expression}\nfirst = [{one}]"
+    return Search(problem, strategy, start, f"final = {more}.value", strategy.scores_all)
+
+
+def sweep(rng, problem, devices):
+    seeds = rng.choice([1, 2, 2, 3, 5])
+    sigmas = rng.choice([[], [0.03, 0.1]])
+    strategy = strategies.draw(rng, problem, runs=seeds * max(len(sigmas), 1))
+    options = {"seeds": seeds, "repeats": _repeats(problem, 2 * seeds), "devices": devices}
+    if sigmas:
+        options["grid"] = {strategy.sigma_field: sigmas}
+    one = call("el.sweep", "strategy", "problem", generations=1, **options)
+    more = call("el.sweep", "strategy", "problem", generations=3, **options)
+    start = f"problem = {problem.expression}\nfirst = {one}"
+    rest = f"final = [result.value for result in {more}]"
+    return Search(problem, strategy, start, rest, strategy.scores_all)
+
+
+def evaluator(rng, problem, devices):
+    strategy = strategies.draw(rng, problem)
+    decorator = ""
+    if problem.is_compiled and chance(rng, 0.5):
+        decorator = "@jax.jit\n"
+    loop = EVALUATOR_START.format(
+        evaluator=call("el.Evaluator", "problem", devices=devices),
+        seed=rng.randrange(100),
+        decorator=decorator,
+    )
+    return Search(problem, strategy, f"problem = {problem.expression}\n{loop}", EVALUATOR_REST)
+
+
+def optimizer(rng):
+    """An `Optimizer` takes no problem and no devices, so this draws an objective of its own."""
+    objective = objectives.draw(rng, "np")
+    problem = objectives.as_problem(objective, "", work=5_000_000, is_compiled=False)
+    strategy = strategies.draw(rng, problem)
+    told = {}
+    if objective.has_constraints:
+        told["constraints"] = "constraints(x)"
+    if objective.has_behavior:
+        told["behavior"] = "behavior(x)"
+    options = {"direction": objective.direction, "bounds": objective.bounds}
+    start = OPTIMIZER_START.format(
+        optimizer=call("el.Optimizer", "strategy", "x0", seed=rng.randrange(100), **options),
+        count=rng.choice(["", "", 5, 24]),
+        order=rng.choice(["zip(trials, values)", "zip(trials[::-1], values[::-1])"]),
+        tell=call("optimizer.tell", "trial", "value", **told),
+    )
+    return Search(problem, strategy, start, OPTIMIZER_REST)
+
+
+def _repeats(problem, runs=1):
+    if problem.is_compiled and runs * problem.work <= CHEAP_TO_VALIDATE:
+        return None
+    return 2

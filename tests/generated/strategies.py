@@ -1,0 +1,180 @@
+"""Draws a strategy that suits a problem, with a population that keeps the program short."""
+
+import dataclasses
+import math
+
+from tests.generated.problem import Problem
+from tests.generated.source import Code, call, chance, pick
+
+POPULATIONS = [2, 3, 4, 7, 8, 16, 17, 30, 32, 50, 63, 64, 100, 128, 129, 200, 256, 500, 512, 1024]
+
+# Limits on one generation, over all the runs of a sweep.
+MAX_WORK = 300_000_000
+MAX_GENES = 6_000_000
+
+# With more weights than this, noise with a sigma over `GENTLE_SIGMA` makes a network so steep that
+# rounding errors grow into different episodes. Users lower sigma for such networks too.
+MANY_WEIGHTS = 500
+GENTLE_SIGMA = 0.2
+
+WHITENED = """\
+class Whitened(el.Strategy):
+    pop_size: int = 32
+    sigma: float = 0.1
+
+    def init(self, key, space):
+        return key, space.x0
+
+    def ask(self, state):
+        key, noise_key = jax.random.split(state[0])
+        mean = state[1]
+
+        def sample(key):
+            noise = jax.random.normal(key, mean.shape, mean.dtype)
+            covariance = jnp.eye(len(mean), dtype=mean.dtype) + jnp.outer(noise, noise) / len(mean)
+            return mean + self.sigma * jnp.linalg.cholesky(covariance) @ noise
+
+        return jax.vmap(sample)(jax.random.split(noise_key, self.pop_size)), (key, mean)
+
+    def tell(self, state, population, scores):
+        return state[0], population[jnp.argmax(scores.fitness)]
+
+    def recommend(self, state):
+        return state[1]"""
+
+
+@dataclasses.dataclass(frozen=True)
+class Kind:
+    """A strategy class, and what it takes.
+
+    Attributes:
+        frequency: how often it is drawn, against the others that suit a problem.
+        pop_size, sigma: about its defaults.
+        options: the sources of further arguments, of which one is drawn half the time.
+        scores_all: whether every member that it asks for is scored.
+        can_be_inner: whether `NoveltySearch` may wrap it.
+    """
+
+    name: str
+    frequency: float
+    pop_size: int = 128
+    sigma: float = 0.1
+    options: tuple[str, ...] = ()
+    min_pop_size: int = 2
+    max_pop_size: int = 1024
+    max_weights: float = math.inf
+    needs_behavior: bool = False
+    takes_several_objectives: bool = False
+    takes_neat: bool = False
+    takes_stats: bool = True
+    scores_all: bool = True
+    can_be_inner: bool = True
+    definitions: tuple[str, ...] = ()
+
+    def suits(self, problem: Problem) -> bool:
+        return (
+            problem.weights <= self.max_weights
+            and problem.is_neat == self.takes_neat
+            and problem.has_several_objectives == self.takes_several_objectives
+            and (problem.has_behavior or not self.needs_behavior)
+            and (self.takes_stats or not problem.has_stats)
+        )
+
+
+SMALL_ARCHIVE = "archive=el.CVTArchive(num_cells=64)"
+KINDS = [
+    Kind("el.GA", 4, options=('selection="tournament"', 'crossover="one_point"', "num_elites=0")),
+    Kind("el.DifferentialEvolution", 1.5, 64, 1.0, ('base="best"',), min_pop_size=4),
+    Kind("el.SimpleES", 1.5),
+    Kind("el.OpenES", 4, sigma=0.2, options=("mirrored=False", 'optimizer="sgd"')),
+    Kind("el.PGPE", 2, sigma=0.2, options=('optimizer="clipup"',)),
+    Kind("el.ARS", 2),
+    Kind("el.LowRankES", 3, 256, 0.02, ("rank=2", "rank=4")),
+    Kind("el.CMAES", 5, 20, 0.5, ("active=False",), max_weights=400),
+    Kind("el.SepCMAES", 1.5, 40, 0.5),
+    Kind("el.SNES", 1.5, 40, 0.5),
+    Kind("el.CRFMNES", 1.5, 40, 0.5),
+    Kind(
+        "el.SurrogateCMAES",
+        3,
+        12,
+        0.3,
+        max_pop_size=32,
+        max_weights=20,
+        takes_stats=False,
+        scores_all=False,
+        can_be_inner=False,
+    ),
+    Kind(
+        "el.MAPElites",
+        3,
+        options=(SMALL_ARCHIVE,),
+        max_weights=10_000,
+        needs_behavior=True,
+        can_be_inner=False,
+    ),
+    Kind(
+        "el.CMAMAE",
+        2,
+        144,
+        0.5,
+        ("separable=True", SMALL_ARCHIVE),
+        min_pop_size=4,
+        max_pop_size=256,
+        max_weights=200,
+        needs_behavior=True,
+        can_be_inner=False,
+    ),
+    Kind("el.NSGA2", 1, 100, max_pop_size=256, takes_several_objectives=True),
+    Kind("el.NSGA3", 1, 100, min_pop_size=4, max_pop_size=256, takes_several_objectives=True),
+    Kind("el.NEAT", 1, 150, max_pop_size=256, takes_neat=True),
+    Kind("Whitened", 3, 32, max_pop_size=128, max_weights=150, definitions=(WHITENED,)),
+]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Strategy(Code):
+    """`sigma_field` is the name by which a sweep's grid reaches sigma."""
+
+    sigma_field: str
+    scores_all: bool
+
+
+def draw(rng, problem: Problem, runs: int = 1) -> Strategy:
+    """Draw a strategy of which `runs` runs together fit in the limits."""
+    kind = pick(rng, {kind: kind.frequency for kind in KINDS if kind.suits(problem)})
+
+    options = []
+    if kind.options and chance(rng, 0.5):
+        options.append(rng.choice(kind.options))
+    sigma = None
+    is_too_noisy = problem.weights > MANY_WEIGHTS and kind.sigma > GENTLE_SIGMA
+    if is_too_noisy or chance(rng, 0.2):
+        sigma = rng.choice([0.02, 0.05, 0.1])
+    pop_size = _pop_size(rng, kind, problem, runs)
+    expression = call(kind.name, *options, pop_size=pop_size, sigma=sigma)
+
+    sigma_field = "sigma"
+    if problem.has_behavior and kind.can_be_inner and chance(rng, 0.1):
+        expression = call(
+            "el.NoveltySearch",
+            expression,
+            archive_capacity=rng.choice([None, 100]),
+            fitness_weight=rng.choice([None, 0.5]),
+        )
+        sigma_field = "inner.sigma"
+    return Strategy(
+        expression=expression,
+        definitions=kind.definitions,
+        sigma_field=sigma_field,
+        scores_all=kind.scores_all,
+    )
+
+
+def _pop_size(rng, kind, problem, runs):
+    """Return a population size, or None for the strategy's default."""
+    affordable = min(MAX_WORK // problem.work, MAX_GENES // problem.weights) // runs
+    if kind.pop_size <= affordable and chance(rng, 0.4):
+        return None
+    largest = max(kind.min_pop_size, min(affordable, kind.max_pop_size))
+    return rng.choice([size for size in POPULATIONS if kind.min_pop_size <= size <= largest])
