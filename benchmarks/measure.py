@@ -13,6 +13,7 @@ import language
 import lasting
 import networks
 import own_simulator
+import policies
 import simulators
 import strategies
 import workloads
@@ -30,6 +31,7 @@ WORKLOADS = {
         language,
         lasting,
         own_simulator,
+        policies,
         simulators,
     )
     for name, workload in module.WORKLOADS.items()

@@ -39,7 +39,7 @@ def prepare(library):
         jax.monitoring.register_event_duration_secs_listener(
             lambda event, x, **_: event.endswith("backend_compile_duration") and seconds.append(x)
         )
-        if library not in ("evosax", "qdax"):  # These keep JAX's one device and its thread pool.
+        if library not in ("evosax", "qdax", "scan"):  # These keep one device and its thread pool.
             el.use_all_cores()
     return seconds
 

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Annotated
 
 import machine
+import policies
 import strategies
 import turns as in_turn
 import typer
@@ -24,6 +25,7 @@ LABELS = {
     "neat": "neat-python",
     "neat-pool": "neat-python, a worker for each core",
     "plain": "a plain loop in one process",
+    "scan": "a plain vmap of a scan, on one device",
     "bare": "the bare simulator on every core",
     "inference": "evojax_lab, plain inference on a batch of 32",
     "pytorch": "transformers, the same batch",
@@ -133,21 +135,30 @@ def scaling():
     return [([kind + size], "ours") for kind in ("random", "full") for size in SCALING], show
 
 
-def counterparts():
-    names = list(strategies.COUNTERPART_WORKLOADS)
+def family(part, names, libraries):
+    """Time many small workloads in one process for each library."""
+    names = list(names)
+    if machine.device_kind() != "cpu":
+        libraries = [library for library in libraries if library != "sharded"]
 
     def show(*rows):
-        for name, ours, theirs in zip(names, rows, rows[len(names) :], strict=False):
-            row(f"`strategies`: {name}", LABELS["ours"], ours)
-            row("", "evosax", theirs, ours)
+        for i, name in enumerate(names):
+            ours, *others = rows[i :: len(names)]
+            row(f"`{part}`: {name}", LABELS["ours"], ours)
+            for library, figures in zip(libraries[1:], others, strict=True):
+                row("", LABELS[library], figures, ours)
 
-    return [(names, "ours"), (names, "evosax")], show
+    return [(names, library) for library in libraries], show
 
 
-PARTS = {name: partial(compared, name) for name in COMPARED} | {
-    "scaling": scaling,
-    "strategies": counterparts,
+FAMILIES = {
+    "strategies": (strategies.COUNTERPART_WORKLOADS, EVOSAX[:2]),
+    "layers": (policies.LAYERS, EVOSAX),
+    "networks": (policies.OTHER_NETWORKS, ["ours", "scan"]),
+    "sizes": (policies.SIZES, EVOSAX),
 }
+PARTS = {name: partial(compared, name) for name in COMPARED} | {"scaling": scaling}
+PARTS |= {name: partial(family, name, *members) for name, members in FAMILIES.items()}
 
 
 def main(

@@ -82,7 +82,7 @@ def score(library, *, members, balanced):
     return scoring(library, problem, lambda: evosax_cartpole()[1], weights)
 
 
-def scoring(library, problem, peer, weights, devices=None):
+def scoring(library, problem, peer, weights, devices=None, num_keys=8):
     """Score `weights` on our `problem`, or on the fitness function that `peer()` builds."""
     if library == "ours":
         evaluator = el.Evaluator(problem, devices=devices)
@@ -96,7 +96,7 @@ def scoring(library, problem, peer, weights, devices=None):
     # Inputs already lie where each library wants them, as they do in a running loop.
     axis = "members" if library == "sharded" else None
     population = jax.device_put(population, sharding(axis, devices))
-    keys = jax.device_put(episode_keys(), sharding(None, devices))
+    keys = jax.device_put(episode_keys()[:num_keys], sharding(None, devices))
     return lambda: np.mean([np.asarray(fitness(key, population)) for key in keys])
 
 

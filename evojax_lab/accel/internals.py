@@ -113,8 +113,8 @@ def _is_for_one_device(module: Any) -> bool:
 
 # XLA's compiler for CPUs
 #
-# `unfused` and `in_one_kernel` add results that nothing reads. JAX would drop those from an ordinary
-# trace, so a kernel must be built while a primitive is lowered, when JAX has done with dropping.
+# `unfused` and `in_one_kernel` add results that nothing reads. JAX would drop those from an
+# ordinary trace, so a kernel must be built while a primitive is lowered, which comes after that.
 
 MARK = "xla_metadata_value"  # the primitive that puts an attribute on a call
 

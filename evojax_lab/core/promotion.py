@@ -83,6 +83,8 @@ def relaxed(code: Code) -> Code:
     if isinstance(code, type):
         _relax_members(code)
         return cast(Code, code)
+    if original(code) is not code:  # A subclass that names its base's method must keep that one.
+        return code
 
     @functools.wraps(code)
     def with_standard_promotion(*args: Any, **kwargs: Any) -> Any:

@@ -52,9 +52,9 @@ def by_evaluator():
 
 def by_optimizer():
     optimizer = el.Optimizer(el.CMAES(pop_size=4), np.zeros(2), direction="minimize")
-    for _ in range(8):
-        (trial,) = optimizer.ask()
-        optimizer.tell(trial, float(np.sum((trial.params - 1) ** 2)))
+    for _ in range(2):
+        for trial in optimizer.ask():
+            optimizer.tell(trial, float(np.sum((trial.params - 1) ** 2)))
     return [optimizer.result.value]
 
 
