@@ -20,6 +20,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from evojax_lab.accel import placement, plain
 from evojax_lab.accel.compiling import disk_cache, options
+from evojax_lab.accel.compiling.options import Use
 from evojax_lab.accel.episodes.grid import is_rollout
 from evojax_lab.accel.fingerprint import fingerprint
 from evojax_lab.accel.replay import equations, origins
@@ -72,16 +73,16 @@ class Programs:
     Args:
         mesh: the devices.
         fallback: that of the run which these programs belong to.
-        is_light: whether the programs are for a stack of runs, each with very little work.
+        use: what they are for, which decides the compiler's options.
     """
 
     def __init__(
-        self, mesh: Mesh, fallback: plain.Fallback | None = None, is_light: bool = False
+        self, mesh: Mesh, fallback: plain.Fallback | None = None, use: Use = Use.SEARCH
     ) -> None:
         self._whole = NamedSharding(mesh, PartitionSpec())
         self._fallback = fallback or plain.Fallback()
         self._is_cpu = placement.is_cpu(mesh)
-        self._is_light = is_light
+        self._use = use
         self._ready: dict[Any, Any] = {}  # by the arguments
         self._found: dict[Any, _Program] = {}  # by the arguments' types, compiled or not
 
@@ -133,7 +134,7 @@ class Programs:
         return _Program(_in_a_thread(traced.lower().compile), traced.out_info, outputs)
 
     def _recalled_or_new(self, fn: Callable[..., Any], treedef: Any, inputs: Any) -> _Program:
-        settings = self._whole, self._is_light, repr(jax.config.values)
+        settings = self._whole, self._use, repr(jax.config.values)
         by_arguments = (fn, treedef, inputs, settings) if is_library_code(treedef) else None
         if program := _recall(by_arguments):
             return program
@@ -175,7 +176,7 @@ class Programs:
         if shorter := _without_copies(traced.jaxpr):
             fewer_outputs, places = shorter
             traced = self._trace_flat(fewer_outputs, name, inputs)
-        chosen = options.for_cpu(jaxpr, self._is_light) if self._is_cpu else {}
+        chosen = options.for_cpu(jaxpr, self._use) if self._is_cpu else {}
         compile_ = functools.partial(traced.lower().compile, chosen)
         executable = _in_a_thread(disk_cache.compiled, compile_, disk_cache.folder())
         has_kernel = any(is_rollout(x) and x.params["may_fuse"] for x in equations(jaxpr))

@@ -7,6 +7,7 @@ import pytest
 
 import evojax_lab as el
 from evojax_lab.accel.compiling import options
+from evojax_lab.accel.compiling.options import Use
 from tests.helpers import KEY
 
 pytestmark = pytest.mark.default_flags
@@ -26,10 +27,13 @@ def counts(x):
         (lambda x: el.rollout(lambda y: y[0] < 9, lambda y: y @ x, x[0]), False),
     ],
 )
-def test_only_programs_that_lose_nothing_get_the_older_emitters(fn, is_quick):
-    chosen = options.for_cpu(jax.make_jaxpr(fn)(np.ones((100, 100))).jaxpr, is_light=False)
+def test_only_programs_that_lose_nothing_are_compiled_in_a_quicker_way(fn, is_quick):
+    jaxpr = jax.make_jaxpr(fn)(np.ones((100, 100))).jaxpr
+    search, start = (options.for_cpu(jaxpr, use) for use in (Use.SEARCH, Use.START))
     has_choice = jax.__version_info__ < (0, 11)
-    assert ("xla_cpu_use_fusion_emitters" in chosen) == (is_quick and has_choice)
+    assert ("xla_cpu_use_fusion_emitters" in search) == (is_quick and has_choice)
+    assert "xla_backend_optimization_level" not in search
+    assert ("xla_backend_optimization_level" in start) == (is_quick and fn is not counts)
 
 
 def test_a_run_on_the_host_is_that_of_the_plain_paths(monkeypatch):

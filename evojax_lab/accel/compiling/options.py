@@ -3,6 +3,7 @@
 They follow from the trace alone, and never from a clock, so that a run rounds alike each time.
 """
 
+import enum
 import math
 from typing import Any
 
@@ -19,28 +20,33 @@ _LIGHT = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUA
 # XLA's older emitters compile in two thirds of the time, but do not vectorise an update in place.
 # From jax 0.11 a program cannot choose them.
 _OLDER_EMITTERS = {"xla_cpu_use_fusion_emitters": False}
+_UNOPTIMISED = {"xla_backend_optimization_level": 0}
 _SMALL_ARRAY = 2**16  # numbers
 
 
-def for_cpu(jaxpr: core.Jaxpr, is_light: bool) -> dict[str, Any]:
+class Use(enum.Enum):
+    """What a program is for."""
+
+    SEARCH = enum.auto()
+    START = enum.auto()  # It runs once in a search.
+    LIGHT_STACK = enum.auto()  # It advances many runs, each with very little work.
+
+
+def for_cpu(jaxpr: core.Jaxpr, use: Use) -> dict[str, Any]:
     options: dict[str, Any] = dict(_WIDE)
-    if is_light:
+    if use is Use.LIGHT_STACK:
         options |= _LIGHT
-    if jax.__version_info__ < (0, 11) and _runs_as_fast_with_older_emitters(jaxpr):
-        options |= _OLDER_EMITTERS
-    return options
 
-
-def _runs_as_fast_with_older_emitters(jaxpr: core.Jaxpr) -> bool:
-    """Whether a program's time goes to something that the choice of emitters does not touch.
-
-    With small arrays, that is the call itself if there is no loop, and else a kernel of lanes.
-    """
+    # Quicker ways to compile are for programs whose time goes to something that they do not touch.
+    # With small arrays, that is the call itself if there is no loop, or else a kernel of lanes.
     eqns = list(equations(jaxpr))
     shapes = (getattr(x.aval, "shape", ()) for eqn in eqns for x in eqn.outvars)
     if max(map(math.prod, shapes), default=0) > _SMALL_ARRAY:
-        return False
+        return options
     kinds = {layouts.choose(Episodes(**eqn.params)).kind for eqn in eqns if is_rollout(eqn)}
-    if kinds:
-        return kinds == {layouts.Kind.LANES}
-    return not any(eqn.primitive.name in ("scan", "while") for eqn in eqns)
+    has_loop = bool(kinds) or any(eqn.primitive.name in ("scan", "while") for eqn in eqns)
+    if jax.__version_info__ < (0, 11) and (not has_loop or kinds == {layouts.Kind.LANES}):
+        options |= _OLDER_EMITTERS
+    if use is Use.START and not has_loop:
+        options |= _UNOPTIMISED
+    return options

@@ -32,7 +32,7 @@ class _Limits(NamedTuple):
 
 
 # One kernel has no overhead to spread, so its tile only needs to stay in the second-level cache.
-_IN_ONE_KERNEL = _Limits(episodes=16, bytes=300_000)
+_IN_ONE_KERNEL = _Limits(episodes=16, bytes=2**19)
 # Each separate operation takes time to dispatch, which a larger tile spreads. A grid world or a
 # physics engine has hundreds of them, and so gains even from a tile that outgrows that cache.
 _WITH_FEW_CALLS = _Limits(episodes=256, bytes=2**20)
@@ -80,8 +80,11 @@ def choose(episodes: Episodes) -> Layout:
     fitting = limits.bytes // group_bytes(episodes, member_axes, group_size)
     most_groups = max(min(fitting, limits.episodes // group_size), 1)
     tile = _equal_parts(groups, most_groups)
-    if limits is _WITH_IMAGES_IN_LANES and 4 * tile > 3 * most_groups:
-        tile = most_groups  # A full register is faster than one that is nearly full.
+    if limits in (_IN_ONE_KERNEL, _WITH_IMAGES_IN_LANES):
+        # So few episodes fill whole registers only if they are a power of two, which is worth a
+        # little padding.
+        whole = 2 ** (most_groups.bit_length() - 1)
+        tile = whole if -groups % whole <= groups / 6 else tile
     return Layout(kind, tile, group_size, member_axes)
 
 

@@ -15,6 +15,7 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 from evojax_lab.accel import placement
+from evojax_lab.accel.compiling.options import Use
 from evojax_lab.accel.programs import Programs
 from evojax_lab.core import devices
 from evojax_lab.core.node import Node, static
@@ -42,12 +43,13 @@ class Blocks:
     def __init__(self, scoring: Scoring) -> None:
         self._scoring = scoring
         self._programs = Programs(scoring.task.mesh, scoring.fallback)
+        self._starts = Programs(scoring.task.mesh, scoring.fallback, Use.START)
 
     def start(self, setups: Sequence[Setup], given: Any) -> tuple[Carry, int]:
         """Return the first carry, from what `init=` gave, and the size of a population."""
         self.setup, self._given = self.place((setups[0], given))
         self._try_kernel(self._given)
-        self._prepare(self._programs.prepare(start, self.setup, *self._given)[0])
+        self._prepare(self._starts.prepare(start, self.setup, *self._given)[0])
         carry, rows = self._call(start, self.setup, *self._given)
         return carry, len(rows)
 
@@ -101,8 +103,9 @@ class Blocks:
         return self._call(advance, self.setup, carry, self.place(plan))
 
     def _call(self, fn: Callable[..., Any], *args: Any) -> Any:
+        programs = self._starts if fn in (start, start_stack, stepper.restart) else self._programs
         with self.precision():
-            return self._programs(fn, *args)
+            return programs(fn, *args)
 
 
 class StackedBlocks(Blocks):
@@ -115,8 +118,8 @@ class StackedBlocks(Blocks):
         self._stack = Stack.of(self.setup, setups)
         carry, rows = self._call(start_stack, self._stack, *given)
         task, size = self._scoring.task, rows.shape[1]
-        is_light = task.facts.is_light(size, task.mesh)
-        self._programs = Programs(task.mesh, self._scoring.fallback, is_light)
+        if task.facts.is_light(size, task.mesh):
+            self._programs = Programs(task.mesh, self._scoring.fallback, Use.LIGHT_STACK)
         return carry, size
 
     def advance(self, carry: Carry, stops: np.ndarray, room: float = math.inf) -> tuple[Carry, Log]:
