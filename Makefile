@@ -7,9 +7,12 @@ PIP ?= $(BIN)/pip
 INSTALL = VIRTUAL_ENV=$(VENV) $(PIP) install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
+PYTEST := $(BIN)/pytest -q -n 2
+# Tests with the mark default_flags run only here, under the compiler settings that users have.
+AS_USERS := $(PYTEST) --dist worksteal --default-flags
+FAST_PATHS := tests/accel tests/generated
 
-.PHONY: demo test lint test-quick test-slow test-compiler fuzz notebooks docs wheel bench reproduce gpu gpu-compile
+.PHONY: demo test lint test-quick test-slow test-fast-paths test-newest-jax fuzz notebooks docs wheel bench reproduce gpu gpu-compile
 
 demo: $(VENV)/.base
 	$(BIN)/evojax-lab run cartpole --out runs
@@ -25,13 +28,22 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports --no-cache
 
 test-quick: $(VENV)/.dev
-	$(PYTEST)
+	$(PYTEST) --dist loadfile -m "not default_flags and not slow and not notebooks"
+	$(AS_USERS) -m "default_flags and not slow"
 
-test-slow: test-compiler
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "notebooks or slow and not default_flags"
+# All that `test` leaves out, except for the slow tests of the fast paths.
+test-slow: $(VENV)/.dev
+	$(PYTEST) --dist worksteal -m "notebooks or slow and not default_flags" $(FAST_PATHS:%=--ignore=%)
+	$(AS_USERS) -m "slow and default_flags" $(FAST_PATHS:%=--ignore=%)
 
-test-compiler: $(VENV)/.dev
-	$(BIN)/pytest -q -n 2 --dist worksteal -m default_flags --default-flags $(ONLY)
+# ONLY is an expression of marks, such as "slow".
+test-fast-paths: $(VENV)/.dev
+	$(AS_USERS) -m "$(ONLY)" $(FAST_PATHS)
+
+# gymnax does not allow the newest jax yet, so that is installed apart, and put first on the path.
+test-newest-jax: $(VENV)/.dev
+	$(INSTALL) --no-deps --upgrade --target $(VENV)/newest "jax==0.12.*" "jaxlib==0.12.*"
+	PYTHONPATH=$(abspath $(VENV)/newest) $(AS_USERS) -m "not slow" tests/accel
 
 fuzz: $(VENV)/.dev
 	$(BIN)/python -m tests.generated $(if $(COUNT),--count $(COUNT)) $(if $(SEED),--seed $(SEED))
@@ -53,7 +65,7 @@ reproduce: $(VENV)/.bench
 
 gpu: $(VENV)/.dev $(VENV)/.bench $(VENV)/.cuda
 	$(BIN)/python -c "import jax; print(jax.devices('gpu'))"
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(PYTEST) -m "not notebooks"
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(AS_USERS) -m "not notebooks"
 	$(BIN)/python benchmarks/speed.py $(or $(ONLY),full-65k random full low-rank million openes sweep)
 
 # Compiling for a GPU that is not there needs jax 0.11, and so a newer Python than the rest.

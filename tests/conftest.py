@@ -8,7 +8,6 @@ import jax
 import matplotlib
 import pytest
 
-os.environ["EVOJAX_LAB_CACHE"] = "0"  # Tests leave nothing in the home folder.
 # Two devices on any machine, so that every test takes the sharded path.
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_traceback_in_locations_limit", 0)
@@ -46,6 +45,12 @@ def quick_children(monkeypatch):
 
 
 def pytest_configure(config):
+    # Workers, stages and later runs share compiled programs, in the checkout and not at home. The
+    # cache cannot see the quick flags, so programs that were compiled with them have their own.
+    os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
+    os.environ.setdefault("MPLCONFIGDIR", matplotlib.get_cachedir())
+    flags = "default" if config.getoption("--default-flags") else "quick"
+    os.environ["XDG_CACHE_HOME"] = str(config.rootpath / ".programs_cache" / flags)
     config.option.loadscopereorder = False  # xdist would order the files by their number of tests.
 
 

@@ -37,7 +37,6 @@ def test_the_command_answers_without_jax(word, start):
 @pytest.mark.slow
 def test_a_second_process_compiles_nothing_and_finds_the_same(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.delenv("EVOJAX_LAB_CACHE")
     code = f"""{WATCH}
 problem = el.HostProblem(lambda x: np.sum((x - 1) ** 2), np.zeros(4), direction="minimize")
 value = el.evolve(el.CMAES(), problem, generations=20).value

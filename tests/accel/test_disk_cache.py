@@ -16,7 +16,7 @@ from evojax_lab.accel.compiling import disk_cache
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.delenv(disk_cache.VARIABLE)
+    monkeypatch.delenv(disk_cache.VARIABLE, raising=False)
     return tmp_path / "evojax_lab" / "programs"
 
 

@@ -3,6 +3,7 @@
 import os
 import warnings
 
+import jax
 import numpy as np
 
 from tests.generated import comparison, replay
@@ -17,6 +18,8 @@ def check(program: Program) -> None:
         raise AssertionError(f"The final values are not finite: {final}")
 
     os.environ["EVOJAX_LAB_PLAIN"] = "1"
+    # The reference runs once, on short episodes, so optimising it would only cost time.
+    jax.config.update("jax_disable_most_optimizations", True)
     if program.is_replayed:
         plain = replay.first_values(fast["problem"], fast["first"])
     else:
