@@ -13,6 +13,7 @@ from jax import Array
 from evojax_lab.accel.replay import is_random
 from evojax_lab.core import bounds, promotion
 from evojax_lab.core.genome import Layout, as_params
+from evojax_lab.core.lapack import one_matrix_at_a_time as guarded
 from evojax_lab.core.problem import Problem, overrides, scorer_of
 from evojax_lab.core.scorer import Evaluation
 from evojax_lab.core.space import Space
@@ -127,7 +128,7 @@ def check_problem(problem: Problem) -> None:
         with _rule(problem, "it ignores its key, but stochastic is True. Set stochastic = False."):
             _require(is_random(batch))
     with _rule(problem, "the same key gave other scores. Take all noise from the key, not NumPy."):
-        together, again = (_scored(jax.jit(lambda key: batch(key))(key)) for _ in range(2))
+        together, again = (_scored(jax.jit(guarded(batch))(key)) for _ in range(2))
         _assert_close(again, together)
     with _rule(
         problem,
@@ -139,7 +140,9 @@ def check_problem(problem: Problem) -> None:
             copies = evaluator(key, jnp.broadcast_to(rows[-1], rows.shape))
             _assert_close(_take(copies, 0), _take(scores, -1))
     with _rule(problem, "score and score_batch disagree. Have them agree, or write only one."):
-        alone = jax.jit(problem.score)(key, layout.unflatten(rows[-1]), problem.init_stats())
+        alone = jax.jit(guarded(problem.score))(
+            key, layout.unflatten(rows[-1]), problem.init_stats()
+        )
         _assert_close(_scored(alone), _take(together, -1))
 
 

@@ -1,1 +1,1 @@
-"""All that leans on the internals of JAX or XLA. `EVOJAX_LAB_PLAIN=1` turns it off."""
+"""The fast paths, and placing work on devices. `EVOJAX_LAB_PLAIN=1` turns the fast paths off."""

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.extend import core
 
-from evojax_lab.accel import held
+from evojax_lab.accel import held, plain
 from evojax_lab.accel.episodes import description, layouts
 from evojax_lab.accel.episodes.grid import Episodes, is_rollout
 from evojax_lab.accel.fingerprint import COPIED_FROM, Fingerprint, fingerprint
@@ -70,6 +70,7 @@ class StaticProblem:
     fill: Callable[[Sequence[Array]], Problem] = dataclasses.field(compare=False)
     traces: Sequence[core.ClosedJaxpr] = dataclasses.field(compare=False)
     pop_size: int | None = dataclasses.field(compare=False)  # that it was traced for
+    is_plain: bool = dataclasses.field(compare=False)  # whether it was traced on the plain paths
 
 
 class TracedProblem(Node):
@@ -84,7 +85,8 @@ class TracedProblem(Node):
 
     def digest(self) -> Fingerprint:
         """Return the fingerprint of what it computes, the numbers in its arrays included."""
-        return fingerprint(self.static.traces, self.arrays)
+        with plain.forced(self.static.is_plain):
+            return fingerprint(self.static.traces, self.arrays)
 
 
 def trace(problem: Problem, scorer: Scorer, pop_size: int | None = None) -> TracedProblem:
@@ -157,7 +159,7 @@ def trace(problem: Problem, scorer: Scorer, pop_size: int | None = None) -> Trac
     # The stats' classes, which may be the user's, become part of a program's outputs.
     is_seen = is_library_code([*batch_code, jax.tree.structure(stats)])
     unseen = None if is_seen else object()
-    code = StaticProblem(facts, fingerprint(traces), unseen, fill, traces, pop_size)
+    code = StaticProblem(facts, fingerprint(traces), unseen, fill, traces, pop_size, plain.is_on())
     return TracedProblem(arrays=arrays, static=code)
 
 

@@ -1,7 +1,8 @@
 """Every use of a part of JAX or XLA that is not public. A new version may break any of them.
 
-Only fast paths call these functions, and each function imports what it needs when it is called.
-So whatever breaks here breaks inside a `plain.Fallback`, and the run goes on without it.
+A run calls these functions only on its fast paths, and each imports what it needs when called.
+So whatever breaks here breaks inside a `plain.Fallback`, and the run goes on without it. The one
+other caller is the ONNX writer, which has no plain path.
 """
 
 import contextlib

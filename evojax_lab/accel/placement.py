@@ -266,9 +266,12 @@ def _in_chunks(
 
     chunks = lax.map(one_chunk, starts)
     overlap = num_chunks * size - total
-    return jax.tree.map(
-        lambda x: jnp.concatenate([x[:-1].reshape(-1, *x.shape[2:]), x[-1, overlap:]]), chunks
-    )
+
+    def joined(x: Array) -> Array:
+        full_chunks = x[:-1].reshape((num_chunks - 1) * size, *x.shape[2:])
+        return jnp.concatenate([full_chunks, x[-1, overlap:]])
+
+    return jax.tree.map(joined, chunks)
 
 
 def _hoisted(fn: Callable[[Array], Any], example: Array) -> Callable[[Array], Any]:

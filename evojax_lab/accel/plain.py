@@ -1,5 +1,6 @@
 """The plain paths, which define every result: how a user chooses them, and how a run falls back."""
 
+import contextlib
 import contextvars
 import os
 from collections.abc import Callable
@@ -26,6 +27,11 @@ def is_on() -> bool:
 def is_chosen() -> bool:
     """Whether the user has asked for the plain paths."""
     return os.environ.get(VARIABLE, "").lower() not in ("", "0", "false")
+
+
+def forced(is_wanted: bool) -> contextlib.AbstractContextManager[object]:
+    """Return a context in which the plain paths are on if `is_wanted`, whatever has failed."""
+    return _is_forced(is_wanted)
 
 
 class Fallback:

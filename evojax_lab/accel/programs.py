@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -36,16 +35,20 @@ class _Program(NamedTuple):
     """A function of flat arrays, which may still be compiling.
 
     Attributes:
-        outputs: their types.
+        executable: the compiled function.
+        output_types: one for each output.
         treedef: the structure of the outputs.
         places: of each output, among the inputs and then the results; None if it is the results.
+        has_gpu_kernel: whether a rollout in it may be the fused kernel.
+        trace: kept only where its constants must be checked before it is used again.
     """
 
     executable: Future[Any]
-    outputs: list[Any]
+    output_types: list[Any]
     treedef: Any = None
     places: list[int] | None = None
     has_gpu_kernel: bool = False
+    trace: Any = None
 
     def run(self, leaves: list[Any]) -> Any:
         outputs = self.executable.result()(*leaves)
@@ -90,7 +93,7 @@ class Programs:
         leaves, treedef = jax.tree.flatten(args)
         # A run on the host comes here twice a generation, so this key is the quickest to make.
         avals = [
-            x.aval if hasattr(x, "weak_type") else (np.shape(x), getattr(x, "dtype", None))
+            (getattr(x, "shape", ()), getattr(x, "dtype", None), getattr(x, "weak_type", None))
             for x in leaves
         ]
         key = (fn, treedef, *map(type, leaves), *avals)
@@ -119,7 +122,7 @@ class Programs:
             return self(fn, *args)
         leaves, treedef = jax.tree.flatten(args)
         program = self._fallback.attempt(lambda: self._find(fn, treedef, types(leaves)))
-        return jax.tree.unflatten(program.treedef, program.outputs)
+        return jax.tree.unflatten(program.treedef, program.output_types)
 
     def _find(self, fn: Callable[..., Any], treedef: Any, inputs: Any) -> _Program:
         """Return a program that this run has met, one from an earlier run, or else a new one."""
@@ -220,10 +223,9 @@ def shared_jit(fn: Callable[..., Any]) -> Callable[..., Any]:
         traced, outputs = jax.make_jaxpr(guarded, return_shape=True)(*args)
         key = None if plain.is_on() else fingerprint([traced])
         program = _recall(key)
-        # The trace, which is kept in place of the outputs' types, may hold a NumPy array that has
-        # since been written to.
-        if program is None or fingerprint(program.outputs) != key:
-            program = _Program(Future(), outputs=[traced])
+        # The trace that was kept may hold a NumPy array that has since been written to.
+        if program is None or fingerprint([program.trace]) != key:
+            program = _Program(Future(), traced.out_avals, trace=traced)
             program.executable.set_result(jax.jit(jaxpr_as_fun(traced)))
             _remember(key, program)
         return program._replace(treedef=jax.tree.structure(outputs))

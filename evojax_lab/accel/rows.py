@@ -43,9 +43,13 @@ def num_shares(rows: Any) -> int:
 
 def apart(fn: Callable[..., Array], *args: Array) -> Array:
     """Return `fn(*args)`, which on a CPU is fused with nothing that reads it."""
-    if plain.is_on():
-        return fn(*args)
-    return lax.platform_dependent(*args, cpu=partial(internals.unfused, fn), default=fn)
+
+    def on_any_platform() -> Array:
+        if plain.is_on():
+            return fn(*args)
+        return lax.platform_dependent(*args, cpu=partial(internals.unfused, fn), default=fn)
+
+    return plain.Fallback().attempt(on_any_platform)  # A strategy may be called outside any run.
 
 
 def spread(rows: Array) -> Array:

@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+_NOT_THE_USERS = "evojax_lab.", "jax.", "contextlib"
+
 
 class EvolutionError(RuntimeError):
     """A run could not go on; its message says why.
@@ -29,7 +31,7 @@ class EvolutionError(RuntimeError):
 def warn(message: str, kind: type[Warning] = RuntimeWarning) -> None:
     """Give a warning that points at the user's own line."""
     frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").startswith(("evojax_lab.", "contextlib")):
+    while frame and frame.f_globals.get("__name__", "").startswith(_NOT_THE_USERS):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, kind, stacklevel=level)
 

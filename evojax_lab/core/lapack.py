@@ -64,6 +64,7 @@ def needs_guard(x: Any) -> bool:
 
 
 def _is_guarded(eqn: core.JaxprEqn) -> bool:
+    """Whether an equation is the call that `_rewritten_equation` makes, known by its name."""
     return eqn.params.get("name") == "_each_matrix"
 
 

@@ -88,14 +88,19 @@ class Scoring:
     def try_kernel(self, first: Callable[[], tuple[Array, Members, Stats]]) -> None:
         """Let rollouts use the GPU kernel, if it matches XLA on the members that `first` gives."""
         task = self.task
-        if self._has_tried_kernel or self.fallback.is_taken:
+        if self._has_tried_kernel or not (task.facts.has_rollout and placement.is_gpu(task.mesh)):
             return
         self._has_tried_kernel = True
-        if task.facts.has_rollout and placement.is_gpu(task.mesh):
+
+        def passes() -> bool:
+            if plain.is_on():
+                return False
             from evojax_lab.accel import kernel_trial
 
-            may_fuse = kernel_trial.passes(task.traced, first, task.mesh.local_devices)
-            self.task = task.replace(traced=task.traced.replace(may_fuse=may_fuse))
+            return kernel_trial.passes(task.traced, first, task.mesh.local_devices)
+
+        may_fuse = self.fallback.attempt(passes)
+        self.task = task.replace(traced=task.traced.replace(may_fuse=may_fuse))
 
     def call(self, fn: Any, *args: Any) -> Any:
         """Return `fn(task, *args)`, compiled."""

@@ -1,6 +1,7 @@
 """A fast path that fails gives way to the plain one, which needs nothing private of JAX."""
 
 import inspect
+import tempfile
 
 import jax
 import jax.numpy as jnp
@@ -31,14 +32,25 @@ def walking():
     return el.EnvironmentProblem(Walk(), el.MLP(hidden_sizes=(3,)))
 
 
-def by_evolve(strategy=None):
+def by_evolve(strategy=None, **options):
     strategy = strategy or el.GA(pop_size=6)
-    result = el.evolve(strategy, walking(), generations=2, repeats=2)
+    result = el.evolve(strategy, walking(), generations=2, repeats=2, **options)
     return [*result.history["mean"], result.value, *result.solution([0.5])]
 
 
 def by_low_rank():
     return by_evolve(el.LowRankES(pop_size=6))
+
+
+def with_a_callback_and_checkpoints():
+    with tempfile.TemporaryDirectory() as folder:
+        return by_evolve(callback=lambda result: None, checkpoint_dir=folder)
+
+
+def by_ask_and_tell():
+    strategy = el.GA(pop_size=14)
+    rows, state = strategy.ask(strategy.init(KEY, np.zeros(11)))
+    return strategy.ask(strategy.tell(state, rows, rows.sum(axis=1)))[0]
 
 
 def by_sweep():
@@ -66,6 +78,7 @@ def broken(*args, **kwargs):
 def as_in_a_new_process(monkeypatch):
     monkeypatch.setattr(programs, "_cache", type(programs._cache)())
     rollout._register_rules.cache_clear()
+    jax.clear_caches()
 
 
 def break_internals(monkeypatch):
@@ -95,13 +108,15 @@ def break_the_kernel(monkeypatch):
 @pytest.mark.parametrize(
     ("program", "fault"),
     [
-        (by_evolve, break_internals),
+        (with_a_callback_and_checkpoints, break_internals),
+        (by_ask_and_tell, break_internals),
         (by_evaluator, break_lowering),
         (by_optimizer, break_compiling),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
-                (by_evolve, break_the_kernel),
+                (by_evolve, break_internals),
+                (with_a_callback_and_checkpoints, break_the_kernel),
                 (by_evolve, break_compiling),
                 (by_low_rank, break_internals),
                 (by_sweep, break_the_kernel),

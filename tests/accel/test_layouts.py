@@ -136,6 +136,21 @@ def test_groups_share_weights_along_any_axes(mix, grid, member_axis, kind, group
     chex.assert_trees_all_equal(actual, expected)
 
 
+def test_a_branch_that_is_large_over_all_lanes_runs_in_a_users_jit():
+    def centred(loop, x):
+        def step(carry):
+            steps, x = carry
+            x = lax.cond(x[0, 0] > 0, lambda x: x - x.mean(1, keepdims=True), jnp.negative, x)
+            return steps + 1, x
+
+        return loop(lambda carry: carry[0] < 3, step, (0, x))
+
+    x = gaussian(50, 10, 10)
+    ours, plain = (jax.jit(jax.vmap(partial(centred, f))) for f in (el.rollout, lax.while_loop))
+    assert layout_of(ours, x).kind is Kind.LANES
+    chex.assert_trees_all_close(ours(x), plain(x), atol=1e-5)
+
+
 def test_a_tile_shrinks_as_the_network_grows():
     def tile(width):
         problem = el.GymnaxProblem("Pendulum-v1", el.MLP((width, width)))
@@ -152,3 +167,13 @@ def test_devices_read_their_chunks_from_a_whole_population(members, monkeypatch)
     rows = gaussian(members, 7)
     fitness = el.Evaluator(problem, devices=jax.devices("cpu"))(KEY, rows).fitness
     np.testing.assert_allclose(fitness, np.sum(rows * rows, axis=1), rtol=1e-5)
+
+
+def test_chunks_may_give_empty_arrays():
+    def first_columns(rows, _):
+        return rows[:, :0], rows[:, :1]
+
+    rows, mesh = jnp.asarray(gaussian(5, 2)), placement.make_mesh(1)
+    empty, first = placement.map_rows(first_columns, rows, None, mesh, placement.ONE_AT_A_TIME)
+    assert empty.shape == (5, 0)
+    np.testing.assert_array_equal(first, rows[:, :1])

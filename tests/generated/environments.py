@@ -106,7 +106,23 @@ class Corridor(el.Environment):
         state = jnp.stack([state[0] + speed, speed, 0.95 * state[2]])
         return state, state, jnp.cos(state[0]), jnp.abs(state[0]) > 2"""
 
+PLATE = """\
+class Plate(el.Environment):
+    action_space = el.Box(-1, 1, (1,))
+
+    def reset(self, key):
+        heat = jax.random.normal(key, (10, 10))
+        return heat[0, :4], heat
+
+    def step(self, key, heat, action):
+        def even_out(heat):
+            return heat - 0.5 * heat.mean(axis=1, keepdims=True)
+
+        heat = jax.lax.cond(heat[0, 0] > 0, even_out, jnp.transpose, heat + 0.1 * action[0])
+        return heat[0, :4], heat, -jnp.abs(heat[1]).sum(), False"""
+
 OWN = [
+    Environment("Plate()", (4,), 1, is_continuous=True, definitions=(PLATE,)),
     Environment("Homing()", (2,), 2, is_continuous=True, definitions=(HOMING,)),
     Environment("Corridor()", (3,), 3, definitions=(CORRIDOR,)),
 ]

@@ -57,7 +57,9 @@ def map_lanes(fn: Callable[..., Any], is_cpu: bool = True) -> Callable[..., Any]
         closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*one)
         rule = partial(apply, width=width, is_cpu=is_cpu)
         values = replay(closed, [Lanes(x) for x in leaves], Lanes, rule)
-        return jax.tree.unflatten(jax.tree.structure(shapes), [spread(v, width) for v in values])
+        return jax.tree.unflatten(
+            jax.tree.structure(shapes), [in_every_lane(v, width) for v in values]
+        )
 
     return mapped
 
@@ -82,17 +84,17 @@ def foreign_operations(jaxpr: core.Jaxpr) -> list[str]:
     return [eqn.primitive.name for eqn in equations(jaxpr) if eqn.primitive.name not in known]
 
 
-def fits_one_kernel(mapped: core.Jaxpr) -> bool:
-    """Whether XLA compiles every operation of a batched step itself, and calls no library."""
-    if foreign_operations(mapped):
-        return False
+def needs_library(mapped: core.Jaxpr) -> bool:
+    """Whether XLA may call a library for a batched product or reduction. One kernel cannot."""
     for eqn in equations(mapped):
         if eqn.primitive.name == "dot_general":
             if not _is_matrix_times_vector(eqn):
-                return False
-        elif eqn.primitive.name in UNROLLED and eqn.invars[0].aval.size > _MAX_REDUCED:  # type: ignore[attr-defined]
-            return False
-    return True
+                return True
+        elif eqn.primitive.name in UNROLLED:
+            reduced: Any = eqn.invars[0].aval
+            if reduced.size > _MAX_REDUCED and reduced.dtype != np.bool_:
+                return True
+    return False
 
 
 def _is_matrix_times_vector(eqn: core.JaxprEqn) -> bool:
@@ -139,7 +141,7 @@ def apply(eqn: core.JaxprEqn, inputs: list[Any], width: int, is_cpu: bool = True
     if rule is _dense:  # A GPU would launch a kernel for each unrolled slice.
         rule = _dense_once if is_cpu else partial(_dense, is_unrolled=False)
     if rule is not None and can_unroll(eqn):
-        return [Lanes(rule(eqn, *(spread(value, width) for value in inputs)))]
+        return [Lanes(rule(eqn, *(in_every_lane(value, width) for value in inputs)))]
     # A counter in the carry is better left to `vmap`, which keeps it one number for all lanes.
     if name == "scan" and all(isinstance(x, Lanes) for x in scan_inputs(eqn, inputs)[1]):
         return _scan(eqn, inputs, width, is_cpu)
@@ -153,12 +155,12 @@ def _scan(eqn: core.JaxprEqn, inputs: list[Any], width: int, is_cpu: bool) -> li
 
     def run(body: core.ClosedJaxpr, args: list[Any]) -> list[Lanes]:
         outputs = replay(body, [*consts, *args], Lanes, partial(apply, width=width, is_cpu=is_cpu))
-        return [Lanes(spread(value, width)) for value in outputs]
+        return [Lanes(in_every_lane(value, width)) for value in outputs]
 
     return rescan(eqn, run, carry, xs)
 
 
-def spread(value: Any, width: int) -> Array:
+def in_every_lane(value: Any, width: int) -> Array:
     """Return the array of a `Lanes`, or a copy of any other value for each lane."""
     if isinstance(value, Lanes):
         return value.array

@@ -20,7 +20,7 @@ _LANES = 48  # Wider tiles spread a step's overhead; narrower ones waste less on
 _TINY_LAYER = 900
 _TINY_NETWORK = 2500
 _SHARED_BYTES = 2**10  # A smaller constant is not worth keeping its episodes together for.
-_MAX_COPIED_BYTES = 2**15
+_MAX_COPIED_BYTES = 2**15  # of a member's constants, for each of its episodes in lanes
 _GROUP_SIZE = 16  # episodes; a group is stepped until the last of them ends
 
 
@@ -29,16 +29,17 @@ class _Limits(NamedTuple):
 
     episodes: int
     bytes: int
+    is_narrow: bool = False  # whether it has no more episodes than one register holds
 
 
 # One kernel has no overhead to spread, so its tile only needs to stay in the second-level cache.
-_IN_ONE_KERNEL = _Limits(episodes=16, bytes=2**19)
+_IN_ONE_KERNEL = _Limits(episodes=16, bytes=2**19, is_narrow=True)
 # Each separate operation takes time to dispatch, which a larger tile spreads. A grid world or a
 # physics engine has hundreds of them, and so gains even from a tile that outgrows that cache.
 _WITH_FEW_CALLS = _Limits(episodes=256, bytes=2**20)
 _WITH_MANY_CALLS = _Limits(episodes=128, bytes=2**22)
 # The patches of a convolution take some tens of KiB for each episode.
-_WITH_IMAGES_IN_LANES = _Limits(episodes=units.VECTOR, bytes=2**22)
+_WITH_IMAGES_IN_LANES = _Limits(episodes=units.VECTOR, bytes=2**22, is_narrow=True)
 
 
 class Kind(enum.Enum):
@@ -80,7 +81,7 @@ def choose(episodes: Episodes) -> Layout:
     fitting = limits.bytes // group_bytes(episodes, member_axes, group_size)
     most_groups = max(min(fitting, limits.episodes // group_size), 1)
     tile = _equal_parts(groups, most_groups)
-    if limits in (_IN_ONE_KERNEL, _WITH_IMAGES_IN_LANES):
+    if limits.is_narrow:
         # So few episodes fill whole registers only if they are a power of two, which is worth a
         # little padding.
         whole = 2 ** (most_groups.bit_length() - 1)

@@ -19,7 +19,7 @@ from jax.extend import core
 from evojax_lab.accel import internals, plain, replay
 from evojax_lab.accel.episodes import rounds, tiles
 from evojax_lab.accel.episodes.grid import Episodes, primitive
-from evojax_lab.core import promotion
+from evojax_lab.core import lapack, promotion
 
 Carry = TypeVar("Carry")
 
@@ -73,7 +73,7 @@ def play(
 ) -> list[Array]:
     """Return the last carry of every episode, in the layout that suits a platform."""
     if plain.is_on():
-        return episodes.play_plainly(*operands)
+        return lapack.one_matrix_at_a_time(episodes.play_plainly)(*operands)
     # XLA cannot divide a kernel among devices, so each of them would play every episode.
     if episodes.may_fuse and is_one_device:
         from evojax_lab.accel.episodes.gpu import kernel

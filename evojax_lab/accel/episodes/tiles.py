@@ -93,11 +93,12 @@ def _in_lanes(
     shape = units.Tile(*tile[0].shape)
     in_lanes = [shape.as_lanes(x).array for x in constants]
     state = [shape.as_lanes(Rows(x)).array for x in tile]
-
-    def one_step(state: list[Array]) -> list[Array]:
-        return lanes.map_lanes(step)(in_lanes, state)
-
-    state = internals.in_one_kernel(_loop, one_step, state, shape, least_steps)
+    one_step = jax.jit(lambda state: lanes.map_lanes(step)(in_lanes, state), inline=True)
+    # A branch or a loop in the step is not unrolled, and may be large over all the lanes.
+    if lanes.needs_library(jax.make_jaxpr(one_step)(state).jaxpr):
+        state = _loop(one_step, state, shape, least_steps)
+    else:
+        state = internals.in_one_kernel(_loop, one_step, state, shape, least_steps)
     return [shape.as_rows(lanes.Lanes(x)).array for x in state]
 
 
@@ -108,10 +109,11 @@ def _by_units(
     laid_out = [shape.laid_out(x) for x in constants]
     state = [shape.laid_out(Rows(x)) for x in tile]
     one_step = jax.jit(lambda state: shape.step(step, laid_out, state), inline=True)
-    if lanes.fits_one_kernel(jax.make_jaxpr(one_step)(state).jaxpr):
-        state = internals.in_one_kernel(_loop, one_step, state, shape, least_steps)
-    else:
+    mapped = jax.make_jaxpr(one_step)(state).jaxpr
+    if lanes.foreign_operations(mapped) or lanes.needs_library(mapped):
         state = _loop(one_step, state, shape, least_steps)
+    else:
+        state = internals.in_one_kernel(_loop, one_step, state, shape, least_steps)
     return [shape.as_rows(x).array for x in state]
 
 

@@ -118,7 +118,7 @@ class Tile(NamedTuple):
         return shared._replace(transposed=transposed)
 
     def _in_every_lane(self, value: Any) -> Array:
-        return lanes.spread(self.as_lanes(value), math.prod(self))
+        return lanes.in_every_lane(self.as_lanes(value), math.prod(self))
 
     def _type_of(self, value: Value) -> jax.ShapeDtypeStruct:
         shape = value.array.shape
@@ -174,11 +174,11 @@ class Tile(NamedTuple):
 
 def is_layer(eqn: core.JaxprEqn) -> bool:
     """Whether a product is a matrix applied to the last axis of an array, in float32 or float64."""
-    x, weights, output = (atom.aval for atom in (*eqn.invars, *eqn.outvars))
-    types: list[Any] = [x, weights, output]
-    is_on_last_axis = eqn.params["dimension_numbers"] == (((types[0].ndim - 1,), (0,)), ((), ()))
+    types: list[Any] = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+    inputs, weights, _ = types
+    is_on_last_axis = eqn.params["dimension_numbers"] == (((inputs.ndim - 1,), (0,)), ((), ()))
     is_float = {x.dtype.name for x in types} in ({"float32"}, {"float64"})
-    return is_on_last_axis and is_float and types[1].ndim == 2
+    return is_on_last_axis and is_float and weights.ndim == 2
 
 
 def has_few_filters(jaxpr: core.Jaxpr) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from evojax_lab.accel import analysis
+from evojax_lab.accel import analysis, plain
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.scorer import Scorer
 
@@ -22,6 +22,7 @@ class Edits:
 
     def __init__(self, problem: Problem, scorer: Scorer, traced: analysis.TracedProblem) -> None:
         self._problem, self._scorer, self._pop_size = problem, scorer, traced.static.pop_size
+        self._is_plain = traced.static.is_plain
         self._first = self._summary(traced)
         self._attributes, self._due_at = self._leaves(), time.monotonic() + 1
 
@@ -47,7 +48,8 @@ class Edits:
         settings = problem.direction, bool(problem.stochastic), bounds
         if not self._scorer.is_compiled:
             return [settings]
-        digest = (traced or analysis.trace(problem, self._scorer, self._pop_size)).digest()
+        with plain.forced(self._is_plain):  # Only traces of the same path can be compared.
+            digest = (traced or analysis.trace(problem, self._scorer, self._pop_size)).digest()
         return [settings, digest.code, digest.data, digest]
 
 

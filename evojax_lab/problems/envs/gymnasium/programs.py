@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from evojax_lab.core import lapack
 from evojax_lab.core.random import as_key, key_type
 from evojax_lab.policy.policy import Policy
 from evojax_lab.problems.envs.gymnasium.worker import Programs
@@ -77,5 +78,6 @@ def _summary(has_failed: Array, observed: Any) -> Array:
 
 def _serialized(fn: Callable[..., Any], *args: Any) -> bytes:
     leaves, treedef = jax.tree.flatten(args)
-    flat = jax.jit(lambda *leaves: jax.vmap(fn)(*jax.tree.unflatten(treedef, leaves)))
+    guarded = lapack.one_matrix_at_a_time(fn)
+    flat = jax.jit(lambda *leaves: jax.vmap(guarded)(*jax.tree.unflatten(treedef, leaves)))
     return bytes(jax.export.export(flat, platforms=["cpu"])(*leaves).serialize())
