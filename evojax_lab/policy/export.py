@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 import onnx
+from jax.extend.core import ClosedJaxpr
 from onnx import helper
 
-from evojax_lab.accel.onnx_graph import Graph, Value, element_type
-from evojax_lab.accel.replay import replay
+from evojax_lab.accel.onnx_writer.graph import Graph, Value, element_type
+from evojax_lab.accel.onnx_writer.translation import translate
 from evojax_lab.core.genome import Params
 from evojax_lab.policy.policy import Policy
 
@@ -36,35 +37,43 @@ def as_onnx(policy: Policy, params: Params, stats: Any, example: Any) -> onnx.Mo
     def act(observation: Any, memory: Any, uniform: Any) -> Any:
         return policy._act(params, stats, memory, observation, uniform)[::-1]
 
-    with jax.enable_x64(False):
-        closed = jax.make_jaxpr(act)(observation, memory, uniform)
-    paths = [path for path, _ in jax.tree.leaves_with_path(observation)]
+    traced = jax.make_jaxpr(act)(observation, memory, uniform)
     carries = [f"carry_{i}" for i in range(len(jax.tree.leaves(memory)))]
-    names = [
-        f"observation.{jax.tree_util.keystr(x, simple=True, separator='.')}" if x else "observation"
-        for x in paths
-    ]
-    graph, inputs = Graph(names[0]), names + carries
-    args = [Value(name) for name in inputs]
-    if uniform is not None:
-        args.append(graph.op("RandomUniformLike", graph.batched(np.zeros(uniform.shape, "f4"))))
+    inputs = [_input_name(path) for path, _ in jax.tree.leaves_with_path(observation)] + carries
     outputs = ["output" if policy.head.kind == "raw" else "action", *(f"next_{x}" for x in carries)]
-    for name, x in zip(outputs, replay(closed, args, Value, graph.translate), strict=True):
-        graph.nodes.append(helper.make_node("Identity", [graph.batched(x).name], [name]))
+    return as_model(traced, inputs, outputs, type(policy.network).__name__)
 
-    def described(names: list[str], avals: Sequence[Any]) -> list[Any]:
-        pairs = zip(names, avals, strict=False)
-        return [
-            helper.make_tensor_value_info(x, element_type(y.dtype), ["batch", *y.shape])
-            for x, y in pairs
-        ]
 
-    ends = described(inputs, closed.in_avals), described(outputs, closed.out_avals)
+def as_model(
+    traced: ClosedJaxpr, inputs: list[str], outputs: list[str], name: str
+) -> onnx.ModelProto:
+    """Return a trace as a model. The runtime draws arguments beyond `inputs` from [0, 1)."""
+    graph = Graph(inputs[0])
+    args = [Value(x) for x in inputs]
+    for drawn in traced.in_avals[len(inputs) :]:
+        zeros = graph.batched(np.zeros(drawn.shape, np.float32))
+        args.append(graph.op("RandomUniformLike", zeros))
+    for output, x in zip(outputs, translate(graph, traced, args), strict=True):
+        graph.nodes.append(helper.make_node("Identity", [graph.batched(x).name], [output]))
+    ends = _described(inputs, traced.in_avals), _described(outputs, traced.out_avals)
     model = helper.make_model(
-        helper.make_graph(graph.nodes, type(policy.network).__name__, *ends, graph.constants),
+        helper.make_graph(graph.nodes, name, *ends, graph.constants),
         opset_imports=[helper.make_opsetid("", _OPSET)],
         ir_version=_IR_VERSION,
         producer_name="evojax_lab",
     )
     onnx.checker.check_model(model, full_check=True)
     return model
+
+
+def _input_name(path: jax.tree_util.KeyPath) -> str:
+    if not path:
+        return "observation"
+    return f"observation.{jax.tree_util.keystr(path, simple=True, separator='.')}"
+
+
+def _described(names: list[str], avals: Sequence[Any]) -> list[Any]:
+    return [
+        helper.make_tensor_value_info(name, element_type(aval.dtype), ["batch", *aval.shape])
+        for name, aval in zip(names, avals, strict=False)
+    ]
