@@ -9,9 +9,10 @@ import flax.linen as nn
 import jax
 from jax import Array
 
+from evojax_lab.accel.replay import reads
 from evojax_lab.core import checks, promotion
 from evojax_lab.core.genome import Params
-from evojax_lab.networks.weights import Trainable, Weights
+from evojax_lab.networks.weights import Aliases, Trainable, Weights, by_path
 from evojax_lab.policy.sequences import generates
 
 
@@ -46,7 +47,8 @@ def from_equinox(model: Any, *, trainable: Trainable = None) -> "Adapter":
     Args:
         model: it is called as `model(x)`, on one example.
         trainable: says from a weight's path, such as `"layers/1/weight"`, whether it is evolved.
-            By default all arrays of floats are.
+            By default all arrays of floats are. A weight that `eqx.nn.Shared` ties is frozen if
+            any of its paths is.
 
     >>> import equinox as eqx
     >>> model = eqx.nn.MLP(2, 1, 8, 1, key=jax.random.key(0))
@@ -62,7 +64,36 @@ def from_equinox(model: Any, *, trainable: Trainable = None) -> "Adapter":
     import equinox
 
     model = equinox.nn.inference_mode(model)
-    return adapted(_Equinox(Weights.of({"model": model}, trainable, "model")), model)
+    weights = Weights.of({"model": model}, trainable, "model", _equinox_aliases(model))
+    return adapted(_Equinox(weights), model)
+
+
+def _equinox_aliases(model: Any) -> Aliases:
+    """`eqx.nn.Shared` keeps a weight in one place, and fills in the others when it is called."""
+    import equinox
+
+    def is_shared(part: Any) -> bool:
+        return isinstance(part, equinox.nn.Shared)
+
+    def filled(part: Any) -> Any:
+        if is_shared(part):
+            return {"pytree": filled(part())}
+        return jax.tree.map(lambda x: filled(x) if is_shared(x) else x, part, is_leaf=is_shared)
+
+    weights, rest = equinox.partition(model, equinox.is_inexact_array)
+
+    def filled_weights(weights: Any) -> dict[str, Array]:
+        whole = filled(equinox.combine(weights, rest))
+        return by_path(equinox.filter(whole, equinox.is_inexact_array))
+
+    aliases: dict[str, list[str]] = {path: [] for path in by_path(weights)}
+    for alias in sorted(filled_weights(weights).keys() - aliases.keys()):
+        # The copy may be transposed or scaled, so only a trace tells which weight it comes from.
+        traced = jax.make_jaxpr(lambda x, alias=alias: filled_weights(x)[alias])(weights)
+        for i, others in enumerate(aliases.values()):
+            if reads(traced.jaxpr, i):
+                others.append(alias)
+    return aliases
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

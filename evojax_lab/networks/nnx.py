@@ -11,7 +11,9 @@ from jax import Array
 
 from evojax_lab.core import promotion
 from evojax_lab.networks.adapters import Adapter, Source, adapted
-from evojax_lab.networks.weights import Trainable, Weights, by_path
+from evojax_lab.networks.weights import Aliases, Trainable, Weights, by_path
+
+_Path = tuple[Any, ...]  # the attributes and indices that lead to a part of a model
 
 
 @promotion.relaxed
@@ -24,7 +26,8 @@ def from_nnx(
         model: a model, whose weights are where the search starts; or a function that builds one
             from `nnx.Rngs`, so that each seed, and each member of a GA, gets its own.
         trainable: says from a `Param`'s path, such as `"layers/1/kernel"`, whether it is evolved.
-            By default all are. Given with a model, it also marks the weights as trained.
+            By default all are. A `Param` that layers share is frozen if any of its paths is.
+            Given with a model, it also marks the weights as trained.
 
     >>> from flax import nnx
     >>> network = el.from_nnx(lambda rngs: nnx.Linear(1, 1, rngs=rngs))
@@ -42,10 +45,32 @@ def from_nnx(
     example: Any = nnx.clone(model if is_built else model(nnx.Rngs(0)))
     example.eval()
     graph, params, rngs, others = nnx.split(example, nnx.Param, nnx.RngState, ...)  # type: ignore[misc]
-    weights = Weights.of({"model": nnx.to_pure_dict(params)}, trainable, "model")
+    weights = Weights.of({"model": nnx.to_pure_dict(params)}, trainable, "model", _aliases(example))
     places = jax.tree.map(lambda _: 0.0, params)
     source = _NNX(weights, graph, places, rngs, others, None if is_built else model)
     return adapted(source, example, starts_trained=is_built and trainable is not None)
+
+
+def _aliases(model: nnx.Module) -> Aliases:
+    """NNX lists a shared `Param`, or those of a shared layer, only under the first path."""
+    links = [
+        (first, other)
+        for first, *others in nnx.find_duplicates(model)
+        for other in others
+        if other[: len(first)] != first  # A layer's link to its parent would give endless paths.
+    ]
+
+    def further_paths(path: _Path) -> set[_Path]:
+        linked = {
+            other + path[len(first) :] for first, other in links if path[: len(first)] == first
+        }
+        return linked.union(*map(further_paths, linked))
+
+    def as_text(path: _Path) -> str:
+        return "/".join(map(str, path))
+
+    params = nnx.to_flat_state(nnx.state(model, nnx.Param))
+    return {as_text(path): sorted(map(as_text, further_paths(path))) for path, _ in params}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -1,7 +1,7 @@
 """A model's weights, divided into those that are evolved and those that are frozen."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -13,12 +13,17 @@ from jax import Array
 from evojax_lab.accel.held import Frozen, Held
 
 Trainable = Callable[[str], Any] | None
+Aliases = Mapping[str, list[str]]  # the further paths of each weight that layers share
 
 _SHOWN = 6
 
 
-def chosen(trainable: Trainable, paths: Iterable[str]) -> set[str]:
-    """Return the paths of the weights that are to be evolved."""
+def chosen(trainable: Trainable, paths: Iterable[str], aliases: Aliases | None = None) -> set[str]:
+    """Return the paths of the weights that are to be evolved.
+
+    A shared weight is evolved only if all of its paths are chosen, so that no frozen layer moves.
+    """
+    aliases = aliases or {}
     paths = list(paths)
     examples = ", ".join(map(repr, paths[-_SHOWN:]))
     if not paths:
@@ -28,11 +33,17 @@ def chosen(trainable: Trainable, paths: Iterable[str]) -> set[str]:
             'trainable must be a function of a weight\'s path, such as `lambda path: "bias" in '
             f"path`; got {trainable!r}. The last paths are {examples}."
         )
-    if not (found := {path for path in paths if trainable is None or trainable(path)}):
-        raise ValueError(
+    if trainable is None:
+        return set(paths)
+    found = {path for path in paths if all(map(trainable, [path, *aliases.get(path, [])]))}
+    if not found:
+        message = (
             f"trainable chose none of the {len(paths)} weights, so there is nothing to evolve. "
             f"The last paths are {examples}."
         )
+        if shared := [[path, *others] for path, others in aliases.items() if others]:
+            message += f" A shared weight must be chosen under all of its paths: {shared[:_SHOWN]}."
+        raise ValueError(message)
     return found
 
 
@@ -53,7 +64,9 @@ class Weights:
     _keys: dict[str, tuple[Any, ...]]  # of the weights that are evolved
 
     @classmethod
-    def of(cls, tree: Any, trainable: Trainable, root: str) -> "Weights":
+    def of(
+        cls, tree: Any, trainable: Trainable, root: str, aliases: Aliases | None = None
+    ) -> "Weights":
         """Only floats under the key `root` can be evolved, and their paths begin after it."""
         leaves, treedef = jax.tree.flatten_with_path(tree)
         found = by_path(tree)
@@ -68,7 +81,7 @@ class Weights:
         }
         floats = [path for path, x in arrays.items() if jnp.issubdtype(x.dtype, jnp.floating)]
         offered = [x.removeprefix(f"{root}/") for x in floats if x.startswith(f"{root}/")]
-        evolved = {f"{root}/{path}" for path in chosen(trainable, offered)}
+        evolved = {f"{root}/{path}" for path in chosen(trainable, offered, aliases)}
         keys = {path: tuple(map(_key, x)) for path, (x, _) in zip(found, leaves, strict=True)}
         return cls(
             Held({path: x for path, x in arrays.items() if path in evolved}),

@@ -167,3 +167,18 @@ def test_mistakes_show_the_paths(build):
         build(0, ["head"])
     with pytest.raises(TypeError, match="from_linen or from_nnx"):
         el.from_equinox(Linen())
+
+
+def test_a_weight_that_equinox_shares_is_frozen_if_any_of_its_paths_is():
+    class Tied(eqx.Module):
+        shared: eqx.nn.Shared
+
+        def __call__(self, x):
+            encoder, decoder = self.shared()
+            return decoder(encoder(x))
+
+    pair = eqx.nn.Linear(2, 3, key=KEY), eqx.nn.Linear(3, 2, key=KEY)
+    model = Tied(eqx.nn.Shared(pair, lambda x: x[1].weight, lambda x: x[0].weight.T))
+    for frozen, size in ("nothing", 6 + 3 + 2), ("shared/pytree/1", 3):
+        network = el.from_equinox(model, trainable=lambda path, frozen=frozen: frozen not in path)
+        assert el.Evaluator(el.SupervisedProblem(network, X, X, loss="mse")).space.dim == size

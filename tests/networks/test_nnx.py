@@ -5,6 +5,7 @@ import pytest
 from flax import nnx
 
 import evojax_lab as el
+from evojax_lab.networks.weights import by_path
 from tests.helpers import KEY, assert_same, gaussian
 
 X = gaussian(30, 2)
@@ -80,3 +81,39 @@ def test_a_model_that_generates_writes_tokens():
     tokens = [[0, 1], [2, 1]]
     problem = el.SupervisedProblem(el.from_nnx(Copier()), tokens, tokens, loss="cross_entropy")
     assert el.accuracy(problem, problem.init(KEY), [[3, 0], [1, 2]], [[3, 0], [1, 1]]) == 0.5
+
+
+class Twins(nnx.Module):
+    """Two layers share a kernel, and the first is also reached through a block with two names."""
+
+    def __init__(self, rngs):
+        self.a, self.b = nnx.Linear(2, 2, rngs=rngs), nnx.Linear(2, 2, rngs=rngs)
+        self.b.kernel = self.a.kernel
+        self.block = nnx.List([self.a])
+        self.copy = self.block
+
+    def __call__(self, x):
+        return self.b(self.a(x))
+
+
+@pytest.mark.parametrize(
+    ("frozen", "evolved"),
+    [
+        ("nothing", {"a/bias", "a/kernel", "b/bias"}),
+        ("a/", {"b/bias"}),
+        ("b/", {"a/bias"}),
+        ("block/0/kernel", {"a/bias", "b/bias"}),
+        ("copy/0/", {"b/bias"}),
+    ],
+)
+def test_a_shared_weight_is_frozen_if_any_of_its_paths_is(frozen, evolved):
+    network = el.from_nnx(Twins(nnx.Rngs(0)), trainable=lambda path: not path.startswith(frozen))
+    params = el.SupervisedProblem(network, X, X, loss="mse").init(KEY)
+    assert set(by_path(params["params"]["model"])) == evolved
+    model = network.to_nnx(params)
+    assert model.a.kernel is model.b.kernel
+
+
+def test_choosing_one_path_of_a_shared_weight_names_the_others():
+    with pytest.raises(ValueError, match=r"all of its paths.*'a/kernel', 'b/kernel'"):
+        el.from_nnx(Twins(nnx.Rngs(0)), trainable=lambda path: path == "b/kernel")
