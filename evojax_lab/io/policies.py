@@ -89,7 +89,7 @@ def describe(policy: Policy) -> dict[str, Any]:
     }
 
 
-_OPTIONAL = "link", "start_token", "end_token"
+_OPTIONAL = "link", "start_token", "end_token", "action_dtype"
 
 
 def rebuild(

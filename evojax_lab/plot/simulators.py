@@ -57,11 +57,14 @@ def of_brax(env: Any, states: list[Any]) -> Iterator[Image.Image]:
     data, camera = mujoco.MjData(model), {"camera_id": 0} if model.ncam else {}
     with headless(), _needs_opengl():
         renderer = MujocoRenderer(model, data, width=480, height=360, **camera)
-        for state in states:
-            data.qpos[:] = state.data.qpos if hasattr(state, "data") else state.pipeline_state.q
-            mujoco.mj_forward(model, data)
-            yield Image.fromarray(renderer.render("rgb_array"))
-        renderer.close()
+        pictures = []
+        with contextlib.closing(renderer):
+            for state in states:
+                data.qpos[:] = state.data.qpos if hasattr(state, "data") else state.pipeline_state.q
+                mujoco.mj_forward(model, data)
+                pictures.append(Image.fromarray(renderer.render("rgb_array")))
+    # Not yielded one by one, which would leave the environment variables changed after an error.
+    return iter(pictures)
 
 
 def _picture(env: Any) -> Image.Image:

@@ -71,6 +71,7 @@ class Policy:
     _link: str | None = None  # what turns a classifier's outputs into probabilities
     _start_token: int | None = None
     _end_token: int | None = None
+    _action_dtype: str | None = None  # that of the space, if the head gives another
 
     def __init__(
         self,
@@ -93,7 +94,9 @@ class Policy:
         if (encoder := Encoder.of(seen, one_hot)) is not None:
             x = jax.ShapeDtypeStruct(encoder.shape, np.float32)
             _require_fit_mask(sum(math.prod(part.shape) for part in encoder.mask), head, purpose)
-        options = {"observe": observe, "normalize_obs": bool(normalize_obs), "_encoder": encoder}
+        options: dict[str, Any] = {"observe": observe, "normalize_obs": bool(normalize_obs)}
+        options["_encoder"] = encoder
+        options["_action_dtype"] = spaces.other_dtype(action_space, head)
         policy = self._of(network, x.shape, x.dtype.name, head, **options)
         vars(self).update(vars(policy._sized(purpose)))
 
@@ -145,6 +148,17 @@ class Policy:
         else:
             outputs = self._apply(params, stats, x)
         return memory, self.head(outputs, self._allowed(observation), uniform)
+
+    def _for_environment(self, action: Any) -> Any:
+        """Return an action in the dtype of its space, as Gymnasium's `contains` demands."""
+        if self._action_dtype is None:
+            return action
+        if isinstance(action, jax.core.Tracer):
+            return action.astype(jax.dtypes.canonicalize_dtype(self._action_dtype))
+        cast = action.astype(self._action_dtype)
+        # A narrow integer would wrap the mark of a failed action round to a legal one.
+        has_wrapped = action.dtype.kind == "i" and np.any(cast != action)
+        return action if has_wrapped else cast
 
     def _allowed(self, observation: Any) -> Array | None:
         return None if self._encoder is None else self._encoder.allowed(self._observed(observation))

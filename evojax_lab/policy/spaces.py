@@ -45,7 +45,7 @@ class Box:
     Args:
         low, high: each a number, or an array that broadcasts to `shape`.
         shape: by default, that of `low` and `high`.
-        dtype: with an integer type, actions are int32, and each gets an equal part of tanh's range.
+        dtype: with an integer type, each action gets an equal part of tanh's range.
 
     >>> el.Box([0, -1], 1).shape, el.Box(-np.inf, np.inf, (4,)).shape
     ((2,), (4,))
@@ -200,6 +200,13 @@ def action_head(space: Any, is_clipped: bool = False, is_sampled: bool = False) 
         head, shape=shape, is_clipped=is_clipped and head.is_box, is_sampled=is_sampled
     )
     return head, f"the action space {words}" + ", sampled," * is_sampled
+
+
+def other_dtype(space: Any, head: Head) -> str | None:
+    """Return the name of an action space's dtype, unless its head gives that dtype already."""
+    own = np.dtype(np.float32 if head.kind == "box" else np.int32)
+    wanted = np.dtype(getattr(space, "dtype", own))
+    return None if wanted == own else wanted.name
 
 
 def _plain_head(space: Any) -> tuple[Head, str]:

@@ -63,3 +63,80 @@ def test_a_missing_extra_or_another_object_names_the_fix(monkeypatch):
         el.BraxProblem("ant", el.MLP())
     with pytest.raises(TypeError, match="GymnaxProblem"):
         el.BraxProblem(object(), el.MLP())
+
+
+def stopwatch(observe=lambda time: time[None], **attributes):
+    """Return an environment of Brax that pays 1 for each step of the simulator."""
+    from brax import envs
+
+    class Stopwatch(envs.Env):
+        observation_size, action_size, backend = 1, 1, "none"
+
+        def reset(self, rng):
+            zero = jnp.zeros(())
+            return envs.State(zero, observe(zero), zero, zero)
+
+        def step(self, state, action):
+            time = state.pipeline_state + 1
+            length = getattr(self, "_config", {}).get("episode_length", jnp.inf)
+            is_over = jnp.float32(time >= length)
+            return envs.State(time, observe(time), jnp.ones(()), is_over, info=state.info)
+
+    return type("Stopwatch", (Stopwatch,), attributes)()
+
+
+def actions_and_steps(env, **options):
+    problem = el.BraxProblem(env, el.MLP(()), **options)
+    evaluation = jax.jit(lambda: problem.score(KEY, problem.init(KEY), {}))()
+    return evaluation.steps, evaluation.value
+
+
+@pytest.mark.slow
+def test_limits_and_repeats_are_obeyed_wherever_they_stand():
+    from brax.envs import training
+
+    wrapped = training.wrap(stopwatch(), episode_length=12, action_repeat=2)
+    assert actions_and_steps(wrapped, max_steps=20) == (20, 40)
+    assert wrapped.episode_length == 12
+    assert actions_and_steps(training.wrap(wrapped, 6, action_repeat=3), max_steps=4) == (4, 24)
+
+    config = {"episode_length": 12, "action_repeat": 4}
+    configured = stopwatch(_config=config)
+    assert actions_and_steps(configured) == (3, 12)
+    assert actions_and_steps(configured, max_steps=5) == (5, 20)
+    assert actions_and_steps(training.wrap(configured, 12, action_repeat=2)) == (6, 12)
+    assert config["episode_length"] == 12
+    assert el.BraxProblem("fast", el.MLP(), env_kwargs=config).max_steps == 3
+
+
+@pytest.mark.slow
+def test_a_policy_sees_only_the_state_unless_observe_says_otherwise():
+    env = stopwatch(lambda time: {"state": jnp.ones(2) * time, "privileged_state": jnp.ones(5)})
+    problem = el.BraxProblem(env, el.MLP(()))
+    assert problem.policy.input_shape == (2,)
+    assert el.Solution(problem.init(KEY), None, problem.policy)(env.reset(KEY).obs).shape == (1,)
+    assert el.BraxProblem(env, el.MLP(()), observe=lambda x: x).policy.input_shape == (7,)
+
+
+@pytest.mark.slow
+def test_playground_repeats_actions_as_configured_and_warp_is_refused():
+    from mujoco_playground import registry
+
+    problem = el.BraxProblem("PendulumSwingup", el.MLP(()), env_kwargs={"action_repeat": 4})
+    assert problem.max_steps == 250
+    env = problem._environment()
+    elapsed = jax.jit(lambda: env.step(KEY, env.reset(KEY)[1], jnp.zeros(1))[1].data.time)
+    assert elapsed() == pytest.approx(0.08)
+    with pytest.raises(ValueError, match='impl="jax"'):
+        el.BraxProblem(registry.load("PendulumSwingup"), el.MLP(()))
+
+
+@pytest.mark.slow
+def test_a_field_that_the_back_end_does_not_read_is_refused():
+    with pytest.raises(ValueError, match=r"'opt\.gravity'.*no effect.*'gravity'"):
+        el.BraxProblem(
+            "inverted_pendulum",
+            el.MLP(()),
+            env_kwargs={"backend": "spring"},
+            env_params={"opt.gravity": [0, 0, -1]},
+        )

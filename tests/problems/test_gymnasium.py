@@ -227,8 +227,7 @@ def test_workers_see_edits_to_a_module_and_to_its_globals(tmp_path, monkeypatch)
         )
     assert result.history["mean"].round(-1).tolist() == [-110, -210]
     far.Far.lock = threading.Lock()
-    with pytest.warns(RuntimeWarning, match="import far from its file"):
-        assert distance() == 110
+    assert far.GOAL == 210 and distance() == 310  # Workers now import it, but get its globals.
 
 
 @pytest.mark.slow

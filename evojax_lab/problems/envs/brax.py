@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import inspect
+import operator
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,13 +15,15 @@ from jax import Array
 
 from evojax_lab.core import checks
 from evojax_lab.core.errors import needs_extra
+from evojax_lab.policy.observations import MASK
 from evojax_lab.policy.spaces import Box
+from evojax_lab.problems.envs import brax_limits
 from evojax_lab.problems.envs.environment import Environment, is_environment, renewed
-from evojax_lab.problems.envs.episodes import Behavior, merged
+from evojax_lab.problems.envs.episodes import Behavior
 from evojax_lab.problems.envs.problem import EnvironmentProblem, attributes
 
-_USUAL_LIMIT = 1000  # Brax's environments have none, and its trainers take this one.
 _MODELS = "sys", "_mjx_model"  # where Brax and Playground keep theirs
+_EPISODE_OPTIONS = {"episode_length": brax_limits.USUAL_LIMIT, "action_repeat": 1}
 
 
 class BraxProblem(EnvironmentProblem):
@@ -30,11 +34,14 @@ class BraxProblem(EnvironmentProblem):
     Args:
         env: a name of either, or an environment. Training wrappers are not needed.
         env_kwargs: for a name, the arguments of Brax's class, such as `{"backend": "spring"}`, or
-            changes to Playground's config.
-        max_steps: the time limit; by default the environment's, or else 1,000.
+            changes to Playground's config. Both take `episode_length` and `action_repeat`.
+        max_steps: the most actions in an episode. By default it is the environment's
+            `episode_length`, or else 1,000, divided by its `action_repeat`.
         env_params: a dict of the environment's attributes, or its model's fields, to change, such
             as `"gravity"` or `"opt.timestep"`; or a function that draws one from a key.
-        network, episodes, observe, behavior, normalize_obs, one_hot, clip_actions, sample_actions,
+        observe: maps the whole observation to what the network sees. By default, of a dict with
+            the key `"state"`, the network sees only that, as it does in Brax's trainers.
+        network, episodes, behavior, normalize_obs, one_hot, clip_actions, sample_actions,
             curriculum, reward_shaping: as in `EnvironmentProblem`.
 
     >>> el.BraxProblem("fast", el.MLP(), max_steps=10).network.out_features
@@ -42,6 +49,10 @@ class BraxProblem(EnvironmentProblem):
     """
 
     stochastic = True
+    _fix_for_unread = (
+        "Brax's own back ends read fields such as 'gravity' and 'link.inertia.mass', and MJX reads "
+        "MuJoCo's, such as 'opt.gravity' and 'body_mass'. Pass other settings in env_kwargs."
+    )
 
     def __init__(
         self,
@@ -65,8 +76,11 @@ class BraxProblem(EnvironmentProblem):
             env = _load(env, dict(env_kwargs or {}))
         elif env_kwargs:
             raise ValueError("env_kwargs are for a name. Build this environment with them.")
+        env = _for_one_episode(env)
+        _refuse_warp(env)
+        self._has_observe = observe is not None
         super().__init__(
-            _for_one_episode(env),
+            env,
             network,
             episodes=episodes,
             max_steps=max_steps,
@@ -81,9 +95,27 @@ class BraxProblem(EnvironmentProblem):
             reward_shaping=reward_shaping,
         )
 
-    def _environment(self, key: Array | None = None) -> Environment:
-        env = renewed(self.env)
-        for name, value in merged(self._drawn(key)).items():
+    def _observation_space(self, simulator: Environment) -> Any:
+        """Leave out what is meant for a trainer's critic, and a real robot could not sense."""
+        space = super()._observation_space(simulator)
+        if self._has_observe or not isinstance(space, Mapping):
+            return space
+        if "state" in space:
+            return {name: space[name] for name in ("state", MASK) if name in space}
+        return {name: part for name, part in space.items() if name != "privileged_state"}
+
+    def _own_value(self, name: str) -> Any:
+        env = self.env.unwrapped
+        if name in attributes(env):
+            return getattr(env, name)
+        return operator.attrgetter(name)(vars(env)[_model_attribute(env)])
+
+    def _environment(self, key: Array | None = None, unchanged: str | None = None) -> Environment:
+        env = brax_limits.with_configured_repeat(renewed(self.env))
+        # Unless a limit was given, `max_steps` is derived from what this method returns.
+        if (max_steps := vars(self).get("max_steps")) is not None:
+            brax_limits.allow_steps(env, max_steps)
+        for name, value in self._changes(key, unchanged).items():
             _change(env.unwrapped, name, value)
         return _Adapter(env)
 
@@ -94,9 +126,7 @@ class _Adapter(Environment):
 
     def __post_init__(self) -> None:
         self.action_space = Box(-1, 1, (self.env.action_size,))
-        config = getattr(self.env.unwrapped, "_config", {})
-        limit = getattr(self.env, "episode_length", config.get("episode_length", _USUAL_LIMIT))
-        self.max_steps = -(-limit // getattr(self.env, "action_repeat", 1))
+        self.max_steps = brax_limits.own_limit(self.env)
 
     def reset(self, key: Array) -> tuple[Any, Any]:
         # Environments keep the key in their state, and some expect the older kind.
@@ -112,16 +142,46 @@ def _load(name: str, settings: dict[str, Any]) -> Any:
     with needs_extra("brax", "BraxProblem"):
         from brax import envs
 
-        names = list(envs._envs)
-        if name not in names:
-            from mujoco_playground import registry
+        if name in envs._envs:
+            return _load_from_brax(name, settings)
+        import mujoco_playground as playground
 
-            checks.one_of("environment", name, [*names, *registry.ALL_ENVS])
-            # The other implementation, Warp, keeps the contacts of all episodes in one buffer.
-            return registry.load(name, config_overrides={"impl": "jax"} | settings)
+    # The registry's own list lacks the environments that a user has registered.
+    suites = playground.dm_control_suite, playground.locomotion, playground.manipulation
+    names = [x for suite in suites for x in suite.ALL_ENVS]
+    checks.one_of("environment", name, [*envs._envs, *names])
+    if "impl" in playground.registry.get_default_config(name):
+        settings = {"impl": "jax"} | settings
+    return playground.registry.load(name, config_overrides=settings)
+
+
+def _load_from_brax(name: str, settings: dict[str, Any]) -> Any:
+    """Take the options of episodes as Brax's `create` does, and give the class the others."""
+    from brax import envs
+
+    own_arguments = inspect.signature(envs._envs[name]).parameters
+    for_episodes = {
+        option: checks.count(option, settings.pop(option))
+        for option in _EPISODE_OPTIONS
+        if option in settings and option not in own_arguments
+    }
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Brax System.*not actively being maintained")
-        return envs.get_environment(name, **settings)
+        env = envs.get_environment(name, **settings)
+    if not for_episodes:
+        return env
+    return envs.training.EpisodeWrapper(env, **_EPISODE_OPTIONS | for_episodes)
+
+
+def _refuse_warp(env: Any) -> None:
+    model = getattr(env.unwrapped, "mjx_model", None)
+    implementation = getattr(model, "impl", None)
+    if getattr(implementation, "value", None) == "warp":
+        raise ValueError(
+            "This environment uses MuJoCo Warp, which keeps the contacts of all episodes in one "
+            'buffer, so episodes cannot start and end on their own. Load it with impl="jax": pass '
+            'its name, or registry.load(name, config_overrides={"impl": "jax"}).'
+        )
 
 
 def _for_one_episode(env: Any) -> Any:
@@ -149,11 +209,15 @@ def _for_one_episode(env: Any) -> Any:
     return env
 
 
+def _model_attribute(env: Any) -> str:
+    return next((x for x in _MODELS if x in vars(env)), "")
+
+
 def _change(env: Any, name: str, value: Any) -> None:
     if name in attributes(env):
         vars(env)[name] = value
         return
-    holder = next((x for x in _MODELS if x in vars(env)), "")
+    holder = _model_attribute(env)
     model = part = vars(env).get(holder)
     others = attributes(env)
     for word in str(name).split("."):

@@ -98,10 +98,3 @@ class EpisodeProblem(NetworkProblem):
             x(jax.random.fold_in(key, np.uint32(_DRAWS - i))) if callable(x) else x
             for i, x in enumerate(self._layers)
         ]
-
-
-def merged(layers: list[Any]) -> dict[str, Any]:
-    """Return the changes that dicts of `env_params` make, one after another."""
-    for layer in layers:
-        checks.instance("env_params", layer, Mapping, "{'gravity': 5.0}")
-    return {name: x for layer in layers for name, x in layer.items()}

@@ -14,6 +14,7 @@ from jax import Array
 from evojax_lab.core import checks
 from evojax_lab.policy import spaces
 from evojax_lab.problems.behavior import OverSteps
+from evojax_lab.problems.envs.env_params import acting_directly, is_same, with_derived
 from evojax_lab.problems.envs.environment import Environment, is_environment, renewed
 from evojax_lab.problems.envs.episodes import Behavior
 from evojax_lab.problems.envs.problem import EnvironmentProblem, unpacked
@@ -129,7 +130,15 @@ class GymnaxProblem(EnvironmentProblem):
         layers = self._drawn(key)
         return functools.reduce(_changed, layers, None if is_fixed else self.env.default_params)
 
-    def _environment(self, key: Array | None = None) -> Environment:
+    def _changed_names(self, key: Array) -> list[str]:
+        params, defaults = self._params(key), self.env.default_params
+        if type(params) is not type(defaults) or not dataclasses.is_dataclass(params):
+            return []  # The environment has no params of this class to compare them with.
+        fields = [field.name for field in dataclasses.fields(params) if field.name != _LIMIT]
+        changed = [x for x in fields if not is_same(getattr(params, x), getattr(defaults, x))]
+        return acting_directly(changed)
+
+    def _environment(self, key: Array | None = None, unchanged: str | None = None) -> Environment:
         env = _wired(renewed(self.env), {})
         reads_state = callable(self.behavior) or isinstance(self.behavior, OverSteps)
         if reads_state and _owner(env, "step") is None:
@@ -137,7 +146,10 @@ class GymnaxProblem(EnvironmentProblem):
                 f"{type(env).__name__} has its own step, which resets before the final state "
                 "can be read. Use behavior='final_observation', or move the change into step_env."
             )
-        return _Adapter(env, self._params(key), None if self.behavior is None else self.env)
+        params = self._params(key)
+        if unchanged is not None:
+            params = params.replace(**{unchanged: getattr(self.env.default_params, unchanged)})
+        return _Adapter(env, params, None if self.behavior is None else self.env)
 
 
 def _make(env: Any) -> Any:
@@ -165,9 +177,9 @@ def _changed(params: Any, changes: Any) -> Any:
     if not isinstance(changes, Mapping):
         return params if changes is None else changes
     fields = [field.name for field in dataclasses.fields(params)]
-    return params.replace(
-        **{checks.one_of("key of env_params", name, fields): x for name, x in changes.items()}
-    )
+    for name in changes:
+        checks.one_of("key of env_params", name, fields)
+    return params.replace(**with_derived(changes, params))
 
 
 @dataclasses.dataclass(eq=False)

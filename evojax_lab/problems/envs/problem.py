@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import flax.linen as nn
 import jax
@@ -14,7 +14,8 @@ import numpy as np
 from jax import Array
 
 from evojax_lab.accel.episodes.rollout import rollout
-from evojax_lab.accel.replay import is_random
+from evojax_lab.accel.fingerprint import Fingerprint, fingerprint
+from evojax_lab.accel.replay import equations, is_random, pruned
 from evojax_lab.core import checks, promotion
 from evojax_lab.core.genome import Params
 from evojax_lab.core.problem import Problem
@@ -26,8 +27,9 @@ from evojax_lab.networks.recurrent import GRU, LSTM, RNN
 from evojax_lab.policy import normalizer, spaces
 from evojax_lab.policy.policy import Policy
 from evojax_lab.problems.behavior import OverSteps, as_vector
+from evojax_lab.problems.envs.env_params import is_same, merged, without_effect
 from evojax_lab.problems.envs.environment import Environment, is_environment, renewed
-from evojax_lab.problems.envs.episodes import Behavior, EpisodeProblem, merged
+from evojax_lab.problems.envs.episodes import Behavior, EpisodeProblem
 from evojax_lab.problems.network import derived
 
 _TAKE_FLOATS = MLP, RNN, GRU, LSTM, NEATNetwork
@@ -71,6 +73,10 @@ class EnvironmentProblem(EpisodeProblem):
     False
     """
 
+    _fix_for_unread = (
+        "Change the field that the step does read, or build the environment with this value."
+    )
+
     def __init__(
         self,
         env: Any,
@@ -104,9 +110,12 @@ class EnvironmentProblem(EpisodeProblem):
             clip_actions=clip_actions,
             sample_actions=sample_actions,
         )
-        searched = self.in_search(np.int32(0))  # type: ignore[arg-type]
-        if any(map(callable, searched._layers)):  # A wrong name is refused now.
-            jax.eval_shape(lambda key: searched._environment(key) and None, key_type())
+        self._require_effects()
+
+    def with_env_params(self, env_params: Any) -> Self:
+        problem = super().with_env_params(env_params)
+        problem._require_effects()
+        return problem
 
     @derived
     def policy(self) -> Policy:
@@ -137,7 +146,7 @@ class EnvironmentProblem(EpisodeProblem):
         env, policy = self._environment(), self._acting
 
         def first_step(key: Array) -> Any:
-            return env.step(key, _reset(env, jax.random.key(0))[1], policy.head.idle())
+            return _step(env, key, _reset(env, jax.random.key(0))[1], policy.head.idle())
 
         parts: list[Any] = [functools.partial(_reset, env), first_step, policy.initial_carry]
         return any(map(is_random, parts))
@@ -163,8 +172,70 @@ class EnvironmentProblem(EpisodeProblem):
             return space
         return jax.eval_shape(lambda: _reset(simulator, jax.random.key(0))[0])
 
-    def _environment(self, key: Array | None = None) -> Environment:
-        """Return the environment as it is now, with the `env_params` of the episode of `key`."""
+    def _require_effects(self) -> None:
+        """Refuse an unknown name in `env_params`, or a change that the simulator ignores."""
+        names: list[str] = []
+
+        def list_changes(key: Array, generation: Array) -> None:
+            searched = self.in_search(generation)
+            if not searched._layers:
+                return
+            with jax.ensure_compile_time_eval():  # Only values that are not traced can be compared.
+                searched._environment(key)
+                names.extend(searched._changed_names(key))
+
+        jax.eval_shape(list_changes, key_type(), np.int32(0))
+        if not names or type(self).score is not EnvironmentProblem.score:
+            return  # A subclass that scores in its own way may read the params itself.
+        with_all = self._simulator_program(unchanged=None)
+        if with_all is None:
+            return
+        for name in names:
+            try:
+                without_this = self._simulator_program(unchanged=name)
+            except Exception:  # The simulator cannot do without this change, so it reads it.
+                continue
+            if without_this == with_all:
+                cause = "neither the environment's reset nor its step uses it"
+                raise without_effect(name, cause, self._fix_for_unread)
+
+    def _simulator_program(self, unchanged: str | None) -> tuple[Fingerprint, Any] | None:
+        """Return what a reset and a step compute, and the limits of an episode.
+
+        Return None for a simulator that calls back to Python, where no trace can follow it.
+        """
+
+        def reset_and_step(key: Array, generation: Array, action: Array) -> Any:
+            env = self.in_search(generation)._environment(key, unchanged)
+            observation, state = _reset(env, key)
+            return observation, _step(env, key, state, action)
+
+        action = jax.eval_shape(self._policy.head.idle)
+        trace = jax.make_jaxpr(lambda *args: pruned(lambda: reset_and_step(*args)))
+        traced = trace(key_type(), np.int32(0), action)
+        if any("callback" in eqn.primitive.name for eqn in equations(traced.jaxpr)):
+            return None
+        env = self._environment(None, unchanged)
+        limits = spaces.action_head(env.action_space), getattr(env, "max_steps", None)
+        return fingerprint([traced]), limits
+
+    def _changed_names(self, key: Array) -> list[str]:
+        """Return the names to which the episode of `key` gives other values than they had."""
+        changes = merged(self._drawn(key))
+        return [name for name, x in changes.items() if not is_same(x, self._own_value(name))]
+
+    def _own_value(self, name: str) -> Any:
+        """Return what the environment has under a name of `env_params`, before any change."""
+        return getattr(self.env, name)
+
+    def _changes(self, key: Array | None, unchanged: str | None) -> dict[str, Any]:
+        return {name: x for name, x in merged(self._drawn(key)).items() if name != unchanged}
+
+    def _environment(self, key: Array | None = None, unchanged: str | None = None) -> Environment:
+        """Return the environment as it is now, with the `env_params` of the episode of `key`.
+
+        The field named `unchanged` keeps the environment's own value.
+        """
         if not is_environment(self.env) or hasattr(self.env, "step_env"):
             raise TypeError(
                 "env must be an instance of an Environment, with reset(key) and step(key, state, "
@@ -178,7 +249,7 @@ class EnvironmentProblem(EpisodeProblem):
                 "Discrete(2) or Box(-1, 1, (3,))."
             )
         env = renewed(self.env)
-        for name, value in merged(self._drawn(key)).items():
+        for name, value in self._changes(key, unchanged).items():
             if env is self.env:
                 raise TypeError(f"A {type(env).__name__} takes no env_params. Build it with them.")
             vars(env)[checks.one_of("key of env_params", name, attributes(env))] = value
@@ -241,10 +312,7 @@ class Player:
         policy, steps = self.policy, episode.steps
         carry, action = policy.step(self.params, self.stats, episode.carry, episode.observation)
         key = jax.random.fold_in(as_key(episode.key), steps + 1)
-        outputs = promotion.call_users(self.env.step, key, episode.state, action)
-        observation, state, reward, done = unpacked(
-            self.env, "step", outputs, "observation", "state", "reward", "done"
-        )
+        observation, state, reward, done = _step(self.env, key, episode.state, action)
         _require_steady("observation", episode.observation, observation)
         _require_steady("state", episode.state, state)
         if self.shaping is not None:
@@ -299,8 +367,23 @@ def unpacked(env: Any, method: str, outputs: Any, *names: str) -> tuple[Any, ...
 
 
 def _reset(env: Environment, key: Array) -> tuple[Any, Any]:
-    outputs = promotion.call_users(env.reset, key)
+    outputs = _simulate(env.reset, key)
     return jax.tree.map(jnp.asarray, unpacked(env, "reset", outputs, "observation", "state"))
+
+
+def _step(env: Environment, key: Array, state: Any, action: Array) -> tuple[Any, ...]:
+    outputs = _simulate(env.step, key, state, action)
+    return unpacked(env, "step", outputs, "observation", "state", "reward", "done")
+
+
+def _simulate(method: Callable[..., Any], *args: Any) -> Any:
+    """Call a simulator with its matrix products in full float32.
+
+    By default a GPU rounds their inputs to 10 bits and a TPU to 7. A network bears that, but the
+    solvers of a physics engine do not.
+    """
+    with jax.default_matmul_precision("highest"):
+        return promotion.call_users(method, *args)
 
 
 def _time_limit(max_steps: Any) -> int:

@@ -11,10 +11,11 @@ from typing import Any
 
 import cloudpickle
 import gymnasium
-from gymnasium.envs.registration import load_env_creator
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.utils import EzPickle
 
 from evojax_lab.core.errors import needs_extra
+from evojax_lab.problems.envs.gymnasium.parcel import with_class
 
 
 def factory(env: Any, kwargs: dict[str, Any], max_steps: int | None) -> Callable[[], Any]:
@@ -23,7 +24,7 @@ def factory(env: Any, kwargs: dict[str, Any], max_steps: int | None) -> Callable
         if kwargs:
             raise ValueError("env_kwargs are for an id or a factory. Make this one with them.")
         return _Copier(env)
-    if isinstance(env, str):
+    if isinstance(env, str | EnvSpec):
         limit = {} if max_steps is None else {"max_episode_steps": max_steps}
         return functools.partial(_make, env, **kwargs | limit)
     if not callable(env):
@@ -45,12 +46,10 @@ def made(make: Callable[[], Any]) -> Any:
     return env
 
 
-def specs_of(env: Any) -> list[Any]:
+def specs_of(env: Any) -> list[EnvSpec]:
     """Return the registration that `env` was made by, with its class in place of the name of it."""
     spec = env.unwrapped.spec and gymnasium.registry.get(env.unwrapped.spec.id)
-    if spec and isinstance(spec.entry_point, str):
-        spec = dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))
-    return [spec] if spec else []
+    return [with_class(spec)] if spec else []
 
 
 def layers(env: Any) -> list[Any]:
@@ -62,13 +61,13 @@ def time_limit(env: Any) -> int | None:
     return min((x._max_episode_steps for x in limits), default=None)
 
 
-def _make(name: str, **kwargs: Any) -> Any:
+def _make(name: str | EnvSpec, **kwargs: Any) -> Any:
     try:
         return gymnasium.make(name, **kwargs)
     except gymnasium.error.DependencyNotInstalled as error:
         if "mujoco" not in str(error).lower():
             raise ImportError(f"{name} needs a package that is missing: {error}") from error
-        with needs_extra("mujoco", name):
+        with needs_extra("mujoco", getattr(name, "id", str(name))):
             raise ImportError("mujoco") from error
     except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv) as error:
         raise ValueError(

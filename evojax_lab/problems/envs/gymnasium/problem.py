@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -19,7 +20,8 @@ from evojax_lab.policy.observations import MASK, Encoder, Part
 from evojax_lab.policy.policy import Policy
 from evojax_lab.problems.behavior import OverSteps
 from evojax_lab.problems.envs.episodes import Behavior, EpisodeProblem
-from evojax_lab.problems.envs.gymnasium import factories, worker
+from evojax_lab.problems.envs.gymnasium import attributes, factories, trial, worker
+from evojax_lab.problems.envs.gymnasium.parcel import Parcel
 from evojax_lab.problems.envs.gymnasium.scorer import GymnasiumScorer, start
 from evojax_lab.problems.network import derived
 
@@ -27,10 +29,11 @@ from evojax_lab.problems.network import derived
 class GymnasiumProblem(EpisodeProblem):
     """Maximises the mean return of `network` in a Gymnasium environment, on all cores.
 
-    The environments step in worker processes, and must draw from the seed that `reset` gets.
+    The environments step in worker processes. One that keeps state from an episode to the next,
+    as a normalising wrapper does, is refused.
 
     Args:
-        env: an id, a function or class that makes the environment, or one to copy.
+        env: an id or an `EnvSpec`, a function or class that makes the environment, or one to copy.
         env_kwargs: arguments for making it.
         max_steps: the time limit. For an id it replaces the environment's own; otherwise both hold.
         env_params: a dict of attributes of the unwrapped environment to change, such as
@@ -80,6 +83,12 @@ class GymnasiumProblem(EpisodeProblem):
         checks.instance("env_kwargs", env_kwargs or {}, Mapping, "{'g': 5.0}")
         self.env_kwargs, self.executor = dict(env_kwargs or {}), executor
         self.max_steps = None if max_steps is None else checks.count("max_steps", max_steps)
+        limit = self.env_kwargs.get("max_episode_steps", max_steps)
+        if max_steps is not None and limit != max_steps and not callable(env):
+            raise ValueError(
+                f"max_steps={max_steps} would replace the max_episode_steps={limit} in env_kwargs. "
+                "Give only one of them."
+            )
         self._num_envs = None if num_envs is None else checks.count("num_envs", num_envs)
         self._mask_in_info = bool(mask_in_info)
         with contextlib.closing(factories.made(self._factory())) as example:
@@ -102,6 +111,7 @@ class GymnasiumProblem(EpisodeProblem):
                 clip_actions=clip_actions,
                 sample_actions=sample_actions,
             )
+            self._refuse_what_is_lost(example)
             self._measured = self.behavior, self._try_out(example)
 
     @derived
@@ -127,17 +137,29 @@ class GymnasiumProblem(EpisodeProblem):
     def _factory(self) -> Callable[[], Any]:
         return factories.factory(self.env, self.env_kwargs, self.max_steps)
 
-    def _simulator(self) -> tuple[worker.Simulator, list[str]]:
-        """Return the simulator as it is now, and the modules that its classes come from."""
+    def _simulator(self) -> tuple[worker.Simulator, Callable[[], Parcel]]:
+        """Return the simulator as it is now, and a function that packs it for other processes."""
         with contextlib.closing(factories.made(self._factory())) as example:
             if (now := (example.observation_space, example.action_space)) != self._spaces:
                 raise ValueError(
                     f"The environment now has the spaces {now}. Build the problem again."
                 )
             simulator = self._around(factories.specs_of(example))
-            kinds = [kind for x in factories.layers(example) for kind in type(x).__mro__]
-        code = [*kinds, self.env, simulator.behavior, self.search_options["reward_shaping"]]
-        return simulator, [getattr(x, "__module__", "") for x in code]
+            classes = [type(layer) for layer in factories.layers(example)]
+            self._refuse_what_is_lost(example)
+        functions = [self.env, simulator.behavior, simulator.reward_shaping]
+        return simulator, functools.partial(Parcel.of, simulator, classes, functions)
+
+    def _refuse_what_is_lost(self, env: Any) -> None:
+        """Refuse what would be accepted and then be lost: statistics, or unread `env_params`."""
+        trial.refuse_running_statistics(env)
+        simulator = self._around([])
+        functions = [simulator.behavior, simulator.reward_shaping]
+        attributes.require_effects(env, self._first_episode().env_params, functions)
+
+    def _first_episode(self) -> worker.Episode:
+        searched = self.in_search(0)  # type: ignore[arg-type]
+        return worker.Episode(0, *start(searched, np.zeros(2, np.uint32), 0))
 
     def _around(self, specs: list[Any]) -> worker.Simulator:
         reduce = self.behavior.reduce if isinstance(self.behavior, OverSteps) else None
@@ -171,8 +193,8 @@ class GymnasiumProblem(EpisodeProblem):
 
     def _try_out(self, env: Any) -> int:
         """Return the length of a behaviour. Only the user's own functions need a step for that."""
-        episode = worker.Episode(0, *start(self.in_search(0), np.zeros(2, np.uint32), 0))  # type: ignore[arg-type]
-        with worker.changed(env, episode.env_params, {}):
+        episode = self._first_episode()
+        with attributes.changed(env, episode.env_params, {}):
             lane = worker.Lane(self._around([]), env, episode, is_search=True)
             self._require_in_space(lane.seen)
             if self.search_options["reward_shaping"] is not None or not isinstance(

@@ -1,12 +1,15 @@
 """Shares a generation's episodes out among workers, and gathers their scores."""
 
 import concurrent.futures as futures
+import contextlib
+import functools
 import math
+import operator
 import os
 import sys
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -16,10 +19,15 @@ from evojax_lab.core import devices
 from evojax_lab.core.errors import EvolutionError
 from evojax_lab.core.random import as_key
 from evojax_lab.core.scorer import Evaluation, Members, Scorer, Stats
-from evojax_lab.problems.envs.episodes import merged
-from evojax_lab.problems.envs.gymnasium import pool, programs, worker
+from evojax_lab.problems.envs.env_params import merged
+from evojax_lab.problems.envs.gymnasium import pool, programs, trial, worker
+from evojax_lab.problems.envs.gymnasium.parcel import Parcel
 from evojax_lab.problems.envs.gymnasium.worker import Episode, Job, Outcome
 
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.1
+_GRACE_SECONDS = 2
 _LEAST_SECONDS = 0.03  # of a job; sending one takes about a millisecond
 _MAX_WIDTH = 16  # More environments in a worker would spare little.
 _WEIGHTS_IN_CACHE = 2**17
@@ -91,48 +99,52 @@ class GymnasiumScorer(Scorer):
 
     def _play(self, whole: Job) -> list[Outcome]:
         if self._simulator is None:
-            self._simulator = self._shipped()
-        jobs = [
-            _part(whole._replace(simulator=self._simulator), x)
-            for x in self._shares(len(whole.episodes))
-        ]
-        executor, play = self._executor, worker.play
+            self._simulator = self._tried_simulator(whole)
+        whole = whole._replace(simulator=self._simulator)
+        jobs = [_part(whole, share) for share in self._shares(len(whole.episodes))]
+        return [outcome for outcomes in self._run(worker.play, jobs) for outcome in outcomes]
+
+    def _tried_simulator(self, job: Job) -> worker.Simulator | Parcel:
+        """Return the simulator as workers get it, once one of them has tried it out."""
+        simulator, pack = self._problem._simulator()
+        is_inline = self._executor is None and not pool.can_start_processes()
+        is_here = is_inline or isinstance(self._executor, futures.ThreadPoolExecutor)
+        sent = simulator if is_here else _packed(pack)
+        first = _part(job._replace(simulator=sent), slice(1))
+        (findings,) = self._run(trial.examine, [first])
+        trial.require_sound(findings, first, original=None if is_here else simulator)
+        return sent
+
+    def _run(self, task: Callable[[Job], T], jobs: list[Job]) -> list[T]:
+        """Return what `task` gives for each job. A signal's handler may raise during the wait."""
+        executor = self._executor
         if executor is None and pool.can_start_processes():
             variables = dict(os.environ) | pool.VARIABLES
-            play = worker.Surroundings(os.getcwd(), list(sys.path), variables).play  # type: ignore[assignment]
+            surroundings = worker.Surroundings(os.getcwd(), list(sys.path), variables)
+            task = functools.partial(surroundings.call, task)
             executor = pool.shared(self._workers)
-        sent: list[Any] = []
+        sent: list[futures.Future[T]] = []
         try:
             if executor is None:
-                return [x for job in jobs for x in play(job)]
-            sent.extend(executor.submit(play, job) for job in jobs)
-            return [x for future in sent for x in future.result()]
+                return [task(job) for job in jobs]
+            sent.extend(executor.submit(task, job) for job in jobs)
+            return _results(sent)
         except BaseException as error:
-            is_fatal = isinstance(error, futures.BrokenExecutor | KeyboardInterrupt)
-            if self._executor is None and is_fatal:
-                pool.discard(self._workers)
-            else:
-                for future in sent:
-                    future.cancel()
+            self._abandon(sent, error)
             if isinstance(error, Exception):
                 raise _explained(error) from error
             raise
 
-    def _shipped(self) -> Any:
-        """Return the simulator as workers get it."""
-        simulator, homes = self._problem._simulator()
-        is_here = self._executor is None and not pool.can_start_processes()
-        if is_here or isinstance(self._executor, futures.ThreadPoolExecutor):
-            return simulator
-        pool.discard_outdated()
-        try:
-            return pool.pickled(simulator, homes)
-        except Exception as error:
-            raise TypeError(
-                f"The environment cannot be sent to worker processes ({error}). Pass a factory "
-                "that opens its files and connections itself; or keep it in this process, with "
-                "executor=concurrent.futures.ThreadPoolExecutor(1)."
-            ) from error
+    def _abandon(self, sent: list[futures.Future[T]], error: BaseException) -> None:
+        """Stop the jobs that are left. One that hangs would keep the process from ever exiting."""
+        if self._executor is not None:
+            for future in sent:
+                future.cancel()
+            return
+        is_fatal = isinstance(error, futures.BrokenExecutor) or not isinstance(error, Exception)
+        # Workers take seconds to replace, so after an ordinary error they get a moment to finish.
+        if is_fatal or futures.wait(sent, _GRACE_SECONDS).not_done:
+            pool.discard(self._workers)
 
     def _shares(self, count: int) -> Iterator[slice]:
         """Yield jobs that shrink, so that workers end together (Polychronopoulos and Kuck 1987)."""
@@ -144,6 +156,33 @@ class GymnasiumScorer(Scorer):
             size = least if self._workers == math.inf else size
             yield slice(start, start + size)
             start += size
+
+
+def _packed(pack: Callable[[], Parcel]) -> Parcel:
+    pool.discard_outdated()
+    try:
+        return pack()
+    except Exception as error:
+        raise TypeError(
+            f"The environment cannot be sent to worker processes ({error}). Pass a factory "
+            "that opens its files and connections itself; or keep it in this process, with "
+            "executor=concurrent.futures.ThreadPoolExecutor(1)."
+        ) from error
+
+
+def _results(sent: list[futures.Future[T]]) -> list[T]:
+    """Wait for jobs, and raise the first error, even while an earlier job still runs.
+
+    The wait is in short spells: Python runs a signal's handler only when this thread wakes, and
+    the system may have given the signal to another thread.
+    """
+    for future in sent:
+        while not future.done():
+            with contextlib.suppress(TimeoutError):
+                future.result(_POLL_SECONDS)
+            for finished in filter(operator.methodcaller("done"), sent):
+                finished.result()
+    return [future.result() for future in sent]
 
 
 def _workers(executor: Any) -> tuple[Any, Any]:

@@ -5,28 +5,27 @@ is part of it, has to be imported here.
 """
 
 import contextlib
-import copy
 import dataclasses
 import functools
 import inspect
 import operator
 import os
-import pickle
 import sys
-import uuid
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-import gymnasium
 import jax
 import numpy as np
 
-from evojax_lab.core import checks
+from evojax_lab.problems.envs.gymnasium import attributes
+from evojax_lab.problems.envs.gymnasium.parcel import Parcel
+
+T = TypeVar("T")
 
 MAX_ENDLESS = 100_000  # steps of an episode with no time limit
 
-PROCESS, _IMPORTED_BY = uuid.uuid4(), os.getpid()
+_IMPORTED_BY = os.getpid()
 _COMBINE = {"mean": np.add, "sum": np.add, "min": np.minimum, "max": np.maximum}
 
 
@@ -70,7 +69,6 @@ class Simulator:
     behavior: Callable[..., Any] | None
     reduce: str | None  # over the steps; None for a behaviour of the last
     reward_shaping: Callable[..., Any] | None
-    origin: uuid.UUID = PROCESS
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -110,7 +108,7 @@ def _close(envs: list[Any]) -> None:
 
 
 class Job(NamedTuple):
-    simulator: Any  # or its pickle
+    simulator: Any  # a `Simulator`, or a `Parcel` of one
     programs: Programs
     weights: list[np.ndarray]  # the members' params and stats, stacked
     episodes: list[Episode]
@@ -124,34 +122,43 @@ class Surroundings(NamedTuple):
     path: list[str]
     variables: dict[str, str]
 
-    def play(self, job: Job) -> list[Outcome]:
+    def call(self, task: Callable[[Job], T], job: Job) -> T:
         os.chdir(self.folder)
         sys.path[:] = self.path
         if dict(os.environ) != self.variables:
             os.environ.clear()
             os.environ.update(self.variables)
-        return play(job)
+        return task(job)
 
 
-def play(job: Job, watch: Callable[["Lane", bool], None] | None = None) -> list[Outcome]:
-    """Play a job's episodes. `watch(lane, is_over)` follows each reset and step."""
+@contextlib.contextmanager
+def opened(job: Job) -> Iterator[Simulator]:
+    """Yield a job's simulator, under the settings of JAX that its episodes need."""
     if os.getpid() != _IMPORTED_BY:
         raise RuntimeError(
             "This worker was forked from a process that runs JAX, and would hang. Leave executor "
             "out, or have it start its workers by 'spawn'."
         )
-    simulator = _unpickled(job.simulator) if isinstance(job.simulator, bytes) else job.simulator
-    width, outcomes = job.programs.width, []
+    is_packed = isinstance(job.simulator, Parcel)
+    simulator = _simulator_in(job.simulator) if is_packed else job.simulator
     with (
         jax.enable_x64(job.programs.has_x64),
         jax.default_device(jax.local_devices(backend="cpu")[0]),
     ):
+        yield simulator
+
+
+def play(job: Job, watch: Callable[["Lane", bool], None] | None = None) -> list[Outcome]:
+    """Play a job's episodes. `watch(lane, is_over)` follows each reset and step."""
+    width = job.programs.width
+    outcomes = []
+    with opened(job) as simulator:
         for start in range(0, len(job.episodes), width):
             with contextlib.ExitStack() as stack:
                 lanes, held = [], dict[Any, Any]()
                 for episode in job.episodes[start : start + width]:
                     env = stack.enter_context(simulator.environment())
-                    stack.enter_context(changed(env, episode.env_params, held))
+                    stack.enter_context(attributes.changed(env, episode.env_params, held))
                     lanes.append(Lane(simulator, env, episode, job.is_search))
                 outcomes += _in_step(lanes, job, watch)
     return outcomes
@@ -172,9 +179,9 @@ def _in_step(lanes: list["Lane"], job: Job, watch: Any) -> list[Outcome]:
     while running:
         for i, lane in running:
             for column, path in parts:
-                column[i] = (
-                    functools.reduce(operator.getitem, path, lane.seen) if path else lane.seen
-                )
+                column[i] = part = functools.reduce(operator.getitem, path, lane.seen)
+                if column.dtype.kind != "f":
+                    _require_whole(part, column[i])
             if watch is not None:
                 watch(lane, False)
         *state, actions = act(*weights, *state, *inputs)
@@ -188,6 +195,17 @@ def _in_step(lanes: list["Lane"], job: Job, watch: Any) -> list[Outcome]:
                     watch(lane, True)
             running = [x for x in running if x[0] not in outcomes]
     return [outcomes[i] for i in range(len(lanes))]
+
+
+def _require_whole(given: Any, stored: np.ndarray) -> None:
+    """Refuse an observation that its integer space has cut, as the agent would later get it all."""
+    if type(given) is int or getattr(given, "dtype", None) == stored.dtype:
+        return  # NumPy itself refuses a Python integer that does not fit.
+    if (np.ravel(given) != stored.ravel()).any():
+        raise ValueError(
+            f"The observation_space declares integers, which the policy reads as {stored.dtype}, "
+            f"but the environment gave {given!r}. Declare a Box of floats."
+        )
 
 
 class Lane:
@@ -256,40 +274,8 @@ def as_vector(numbers: Any) -> np.ndarray:
     return np.concatenate([np.zeros(0), *map(np.ravel, jax.tree.leaves(numbers))], dtype=float)
 
 
-@contextlib.contextmanager
-def changed(env: Any, env_params: dict[str, Any], held: dict[Any, Any]) -> Iterator[None]:
-    """Set attributes of the innermost environment, or of its parts, for one episode.
-
-    `held` notes what the episodes that run beside it have set.
-    """
-    with contextlib.ExitStack() as stack:
-        for path, value in env_params.items():
-            owner = old = env.unwrapped
-            for name in str(path).split("."):
-                public = (x for x in dir(old) if x[0] != "_" or x == name)
-                owner, old = old, getattr(old, checks.one_of("key of env_params", name, public))
-            _, other = held.setdefault((id(owner), name), (owner, value))
-            if other is not value and not np.array_equal(other, value):
-                raise ValueError(
-                    f"The environments share the object that holds {path!r}, so each cannot have "
-                    "its own. Have each make its own, or pass num_envs=1."
-                )
-            if isinstance(old, np.ndarray) and not isinstance(old.base, np.ndarray | None):
-                stack.callback(np.copyto, old, old.copy())  # It is a view of MuJoCo's own memory.
-                old[...] = value
-                continue
-            is_array = isinstance(old, np.ndarray) and old.dtype.kind == "f"
-            stack.callback(setattr, owner, name, old)
-            setattr(owner, name, np.full_like(old, value) if is_array else copy.deepcopy(value))
-        yield
-
-
-@functools.lru_cache(maxsize=2)
-def _unpickled(pickled: bytes) -> Simulator:
-    simulator = pickle.loads(pickled)[1]
-    if simulator.origin != PROCESS:  # The user's own registry stays as it is.
-        gymnasium.registry.update({spec.id: spec for spec in simulator.specs})
-    return simulator
+# Opening a parcel changes the worker's modules and registry, so only the last one is still valid.
+_simulator_in = functools.lru_cache(maxsize=1)(Parcel.open)
 
 
 @functools.lru_cache(maxsize=16)
