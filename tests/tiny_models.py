@@ -1,6 +1,7 @@
 """Tiny random language models, written in the real file format.
 
-`python -m tests.tiny_models` records what transformers makes of them, in the tests' fixtures.
+`python -m tests.tiny_models` records what transformers makes of them, in the tests' fixtures. It
+needs PyTorch, which the extra `bench` brings.
 """
 
 import json
@@ -10,7 +11,7 @@ import tempfile
 import ml_dtypes
 import numpy as np
 import tokenizers
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 RECORD = pathlib.Path(__file__).parent / "fixtures/transformers.npz"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -39,6 +40,20 @@ CONFIGS = {
     "qwen2": _LLAMA | {"model_type": "qwen2", "rope_scaling": {"type": "linear", "factor": 2.0}},
     "gpt2": {"model_type": "gpt2", "n_embd": 16, "n_layer": 3, "n_head": 2, "n_positions": 128},
 }
+_BANNED = [VOCABULARY.index(x) for x in "2b"]
+# Other ways to write a folder: a kind, changes to its config, and its generation_config.json.
+CONVENTIONS = {
+    "own-head": ("llama3", {"tie_word_embeddings": True}, None),
+    "head-alone": ("llama", {}, {"repetition_penalty": 1.3, "suppress_tokens": _BANNED}),
+    "two-ropes": ("llama3", {"rope_scaling": {"type": "linear", "factor": 3.0}}, None),
+    "outer-length": ("llama3", {"original_max_position_embeddings": 32}, None),
+    "other-names": ("gpt2", {"num_attention_heads": 4, "repetition_penalty": 1.2}, None),
+    "no-end": ("qwen2", {"eos_token_id": list(range(44))}, {"bos_token_id": 0}),
+    "least-new": ("llama", {}, {"eos_token_id": list(range(40)), "min_new_tokens": 3}),
+    "least-length": ("llama", {}, {"eos_token_id": list(range(40)), "min_length": 19}),
+    "first-token": ("llama", {}, {"begin_suppress_tokens": list(range(40))}),
+}
+DRAWS = {"top_k": {"top_k": 5}, "top_p": {"top_k": 12, "top_p": 0.6}, "min_p": {"min_p": 0.5}}
 
 
 def shapes(kind):
@@ -93,6 +108,23 @@ def write(folder, kind="llama", template=TEMPLATE, seed=0, **changes):
     return folder
 
 
+def write_convention(folder, name):
+    kind, changes, generation = CONVENTIONS[name]
+    folder = write(folder, kind, **changes)
+    if generation is not None:
+        (folder / "generation_config.json").write_text(json.dumps(generation))
+    if name == "head-alone":  # The tied table has the head's name, in a shard in a subfolder.
+        weights = load_file(folder / "model.safetensors")
+        weights["lm_head.weight"] = weights.pop("model.embed_tokens.weight")
+        weights["model.layers.0.self_attn.rotary_emb.inv_freq"] = np.ones(2, np.float32)
+        (folder / "parts").mkdir()
+        save_file(weights, folder / "parts/all.safetensors", metadata={"format": "pt"})
+        index = {"metadata": {}, "weight_map": dict.fromkeys(weights, "parts/all.safetensors")}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+        (folder / "model.safetensors").unlink()
+    return folder
+
+
 def record():
     import torch
     import transformers
@@ -108,6 +140,16 @@ def record():
     for kind in CONFIGS:
         with tempfile.TemporaryDirectory() as folder:
             found |= outputs(kind, write(folder, kind), tokens, slice(None))
+    for name in CONVENTIONS:
+        with tempfile.TemporaryDirectory() as folder:
+            found |= outputs(name, write_convention(folder, name), tokens, slice(None))
+    with tempfile.TemporaryDirectory() as folder:
+        model = transformers.AutoModelForCausalLM.from_pretrained(write(folder), dtype="float32")
+        options = {"max_new_tokens": 1, "output_scores": True, "return_dict_in_generate": True}
+        for name, settings in DRAWS.items():
+            x = torch.tensor([tokens])
+            drawn = model.generate(x, do_sample=True, temperature=2.0, **options, **settings)
+            found[f"{name}.chances"] = drawn.scores[0][0].softmax(0).numpy()
     chat = [{"role": "user", "content": PROMPT}]
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
     tokens = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]

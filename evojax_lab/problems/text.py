@@ -1,6 +1,8 @@
 """A language model's replies, judged by a plain Python reward."""
 
 import concurrent.futures
+import dataclasses
+import datetime
 import hashlib
 import itertools
 import json
@@ -25,6 +27,9 @@ from evojax_lab.problems.data import require_aligned
 from evojax_lab.problems.network import derived
 
 _LEAST_SHARED = 8  # tokens; fewer are not worth compiling the layers once more
+# Some chat templates put the date in each prompt. With the true one, a member's score would change
+# overnight, so that a run could neither be repeated nor resumed.
+_DATE = datetime.datetime(2025, 1, 1)
 Draw = tuple[int, tuple[int, int] | None]  # a prompt, and the key that its reply is sampled on
 
 
@@ -42,6 +47,8 @@ class TextProblem(Problem):
         chat: whether prompts go through the model's chat template; by default, if it has one.
         executor: a `concurrent.futures` executor, which is given all of a generation's rewards.
         direction: `"maximize"` or `"minimize"`.
+
+    A chat template that asks for the date is told 1 January 2025, here and in the solution.
 
     >>> model = el.LanguageModel.load("HuggingFaceTB/SmolLM2-135M-Instruct")
     >>> def brevity(prompt, reply): return -len(reply)
@@ -83,8 +90,10 @@ class TextProblem(Problem):
         self.batch_size = None if batch_size is None else checks.count("batch_size", batch_size)
         count = checks.count("max_new_tokens", max_new_tokens)
         temperature = checks.real("temperature", temperature, minimum=0)
-        self.policy = TextToText(model, max_new_tokens=count, temperature=temperature, chat=chat)
-        self._tokens = model._encoded(self._prompts, chat, count)
+        dated = dataclasses.replace(model, _date=_DATE)
+        self.policy = TextToText(dated, max_new_tokens=count, temperature=temperature, chat=chat)
+        self._encoded = dated._prepared(self._prompts, chat, count, temperature)
+        self._tokens = [x.tokens for x in self._encoded]
         # A checkpoint compares a problem's public attributes.
         self.checksum = _checksum([self._tokens, self._targets, count, temperature])
 
@@ -99,7 +108,7 @@ class TextProblem(Problem):
 
     @property
     def model(self) -> LanguageModel:
-        """The model as it was given."""
+        """The model that the search starts from."""
         return self.policy.network
 
     def init(self, key: Array) -> Params:
@@ -169,7 +178,8 @@ class TextScorer(Scorer):
             if not generation.has_failed(reply := tokens[member, column]):
                 row = draws[column][0]
                 target = () if problem._targets is None else (problem._targets[row],)
-                calls[member, column] = problem._prompts[row], model.decode(reply), *target
+                text = model._text.decode(reply, problem._encoded[row])
+                calls[member, column] = problem._prompts[row], text, *target
         rewards = np.full(tokens.shape[:2], np.nan)
         for place, reward in zip(calls, _called(problem, list(calls.values())), strict=True):
             rewards[place] = reward

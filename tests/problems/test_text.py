@@ -1,4 +1,6 @@
 import concurrent.futures
+import datetime
+import json
 import pathlib
 
 import jax
@@ -8,6 +10,7 @@ import pytest
 
 import evojax_lab as el
 from evojax_lab.accel import plain
+from evojax_lab.io import storage
 from tests import lasting
 from tests.helpers import KEY, assert_same
 from tests.tiny_models import write
@@ -144,6 +147,39 @@ def test_a_noisy_reward_is_called_for_each_key_and_edits_are_seen(model):
 def test_the_released_file_opens():
     solution = el.load(pathlib.Path(__file__).parents[1] / "fixtures/text-v4.npz")
     assert solution("what is 3 + 4?") == "222222"
+
+
+def test_a_released_file_replies_under_the_settings_that_it_was_scored_with(tmp_path):
+    trees, info = storage.read(pathlib.Path(__file__).parents[1] / "fixtures/text-v4.npz")
+    unread = {"repetition_penalty": 9, "num_beams": 2}
+    info["policy"]["files"]["generation_config.json"] = json.dumps(unread)
+    storage.write(tmp_path / "old", dict(trees), info, 4)
+    assert el.load(tmp_path / "old")("what is 3 + 4?") == "222222"
+
+
+def test_the_date_in_a_template_is_fixed_for_a_problem_and_its_solution(tmp_path):
+    template = "{{ strftime_now('%Y %m %d') }}"
+    model = el.LanguageModel.load(write(tmp_path / "model", template=template))
+    problem = text(model)
+    el.Solution(model.params, None, problem.policy).save(tmp_path / "solution")
+    solution = el.load(tmp_path / "solution")
+    for dated in problem.model, solution.network:
+        assert model.decode(dated.encode("a")) == "2025 01 01"
+    before = datetime.date.today()
+    told = {model.decode(x.encode("a")) for x in (model, solution.model)}
+    assert told <= {f"{day:%Y %m %d}" for day in (before, datetime.date.today())}
+
+
+@pytest.mark.slow
+def test_the_reward_gets_the_reply_that_generate_gives(tmp_path):
+    """With a penalty, which must count the start that prompts share but not their padding."""
+    settings = {"repetition_penalty": 1.5, "suppress_tokens": [1]}
+    (write(tmp_path) / "generation_config.json").write_text(json.dumps(settings))
+    model = el.LanguageModel.load(tmp_path)
+    replies = []
+    problem = text(model, lambda _, reply: replies.append(reply) or 0, batch_size=None, chat=False)
+    el.evaluate(problem, model.params, repeats=1)
+    assert replies == model.generate(PROMPTS, max_new_tokens=6, chat=False)
 
 
 def test_mistakes_name_the_fix(model):

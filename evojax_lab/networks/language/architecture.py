@@ -6,11 +6,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from evojax_lab.networks.language.decoding import Decoding
+from evojax_lab.networks.language.settings import Supported, require_supported, without_nulls
+
 Shapes = dict[str, tuple[int, ...]]
 
+HEAD = "lm_head/weight"
 _FAMILIES = "llama", "qwen2", "gpt2"
 # Settings that would change what the model computes, and the values that are implemented.
-_SUPPORTED: dict[str, tuple[Any, ...]] = {
+_SUPPORTED: Supported = {
     "hidden_act": ("silu", "swish"),
     "activation_function": ("gelu_new", "gelu_pytorch_tanh"),
     "use_sliding_window": (False,),
@@ -18,10 +22,24 @@ _SUPPORTED: dict[str, tuple[Any, ...]] = {
     "scale_attn_weights": (True,),
     "scale_attn_by_inverse_layer_idx": (False,),
     "add_cross_attention": (False,),
+    "is_causal": (True,),
+    "is_encoder_decoder": (False,),
+    "attention_chunk_size": (),
+    "kv_sharing_modes": (),
+    "per_layer_config": ({},),
     "quantization_config": (),
+    "configuration_files": (),
+    "transformers_weights": ("model.safetensors",),
     "rope_type": ("default", "linear", "llama3"),
 }
 _GPT2_DEFAULTS = {"n_embd": 768, "n_layer": 12, "n_head": 12, "n_positions": 1024}
+# The other families' names, which a GPT-2's config may use in place of its own.
+_GPT2_NAMES = {
+    "hidden_size": "n_embd",
+    "num_hidden_layers": "n_layer",
+    "num_attention_heads": "n_head",
+    "max_position_embeddings": "n_positions",
+}
 
 
 @jax.tree_util.register_static
@@ -38,24 +56,28 @@ class Architecture:
     max_positions: int
     epsilon: float
     is_tied: bool  # whether the embedding gives the logits too
-    end_tokens: tuple[int, ...]
+    decoding: Decoding
     dtype: str  # of the computation
     biases: tuple[str, ...] = ()  # the projections of a Llama that have one
     frequencies: tuple[float, ...] = ()  # of the rotary embedding
 
     @classmethod
     def of(cls, config: dict[str, Any], generation: dict[str, Any], dtype: str) -> "Architecture":
-        config = {name: x for name, x in config.items() if x is not None}
-        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-        rope = {"rope_type": rope.get("type", "default")} | rope
-        _require_supported(config | rope)
-        ends = generation.get("eos_token_id", config.get("eos_token_id"))
-        ends = () if ends is None else tuple(np.ravel(ends).tolist())
+        """Read the settings of config.json and of generation_config.json."""
+        config = without_nulls(config)
+        _require_supported(config)
         try:
-            sizes = _gpt2(config) if config["model_type"] == "gpt2" else _llama(config, rope)
-            return cls(**sizes, vocab_size=config["vocab_size"], end_tokens=ends, dtype=dtype)
+            sizes = _gpt2(config) if config["model_type"] == "gpt2" else _llama(config)
+            sizes["vocab_size"] = config["vocab_size"]
         except KeyError as error:
             raise ValueError(f"The model's config.json lacks {error}. Restore the file.") from None
+        _require_full_attention(config, sizes["max_positions"])
+        return cls(**sizes, decoding=Decoding.of(generation), dtype=dtype)
+
+    @property
+    def embedding(self) -> str:
+        """The path of the table of tokens."""
+        return "transformer/wte/weight" if self.is_gpt2 else "model/embed_tokens/weight"
 
     @property
     def layers(self) -> str:
@@ -70,7 +92,7 @@ class Architecture:
             shapes = {f"transformer/ln_f/{x}": (self.width,) for x in ("weight", "bias")}
             shapes["transformer/wte/weight"] = table
             shapes["transformer/wpe/weight"] = self.max_positions, self.width
-        return shapes | ({} if self.is_tied else {"lm_head/weight": table})
+        return shapes | ({} if self.is_tied else {HEAD: table})
 
     def layer_shapes(self) -> Shapes:
         """Return those of one layer. A Llama's matrices are `[out, in]`, GPT-2's the reverse."""
@@ -106,16 +128,24 @@ def _require_supported(config: dict[str, Any]) -> None:
             "which is not supported. Choose a causal language model of one of the types "
             f"{', '.join(_FAMILIES)}, such as HuggingFaceTB/SmolLM2-135M-Instruct."
         )
-    for name, values in _SUPPORTED.items():
-        if name in config and config[name] not in values:
-            raise ValueError(
-                f"The model has {name}={config[name]!r}, which is not supported. Choose one "
-                + (f"with {' or '.join(map(repr, values))}." if values else "without it.")
-            )
+    require_supported("config.json", config, _SUPPORTED)
+
+
+def _require_full_attention(config: dict[str, Any], max_positions: int) -> None:
+    for kind in config.get("layer_types", []):
+        require_supported(
+            "config.json", {"layer_types": kind}, {"layer_types": ("full_attention",)}
+        )
+    # A Qwen2 ignores its window unless `use_sliding_window`. For the other types, transformers
+    # drops what lies before the window from its cache as it generates.
+    is_narrow = config.get("sliding_window", max_positions) < max_positions
+    if is_narrow and config["model_type"] != "qwen2":
+        require_supported("config.json", config, {"sliding_window": ()})
 
 
 def _gpt2(config: dict[str, Any]) -> dict[str, Any]:
-    config = _GPT2_DEFAULTS | config
+    renamed = {own: config[name] for name, own in _GPT2_NAMES.items() if name in config}
+    config = _GPT2_DEFAULTS | config | renamed
     return {
         "is_gpt2": True,
         "width": config["n_embd"],
@@ -130,9 +160,10 @@ def _gpt2(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _llama(config: dict[str, Any], rope: dict[str, Any]) -> dict[str, Any]:
+def _llama(config: dict[str, Any]) -> dict[str, Any]:
     heads, is_qwen = config["num_attention_heads"], config["model_type"] == "qwen2"
     size = config.get("head_dim", config["hidden_size"] // heads)
+    max_positions = config.get("max_position_embeddings", 32768 if is_qwen else 2048)
     in_attention = "qkv" if is_qwen else "qkvo" * config.get("attention_bias", False)
     in_mlp = ("gate", "up", "down") * (config.get("mlp_bias", False) and not is_qwen)
     return {
@@ -143,15 +174,35 @@ def _llama(config: dict[str, Any], rope: dict[str, Any]) -> dict[str, Any]:
         "num_key_heads": config.get("num_key_value_heads", heads),
         "head_size": size,
         "hidden_size": config["intermediate_size"],
-        "max_positions": config.get("max_position_embeddings", 32768 if is_qwen else 2048),
+        "max_positions": max_positions,
         "epsilon": config.get("rms_norm_eps", 1e-6),
         "is_tied": config.get("tie_word_embeddings", False),
         "biases": (
             *(f"self_attn/{x}_proj" for x in in_attention),
             *(f"mlp/{x}_proj" for x in in_mlp),
         ),
-        "frequencies": _frequencies(size, {"rope_theta": config.get("rope_theta", 1e4)} | rope),
+        "frequencies": _frequencies(size, _rope(config, max_positions)),
     }
+
+
+def _rope(config: dict[str, Any], max_positions: int) -> dict[str, Any]:
+    """Return the rotary embedding's settings. In transformers the older `rope_scaling` wins."""
+    given = without_nulls(config.get("rope_scaling") or config.get("rope_parameters") or {})
+    if any(isinstance(x, dict) for x in given.values()):
+        raise ValueError(
+            f"The model's config.json has rope_parameters for each type of layer, {list(given)}, "
+            "which is not supported. Choose a model whose layers share them."
+        )
+    original = "original_max_position_embeddings"
+    defaults = {
+        "rope_type": given.get("type", "default"),
+        "rope_theta": config.get("rope_theta", 1e4),
+        original: max_positions,
+    }
+    rope = defaults | given
+    rope[original] = config.get(original, rope[original])
+    require_supported("config.json", rope, _SUPPORTED)
+    return rope
 
 
 def _frequencies(size: int, rope: dict[str, Any]) -> tuple[float, ...]:

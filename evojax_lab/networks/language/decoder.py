@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from evojax_lab.networks.language.architecture import Architecture
+from evojax_lab.networks.language.architecture import HEAD, Architecture
 
 Arrays = dict[str, Array]
 Cache = tuple[Array, Array]  # keys and values, `[layers, key heads, slots, head size]`
@@ -39,7 +39,7 @@ class Decoder(NamedTuple):
         a, w, slots = self.architecture, self.weights, slot + jnp.arange(len(tokens))
         positions = jnp.maximum(jnp.cumsum(is_real) - 1, 0)[slots]
         is_visible = is_real & (jnp.arange(len(is_real)) <= slots[:, None])
-        x = self._embedding[tokens] + (w["transformer/wpe/weight"][positions] if a.is_gpt2 else 0)
+        x = w[a.embedding][tokens] + (w["transformer/wpe/weight"][positions] if a.is_gpt2 else 0)
         angles = positions[:, None, None].astype(np.float32) * np.array(a.frequencies, np.float32)
         turn = jnp.cos(angles), jnp.sin(angles)
 
@@ -67,13 +67,8 @@ class Decoder(NamedTuple):
     def logits(self, x: Array) -> Array:
         a, w = self
         x = _norm(w, "transformer/ln_f" if a.is_gpt2 else "model/norm", x, a.epsilon)
-        table = self._embedding if a.is_tied else w["lm_head/weight"]
+        table = w[a.embedding if a.is_tied else HEAD]
         return jnp.einsum("...d,vd->...v", x, table, preferred_element_type=np.float32)
-
-    @property
-    def _embedding(self) -> Array:
-        name = "transformer/wte" if self.architecture.is_gpt2 else "model/embed_tokens"
-        return self.weights[f"{name}/weight"]
 
 
 def stacks(architecture: Architecture, weights: dict[str, Any]) -> dict[range, dict[str, Any]]:

@@ -1,12 +1,13 @@
-"""A model's folder: settings as text, and weights in safetensors. No code, and no pickle."""
+"""Reads a model's folder: settings as text, and weights in safetensors. No code, and no pickle."""
 
 import contextlib
+import dataclasses
 import itertools
-import json
 import math
 import os
 import pathlib
-import tempfile
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,34 +15,57 @@ import jax.numpy as jnp
 import numpy as np
 
 from evojax_lab.core import devices
-from evojax_lab.core.errors import needs_extra
-from evojax_lab.networks.language.architecture import Architecture
-from evojax_lab.networks.language.decoder import Arrays, stacks
-from evojax_lab.networks.language.text import read_json
+from evojax_lab.core.errors import needs_extra, warn
+from evojax_lab.networks.language.architecture import HEAD, Architecture
+from evojax_lab.networks.language.decoder import Arrays
+from evojax_lab.networks.language.settings import Files, read_json
 from evojax_lab.networks.weights import Trainable, chosen
 
-TEXTS = (
+Source = str | os.PathLike[str]  # a folder, or a repository on the Hub
+
+ADAPTER = "adapter_config.json"
+WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_SETTINGS = (
     "config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
+    ADAPTER,
 )
-_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_OURS = {"format": "pt", "writer": "evojax_lab"}
-WEIGHTS = _WHOLE, _INDEX, "model-*.safetensors"
+TEXTS = *_SETTINGS, "additional_chat_templates/*.jinja"
+
+_FLOATS = "BF16", "F16", "F32", "F64"
+# Older versions of transformers saved these constants among the weights.
+_CONSTANTS = ".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq"
 
 
-def find(
-    name: str | os.PathLike[str], revision: str | None, files: tuple[str, ...]
-) -> pathlib.Path:
+def is_text(name: str) -> bool:
+    """Whether `name` is one of `TEXTS`. A name from a file must not lead out of the folder."""
+    is_template = re.fullmatch(r"additional_chat_templates/[^/\\]+\.jinja", name)
+    return name in _SETTINGS or bool(is_template)
+
+
+def texts_in(folder: pathlib.Path) -> list[str]:
+    """Return the names of the files among `TEXTS` that a folder has."""
+    paths = [path for pattern in TEXTS for path in sorted(folder.glob(pattern))]
+    return [path.relative_to(folder).as_posix() for path in paths]
+
+
+def find(name: Source, revision: str | None, files: Sequence[str]) -> pathlib.Path:
     """Return a local folder as it is, or that of a repository, with these files downloaded."""
     with needs_extra("llm", "A LanguageModel"):
         import huggingface_hub
         import jinja2  # noqa: F401
         import safetensors  # noqa: F401
     if (path := pathlib.Path(name).expanduser()).is_dir():
+        if revision is not None:
+            raise ValueError(
+                f"{name} is a local folder, which has no revision {revision!r}. Leave out "
+                "revision, or move the folder to get the repository of that name."
+            )
         return path.resolve()
     if not isinstance(name, str) or path.exists() or name.startswith((".", "/", "~")):
         raise FileNotFoundError(f"{name} is no folder. Name the one that holds config.json.")
@@ -53,104 +77,138 @@ def find(
     return pathlib.Path(found).resolve()
 
 
-def read_texts(folder: pathlib.Path) -> dict[str, str]:
+def read_texts(folder: pathlib.Path) -> Files:
+    if (folder / ADAPTER).exists():
+        raise ValueError(
+            f"{folder} has an {ADAPTER}, and adapters such as LoRA are not supported. Merge it "
+            "into the model with PEFT: merge_and_unload().save_pretrained(another_folder)."
+        )
     if not (folder / "config.json").exists():
         raise FileNotFoundError(
             f"{folder} has no config.json. Name a model in transformers' format."
         )
-    return {x: (folder / x).read_text("utf-8") for x in TEXTS if (folder / x).exists()}
+    return {name: (folder / name).read_text("utf-8") for name in texts_in(folder)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensors:
+    """The weights in a folder's open files, which are read when they are asked for."""
+
+    folder: pathlib.Path
+    holders: dict[str, Any]  # the file that holds each key
+
+    def key(self, path: str) -> str | None:
+        """Return the key of a weight, if it is there. A model with no head has shorter keys."""
+        whole = path.replace("/", ".")
+        short = whole.removeprefix("model.").removeprefix("transformer.")
+        return next((key for key in (whole, short) if key in self.holders), None)
+
+    def read(self, path: str, shape: tuple[int, ...]) -> np.ndarray:
+        found = "absent"
+        if (key := self.key(path)) is not None:
+            entry = self.holders[key].get_slice(key)
+            if entry.get_dtype() in _FLOATS and tuple(entry.get_shape()) == shape:
+                return self.holders[key].get_tensor(key)
+            found = f"{entry.get_dtype()} of shape {tuple(entry.get_shape())}"
+        raise ValueError(
+            f"By config.json, {path} is floats of shape {shape}, but in {self.folder} it is "
+            f"{found}. Use the weights that belong to this config, in 16 bits or more."
+        )
+
+    def has_own_head(self, architecture: Architecture) -> bool:
+        """Whether the files' head differs from their embedding, whatever config.json says."""
+        if not (self.key(HEAD) and self.key(architecture.embedding)):
+            return False
+        shape = architecture.vocab_size, architecture.width
+        return not np.array_equal(self.read(HEAD, shape), self.read(architecture.embedding, shape))
+
+
+@contextlib.contextmanager
+def open_weights(name: Source, revision: str | None) -> Iterator[Tensors]:
+    """Open a model's weights, after downloading those of a repository."""
+    import safetensors
+
+    folder = find(name, revision, (WHOLE, INDEX))
+    shards = [WHOLE]
+    if not (folder / WHOLE).exists():
+        shards = _shards(folder)
+        folder = find(name, revision, shards)
+    holders = {}
+    with contextlib.ExitStack() as stack:
+        for shard in shards:
+            try:
+                file = stack.enter_context(safetensors.safe_open(folder / shard, "numpy"))
+            except (safetensors.SafetensorError, FileNotFoundError) as error:
+                raise ValueError(
+                    f"{folder / shard} is damaged or absent ({error}). Restore the file."
+                ) from error
+            holders |= dict.fromkeys(file.keys(), file)
+        yield Tensors(folder, holders)
 
 
 def read_weights(
-    folder: pathlib.Path, architecture: Architecture, trainable: Trainable
+    tensors: Tensors, architecture: Architecture, trainable: Trainable
 ) -> tuple[Arrays, Arrays]:
     """Return the weights that are evolved, and the frozen ones, in the file's own dtype.
 
     Neighbouring layers are one stack if the same of their weights are evolved.
     """
-    import safetensors
-
-    shapes, names = architecture.shapes(), list(architecture.layer_shapes())
-    evolved, parts = chosen(trainable, shapes), tuple[Arrays, Arrays](({}, {}))
+    shapes = architecture.shapes()
+    names = list(architecture.layer_shapes())
+    evolved_paths = chosen(trainable, shapes)
     size = jnp.dtype(architecture.dtype).itemsize * sum(map(math.prod, shapes.values()))
     devices.require_memory("This model", size, "Choose a smaller one, or dtype='bfloat16'.")
+    evolved: Arrays = {}
+    frozen: Arrays = {}
+
+    def read(path: str) -> np.ndarray:
+        # A tied table is saved once, under either of its names.
+        is_under_head = path == architecture.embedding and architecture.is_tied
+        if is_under_head and not tensors.key(path) and tensors.key(HEAD):
+            return tensors.read(HEAD, shapes[path])
+        return tensors.read(path, shapes[path])
 
     def pattern(i: int) -> list[bool]:
-        return [f"{architecture.layers}/{i}/{name}" in evolved for name in names]
+        return [f"{architecture.layers}/{i}/{name}" in evolved_paths for name in names]
 
-    with contextlib.ExitStack() as stack:
-        try:
-            files = [
-                stack.enter_context(safetensors.safe_open(x, "numpy")) for x in _shards(folder)
-            ]
-        except safetensors.SafetensorError as error:
-            raise ValueError(
-                f"The weights in {folder} are damaged ({error}). Restore them."
-            ) from error
-        holders = {key: file for file in files for key in file.keys()}  # noqa: SIM118
-
-        def read(path: str) -> np.ndarray:
-            key = path.replace("/", ".")
-            key = key if key in holders else key.partition(".")[2]  # That of a model with no head.
-            x = holders[key].get_tensor(key) if key in holders else None
-            if x is None or x.shape != shapes[path] or not jnp.issubdtype(x.dtype, jnp.floating):
-                raise ValueError(
-                    f"By config.json, {path} is floats of shape {shapes[path]}, but in {folder} it "
-                    f"is {'absent' if x is None else f'{x.dtype} of shape {x.shape}'}. Use the "
-                    "weights that belong to this config."
-                )
-            return x
-
-        for path in architecture.outer_shapes():
-            parts[path not in evolved][path] = jax.device_put(read(path))
-        for flags, group in itertools.groupby(range(architecture.num_layers), pattern):
-            layers = list(group)
-            for name, is_evolved in zip(names, flags, strict=True):
-                stacked = np.stack([read(f"{architecture.layers}/{i}/{name}") for i in layers])
-                path = f"{architecture.layers}/{layers[0]}-{layers[-1]}/{name}"
-                parts[not is_evolved][path] = jax.device_put(stacked)
-    return parts
+    for path in architecture.outer_shapes():
+        part = evolved if path in evolved_paths else frozen
+        part[path] = jax.device_put(read(path))
+    for flags, group in itertools.groupby(range(architecture.num_layers), pattern):
+        layers = list(group)
+        for name, is_evolved in zip(names, flags, strict=True):
+            stacked = np.stack([read(f"{architecture.layers}/{i}/{name}") for i in layers])
+            part = evolved if is_evolved else frozen
+            part[f"{architecture.layers}/{layers[0]}-{layers[-1]}/{name}"] = jax.device_put(stacked)
+    _report_unused(tensors, [*shapes, HEAD])
+    return evolved, frozen
 
 
-def write(folder: pathlib.Path, texts: dict[str, str], a: Architecture, weights: Arrays) -> None:
-    """Write float32: in 16 bits, much of a small change would be rounded away."""
-    import safetensors.numpy
-
-    for path in folder.glob("*.safetensors"):
-        with safetensors.safe_open(path, "numpy") as old:
-            if old.metadata() != _OURS:
-                raise ValueError(
-                    f"{folder} holds a model that was not saved from here, whose weights would be "
-                    "lost. Name another folder."
-                )
-    arrays: dict[str, Any] = {x: np.asarray(y, np.float32) for x, y in weights.items()}
-    tensors = {path: arrays[path] for path in a.outer_shapes()}
-    for layers, stack in stacks(a, arrays).items():
-        for name, stacked in stack.items():
-            tensors |= {f"{a.layers}/{i}/{name}": x for i, x in zip(layers, stacked, strict=True)}
-    tensors = {path.replace("/", "."): np.ascontiguousarray(x) for path, x in tensors.items()}
-    config = read_json(texts, "config.json") | {"dtype": "float32", "torch_dtype": "float32"}
-    texts = texts | {"config.json": json.dumps(config, indent=2)}
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as name:  # If this fails, the old files stay.
-        draft = pathlib.Path(name)
-        safetensors.numpy.save_file(tensors, draft / _WHOLE, metadata=_OURS)
-        for file, text in texts.items():
-            (draft / file).write_text(text, "utf-8")
-        for file in (_WHOLE, *texts):
-            (draft / file).replace(folder / file)
-    for file in {*TEXTS} - texts.keys():  # Another model's would be read as this one's.
-        (folder / file).unlink(missing_ok=True)
+def _report_unused(tensors: Tensors, paths: list[str]) -> None:
+    """transformers too loads such a model, which may have a trainer's value head, and says so."""
+    used = set(map(tensors.key, paths))
+    unused = [key for key in tensors.holders if key not in used and not key.endswith(_CONSTANTS)]
+    if unused:
+        warn(
+            f"{tensors.folder} has {len(unused)} weights that its config.json has no place for, "
+            f"such as {unused[0]}. They are left out, as in transformers.",
+            UserWarning,
+        )
 
 
-def _shards(folder: pathlib.Path) -> list[pathlib.Path]:
-    if (folder / _WHOLE).exists():
-        return [folder / _WHOLE]
-    if not (folder / _INDEX).exists():
+def _shards(folder: pathlib.Path) -> list[str]:
+    if not (folder / INDEX).exists():
         raise ValueError(
-            f"{folder} has no {_WHOLE}. Pickled weights, such as pytorch_model.bin, are never "
+            f"{folder} has no {WHOLE}. Pickled weights, such as pytorch_model.bin, are never "
             "read, as loading them can run code. If you trust them, convert them with "
             "transformers: from_pretrained(name).save_pretrained(folder)."
         )
-    index = read_json({_INDEX: (folder / _INDEX).read_text("utf-8")}, _INDEX)
-    return sorted({folder / pathlib.PurePath(x).name for x in index.get("weight_map", {}).values()})
+    index = read_json({INDEX: (folder / INDEX).read_text("utf-8")}, INDEX)
+    shards = sorted(set(index.get("weight_map", {}).values()))
+    for shard in map(pathlib.PurePath, shards):
+        if shard.anchor or ".." in shard.parts:
+            raise ValueError(
+                f"The model's {INDEX} names {shard}, which is outside its folder. Put the shards "
+                "in the folder, and name them from there."
+            )
+    return shards

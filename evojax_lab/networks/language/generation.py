@@ -51,6 +51,7 @@ def replies(params: Arrays, frozen: Arrays, architecture: Architecture, batch: B
     """Return the new tokens `[prompts, max_new_tokens]`."""
     decoder, start = Decoder.of(architecture, params | frozen), len(batch.shared)
     first, count = start + batch.tokens.shape[1], batch.max_new_tokens
+    decoding = architecture.decoding
     slots = jnp.arange(first + count - 1)
     cache = decoder.empty_cache(len(slots))
     if start:
@@ -58,12 +59,17 @@ def replies(params: Arrays, frozen: Arrays, architecture: Architecture, batch: B
 
     def reply(tokens: Array, length: Array, key: Array | None) -> Array:
         is_real = (slots < start) | (slots >= first - length)
+        prompt = jnp.where(is_real[:first], jnp.concatenate([batch.shared, tokens]), -1)
 
         def write(i: Any, read: Array, slot: Any, written: Array, cache: Cache) -> Any:
             x, cache = decoder.read(read, slot, is_real, cache)
-            draw = None if key is None else jax.random.fold_in(as_key(key), i)
-            token = next_token(decoder.logits(x[-1]), draw, batch.temperature)
-            is_over = jnp.isin(token, np.array(architecture.end_tokens, np.int32))
+            logits = decoding.penalized(decoder.logits(x[-1]), prompt, written, i)
+            draw = None
+            if key is not None:
+                logits = decoding.truncated(logits, batch.temperature)
+                draw = jax.random.fold_in(as_key(key), i)
+            token = next_token(logits, draw, batch.temperature)
+            is_over = jnp.isin(token, np.array(decoding.end_tokens, np.int32))
             is_over |= (i > 0) & (written[i - 1] < 0)
             return i + 1, written.at[i].set(jnp.where(is_over, ENDED, token)), cache
 

@@ -1,6 +1,7 @@
 """A pretrained language model."""
 
 import dataclasses
+import datetime
 import os
 import pathlib
 from collections.abc import Mapping
@@ -16,10 +17,11 @@ from evojax_lab.accel.held import Frozen, Held
 from evojax_lab.core import checks, promotion
 from evojax_lab.core.errors import EvolutionError
 from evojax_lab.core.random import Stream, stream_key
-from evojax_lab.networks.language import folder, generation
+from evojax_lab.networks.language import decoding, folder, generation, migration, saving
 from evojax_lab.networks.language.architecture import Architecture
 from evojax_lab.networks.language.decoder import Arrays, Decoder
-from evojax_lab.networks.language.text import Prompt, Text, as_list, is_prompt, read_json
+from evojax_lab.networks.language.settings import Files, changed, read_json
+from evojax_lab.networks.language.text import Encoded, Prompt, Text, as_list, is_prompt
 from evojax_lab.networks.weights import Trainable
 
 BATCH = 32  # prompts that one model answers at once
@@ -41,6 +43,7 @@ class LanguageModel:
     _text: Text
     _evolved: Held
     _frozen: Frozen
+    _date: datetime.datetime | None = None  # what a chat template is told; None for the present
 
     @classmethod
     def load(
@@ -65,8 +68,11 @@ class LanguageModel:
         texts = folder.read_texts(folder.find(name_or_folder, revision, folder.TEXTS))
         # What is not supported is refused before its weights are downloaded.
         architecture, text = _architecture(texts, name), Text(texts)
-        origin = folder.find(name_or_folder, revision, folder.WEIGHTS)
-        evolved, frozen = folder.read_weights(origin, architecture, trainable)
+        with folder.open_weights(name_or_folder, revision) as tensors:
+            if architecture.is_tied and tensors.has_own_head(architecture):
+                architecture = dataclasses.replace(architecture, is_tied=False)
+                text = Text(changed(texts, "config.json", {"tie_word_embeddings": False}))
+            evolved, frozen = folder.read_weights(tensors, architecture, trainable)
         return cls(architecture, text, Held(evolved), Frozen(frozen))
 
     @property
@@ -92,13 +98,7 @@ class LanguageModel:
 
         With `chat`, the default if the model has a template, text is a user's message to answer.
         """
-        tokens = self._text.encode(prompt, chat)
-        if max(tokens, default=0) >= (size := self._architecture.vocab_size):
-            raise ValueError(
-                f"The tokenizer gives the token {max(tokens)}, but the model has {size}. Use the "
-                "tokenizer.json that belongs to it."
-            )
-        return tokens
+        return self._encode(prompt, chat).tokens
 
     def decode(self, tokens: Any) -> str:
         """Return the text of `tokens`, without the special ones."""
@@ -115,23 +115,25 @@ class LanguageModel:
     ) -> Any:
         """Return the reply to a prompt, or a list of those to several, up to the end token.
 
-        At a `temperature` of 0 each token is the likeliest; otherwise it is drawn, by `seed`.
+        At a `temperature` of 0 each token is the likeliest; otherwise it is drawn, by `seed`. The
+        model's `generation_config.json` applies too, such as its repetition penalty.
         """
         count, is_one = checks.count("max_new_tokens", max_new_tokens), is_prompt(prompts)
         temperature = checks.real("temperature", temperature, minimum=0)
-        encoded = self._encoded([prompts] if is_one else as_list("prompts", prompts), chat, count)
+        prompts = [prompts] if is_one else as_list("prompts", prompts)
+        encoded = self._prepared(prompts, chat, count, temperature)
         keys, texts = sampling_keys(stream_key(seed, Stream.EVALUATE), len(encoded)), list[str]()
         size = min(generation.rounded_up(len(encoded)), BATCH)
         for start in range(0, len(encoded), size):
             rows = np.minimum(np.arange(start, start + size), len(encoded) - 1)
-            own = [encoded[i] for i in rows]
+            own = [encoded[i].tokens for i in rows]
             length = generation.rounded_up(max(map(len, own)), SHORTEST)
             draws = {"keys": keys[rows] if temperature else None, "temperature": temperature}
             batch = generation.Batch.of(own, 0, length, max_new_tokens=count, **draws)
             tokens = np.asarray(_replies(self._evolved.arrays, *self._rest, batch))
             if generation.has_failed(tokens):
                 raise EvolutionError("The model's logits are NaN. Its weights have overflowed.")
-            texts += map(self.decode, tokens[: len(encoded) - start])
+            texts += map(self._text.decode, tokens, encoded[start:])
         return texts[0] if is_one else texts
 
     def logits(self, tokens: Any) -> np.ndarray:
@@ -164,9 +166,12 @@ class LanguageModel:
         return total / (len(tokens) - 1)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a folder that `load` and transformers read, with the weights in float32."""
+        """Write a folder that `load` and transformers read, with the weights in float32.
+
+        It refuses a folder with a model's files that it did not write, or that have been edited.
+        """
         weights = self._evolved.arrays | self._frozen.arrays
-        folder.write(pathlib.Path(path).expanduser(), self._text.files, self._architecture, weights)
+        saving.write(pathlib.Path(path).expanduser(), self._text.files, self._architecture, weights)
 
     def __repr__(self) -> str:
         evolved, frozen = (
@@ -180,11 +185,25 @@ class LanguageModel:
         """What a program takes beside the params."""
         return self._frozen.arrays, self._architecture
 
-    def _encoded(self, prompts: list[Prompt], chat: bool | None, room: int) -> list[list[int]]:
-        """Return each prompt's tokens, which must leave `room` for a reply."""
-        encoded = [self.encode(prompt, chat=chat) for prompt in prompts]
+    def _encode(self, prompt: Prompt, chat: bool | None) -> Encoded:
+        encoded = self._text.encode(prompt, chat, self._date or datetime.datetime.now())
+        largest = max(encoded.tokens, default=0)
+        if largest >= (size := self._architecture.vocab_size):
+            raise ValueError(
+                f"The tokenizer gives the token {largest}, but the model has {size}. Use the "
+                "tokenizer's files that belong to it."
+            )
+        return encoded
+
+    def _prepared(
+        self, prompts: list[Prompt], chat: bool | None, room: int, temperature: float
+    ) -> list[Encoded]:
+        """Return the encoded prompts, if replies of `room` tokens can be written after them."""
+        if temperature:
+            self._architecture.decoding.require_drawable()
+        encoded = [self._encode(prompt, chat) for prompt in prompts]
         limit = self._architecture.max_positions
-        for i, tokens in enumerate(encoded):
+        for i, (tokens, _) in enumerate(encoded):
             if not 0 < len(tokens) <= limit - room:
                 raise ValueError(
                     f"Prompt {i} has {len(tokens)} tokens. It needs one or more, and with "
@@ -193,12 +212,20 @@ class LanguageModel:
         return encoded
 
     def _description(self) -> dict[str, Any]:
-        return {"files": self._text.files, "dtype": self._architecture.dtype}
+        return {
+            "text_version": migration.VERSION,
+            "files": self._text.files,
+            "dtype": self._architecture.dtype,
+            "date": self._date and self._date.isoformat(),
+        }
 
     @classmethod
     def _described(cls, saved: dict[str, Any], evolved: Arrays, frozen: Arrays) -> "LanguageModel":
-        texts = {name: saved["files"][name] for name in folder.TEXTS if name in saved["files"]}
-        return cls(_architecture(texts, saved["dtype"]), Text(texts), Held(evolved), Frozen(frozen))
+        saved = migration.migrated(saved)
+        texts = {name: text for name, text in saved["files"].items() if folder.is_text(name)}
+        date = saved["date"] and datetime.datetime.fromisoformat(saved["date"])
+        architecture = _architecture(texts, saved["dtype"])
+        return cls(architecture, Text(texts), Held(evolved), Frozen(frozen), date)
 
 
 def sampling_keys(key: np.ndarray, count: int) -> np.ndarray:
@@ -206,9 +233,11 @@ def sampling_keys(key: np.ndarray, count: int) -> np.ndarray:
     return np.random.SeedSequence(key.tolist()).generate_state(2 * count).reshape(count, 2)
 
 
-def _architecture(texts: dict[str, str], dtype: str) -> Architecture:
-    config, decoding = read_json(texts, "config.json"), read_json(texts, "generation_config.json")
-    return Architecture.of(config, decoding, dtype)
+def _architecture(texts: Files, dtype: str) -> Architecture:
+    config = read_json(texts, "config.json")
+    # Older models keep the settings for generation in their config.json.
+    for_replies = read_json(texts, decoding.FILE) if decoding.FILE in texts else config
+    return Architecture.of(config, for_replies, dtype)
 
 
 _replies = jax.jit(generation.replies)

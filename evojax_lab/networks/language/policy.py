@@ -30,7 +30,8 @@ class TextToText(Policy):
 
     def _answer(self, params: Params, x: Any, **given: Any) -> Any:
         settings = dict(self.settings) | {name: y for name, y in given.items() if y is not None}
-        return self._model(params, None).generate(x, **settings)
+        return self.network.with_params(params).generate(x, **settings)
 
     def _model(self, params: Params, stats: Any) -> LanguageModel:
-        return self.network.with_params(params)
+        """The model for other uses, whose template is told the true date again."""
+        return dataclasses.replace(self.network.with_params(params), _date=None)

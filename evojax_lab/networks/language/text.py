@@ -1,82 +1,98 @@
 """Between text and tokens: a model's tokenizer, and its chat template."""
 
 import datetime
-import functools
-import json
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from evojax_lab.core.errors import needs_extra
+from evojax_lab.networks.language.settings import Files, read_json
 
 Prompt = str | Sequence[Mapping[str, Any]]
+
+_CLEANS_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
+# What loses its spaces under `clean_up_tokenization_spaces`, in this order.
+_SPACED = " .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're"
+
+
+class Encoded(NamedTuple):
+    tokens: list[int]
+    is_chat: bool  # whether the reply is a message of its own, and not the rest of a text
 
 
 class Text:
     """It is made from the text of the files, so that a saved solution can hold it."""
 
-    def __init__(self, files: dict[str, str]) -> None:
+    def __init__(self, files: Files) -> None:
         with needs_extra("llm", "A LanguageModel"):
             import tokenizers
+
+            from evojax_lab.networks.language.chat import templates_in
+            from evojax_lab.networks.language.tokenizer import load_tokenizer
         self.files = files
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(files["tokenizer.json"])
-        except Exception as error:  # The library raises nothing narrower.
-            raise ValueError(
-                f"The model has no usable tokenizer.json ({error!r}). Write one with transformers: "
-                "AutoTokenizer.from_pretrained(name).save_pretrained(folder)."
-            ) from error
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
-        self._settings = read_json(files, "special_tokens_map.json")
-        self._settings |= read_json(files, "tokenizer_config.json")
-        template = files.get("chat_template.jinja") or self._settings.get("chat_template")
-        if isinstance(template, list):
-            template = {x["name"]: x["template"] for x in template}.get("default")
-        self.template: str | None = template
+        self._tokenizer, self._special_tokens = load_tokenizer(files)
+        self._templates = templates_in(files)
+        settings = read_json(files, "tokenizer_config.json")
+        self._cleans_spaces = bool(settings.get("clean_up_tokenization_spaces"))
+        if isinstance(self._tokenizer.model, tokenizers.models.BPE):  # It adds no spaces to clean.
+            self._cleans_spaces &= bool(settings.get(_CLEANS_BPE))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Text, (self.files,)
 
-    def encode(self, prompt: Prompt, chat: bool | None) -> list[int]:
+    def encode(self, prompt: Prompt, chat: bool | None, now: datetime.datetime) -> Encoded:
+        """A template that asks for the date is told `now`."""
+        from evojax_lab.networks.language.chat import render
+
         if not is_prompt(prompt):
             raise TypeError(
                 'A prompt must be text, or a list of messages such as {"role": "user", "content": '
                 f'"Hello"}}; got {prompt!r}.'
             )
-        if isinstance(prompt, str) and not (self.template if chat is None else chat):
-            return self._tokenizer.encode(prompt).ids
-        if not self.template or chat is False:
-            cause = "chat is False" if self.template else "this model has no chat template"
-            raise ValueError(f"A chat is not possible, as {cause}. Give plain text to continue.")
+        if isinstance(prompt, str) and not (self._templates if chat is None else chat):
+            return Encoded(self._tokenizer.encode(prompt).ids, is_chat=False)
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        return self._tokenizer.encode(self._rendered(messages), add_special_tokens=False).ids
+        text = render(self._template(chat), messages, self._special_tokens, now)
+        return Encoded(self._tokenizer.encode(text, add_special_tokens=False).ids, is_chat=True)
 
-    def decode(self, tokens: Any) -> str:
-        return self._tokenizer.decode([x for x in np.ravel(tokens).tolist() if x >= 0])
+    def decode(self, tokens: Any, prompt: Encoded | None = None) -> str:
+        """Return the text of `tokens`, or with a `prompt` of plain text, what they add to it."""
+        tokens = [x for x in np.ravel(tokens).tolist() if x >= 0]
+        text = self._tokenizer.decode(tokens)
+        if prompt is not None and not prompt.is_chat:
+            # A Llama 2's tokenizer drops the space that a text begins with. A reply must keep it.
+            start = self._tokenizer.decode(prompt.tokens)
+            whole = self._tokenizer.decode(prompt.tokens + tokens)
+            if whole.startswith(start):  # Stray bytes in a reply can spoil the prompt's last ones.
+                text = whole.removeprefix(start)
+        if self._cleans_spaces:
+            for spaced in _SPACED:
+                text = text.replace(spaced, spaced.strip())
+        return text
 
-    def _rendered(self, messages: Any) -> str:
-        special = {
-            name: x["content"] if isinstance(x, dict) else x
-            for name, x in self._settings.items()
-            if name.endswith("_token") and isinstance(x, str | dict)
-        }
-        special |= {"tools": None, "documents": None}
-        try:
-            template = _compiled(self.template)
-            return template.render(messages=list(messages), add_generation_prompt=True, **special)
-        except Exception as error:
-            raise ValueError(
-                f"The model's chat template failed, in Jinja's sandbox, with {error!r}. Correct "
-                "the messages, or give plain text with chat=False."
-            ) from error
+    def _template(self, chat: bool | None) -> str:
+        if not self._templates:
+            cause = "this model has no chat template"
+        elif chat is False:
+            cause = "chat is False"
+        elif "default" not in self._templates:
+            cause = f"none of this model's chat templates {list(self._templates)} is the 'default'"
+        else:
+            return self._templates["default"]
+        raise ValueError(
+            f"A chat is not possible, as {cause}. Give plain text to continue, with chat=False."
+        )
 
 
 def is_prompt(x: Any) -> bool:
-    is_chat = isinstance(x, list | tuple | np.ndarray) and len(x) > 0
-    is_chat = is_chat and all(isinstance(y, Mapping) and {"role", "content"} <= {*y} for y in x)
-    return isinstance(x, str) or is_chat
+    if isinstance(x, list | tuple | np.ndarray):
+        return len(x) > 0 and all(map(_is_message, x))
+    return isinstance(x, str)
+
+
+def _is_message(x: Any) -> bool:
+    return isinstance(x, Mapping) and "role" in x and ("content" in x or "tool_calls" in x)
 
 
 def as_list(name: str, column: Any) -> list[Any]:
@@ -87,27 +103,3 @@ def as_list(name: str, column: Any) -> list[Any]:
     if isinstance(column, str | bytes | Mapping | set) or not hasattr(column, "__iter__"):
         raise TypeError(f"{name} must be a list, with an item for each prompt; got {column!r}.")
     return list(column)
-
-
-def read_json(files: dict[str, str], name: str) -> dict[str, Any]:
-    try:
-        return dict(json.loads(files.get(name, "{}")))
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"The model's {name} is damaged ({error}). Restore the file.") from error
-
-
-@functools.lru_cache(maxsize=8)
-def _compiled(template: str) -> Any:
-    """Templates come with a model, and so are strangers' code."""
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    def refuse(message: str) -> NoReturn:
-        raise ValueError(message)
-
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    sandbox.globals["raise_exception"] = refuse
-    sandbox.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
-    return sandbox.from_string(template)
