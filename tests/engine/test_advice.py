@@ -40,6 +40,9 @@ def test_a_task_whose_top_score_came_by_luck_at_first_is_not_stuck_once_it_is_le
 def test_doing_nothing_is_stuck_even_after_a_bad_start(sign):
     text = advised(-0.01, -12, [-22, -0.01, -0.002, -0.001], sign)
     assert "local optimum" in text and "episodes=" not in text
+    one_success = [*[-0.01] * 7, 95, *[-0.01] * (COUNT - 8)]
+    assert "local optimum" in advised(one_success, -12, [-1, 23, 20, 25], sign)
+    assert not advised(one_success, -12, [-1, 93, 92, 93], sign)
 
 
 @pytest.mark.parametrize("best", [1, [1, 1, 1, 0, 0, 0, 0], [1, *[0] * 19]])

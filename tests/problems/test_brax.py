@@ -1,5 +1,6 @@
 """Brax and MuJoCo Playground, beside their own `reset` and `step`."""
 
+import logging
 import sys
 
 import jax
@@ -119,14 +120,16 @@ def test_a_policy_sees_only_the_state_unless_observe_says_otherwise():
 
 
 @pytest.mark.slow
-def test_playground_repeats_actions_as_configured_and_warp_is_refused():
+def test_playground_repeats_actions_as_configured_and_warp_is_refused(monkeypatch):
     from mujoco_playground import registry
 
+    monkeypatch.setattr(logging.root, "handlers", [])  # MJX logs through absl, which adds one.
     problem = el.BraxProblem("PendulumSwingup", el.MLP(()), env_kwargs={"action_repeat": 4})
     assert problem.max_steps == 250
     env = problem._environment()
     elapsed = jax.jit(lambda: env.step(KEY, env.reset(KEY)[1], jnp.zeros(1))[1].data.time)
     assert elapsed() == pytest.approx(0.08)
+    assert not logging.root.handlers
     with pytest.raises(ValueError, match='impl="jax"'):
         el.BraxProblem(registry.load("PendulumSwingup"), el.MLP(()))
 

@@ -80,6 +80,10 @@ class _Curves(NamedTuple):
         return float(np.median(self.best[:_EARLY]))
 
     @property
+    def top(self) -> float:
+        return float(np.nanmax(self.best, initial=-np.inf))
+
+    @property
     def first_gap(self) -> float:
         return float(np.median((self.best - self.mean)[:_EARLY]))
 
@@ -115,7 +119,7 @@ def _diagnosis(result: Result, is_one_task: bool) -> str:
             f"avoid a penalty. {_EXPLORE}"
         )
     if _is_lost_in_noise(curves):
-        luckiest = curves.sign * np.nanmax(curves.best)
+        luckiest = curves.sign * curves.top
         return (
             f"stuck in noise: members have returned up to {luckiest:.3g}, but on fresh episodes "
             f"the winner of {count} generations returns about {value:.3g}, little better than the "
@@ -129,7 +133,7 @@ def _has_top_reward(curves: _Curves) -> bool:
 
     That is how a solved task looks if its first members hit the top score too, if only by luck.
     """
-    top = np.nanmax(curves.best, initial=-np.inf)
+    top = curves.top
     is_ceiling = np.allclose([curves.first_best, curves.validated[-1]], top, rtol=1e-5, atol=0)
     return bool(is_ceiling and top > 0 and np.any(curves.mean[:_EARLY] < curves.best[:_EARLY]))
 
@@ -140,16 +144,20 @@ def _is_flat(curves: _Curves) -> bool:
 
 
 def _has_settled(curves: _Curves) -> bool:
-    """Whether the winner is as good as the best members, and neither has improved."""
+    """Whether the first generations' best scores were no luck, and little has been gained since."""
     small = _NO_GAIN * curves.first_gap
     low, last_best, high = np.percentile(_late(curves.best), [25, 50, 75])
     # The quartiles' span keeps a gain that noise hides from passing for none.
     best_gain = (last_best - curves.first_best) + (high - low)
+    luck = curves.first_best - curves.last_value
+
     # The start is left out: even a search that gets stuck soon beats a bad one.
     winners = curves.validated[curves.validated != curves.validated[0]]
-    winner_gain = curves.last_value - winners[0] if len(winners) else 0.0
-    luck = curves.first_best - curves.last_value
-    return bool(np.max([best_gain, winner_gain, luck]) < small)
+    first_value = np.min(winners[:1], initial=curves.first_best)
+    winner_gain = curves.last_value - first_value
+    # A stray member that succeeds now and then can become the winner of a search that is stuck.
+    has_learnt = winner_gain >= max(small, curves.top - curves.last_value)
+    return bool(best_gain < small and luck < small and not has_learnt)
 
 
 def _has_steady_lengths(history: dict[str, np.ndarray]) -> bool:
@@ -160,9 +168,10 @@ def _has_steady_lengths(history: dict[str, np.ndarray]) -> bool:
 
 def _is_lost_in_noise(curves: _Curves) -> bool:
     """Whether the winner has gained little, beside what members score by luck alone."""
-    luck = np.nanmax(curves.best, initial=-np.inf) - curves.last_value
-    gain = curves.last_value - curves.validated[0]
-    is_rounding = luck <= 1e-4 * abs(curves.last_value)
+    value = curves.validated[-1]
+    luck = curves.top - value
+    gain = value - curves.validated[0]
+    is_rounding = luck <= 1e-4 * abs(value)
     return bool(not is_rounding and gain < _NO_GAIN_IN_NOISE * luck)
 
 
