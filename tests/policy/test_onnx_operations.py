@@ -153,6 +153,7 @@ def test_shapes_padding_and_loops():
         lambda x: jnp.concatenate([x[:0], x, TABLE, x[:0] * 2]),
         lambda x: jnp.stack([*jnp.unstack(x), TABLE[0]], axis=1),
         lambda x: jnp.split(x, [0, 1])[2] + x[:0].sum(),
+        lambda x: jnp.tile(x, (2, 1, 3)),
         lambda x: jnp.pad(x > 0, 1, constant_values=True),
         lambda x: jnp.pad(x, 2, mode="reflect") + jnp.pad(x, 2, mode="wrap"),
         lambda x: lax.pad(x, x[0, 0], [(-1, 2, 1), (1, -1, 0)]),
@@ -161,6 +162,11 @@ def test_shapes_padding_and_loops():
         lambda x: lax.scan(lambda y, row: (y / 2 + row, None), x, TABLE, reverse=True)[0],
     ]
     assert_as_in_jax(functions, gaussian(5, 4, 3), atol=1e-5)
+
+
+def test_an_empty_batch_gives_an_empty_result():
+    session = exported([lambda x: x @ x.T], gaussian(1, 4, 3))
+    assert session.run(None, {"in_0": gaussian(0, 4, 3)})[0].shape == (0, 4, 4)
 
 
 def test_convolutions():

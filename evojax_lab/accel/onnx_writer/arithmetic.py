@@ -9,9 +9,16 @@ from collections.abc import Callable
 
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn
 
-from evojax_lab.accel.onnx_writer.graph import Graph, Operand, Rule, Value, is_float, unsupported
+from evojax_lab.accel.onnx_writer.graph import (
+    Equation,
+    Graph,
+    Operand,
+    Rule,
+    Value,
+    is_float,
+    unsupported,
+)
 
 # The primitives that mean the same as one operator.
 _OPERATORS = {
@@ -61,40 +68,40 @@ def extreme(graph: Graph, kind: str, a: Operand, b: Operand, dtype: np.dtype) ->
     return graph.op(kind, a, b)
 
 
-def _operator(kind: str, graph: Graph, eqn: JaxprEqn, *inputs: Operand) -> Value:
+def _operator(kind: str, graph: Graph, eqn: Equation, *inputs: Operand) -> Value:
     return graph.op(kind, *inputs)
 
 
-def _compare(kind: str, graph: Graph, eqn: JaxprEqn, a: Operand, b: Operand) -> Value:
+def _compare(kind: str, graph: Graph, eqn: Equation, a: Operand, b: Operand) -> Value:
     if _dtype(eqn) == np.bool_:  # ONNX does not order booleans.
         return graph.op(kind, graph.cast(a, int), graph.cast(b, int))
     return graph.op(kind, a, b)
 
 
-def _not_equal(graph: Graph, eqn: JaxprEqn, a: Operand, b: Operand) -> Value:
+def _not_equal(graph: Graph, eqn: Equation, a: Operand, b: Operand) -> Value:
     return graph.op("Not", graph.op("Equal", a, b))
 
 
-def _logic(kind: str, graph: Graph, eqn: JaxprEqn, *inputs: Operand) -> Value:
+def _logic(kind: str, graph: Graph, eqn: Equation, *inputs: Operand) -> Value:
     return graph.op(kind if _dtype(eqn) == np.bool_ else f"Bitwise{kind}", *inputs)
 
 
-def _extreme(kind: str, graph: Graph, eqn: JaxprEqn, a: Operand, b: Operand) -> Value:
+def _extreme(kind: str, graph: Graph, eqn: Equation, a: Operand, b: Operand) -> Value:
     return extreme(graph, kind, a, b, _dtype(eqn))
 
 
-def _clamp(graph: Graph, eqn: JaxprEqn, low: Operand, x: Operand, high: Operand) -> Value:
+def _clamp(graph: Graph, eqn: Equation, low: Operand, x: Operand, high: Operand) -> Value:
     raised = extreme(graph, "Max", x, low, _dtype(eqn))
     return extreme(graph, "Min", raised, high, _dtype(eqn))
 
 
-def _select(graph: Graph, eqn: JaxprEqn, which: Operand, *cases: Operand) -> Value:
+def _select(graph: Graph, eqn: Equation, which: Operand, *cases: Operand) -> Value:
     if _dtype(eqn) != np.bool_ or len(cases) != 2:
         raise unsupported("a selection by an integer", "Use jnp.where")
-    return where(graph, which, cases[1], cases[0], eqn.outvars[0].aval.dtype)
+    return where(graph, which, cases[1], cases[0], eqn.output.dtype)
 
 
-def _divide(graph: Graph, eqn: JaxprEqn, a: Operand, b: Operand) -> Value:
+def _divide(graph: Graph, eqn: Equation, a: Operand, b: Operand) -> Value:
     if is_float(_dtype(eqn)):
         return graph.op("Div", a, b)
     # An integer divided by 0 is -1 in XLA. In a runtime that can end the process, and so can the
@@ -106,16 +113,16 @@ def _divide(graph: Graph, eqn: JaxprEqn, a: Operand, b: Operand) -> Value:
     return graph.op("Where", is_zero, -1, quotient)
 
 
-def _remainder(graph: Graph, eqn: JaxprEqn, a: Operand, b: Operand) -> Value:
+def _remainder(graph: Graph, eqn: Equation, a: Operand, b: Operand) -> Value:
     if is_float(_dtype(eqn)):
         return graph.op("Mod", a, b, fmod=1)
     return graph.op("Sub", a, graph.op("Mul", b, _divide(graph, eqn, a, b)))
 
 
-def _integer_power(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
+def _integer_power(graph: Graph, eqn: Equation, x: Value) -> Value:
     """Multiply, as XLA does. `Pow` takes integers through floats, and so loses their low bits."""
     exponent = eqn.params["y"]
-    power = graph.batched(np.ones(eqn.outvars[0].aval.shape, _dtype(eqn)))
+    power = graph.batched(np.ones(eqn.output.shape, _dtype(eqn)))
     for bit in f"{abs(exponent):b}":
         power = graph.op("Mul", power, power)
         if bit == "1":
@@ -123,26 +130,26 @@ def _integer_power(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
     return graph.op("Reciprocal", power) if exponent < 0 else power
 
 
-def _square(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
+def _square(graph: Graph, eqn: Equation, x: Value) -> Value:
     return graph.op("Mul", x, x)
 
 
-def _rsqrt(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
+def _rsqrt(graph: Graph, eqn: Equation, x: Value) -> Value:
     return graph.op("Reciprocal", graph.op("Sqrt", x))
 
 
-def _logistic(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
+def _logistic(graph: Graph, eqn: Equation, x: Value) -> Value:
     """onnxruntime's `Sigmoid` gives 0 for small values, whose logarithm a loss may take."""
     return graph.op("Reciprocal", graph.op("Add", graph.op("Exp", graph.op("Neg", x)), 1.0))
 
 
-def _log1p(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
+def _log1p(graph: Graph, eqn: Equation, x: Value) -> Value:
     """The sum `1 + x` drops the digits of a small `x`. The factor `x / (sum - 1)` mends that."""
     total = graph.op("Add", x, 1.0)
     return _restored(graph, x, graph.op("Log", total), seen=graph.op("Sub", total, 1.0))
 
 
-def _expm1(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
+def _expm1(graph: Graph, eqn: Equation, x: Value) -> Value:
     """Near 1, `exp(x)` drops the digits of `x`. The factor `x / log(exp(x))` mends that."""
     power = graph.op("Exp", x)
     return _restored(graph, x, graph.op("Sub", power, 1.0), seen=graph.op("Log", power))
@@ -155,7 +162,7 @@ def _restored(graph: Graph, x: Value, result: Value, seen: Value) -> Value:
     return graph.op("Where", graph.op("Less", graph.op("Abs", x), 0.5), near_zero, result)
 
 
-def _erfc(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
+def _erfc(graph: Graph, eqn: Equation, x: Value) -> Value:
     """In the tail, where `1 - erf(x)` cancels, use Laplace's continued fraction."""
     fraction = x
     for term in range(_ERFC_TERMS, 0, -1):
@@ -166,7 +173,7 @@ def _erfc(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
     return graph.op("Where", graph.op("Greater", x, _ERFC_TAIL), tail, middle)
 
 
-def _round(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
+def _round(graph: Graph, eqn: Equation, x: Value) -> Value:
     even = graph.op("Round", x)
     if eqn.params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN:
         return even
@@ -175,11 +182,11 @@ def _round(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
     return graph.op("Where", is_tie, away, even)
 
 
-def _is_finite(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
+def _is_finite(graph: Graph, eqn: Equation, x: Value) -> Value:
     return graph.op("Less", graph.op("Abs", x), math.inf)
 
 
-def _convert(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
+def _convert(graph: Graph, eqn: Equation, x: Value) -> Value:
     dtype = eqn.params["new_dtype"]
     if is_float(_dtype(eqn)) and dtype.kind in "iu":
         return _saturated(graph, x, np.iinfo(dtype))
@@ -198,19 +205,19 @@ def _saturated(graph: Graph, x: Value, limits: np.iinfo) -> Value:
     return graph.op("Where", graph.op("LessOrEqual", x, float(limits.min)), limits.min, whole)
 
 
-def _dtype(eqn: JaxprEqn) -> np.dtype:
+def _dtype(eqn: Equation) -> np.dtype:
     """Return the type of an equation's first operand."""
-    return eqn.invars[0].aval.dtype
+    return eqn.inputs[0].dtype
 
 
 def _broadcasting(rule: Callable[..., Value]) -> Rule:
     """A scalar broadcasts in JAX. In ONNX, its axis for the batch would meet the others' last."""
 
-    def with_aligned_operands(graph: Graph, eqn: JaxprEqn, *inputs: Operand) -> Value:
-        rank = eqn.outvars[0].aval.ndim
+    def with_aligned_operands(graph: Graph, eqn: Equation, *inputs: Operand) -> Value:
+        rank = eqn.output.ndim
         aligned = []
-        for x, variable in zip(inputs, eqn.invars, strict=True):
-            if isinstance(x, Value) and variable.aval.ndim < rank:
+        for x, aval in zip(inputs, eqn.inputs, strict=True):
+            if isinstance(x, Value) and aval.ndim < rank:
                 x = graph.reshaped(x, [1] * rank)
             aligned.append(x)
         return rule(graph, eqn, *aligned)

@@ -5,11 +5,13 @@ Whatever follows from constants alone is computed now, and stays an array. Every
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, cast
 
 import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn
 from jax.typing import DTypeLike
 from onnx import helper, numpy_helper
 
@@ -19,6 +21,20 @@ class Value:
     """An input of the model, or the output of a node."""
 
     name: str
+
+
+class Equation:
+    """A step of a trace, with the shapes and types of its inputs and outputs."""
+
+    def __init__(self, traced: JaxprEqn) -> None:
+        self.traced = traced
+        self.params = traced.params
+        self.inputs = [cast(ShapedArray, x.aval) for x in traced.invars]
+        self.outputs = [cast(ShapedArray, x.aval) for x in traced.outvars]
+
+    @property
+    def output(self) -> ShapedArray:
+        return self.outputs[0]
 
 
 Operand = Value | np.ndarray
@@ -60,9 +76,10 @@ class Graph:
         """Return `x` with `shape` after the axis of the batch."""
         return self.op("Reshape", x, [-1, *shape])
 
-    def transposed(self, x: Value, order: Sequence[int]) -> Value:
+    def transposed(self, x: Value, order: Iterable[int]) -> Value:
         """Return `x` with the axes after that of the batch in `order`."""
-        return self.op("Transpose", x, perm=[0, *(int(axis) + 1 for axis in order)])
+        axes = [0, *(int(axis) + 1 for axis in order)]
+        return x if axes == sorted(axes) else self.op("Transpose", x, perm=axes)
 
     def _name_of(self, x: Operand | Sequence[int] | float) -> str:
         if isinstance(x, Value):

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn
 
 from evojax_lab.accel.internals import bind
 from evojax_lab.accel.onnx_writer.arithmetic import where
-from evojax_lab.accel.onnx_writer.graph import Graph, Operand, Rule, Value, ints
+from evojax_lab.accel.onnx_writer.graph import Equation, Graph, Operand, Rule, Value, ints
 
 Shape = tuple[int, ...]
 Padding = Sequence[tuple[int, int, int]]  # for each axis: before, after and between the numbers
@@ -22,7 +21,7 @@ def padded(graph: Graph, x: Operand, shape: Shape, filler: Operand, padding: Pad
     if not amounts.any():
         return x
     if isinstance(filler, Value) or between.any() or amounts.min() < 0:  # `Pad` cannot do these.
-        places = lax.pad(_places(shape), np.int32(math.prod(shape)), [tuple(x) for x in padding])
+        places = lax.pad(_places(shape), np.int32(math.prod(shape)), padding)
         return _picked(graph, x, shape, np.asarray(places), filler)
     return graph.op("Pad", x, [0, *before, 0, *after], filler)
 
@@ -45,47 +44,51 @@ def _picked(
     return graph.op("Gather", flat, places, axis=1)
 
 
-def _same(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
+def _same(graph: Graph, eqn: Equation, x: Value) -> Value:
     return x
 
 
-def _reshape(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
+def _reshape(graph: Graph, eqn: Equation, x: Value) -> Value:
     if (order := eqn.params["dimensions"]) is not None:
         x = graph.transposed(x, order)
-    return graph.reshaped(x, eqn.outvars[0].aval.shape)
+    return graph.reshaped(x, eqn.output.shape)
 
 
-def _squeeze(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
-    return graph.reshaped(x, eqn.outvars[0].aval.shape)
+def _squeeze(graph: Graph, eqn: Equation, x: Value) -> Value:
+    return graph.reshaped(x, eqn.output.shape)
 
 
-def _broadcast(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
+def _broadcast(graph: Graph, eqn: Equation, x: Value) -> Value:
     shape = eqn.params["shape"]
-    sizes = dict(zip(eqn.params["broadcast_dimensions"], eqn.invars[0].aval.shape, strict=True))
+    sizes = dict(zip(eqn.params["broadcast_dimensions"], eqn.inputs[0].shape, strict=True))
     x = graph.reshaped(x, [sizes.get(axis, 1) for axis in range(len(shape))])
     return graph.op("Expand", x, [1, *shape])
 
 
-def _transpose(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
+def _tile(graph: Graph, eqn: Equation, x: Value) -> Value:
+    return graph.op("Tile", x, [1, *eqn.params["reps"]])
+
+
+def _transpose(graph: Graph, eqn: Equation, x: Value) -> Value:
     return graph.transposed(x, eqn.params["permutation"])
 
 
-def _concatenate(graph: Graph, eqn: JaxprEqn, *parts: Operand) -> Value:
-    filled = [x for x, variable in zip(parts, eqn.invars, strict=True) if variable.aval.size]
+def _concatenate(graph: Graph, eqn: Equation, *parts: Operand) -> Value:
+    filled = [x for x, aval in zip(parts, eqn.inputs, strict=True) if aval.size]
     return graph.op("Concat", *map(graph.batched, filled), axis=eqn.params["dimension"] + 1)
 
 
-def _stack(graph: Graph, eqn: JaxprEqn, *parts: Operand) -> Value:
+def _stack(graph: Graph, eqn: Equation, *parts: Operand) -> Value:
     axis = eqn.params["axis"] + 1
     layers = [graph.op("Unsqueeze", graph.batched(x), [axis]) for x in parts]
     return graph.op("Concat", *layers, axis=axis)
 
 
-def _unstack(graph: Graph, eqn: JaxprEqn, x: Value) -> list[Value]:
-    return [graph.op("Gather", x, i, axis=eqn.params["axis"] + 1) for i in range(len(eqn.outvars))]
+def _unstack(graph: Graph, eqn: Equation, x: Value) -> list[Value]:
+    return [graph.op("Gather", x, i, axis=eqn.params["axis"] + 1) for i in range(len(eqn.outputs))]
 
 
-def _split(graph: Graph, eqn: JaxprEqn, x: Value) -> list[Value]:
+def _split(graph: Graph, eqn: Equation, x: Value) -> list[Value]:
     sizes = eqn.params["sizes"]
     axis = eqn.params["axis"] + 1
     return [
@@ -94,7 +97,7 @@ def _split(graph: Graph, eqn: JaxprEqn, x: Value) -> list[Value]:
     ]
 
 
-def _slice(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
+def _slice(graph: Graph, eqn: Equation, x: Value) -> Value:
     starts = eqn.params["start_indices"]
     if not starts:
         return x
@@ -103,21 +106,21 @@ def _slice(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
     return graph.op("Slice", x, ints(starts), ints(eqn.params["limit_indices"]), axes, ints(steps))
 
 
-def _reverse(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
-    shape = eqn.invars[0].aval.shape
+def _reverse(graph: Graph, eqn: Equation, x: Value) -> Value:
+    shape = eqn.inputs[0].shape
     return _picked(graph, x, shape, np.flip(_places(shape), eqn.params["dimensions"]))
 
 
-def _pad(graph: Graph, eqn: JaxprEqn, x: Operand, filler: Operand) -> Value:
-    shape = eqn.invars[0].aval.shape
+def _pad(graph: Graph, eqn: Equation, x: Operand, filler: Operand) -> Value:
+    shape = eqn.inputs[0].shape
     return graph.batched(padded(graph, x, shape, filler, eqn.params["padding_config"]))
 
 
-def _dynamic_slice(graph: Graph, eqn: JaxprEqn, x: Operand, *starts: Operand) -> Value:
-    shape = eqn.invars[0].aval.shape
+def _dynamic_slice(graph: Graph, eqn: Equation, x: Operand, *starts: Operand) -> Value:
+    shape = eqn.inputs[0].shape
     sizes = eqn.params["slice_sizes"]
     if not any(isinstance(start, Value) for start in starts):
-        (places,) = bind(eqn, _places(shape), *starts)
+        (places,) = bind(eqn.traced, _places(shape), *starts)
         return _picked(graph, x, shape, np.asarray(places))
     first_window = _places(shape)[tuple(map(slice, sizes))]
     on_axes = {
@@ -127,19 +130,19 @@ def _dynamic_slice(graph: Graph, eqn: JaxprEqn, x: Operand, *starts: Operand) ->
     return _windows(graph, eqn, x, first_window, on_axes)[0]
 
 
-def _gather(graph: Graph, eqn: JaxprEqn, x: Operand, indices: Operand) -> Value:
+def _gather(graph: Graph, eqn: Equation, x: Operand, indices: Operand) -> Value:
     """An index out of range gives a filler in the mode "fill", and is clipped in the others."""
-    source = eqn.invars[0].aval
+    source = eqn.inputs[0]
     is_filled = eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
     filler = np.asarray(eqn.params["fill_value"], source.dtype) if is_filled else None
     if not isinstance(indices, Value):
-        (places,) = bind(eqn, _places(source.shape), indices, fill_value=source.size)
+        (places,) = bind(eqn.traced, _places(source.shape), indices, fill_value=source.size)
         return _picked(graph, x, source.shape, np.asarray(places), filler)
 
-    index = eqn.invars[1].aval
+    index = eqn.inputs[1]
     numbers = eqn.params["dimension_numbers"]
     zeros = np.zeros(index.shape, index.dtype)
-    (first_windows,) = bind(eqn, _places(source.shape), zeros, fill_value=0)
+    (first_windows,) = bind(eqn.traced, _places(source.shape), zeros, fill_value=0)
     # One index serves a whole window, whose axes in the output are the `offset_dims`.
     spread = [1 if i in numbers.offset_dims else n for i, n in enumerate(first_windows.shape)]
     starts = {
@@ -153,14 +156,14 @@ def _gather(graph: Graph, eqn: JaxprEqn, x: Operand, indices: Operand) -> Value:
 
 
 def _windows(
-    graph: Graph, eqn: JaxprEqn, x: Operand, first_places: np.ndarray, starts: dict[int, Value]
+    graph: Graph, eqn: Equation, x: Operand, first_places: np.ndarray, starts: dict[int, Value]
 ) -> tuple[Value, Operand]:
     """Return the windows of `x` that begin at `starts`, and whether each lay inside `x`.
 
     A window that would stick out is moved back in. `first_places` are the flat places that the
     output has if all starts are 0.
     """
-    shape = eqn.invars[0].aval.shape
+    shape = eqn.inputs[0].shape
     places = graph.batched(first_places)
     is_inside: Operand = np.array(True)
     for axis, start in starts.items():
@@ -191,6 +194,7 @@ RULES: dict[str, Rule] = {
     "squeeze": _squeeze,
     "stack": _stack,
     "stop_gradient": _same,
+    "tile": _tile,
     "transpose": _transpose,
     "unstack": _unstack,
 }

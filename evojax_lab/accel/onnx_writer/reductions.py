@@ -1,13 +1,14 @@
 """Rules for the operations that combine many numbers: sums, extremes, products and pooling."""
 
 import functools
-import string
+import math
+from collections.abc import Sequence
 
 import numpy as np
-from jax.extend.core import JaxprEqn
 
 from evojax_lab.accel.onnx_writer.arithmetic import extreme
 from evojax_lab.accel.onnx_writer.graph import (
+    Equation,
     Graph,
     Operand,
     Rule,
@@ -16,23 +17,23 @@ from evojax_lab.accel.onnx_writer.graph import (
     is_float,
     unsupported,
 )
-from evojax_lab.accel.onnx_writer.indexing import padded
+from evojax_lab.accel.onnx_writer.indexing import Shape, padded
 
 _MAX_CONVOLVED_AXES = 3
 
 
-def _along(graph: Graph, eqn: JaxprEqn, kind: str, x: Value) -> Value:
+def _along(graph: Graph, eqn: Equation, kind: str, x: Value) -> Value:
     """Reduce `x` along the equation's axes."""
     axes = ints(eqn.params["axes"]) + 1
     return graph.op(kind, x, axes, keepdims=0, noop_with_empty_axes=1)
 
 
-def _sum(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
+def _sum(graph: Graph, eqn: Equation, x: Value) -> Value:
     return _along(graph, eqn, "ReduceSum", x)
 
 
-def _extreme(kind: str, graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
-    dtype = eqn.invars[0].aval.dtype
+def _extreme(kind: str, graph: Graph, eqn: Equation, x: Value) -> Value:
+    dtype = eqn.inputs[0].dtype
     if dtype == np.bool_:
         return graph.cast(_along(graph, eqn, kind, graph.cast(x, float)), bool)
     found = _along(graph, eqn, kind, x)
@@ -41,15 +42,15 @@ def _extreme(kind: str, graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
     return graph.op("Where", _has_nan(graph, eqn, x), np.nan, found)  # Runtimes skip a NaN.
 
 
-def _logical(kind: str, graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
-    if eqn.invars[0].aval.dtype != np.bool_:
-        raise unsupported(f"{eqn.primitive.name} on the bits of integers")
+def _logical(kind: str, graph: Graph, eqn: Equation, x: Value) -> Value:
+    if eqn.inputs[0].dtype != np.bool_:
+        raise unsupported(f"{eqn.traced.primitive.name} on the bits of integers")
     return _extreme(kind, graph, eqn, x)
 
 
-def _place_of_extreme(kind: str, graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
+def _place_of_extreme(kind: str, graph: Graph, eqn: Equation, x: Value) -> Value:
     """Ties go to the first, in both. In JAX, the first NaN beats every number."""
-    dtype = eqn.invars[0].aval.dtype
+    dtype = eqn.inputs[0].dtype
     axis = eqn.params["axes"][0] + 1
     if dtype == np.bool_:
         x = graph.cast(x, float)
@@ -60,50 +61,45 @@ def _place_of_extreme(kind: str, graph: Graph, eqn: JaxprEqn, x: Value) -> Value
     return graph.op("Where", _has_nan(graph, eqn, x), first_nan, place)
 
 
-def _has_nan(graph: Graph, eqn: JaxprEqn, x: Value) -> Value:
+def _has_nan(graph: Graph, eqn: Equation, x: Value) -> Value:
     flags = graph.cast(graph.op("IsNaN", x), float)
     return graph.cast(_along(graph, eqn, "ReduceMax", flags), bool)
 
 
-def _dot(graph: Graph, eqn: JaxprEqn, a: Operand, b: Operand) -> Value:
-    dtype = eqn.outvars[0].aval.dtype
-    if not is_float(dtype) and any(is_float(x.aval.dtype) for x in eqn.invars):
+def _dot(graph: Graph, eqn: Equation, a: Operand, b: Operand) -> Value:
+    """Use `MatMul`. Few runtimes have `Einsum`, and onnxruntime's crashes on an empty batch."""
+    dtype = eqn.output.dtype
+    if not is_float(dtype) and any(is_float(x.dtype) for x in eqn.inputs):
         raise unsupported("a product of floats whose result is an integer", "Cast them first")
-    # The operands may be of other types than the result. ONNX does not multiply booleans.
+    (left_summed, right_summed), (left_shared, right_shared) = eqn.params["dimension_numbers"]
+    left_type, right_type = eqn.inputs
+    left_kept = [i for i in range(left_type.ndim) if i not in (*left_summed, *left_shared)]
+    right_kept = [i for i in range(right_type.ndim) if i not in (*right_summed, *right_shared)]
+    left_groups = [left_shared, left_kept, left_summed]
+    right_groups = [right_shared, right_summed, right_kept]
+    if not left_shared:  # Runtimes are fastest with plain matrices.
+        del left_groups[0], right_groups[0]
+    left = _merged(graph, a, left_type.shape, left_groups)
+    right = _merged(graph, b, right_type.shape, right_groups)
+    # The operands may be of other types than the result, and ONNX does not multiply booleans.
     computed = float if is_float(dtype) else int
-    left, right = (
-        x if variable.aval.dtype == dtype != np.bool_ else graph.cast(x, computed)
-        for x, variable in zip((a, b), eqn.invars, strict=True)
-    )
-    subscripts = _subscripts(eqn, a, b)
-    summed, shared = (tuple(map(tuple, axes)) for axes in eqn.params["dimension_numbers"])
-    is_by_matrix = not isinstance(b, Value) and b.ndim == 2 and shared == ((), ())
-    if is_by_matrix and summed == ((eqn.invars[0].aval.ndim - 1,), (0,)):
-        product = graph.op("MatMul", left, right)  # Every runtime has this, and few have Einsum.
-    else:
-        product = graph.op("Einsum", left, right, equation=subscripts)
-    return graph.cast(product, bool) if dtype == np.bool_ else product
+    product = graph.op("MatMul", graph.cast(left, computed), graph.cast(right, computed))
+    return graph.cast(graph.reshaped(product, eqn.output.shape), dtype)
 
 
-def _subscripts(eqn: JaxprEqn, a: Operand, b: Operand) -> str:
-    """Return a product in the notation of `einsum`, where "a" is the axis of the batch."""
-    summed, shared = eqn.params["dimension_numbers"]
-    letters = iter(string.ascii_lowercase[1:])
-    left, right = ([next(letters) for _ in x.aval.shape] for x in eqn.invars)
-    for i, j in (*zip(*summed, strict=True), *zip(*shared, strict=True)):
-        right[j] = left[i]
-    unpaired = [x for x in left + right if (x in left) != (x in right)]
-    output = ["a", *(left[i] for i in shared[0]), *unpaired]
-    for operand, axes in (a, left), (b, right):
-        if isinstance(operand, Value):
-            axes.insert(0, "a")
-    return f"{''.join(left)},{''.join(right)}->{''.join(output)}"
+def _merged(graph: Graph, x: Operand, shape: Shape, groups: list[Sequence[int]]) -> Operand:
+    """Return `x`, which has `shape`, with one axis for each group of its axes."""
+    order = [axis for group in groups for axis in group]
+    sizes = [math.prod(shape[axis] for axis in group) for group in groups]
+    if isinstance(x, Value):
+        return graph.reshaped(graph.transposed(x, order), sizes)
+    return x.transpose(order).reshape(sizes)
 
 
-def _convolve(graph: Graph, eqn: JaxprEqn, x: Operand, kernel: Operand) -> Value:
+def _convolve(graph: Graph, eqn: Equation, x: Operand, kernel: Operand) -> Value:
     """ONNX's `Conv` takes `[examples, features, *places]`, so the batch joins the examples."""
     params = eqn.params
-    source = eqn.invars[0].aval
+    source = eqn.inputs[0]
     if isinstance(kernel, Value):
         raise unsupported("a convolution whose kernel depends on the observation")
     if not is_float(source.dtype):
@@ -117,9 +113,13 @@ def _convolve(graph: Graph, eqn: JaxprEqn, x: Operand, kernel: Operand) -> Value
     sides = np.array(params["padding"])
     gaps = np.array(params["lhs_dilation"]) - 1
     if gaps.any() or sides.min() < 0:  # `Conv` cannot pad like this, as a transposed one needs.
-        padding = np.pad(np.column_stack([sides, gaps]), ((2, 0), (0, 0)))
-        x = padded(graph, x, shape, np.zeros((), np.float32), padding.tolist())
-        shape = tuple(shape + padding[:, :2].sum(axis=1) + padding[:, 2] * np.subtract(shape, 1))
+        padding = [(0, 0, 0), (0, 0, 0)]  # for the examples and the features
+        padding += [(*side, gap) for side, gap in zip(params["padding"], gaps, strict=True)]
+        x = padded(graph, x, shape, np.zeros((), np.float32), padding)
+        shape = tuple(
+            before + size + after + gap * (size - 1)
+            for size, (before, after, gap) in zip(shape, padding, strict=True)
+        )
         sides = np.zeros_like(sides)
 
     convolved = graph.op(
@@ -131,14 +131,14 @@ def _convolve(graph: Graph, eqn: JaxprEqn, x: Operand, kernel: Operand) -> Value
         pads=sides.T.ravel().tolist(),
         group=params["feature_group_count"],
     )
-    output_shape = [eqn.outvars[0].aval.shape[axis] for axis in output_order]
+    output_shape = [eqn.output.shape[axis] for axis in output_order]
     return graph.transposed(graph.reshaped(convolved, output_shape), np.argsort(output_order))
 
 
-def _pool(kind: str, graph: Graph, eqn: JaxprEqn, x: Operand) -> Value:
+def _pool(kind: str, graph: Graph, eqn: Equation, x: Operand) -> Value:
     """Combine shifted slices, an axis at a time. ONNX's own pooling loses NaN and -inf."""
     params = eqn.params
-    source = eqn.invars[0].aval
+    source = eqn.inputs[0]
     padding = [
         (before, after, dilation - 1)
         for (before, after), dilation in zip(
@@ -146,7 +146,7 @@ def _pool(kind: str, graph: Graph, eqn: JaxprEqn, x: Operand) -> Value:
         )
     ]
     x = padded(graph, x, source.shape, _neutral(kind, source.dtype), padding)
-    for axis, count in enumerate(eqn.outvars[0].aval.shape):
+    for axis, count in enumerate(eqn.output.shape):
         stride = params["window_strides"][axis]
         starts = np.arange(params["window_dimensions"][axis]) * params["window_dilation"][axis]
         if len(starts) == stride == 1:

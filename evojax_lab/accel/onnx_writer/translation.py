@@ -8,7 +8,14 @@ from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from evojax_lab.accel.onnx_writer import arithmetic, indexing, reductions
-from evojax_lab.accel.onnx_writer.graph import Graph, Operand, Value, is_float, unsupported
+from evojax_lab.accel.onnx_writer.graph import (
+    Equation,
+    Graph,
+    Operand,
+    Value,
+    is_float,
+    unsupported,
+)
 from evojax_lab.accel.replay import replay, scan_inputs
 
 RULES = arithmetic.RULES | indexing.RULES | reductions.RULES
@@ -22,7 +29,7 @@ _SELECTING = {"clamp", "max", "min", "reduce_max", "reduce_min", "select_n", *in
 
 def translate(graph: Graph, traced: ClosedJaxpr, args: Sequence[Operand]) -> list[Operand]:
     """Add the nodes that compute a trace, and return its outputs."""
-    outputs = replay(traced, args, Value, functools.partial(_equation, graph))
+    outputs = replay(traced, args, Value, functools.partial(_translated, graph))
     return list(map(_operand, outputs, traced.out_avals))
 
 
@@ -30,23 +37,21 @@ def _operand(x: object, aval: ShapedArray) -> Operand:
     return x if isinstance(x, Value) else np.asarray(x, aval.dtype)
 
 
-def _equation(graph: Graph, eqn: JaxprEqn, inputs: list[object]) -> list[Operand]:
-    name = eqn.primitive.name
+def _translated(graph: Graph, traced: JaxprEqn, inputs: list[object]) -> list[Operand]:
+    name = traced.primitive.name
     if name not in RULES and name != "scan":
         raise unsupported(name)
-    for variable in (*eqn.invars, *eqn.outvars):
-        if variable.aval.dtype.name not in _DTYPES:
-            raise unsupported(f"the type {variable.aval.dtype}", "Use float32 or int32")
-    operands = [_operand(x, variable.aval) for x, variable in zip(inputs, eqn.invars, strict=True)]
+    eqn = Equation(traced)
+    for aval in (*eqn.inputs, *eqn.outputs):
+        if aval.dtype.name not in _DTYPES:
+            raise unsupported(f"the type {aval.dtype}", "Use float32 or int32")
+    operands = list(map(_operand, inputs, eqn.inputs))
     if name == "scan":
-        return _unrolled(graph, eqn, operands)
+        return _unrolled(graph, traced, operands)
     outputs = RULES[name](graph, eqn, *operands)
     if isinstance(outputs, Value):
         outputs = [outputs]
-    return [
-        _fitted(graph, name, x, variable.aval)
-        for x, variable in zip(outputs, eqn.outvars, strict=True)
-    ]
+    return [_fitted(graph, name, x, aval) for x, aval in zip(outputs, eqn.outputs, strict=True)]
 
 
 def _fitted(graph: Graph, primitive: str, x: Value, aval: ShapedArray) -> Operand:
