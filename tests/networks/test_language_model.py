@@ -45,6 +45,7 @@ def test_each_way_to_write_a_folder_is_read_as_transformers_reads_it(name, tmp_p
         assert model.generate(PROMPT, max_new_tokens=12, chat=False) == model.decode(before_the_end)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", tiny_models.DRAWS)
 def test_draws_leave_out_the_tokens_that_transformers_does(name, tmp_path):
     (write(tmp_path) / "generation_config.json").write_text(json.dumps(tiny_models.DRAWS[name]))

@@ -120,8 +120,11 @@ class _Namespace(Namespace):
 class _DictMaker:
     """Stands for the class `dict`, through whose methods a template could change any dict."""
 
-    __call__ = staticmethod(dict)
-    fromkeys = staticmethod(dict.fromkeys)
+    def __call__(self, /, *args: Any, **fields: Any) -> dict[Any, Any]:
+        return dict(*args, **fields)
+
+    def fromkeys(self, keys: Any, value: Any = None) -> dict[Any, Any]:
+        return dict.fromkeys(keys, value)
 
 
 def _to_json(

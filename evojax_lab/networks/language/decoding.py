@@ -120,7 +120,7 @@ class Decoding:
 
     def truncated(self, logits: Array, temperature: Array) -> Array:
         """Return logits that leave no chance to the tokens that a draw must not take."""
-        lowest = -jnp.inf
+        lowest: Array | float = -jnp.inf
         if self.top_k or self.top_p < 1:
             top = lax.top_k(logits, min(self.top_k or len(logits), len(logits)))[0]
             lowest = top[-1]

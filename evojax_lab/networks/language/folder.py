@@ -133,7 +133,7 @@ def open_weights(name: Source, revision: str | None) -> Iterator[Tensors]:
     if not (folder / WHOLE).exists():
         shards = _shards(folder)
         folder = find(name, revision, shards)
-    holders = {}
+    holders: dict[str, Any] = {}
     with contextlib.ExitStack() as stack:
         for shard in shards:
             try:
