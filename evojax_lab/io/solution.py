@@ -329,7 +329,7 @@ def from_file(
         return Solution(layout.member(stacked, 0), on_device(stats), policy, layout)
     if policy is not None and policy._answers_text:  # It has no other weights to start from.
         params = on_device(params)
-        return Solution(params, None, policy._replace(network=policy._model(params, None)))
+        return Solution(params, None, policy._replace(network=policy.network.with_params(params)))
     if like is None and policy is not None:
         like = jax.eval_shape(lambda: policy.init(jax.random.key(0)))
     if like is not None:
