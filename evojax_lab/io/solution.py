@@ -86,6 +86,7 @@ class Solution:
         if self._acting()._answers_text:
             return self.generate(x)
         y = _on_host(self._predict(self.params, self.stats, self._input(x)))
+        y = self._acting()._for_environment(y)
         return self._ended(y) if type(self._policy) is sequences.SourceToTarget else y
 
     def probabilities(self, x: Any) -> Any:
@@ -138,7 +139,7 @@ class Solution:
     def step(self, carry: Any, x: Any) -> tuple[Any, Any]:
         """Return `(carry, y)` for one observation, for any policy."""
         carry, y = self._step(self.params, self.stats, carry, self._input(x))
-        return carry, _on_host(y)
+        return carry, self._acting()._for_environment(_on_host(y))
 
     def save(self, path: Path) -> None:
         """Write one file at `path`. If that fails, a file that was there stays whole."""

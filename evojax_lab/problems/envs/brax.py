@@ -15,7 +15,7 @@ from jax import Array
 
 from evojax_lab.core import checks
 from evojax_lab.core.errors import needs_extra
-from evojax_lab.core.logs import root_logger_untouched
+from evojax_lab.core.process import logging_untouched
 from evojax_lab.policy.observations import MASK
 from evojax_lab.policy.spaces import Box
 from evojax_lab.problems.envs import brax_limits
@@ -129,19 +129,19 @@ class _Adapter(Environment):
         self.action_space = Box(-1, 1, (self.env.action_size,))
         self.max_steps = brax_limits.own_limit(self.env)
 
-    @root_logger_untouched()
+    @logging_untouched()
     def reset(self, key: Array) -> tuple[Any, Any]:
         # Environments keep the key in their state, and some expect the older kind.
         state = self.env.reset(jax.random.key_data(key)[-2:])
         return state.obs, state
 
-    @root_logger_untouched()
+    @logging_untouched()
     def step(self, key: Array, state: Any, action: Array) -> tuple[Any, Any, Any, Any]:
         state = self.env.step(state, action)
         return state.obs, state, state.reward, state.done != 0
 
 
-@root_logger_untouched()
+@logging_untouched()
 def _load(name: str, settings: dict[str, Any]) -> Any:
     with needs_extra("brax", "BraxProblem"):
         from brax import envs
