@@ -64,6 +64,38 @@ def whole(rows: Array) -> Array:
     return lax.with_sharding_constraint(rows, PartitionSpec()) if is_shared else rows
 
 
+def on_each_device(
+    fn: Callable[..., Any], in_specs: Any, out_specs: Any, mesh: Mesh | None = None
+) -> Callable[..., Any]:
+    """As `jax.shard_map`, but the empty arrays that `fn` uses are made inside it.
+
+    On jax 0.11 an empty operand crashes the compiler, and the process with it. Code as plain as
+    `x.at[:].set(y)` has such a constant, for its indices.
+    """
+
+    def mapped(*args: Any) -> Any:
+        leaves, treedef = jax.tree.flatten(args)
+        specs = jax.tree.leaves(jax.tree.broadcast(in_specs, args))
+        is_empty = [not jnp.size(x) and not len(y) for x, y in zip(leaves, specs, strict=True)]
+        passed = [i for i in range(len(leaves)) if not is_empty[i]]
+
+        @jax.jit  # It keeps the constants that `shard_map` would turn into operands.
+        def local(*shares: Any) -> Any:
+            own = dict(zip(passed, shares, strict=True))
+            filled = [
+                own[i] if i in own else jnp.zeros(x.shape, x.dtype) for i, x in enumerate(leaves)
+            ]
+            return fn(*jax.tree.unflatten(treedef, filled))
+
+        passed_specs = tuple(specs[i] for i in passed)
+        on_devices = jax.shard_map(
+            local, mesh=mesh, in_specs=passed_specs, out_specs=out_specs, check_vma=False
+        )
+        return on_devices(*(leaves[i] for i in passed))
+
+    return mapped
+
+
 def map_groups(fn: Callable[..., Any], groups: Array, *args: Any) -> Any:
     """Return `vmap(fn)(*args)`, whose first axis is that of the rows in `groups` `[k, n, dim]`.
 
@@ -72,7 +104,7 @@ def map_groups(fn: Callable[..., Any], groups: Array, *args: Any) -> Any:
     if (shares := num_shares(groups)) == 1:
         return jax.vmap(fn)(*args)
     spec = PartitionSpec() if len(groups) % shares else PartitionSpec(AXIS)
-    return jax.shard_map(jax.vmap(fn), in_specs=spec, out_specs=spec, check_vma=False)(*args)
+    return on_each_device(jax.vmap(fn), spec, spec)(*args)
 
 
 def take(rows: Array, indices: Array) -> Array:
@@ -86,7 +118,7 @@ def take(rows: Array, indices: Array) -> Array:
         return lax.psum(own, AXIS)
 
     specs = PartitionSpec(AXIS), PartitionSpec()
-    taken = jax.shard_map(local, in_specs=specs, out_specs=specs[1], check_vma=False)
+    taken = on_each_device(local, specs, specs[1])
     return taken(_with_zeros(rows, shares), indices)
 
 
@@ -111,7 +143,7 @@ def put(table: Array, places: Array, rows: Array) -> Array:
         return lax.fori_loop(0, -(-is_sent.sum(axis=1).max() // width), one_round, table)
 
     specs = PartitionSpec(), PartitionSpec(), PartitionSpec(AXIS)
-    filled = jax.shard_map(local, in_specs=specs, out_specs=specs[0], check_vma=False)
+    filled = on_each_device(local, specs, specs[0])
     return filled(table, places.reshape(shares, -1), _with_zeros(rows, shares))
 
 

@@ -114,11 +114,15 @@ def optimizer(rng):
     options = {"direction": objective.direction, "bounds": objective.bounds}
     start = OPTIMIZER_START.format(
         optimizer=call("el.Optimizer", "strategy", "x0", seed=rng.randrange(100), **options),
-        count=rng.choice(["", "", 5, 24]),
+        count=rng.choice(["", "", 5, 24, 50]),
         order=rng.choice(["zip(trials, values)", "zip(trials[::-1], values[::-1])"]),
         tell=call("optimizer.tell", "trial", "value", **told),
     )
-    return Search(problem, strategy, start, OPTIMIZER_REST)
+    rest = OPTIMIZER_REST
+    if "LowRank" not in strategy.expression and chance(rng, 0.5):
+        added = call("optimizer.add", "x", "objective(x)", **told)
+        rest = f"x = optimizer.trials[0].params\n{added}\n{rest}"
+    return Search(problem, strategy, start, rest)
 
 
 def _repeats(problem, runs=1):

@@ -20,6 +20,11 @@ ONE_OBJECTIVE = {
     "    return {np}.linalg.eigvalsh(matrix)[-1] + {np}.sum(x**2)": 1,
 }
 BENCHMARKS = ["sphere", "ellipsoid", "rosenbrock", "rastrigin", "ackley", "griewank"]
+ONLY_IN_JAX = [
+    *(f"return el.functions.{name}(x)" for name in BENCHMARKS),
+    "return jnp.sum(x.at[:].set(x[::-1] - 0.2) ** 2)",
+    "return jnp.sum((np.linspace(0, 1, len(x)) - x) ** 2)",
+]
 SEVERAL_OBJECTIVES = "return {np}.stack([{np}.sum((x - target) ** 2) for target in {targets}])"
 
 VARIABLES = """{
@@ -72,6 +77,8 @@ def host(rng, setting):
     if objective.has_behavior:
         returned = f"({returned}, behavior(x))"
         options["behavior_size"] = 2
+    if chance(rng, 0.2):
+        options["timeout"] = 600
     fn = f"lambda {arguments}: {returned}"
     expression = _problem_call("el.HostProblem", fn, objective, options)
     return as_problem(objective, expression, work=HOST_CALL_WORK, is_compiled=False)
@@ -91,14 +98,16 @@ def draw(rng, np: str) -> Objective:
         body = SEVERAL_OBJECTIVES.format(np=np, targets=targets)
         direction = f'("minimize",) * {len(targets)}'
     elif np == "jnp" and chance(rng, 0.3):
-        body = f"return el.functions.{rng.choice(BENCHMARKS)}(x)"
+        body = rng.choice(ONLY_IN_JAX)
     else:
         body = pick(rng, ONE_OBJECTIVE).format(np=np)
-    definitions = [f"x0 = np.full({dimension}, 0.5)", _define("objective", body)]
+    bounds = pick(rng, {None: 4, "(-2, 2)": 2, "(0, None)": 1})
+    start = 40.0 if bounds != "(-2, 2)" and "linalg" not in body and chance(rng, 0.25) else 0.5
+    definitions = [f"x0 = np.full({dimension}, {start})", _define("objective", body)]
 
     has_constraints = chance(rng, 0.25)
     if has_constraints:
-        definitions.append(_define("constraints", "return x[:2] - 0.9"))
+        definitions.append(_define("constraints", f"return x[:2] - {start + 0.4}"))
     has_behavior = not has_several_objectives and chance(rng, 0.4)
     if has_behavior:
         definitions.append(_define("behavior", "return x[:2]"))
@@ -107,7 +116,7 @@ def draw(rng, np: str) -> Objective:
         definitions=tuple(definitions),
         direction=direction,
         dimension=dimension,
-        bounds=pick(rng, {None: 4, "(-2, 2)": 2, "(0, None)": 1}),
+        bounds=bounds,
         has_constraints=has_constraints,
         has_behavior=has_behavior,
         has_several_objectives=has_several_objectives,
