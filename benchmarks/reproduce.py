@@ -14,6 +14,7 @@ import coco
 import constrained
 import diversity
 import dtlz
+import engineering
 import faults
 import functions
 import gymnasium
@@ -124,6 +125,7 @@ CHECKS = {
     "bbob-few": bbob.few_calls,
     "bbob-mixint": mixint.compare,
     "bbob-constrained": constrained.compare,
+    "engineering": engineering.compare,
     "nsga3": partial(dtlz.quality, coco.KEPT / "dtlz-pymoo.jsonl"),
     "tuning": tuning.compare,
     "late": late.compare,

@@ -20,8 +20,14 @@ from evojax_lab.strategies.operators.ranks import by_rank, log_weights
 # Lengths are in spreads. On a corner of k boundaries, only one member in 2^k would be feasible.
 _INSET = 0.5
 _TOLERATED, _FARTHEST = 0.25, 2.0  # offsets
-_OFFSET_RATE, _MULTIPLIER_RATE, _PENALTY_RATE = 0.2, 0.2, 0.3
-_STIFFEST = 1e8  # times a first penalty; beyond it, the objective would be lost in rounding
+_OFFSET_RATE = 0.2
+_MULTIPLIER_RATE = 0.2
+_PENALTY_RATE = 0.6  # for one parameter; the search itself is slower with more, and so is this
+_FADE = 0.5  # the factor on a multiplier, in each generation that lies wholly inside its constraint
+# Penalties are in units of the balanced one, which weighs a spread of `g` as one of `f`. A soft
+# start lets the objective choose among the feasible regions, before a constraint walls one in.
+_SOFTEST = 0.01
+_STIFFEST = 1e8  # Beyond it, the objective would be lost in rounding.
 
 
 class Lagrangian(NamedTuple):
@@ -46,20 +52,26 @@ class Lagrangian(NamedTuple):
         spread, unit = _spread(g), _spread(f)
         g += _INSET * spread
 
-        first = jnp.where(unit > 0, unit, 1) / spread / spread
-        is_due = (penalty == 0) & (g > 0).any(axis=0) & jnp.isfinite(first)
-        penalty = jnp.where(is_due, first, jnp.fmin(penalty, _STIFFEST * first))
+        balanced = jnp.where(unit > 0, unit, 1) / spread / spread
+        is_reached = (g > 0).any(axis=0)
+        is_due = (penalty == 0) & is_reached & jnp.isfinite(balanced)
+        penalty = jnp.where(is_due, _SOFTEST * balanced, jnp.fmin(penalty, _STIFFEST * balanced))
         held = jnp.maximum(g, -multiplier / jnp.where(penalty > 0, penalty, 1))
         terms = (held - held[top]) * (multiplier + penalty * (held + held[top]) / 2)
         fitness = jnp.where(is_usable, -jnp.nan_to_num(f + terms.sum(axis=1)), -jnp.inf)
 
         at_mean = dot(by_rank(fitness, log_weights(len(f)), g.dtype), g)
         multiplier = jnp.maximum(multiplier + _MULTIPLIER_RATE * penalty * at_mean, 0)
+        # A multiplier that was learnt where a constraint is nearly flat is far too large elsewhere.
+        # By the rule above it would take hundreds of generations to fall, and would meanwhile drive
+        # the search across the other constraints.
+        multiplier *= jnp.where(is_reached, 1, _FADE)
         is_active = (multiplier > 0) & (spread > 0)
         now = jnp.where(is_active, jnp.clip(at_mean / spread, -_FARTHEST, _FARTHEST), 0)
         offset += _OFFSET_RATE * (now - offset)
-        change = _PENALTY_RATE / math.sqrt(dim) * (jnp.abs(offset) - _TOLERATED)
-        penalty *= jnp.exp(change * is_active)
+        change = _PENALTY_RATE / dim * (jnp.abs(offset) - _TOLERATED)
+        is_far_inside = offset < -_TOLERATED  # There the multiplier is at fault, not the penalty.
+        penalty *= jnp.exp(change * (is_active & ~is_far_inside))
         return Lagrangian(*jnp.nan_to_num(jnp.stack([multiplier, penalty, offset]))), fitness
 
 

@@ -134,3 +134,40 @@ def test_other_strategies_leave_an_infeasible_start_and_keep_only_the_feasible(s
     result = el.evolve(strategy, problem, generations=300)
     assert result.violation == 0 and 9 <= result.value < 9.5
     assert result.elites is None or result.elites.params[:, 0].min() >= 3
+
+
+@pytest.mark.slow
+def test_cma_es_finds_the_lightest_tension_spring():
+    """In the middle of the box, the constraint on deflection is violated, and all but flat."""
+
+    def spring(x):
+        wire, coil, turns = x
+        twisting = (4 * coil**2 - wire * coil) / (12566 * (coil * wire**3 - wire**4))
+        limits = {
+            "deflection": 1 - coil**3 * turns / (71785 * wire**4),
+            "stress": twisting + 1 / (5108 * wire**2) - 1,
+            "surge": 1 - 140.45 * wire / (coil**2 * turns),
+            "diameter": (wire + coil) / 1.5 - 1,
+        }
+        return el.Evaluation((turns + 2) * coil * wire**2, constraints=limits)
+
+    x0 = el.Real([0.05, 0.25, 2], [2, 1.3, 15])
+    problem = el.FunctionProblem(spring, x0, direction="minimize")
+    results = el.sweep(el.CMAES(), problem, seeds=20, max_evaluations=5000)
+    assert sum(result.value < 1.01 * 0.012665 for result in results) >= 19
+
+
+@pytest.mark.slow
+def test_a_search_that_collapses_where_nothing_is_feasible_says_so():
+    def island(x):
+        """Only a speck around the start is feasible, and the violation is least far from it."""
+        return jnp.where(x @ x < 1e-12, -1, 1 + (x - 3) @ (x - 3))
+
+    class FromTheStart(el.CMAES):
+        def ask(self, state):
+            population, state = super().ask(state)
+            return population.at[0].multiply(state.model.generation > 0), state
+
+    problem = el.FunctionProblem(jnp.sum, [0, 0], direction="minimize", constraints=island)
+    with pytest.warns(RuntimeWarning, match="collapsed where nothing is feasible"):
+        el.evolve(FromTheStart(), problem, generations=400)
