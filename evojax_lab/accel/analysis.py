@@ -12,6 +12,7 @@ from jax import Array
 from jax.extend import core
 
 from evojax_lab.accel import held, plain
+from evojax_lab.accel.compiling import privacy
 from evojax_lab.accel.episodes import description, layouts
 from evojax_lab.accel.episodes.grid import Episodes, is_rollout
 from evojax_lab.accel.fingerprint import COPIED_FROM, Fingerprint, fingerprint
@@ -50,6 +51,7 @@ class Facts(NamedTuple):
     search_differs: bool = False  # whether its values are others than those of validation
     maps_members: bool = False  # whether a scorer on the host leaves them on the device
     starts_trained: bool = False
+    may_hold_data: bool = False  # whether a user's arrays may be constants of its programs
 
     def is_light(self, pop_size: float, mesh: jax.sharding.Mesh) -> bool:
         """Whether a generation is so little work that CPU cores would lose time by sharing it."""
@@ -159,6 +161,9 @@ def trace(problem: Problem, scorer: Scorer, pop_size: int | None = None) -> Trac
     # The stats' classes, which may be the user's, become part of a program's outputs.
     is_seen = is_library_code([*batch_code, jax.tree.structure(stats)])
     unseen = None if is_seen else object()
+    # Of a problem on the host, only `update_stats` enters a program; its start is an argument.
+    may_hold_data = privacy.may_hold_data(problem, traces) if scorer.is_compiled else not is_seen
+    facts = facts._replace(may_hold_data=may_hold_data)
     code = StaticProblem(facts, fingerprint(traces), unseen, fill, traces, pop_size, plain.is_on())
     return TracedProblem(arrays=arrays, static=code)
 

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from evojax_lab.accel import analysis, full_rank, low_rank, placement, plain, small_matrices
 from evojax_lab.accel.programs import Programs
 from evojax_lab.core import devices
+from evojax_lab.core.code import is_library_code
 from evojax_lab.core.errors import warn
 from evojax_lab.core.node import Node, static
 from evojax_lab.core.scorer import Members
@@ -36,7 +37,7 @@ class Mapper:
     def __init__(self, mesh: Mesh, fallback: plain.Fallback, is_chosen: bool) -> None:
         self._may_shrink = not is_chosen and placement.is_cpu(mesh)
         self.mesh = Mesh(mesh.local_devices, mesh.axis_names)
-        self._programs = functools.cache(lambda mesh: Programs(mesh, fallback))
+        self._programs = functools.cache(functools.partial(Programs, fallback=fallback))
 
     def __call__(self, fn: Callable[..., Any], members: Members, args: Any) -> Any:
         size = 4 * members._layout.dim + sum(getattr(x, "nbytes", 0) for x in jax.tree.leaves(args))
@@ -46,7 +47,8 @@ class Mapper:
         rows = jax.device_put(members.rows, mesh.devices[0])
         members = members.replace(rows=rows, generation=None, _map=None)
         job = Job(fn=fn, mesh=mesh, members=members, args=args)
-        return jax.device_get(self._programs(mesh)(mapped, placement.replicate(job, mesh)))
+        programs = self._programs(mesh, is_private=not is_library_code(fn))
+        return jax.device_get(programs(mapped, placement.replicate(job, mesh)))
 
 
 def mapped(job: Job) -> Any:

@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from evojax_lab.accel import analysis, plain
 from evojax_lab.accel.internals import bind
 from evojax_lab.accel.replay import Values, needed
-from evojax_lab.accel.rows import AXIS, num_shares, padded, spread, spread_over
+from evojax_lab.accel.rows import AXIS, num_shares, on_each_device, padded, spread, spread_over
 from evojax_lab.core import checks
 from evojax_lab.core import devices as hardware
 
@@ -55,6 +55,13 @@ def make_mesh(devices: int | Sequence[Any] | None) -> Mesh:
 
 def first_local(mesh: Mesh) -> Mesh:
     return Mesh(mesh.local_devices[:1], (AXIS,))
+
+
+def with_float64(mesh: Mesh) -> Mesh:
+    """Return a mesh that can rank and factorise in float64: for a TPU, which cannot, the CPU."""
+    if mesh.devices[0].platform != "tpu":
+        return mesh
+    return Mesh(jax.local_devices(backend="cpu")[:1], (AXIS,))
 
 
 def is_cpu(mesh: Mesh) -> bool:
@@ -130,7 +137,6 @@ def map_rows(
     if mesh.size == 1:
         return local(rows, shared)
     split, whole = PartitionSpec(AXIS), PartitionSpec()
-    on_each_device = functools.partial(jax.shard_map, mesh=mesh, out_specs=split, check_vma=False)
     share = -(-len(rows) // mesh.size)
     if are_whole and size < share:
 
@@ -138,11 +144,11 @@ def map_rows(
             places = lax.axis_index(AXIS) * share + jnp.arange(share)
             return local(rows, shared, jnp.minimum(places, len(rows) - 1))
 
-        outputs = on_each_device(on_own_share, in_specs=(whole, whole))(rows, shared)
+        outputs = on_each_device(on_own_share, (whole, whole), split, mesh)(rows, shared)
     else:
         with spread_over(mesh):
             divisible = padded(rows, mesh.size)
-        outputs = on_each_device(local, in_specs=(split, whole))(divisible, shared)
+        outputs = on_each_device(local, (split, whole), split, mesh)(divisible, shared)
     return jax.tree.map(lambda x: x[: len(rows)], keep_whole(outputs, mesh))
 
 

@@ -77,11 +77,17 @@ class Programs:
         mesh: the devices.
         fallback: that of the run which these programs belong to.
         use: what they are for, which decides the compiler's options.
+        is_private: whether they may hold a user's data as constants, and so are not kept on disk.
     """
 
     def __init__(
-        self, mesh: Mesh, fallback: plain.Fallback | None = None, use: Use = Use.SEARCH
+        self,
+        mesh: Mesh,
+        fallback: plain.Fallback | None = None,
+        use: Use = Use.SEARCH,
+        is_private: bool = False,
     ) -> None:
+        self._is_private = is_private
         self._whole = NamedSharding(mesh, PartitionSpec())
         self._fallback = fallback or plain.Fallback()
         self._is_cpu = placement.is_cpu(mesh)
@@ -181,7 +187,8 @@ class Programs:
             traced = self._trace_flat(fewer_outputs, name, inputs)
         chosen = options.for_cpu(jaxpr, self._use) if self._is_cpu else {}
         compile_ = functools.partial(traced.lower().compile, chosen)
-        executable = _in_a_thread(disk_cache.compiled, compile_, disk_cache.folder())
+        folder = None if self._is_private else disk_cache.folder()
+        executable = _in_a_thread(disk_cache.compiled, compile_, folder)
         has_kernel = any(is_rollout(x) and x.params["may_fuse"] for x in equations(jaxpr))
         return _Program(executable, outputs, places=places, has_gpu_kernel=has_kernel)
 

@@ -151,7 +151,6 @@ class DividedScorer(Scorer):
     """Gives a scorer on the host this process's share of the calls, and checks what it returns.
 
     Attributes:
-        calls: those of all processes.
         num_constraints: 0 until the scorer has given some.
     """
 
@@ -160,7 +159,20 @@ class DividedScorer(Scorer):
     ) -> None:
         self._inner, self._problem, self._processes = scorer, problem, processes
         self.mapper = mapper
-        self.calls = self._own_calls = self.num_constraints = 0
+        self.num_constraints = 0
+        self._calls_before = scorer.objective_calls or 0
+        self._scored = 0  # members times keys, in this process
+        self._others_calls = 0
+
+    @property
+    def calls(self) -> int:
+        """Those of all processes, with the ones that an unfinished generation has made."""
+        return self._own_calls + self._others_calls
+
+    @property
+    def _own_calls(self) -> int:
+        counted = self._inner.objective_calls
+        return self._scored if counted is None else counted - self._calls_before
 
     def __call__(self, key: Array, members: Members, stats: Stats) -> Evaluation:
         stats = jax.device_get(stats)
@@ -206,23 +218,18 @@ class DividedScorer(Scorer):
 
     def _divided(self, fn: Any, shape: tuple[int, ...], is_whole: bool = False) -> Evaluation:
         """Return `fn(rows)` for the rows of the first axis of `shape`, a call for each entry."""
-        processes, inner = self._processes, self._inner
+        processes = self._processes
 
         def counted(rows: np.ndarray) -> Any:
-            before = inner.objective_calls
-            try:
-                return fn(rows) if rows.size else None
-            finally:
-                made, after = len(rows) * math.prod(shape[1:]), inner.objective_calls
-                made = made if before is None or after is None else after - before
-                self._own_calls, self.calls = self._own_calls + made, self.calls + made
+            self._scored += len(rows) * math.prod(shape[1:])
+            return fn(rows) if rows.size else None
 
         if processes.count == 1:
             return self._with_constraints(counted(np.arange(shape[0])), shape)
         cuts = [shape[0]] * (processes.count - 1) if is_whole else processes.count
         own = np.array_split(np.arange(shape[0]), cuts)[processes.index]
         parts = processes.gather(lambda: (counted(own), self._own_calls))
-        self.calls = sum(calls for _, calls in parts)
+        self._others_calls = sum(calls for _, calls in parts) - self._own_calls
         return self._with_constraints(joined([x for x, _ in parts if x is not None]), shape)
 
     def _with_constraints(self, found: Evaluation, shape: tuple[int, ...]) -> Evaluation:

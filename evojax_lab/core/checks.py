@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from evojax_lab.core.node import Default
+from evojax_lab.core.node import Default, DefaultSize
 
 T = TypeVar("T")
 
@@ -22,7 +22,7 @@ def count(name: str, value: Any, *, minimum: int = 1, maximum: float = math.inf)
     if isinstance(value, bool) or not is_number or not minimum <= value <= maximum or value % 1:
         limits = f"of at least {minimum}" if maximum == math.inf else f"in [{minimum}, {maximum}]"
         raise ValueError(f"{name} must be a whole number {limits}, got {value!r}.")
-    return int(value)
+    return value if isinstance(value, DefaultSize) else int(value)
 
 
 def real(

@@ -17,6 +17,7 @@ from evojax_lab.core.errors import warn
 
 _NVIDIA_DEVICES = "/dev/nvidia[0-9]*"
 _PROCESS = pathlib.Path("/proc/self")
+_SMALL_ACCELERATOR_BYTES = 8 * 2**30  # assumed of one that tells nothing about its memory
 # By default XLA complains when one core has waited 20 s for another, and aborts at 40 s. It reads
 # these once, as JAX starts, and ignores them among a program's compiler options.
 _WAIT_FLAGS = [
@@ -118,10 +119,26 @@ def warn_of_idle_gpu() -> None:
 
 def device_memory() -> int:
     """Return the bytes that one device of the default backend can hold."""
-    stats = jax.local_devices()[0].memory_stats() or {}
-    if limit := stats.get("bytes_limit"):
-        return limit
-    return _host_memory(_PROCESS)
+    device = jax.local_devices()[0]
+    if device.platform == "cpu":
+        return min([_host_memory(_PROCESS), *_ulimits()])
+    stats = device.memory_stats() or {}
+    # Some allocators keep no statistics. The device itself then still tells its size.
+    size = stats.get("bytes_limit") or getattr(device, "device_memory_bytes_limit", 0)
+    return size if size > 0 else _SMALL_ACCELERATOR_BYTES
+
+
+def _ulimits() -> list[int]:
+    """Return the bytes that `ulimit -v` and `ulimit -d` leave this process, where they are set."""
+    if not hasattr(psutil, "RLIMIT_AS"):  # Only Linux and FreeBSD enforce them.
+        return []
+    process = psutil.Process()
+    left = []
+    for kind, used in (psutil.RLIMIT_AS, "vms"), (psutil.RLIMIT_DATA, "data"):
+        limit, _ = process.rlimit(kind)
+        if limit != psutil.RLIM_INFINITY:
+            left.append(max(limit - getattr(process.memory_info(), used), 1))
+    return left
 
 
 @functools.cache

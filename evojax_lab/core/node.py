@@ -30,6 +30,10 @@ class Default(float):
     """A field's default that adapts to the problem, as the same number, if given, does not."""
 
 
+class DefaultSize(int):
+    """A default `pop_size`, which a run may fit to its budget, and an `Optimizer` to a batch."""
+
+
 def _is_static(field: dataclasses.Field[Any]) -> bool:
     # An annotation may be a type or its text, so its words are what both have in common.
     words = set(re.findall(r"\w+", str(field.type)))
@@ -63,7 +67,9 @@ class Node:
             values = [float(x) if isinstance(x, Default) else x for x in values]
             keys = map(jax.tree_util.GetAttrKey, traced + flags)
             children = list(zip(keys, [*values, *map(node._is_default, adaptive)], strict=True))
-            return children, (cls, *(getattr(node, name) for name in fixed))
+            constants = [getattr(node, name) for name in fixed]
+            constants = [int(x) if isinstance(x, DefaultSize) else x for x in constants]
+            return children, (cls, *constants)
 
         def unflatten(aux: tuple[Any, ...], children: Any) -> Node:
             # Skips `__post_init__`: its checks are for users' values, not for JAX's placeholders.

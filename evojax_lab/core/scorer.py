@@ -122,6 +122,8 @@ class Scorer(abc.ABC):
         objective_calls: how often it has called the objective, if that is not once for each member
             and key, as when it remembers values.
         last_failure: why a member last failed, if it knows and has warned of that itself.
+        on_finished: set by a run that has checkpoints. A scorer whose `save` keeps finished calls
+            calls it with the seconds that they took, so that they are saved within a generation.
 
     >>> class NumPyBowl(el.Scorer):
     ...     def __call__(self, key, members, stats):
@@ -137,6 +139,7 @@ class Scorer(abc.ABC):
     behavior_size: int | None = None
     objective_calls: int | None = None
     last_failure: str = ""
+    on_finished: Callable[[float], None] | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -189,6 +192,12 @@ class Scorer(abc.ABC):
 
         A run calls it as it begins, and whenever the objective may have changed. The incumbent is
         then scored again, which is the time to test any values that were remembered.
+        """
+
+    def forget(self) -> None:  # noqa: B027
+        """Drop remembered values, as the objective's code has been edited.
+
+        The calls of an unfinished generation may stay: a run retests all that it reports.
         """
 
 

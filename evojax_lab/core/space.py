@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
@@ -15,6 +16,14 @@ from evojax_lab.core import lapack, promotion, random
 from evojax_lab.core.bounds import Box, check_order, mirror
 from evojax_lab.core.genome import as_params
 from evojax_lab.core.variables import Variables
+
+_UNITS_IN_START = 10  # A parameter without a range is searched in tenths of its start, or ones.
+
+
+def is_large(start: Any) -> bool:
+    """Whether a start, a pytree of concrete arrays, has a number that sets its own scale."""
+    sizes = (np.abs(np.asarray(leaf)).max(initial=0) for leaf in jax.tree.leaves(start))
+    return any(size > _UNITS_IN_START for size in sizes)
 
 
 @jax.tree_util.register_static
@@ -91,6 +100,8 @@ class Space:
         stochastic: whether a member's scores differ from one generation to the next.
         treedef: the `jax.tree.structure` of the params; by default a list of the leaves.
         starts_trained: whether `x0` is trained weights, whose size tells that of a useful step.
+        starts_large: whether `scale` follows the numbers in `x0` that are beyond ±10. By default it
+            does, unless `x0` is traced, drawn or trained.
 
     >>> el.Space([0, 0], lower=[-5, 0], upper=[5, np.inf]).scale.tolist()
     [5.0, 1.0]
@@ -112,6 +123,7 @@ class Space:
         stochastic: bool = False,
         treedef: Any = None,
         starts_trained: bool = False,
+        starts_large: bool | None = None,
     ) -> None:
         x0 = as_params(x0, "x0")
         if not isinstance(x0, jax.Array) or x0.ndim > 1:
@@ -144,6 +156,11 @@ class Space:
                 "Take the whole space from Evaluator(problem).space."
             )
         self.behavior_size, self.starts_trained = behavior_size, bool(starts_trained)
+        if starts_large is None:
+            is_guess = sample is None and not starts_trained
+            is_known = not isinstance(x0, jax.core.Tracer)
+            starts_large = is_guess and is_known and is_large(x0)
+        self.starts_large = starts_large
         self.num_objectives, self.num_constraints = num_objectives, num_constraints
         if variables is not None and (variables.dim != self.dim or self.lower is None):
             raise ValueError(
@@ -164,12 +181,13 @@ class Space:
 
     @property
     def scale(self) -> Array:
-        """Half of each axis's range `[dim]`, and 1 where there is none.
+        """Half of each axis's range `[dim]`. Without a range: a tenth of `x0`, but at least 1.
 
         Bounds of 1e30 around a start of 0, or 1e14 times any other start, stand for "no limit".
         """
         lower, upper, has_range = self._ranges()
-        return jnp.where(has_range, upper / 2 - lower / 2, 1)
+        unit = jnp.maximum(jnp.abs(self.x0) / _UNITS_IN_START, 1) if self.starts_large else 1
+        return jnp.where(has_range, upper / 2 - lower / 2, unit)
 
     def unflatten(self, genome: Array) -> Any:
         """Return `[dim]` as a pytree like the params, as an optimiser takes it."""
@@ -231,6 +249,7 @@ class Space:
         "stochastic",
         "treedef",
         "starts_trained",
+        "starts_large",
     )
 
     def tree_flatten(self) -> tuple[list[Any], tuple[Any, ...]]:

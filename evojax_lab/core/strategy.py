@@ -20,6 +20,8 @@ from evojax_lab.core.space import Space
 
 State = Any
 
+_BYTES_PER_MEMBER = 32  # beside its genes: its key, its scores, and their sorted copies
+
 
 class _Scores(NamedTuple):
     fitness: Array
@@ -286,7 +288,7 @@ def _guard_init(method: Callable[..., State]) -> Callable[..., State]:
         population, state = asked
         devices.require_memory(
             f"{name} with {len(population)} members of {space.dim:,} parameters",
-            devices.size_in_bytes((population, state)),
+            devices.size_in_bytes((population, state)) + _BYTES_PER_MEMBER * len(population),
             "Lower pop_size, or use fewer parameters. An ES keeps a smaller state than a GA.",
         )
         return jax.tree.map(with_fixed_dtype, start())

@@ -94,9 +94,13 @@ class Curves:
             column, generations, runs = found
             column[generations - 1, runs] = self._values(now)[runs]
 
-    def ended(self, columns: Columns, value: np.ndarray) -> Columns:
-        """Return one run's columns, with its result's `value` as the last."""
-        if "value" not in self.names:
+    def ended(self, columns: Columns, value: np.ndarray, is_final: bool) -> Columns:
+        """Return one run's columns, with its result's `value` as the last.
+
+        While the run goes on, that stands in for the number that the next validation will measure,
+        so that a callback which logs the last row has one to log.
+        """
+        if "value" not in self.names or not (is_final or self._is_written_back):
             return columns
         unknown = np.full((len(columns["best"]), *self._shape), np.nan)
         column = columns.get("value", unknown).copy()

@@ -187,7 +187,7 @@ def reevaluate(
     stacked._require_fit(scoring.policy)
     genomes = jax.device_put(task.genomes(elites.params, "elites"))
     keys = jax.device_get(jax.random.key_data(_fresh_keys(scoring, repeats, seed)))
-    fitness, behavior = scoring.averaged(keys, genomes, stacked.stats)
+    fitness, behavior = jax.device_get(scoring.averaged(keys, genomes, stacked.stats))
     return dataclasses.replace(
         elites, value=task.flip(fitness), behavior=behavior, _signs=task.signs
     )

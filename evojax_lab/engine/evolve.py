@@ -45,7 +45,8 @@ def evolve(
         generations: stop after this many.
         max_evaluations: stop before the search would score more members than this.
         max_calls: stop before the objective would be called more often than this, validation
-            included. On a stochastic problem, validation is cut down to under half of it.
+            included. On a stochastic problem, validation is cut down to under half of it. A
+            default `pop_size` fits it, and a search on the host restarts if it converges early.
         max_seconds: stop after about this long, compilation included.
         target: stop once the winner's value is this good, and it is feasible; on a stochastic
             problem, its mean over `repeats` fresh keys.

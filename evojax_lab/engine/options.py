@@ -66,6 +66,12 @@ class Options:
             if getattr(self, name) is not None:
                 self._clean(name, check, **limits)
 
+    @property
+    def needs_new_calls(self) -> bool:
+        """Whether generations that call nothing new would bring the run no nearer to its end."""
+        counts_generations = self.generations is not None or self.max_evaluations is not None
+        return self.max_calls is not None or not counts_generations
+
     def _clean(self, name: str, check: Callable[..., Any], **limits: Any) -> None:
         vars(self)[name] = check(name, getattr(self, name), **limits)
 

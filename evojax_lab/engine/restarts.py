@@ -29,6 +29,7 @@ class Stage(NamedTuple):
     is_drawn: bool = True  # whether its start is drawn anew, or is the run's own
     evaluations: int = 0  # what it spent, once it is over
     generations: int = 0
+    is_resized: bool = False  # whether it is the search before it, going on with another size
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -88,23 +89,28 @@ def check_restarts(restarts: Any, strategy: Strategy) -> None:
     if restarts is None:
         return
     checks.instance("restarts", restarts, IPOP, "IPOP() or BIPOP()")
-    if reason := _searcher(strategy).traits().no_restarts:
-        raise ValueError(f"{type(_searcher(strategy)).__name__} {reason}. Leave restarts out.")
-    if "pop_size" not in vars(_searcher(strategy)):
+    if reason := searcher(strategy).traits().no_restarts:
+        raise ValueError(f"{type(searcher(strategy)).__name__} {reason}. Leave restarts out.")
+    if "pop_size" not in vars(searcher(strategy)):
         raise TypeError(
-            f"Restarts change the population's size, but {type(_searcher(strategy)).__name__} has "
+            f"Restarts change the population's size, but {type(searcher(strategy)).__name__} has "
             "no pop_size field. Give it one, or leave restarts out."
         )
 
 
+def can_restart(strategy: Strategy) -> bool:
+    inner = searcher(strategy)
+    return not inner.traits().no_restarts and "pop_size" in vars(inner)
+
+
 def first_sigma(strategy: Strategy) -> Any:
     """Return the scale at which new starts are drawn around `x0`, where there are no bounds."""
-    return vars(_searcher(strategy)).get("sigma", 1.0)
+    return vars(searcher(strategy)).get("sigma", 1.0)
 
 
 def for_stage(strategy: Strategy, stage: Stage) -> Strategy:
     """Return the first stage's `strategy`, changed for a later one."""
-    if strategy is not _searcher(strategy):
+    if strategy is not searcher(strategy):
         return strategy.replace(inner=for_stage(vars(strategy)["inner"], stage))
     scaled = {}
     if (sigma := vars(strategy).get("sigma")) is not None:
@@ -114,9 +120,10 @@ def for_stage(strategy: Strategy, stage: Stage) -> Strategy:
     return strategy.replace(pop_size=stage.pop_size, **scaled)
 
 
-def _searcher(strategy: Strategy) -> Strategy:
+def searcher(strategy: Strategy) -> Strategy:
+    """Return the strategy inside any wrappers."""
     inner = vars(strategy).get("inner")
-    return _searcher(inner) if isinstance(inner, Strategy) else strategy
+    return searcher(inner) if isinstance(inner, Strategy) else strategy
 
 
 class StagnationState(NamedTuple):

@@ -1,5 +1,6 @@
 """A problem made ready for one call of the engine: traced, placed on devices, and with a scorer."""
 
+import collections
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -13,14 +14,15 @@ from evojax_lab.accel import analysis, placement, plain, programs
 from evojax_lab.accel.distributed import Processes
 from evojax_lab.accel.mapping import Mapper
 from evojax_lab.accel.scorers import DividedScorer
-from evojax_lab.core import bounds, constraints
+from evojax_lab.core import bounds, constraints, promotion
 from evojax_lab.core import devices as hardware
 from evojax_lab.core.errors import warn
 from evojax_lab.core.factors import Center
-from evojax_lab.core.genome import Params, encoding_of
+from evojax_lab.core.genome import Params, as_params, encoding_of
 from evojax_lab.core.problem import Problem, scorer_of, signs
 from evojax_lab.core.random import as_key
 from evojax_lab.core.scorer import Evaluation, Members, Scorer, Stats
+from evojax_lab.core.space import is_large
 from evojax_lab.core.strategy import Scores
 from evojax_lab.engine.task import Task, one_for_each
 from evojax_lab.io.elites import Elites
@@ -78,12 +80,29 @@ class Scoring:
             mapper = Mapper(mesh, self.fallback, is_chosen=devices is not None)
         self.on_host = DividedScorer(self.scorer, problem, self.processes, mapper)
         mesh = placement.first_local(mesh) if self.why_one_device else mesh
+        if not facts.is_compiled and not facts.maps_members:
+            mesh = placement.with_float64(mesh)
         box = bounds.box_of(problem.bounds, facts.layout)
         traced, box = placement.replicate((traced, box), mesh)
         self.task = Task(traced=traced, box=box, signs=factors, stochastic=stochastic, mesh=mesh)
         self.task = self.task.replace(num_constraints=facts.num_constraints)
-        self._programs = programs.Programs(mesh, self.fallback)
+        self._programs = programs.Programs(mesh, self.fallback, is_private=facts.may_hold_data)
         self._has_tried_kernel = False
+        if self._has_own_start:
+            with programs.outside_trace(()):
+                start = promotion.call_users(problem.init, as_key(np.zeros(2, np.uint32)))
+                self.note_start(as_params(start))
+
+    @property
+    def _has_own_start(self) -> bool:
+        """Whether the start is a user's guess, whose size tells the scale of each parameter."""
+        facts = self.task.facts
+        return self.policy is None and not facts.init_is_random and not facts.starts_trained
+
+    def note_start(self, start: Params) -> None:
+        """Have the default sigma follow a start that is large."""
+        if self._has_own_start:
+            self.task = self.task.replace(starts_large=is_large(start))
 
     def try_kernel(self, first: Callable[[], tuple[Array, Members, Stats]]) -> None:
         """Let rollouts use the GPU kernel, if it matches XLA on the members that `first` gives."""
@@ -139,18 +158,18 @@ class Scoring:
         members, stats = jax.device_get(self.call(_for_host, genomes, None, stats))
         return self.on_host.repeat(keys, members, one_for_each(stats, len(members)))
 
-    def averaged(self, keys: np.ndarray, genomes: Any, stats: Stats) -> Any:
+    def averaged(self, keys: np.ndarray, genomes: Any, stats: Stats) -> Scores:
         """Return the means over the keys `[n, 2]` on which each member succeeds, or else NaN."""
-        totals: list[Any] = [0.0, 0.0]
-        counts: list[Any] = [0, 0]
+        totals: dict[str, Any] = collections.defaultdict(float)
+        counts: dict[str, Any] = collections.defaultdict(int)
         for key in keys:
-            for i, x in enumerate(jax.device_get(self.score(as_key(key), genomes, None, stats)[0])):
+            scores, _ = self.score(as_key(key), genomes, None, stats)
+            for name, x in jax.device_get(scores)._asdict().items():
                 if x is not None:
-                    totals[i] += np.where(np.isfinite(x), x.astype(float), 0)
-                    counts[i] += np.isfinite(x)
+                    totals[name] += np.where(np.isfinite(x), x.astype(float), 0)
+                    counts[name] += np.isfinite(x)
         with np.errstate(invalid="ignore"):
-            fitness, behavior = map(np.divide, totals, counts)
-        return Scores(fitness, behavior if behavior.ndim else None)
+            return Scores(**{name: totals[name] / counts[name] for name in totals})
 
     def solution(self, genomes: Any, stats: Stats) -> Solution:
         """Return a genome `[dim]` inside the bounds, or a stack of them, as it is scored."""

@@ -208,13 +208,25 @@ def restart(
     x0 = jnp.where(is_drawn, first.sample(setup.key(Stream.PARAMS, stage), sigma), first.x0)
     x0 = x0.astype(first.x0.dtype)
     state = setup.strategy.init(setup.key(Stream.STRATEGY, stage), task.space(x0, x0[None]))
-    stagnation = restarts.StagnationState.begin()
+    stagnation = restarts.StagnationState.begin() if setup.has_restarts else None
     counts = {"stagnation": stagnation, "failed_in_a_row": jnp.int32(0)}
     return {"state": state, "latest": _nobody(setup, state)} | counts
 
 
 def asked_rows(strategy: Strategy, state: State) -> jax.ShapeDtypeStruct:
     return jax.eval_shape(lambda state: strategy.ask(state), state)[0]
+
+
+def rows_are_genomes(strategy: Strategy, state: State) -> bool:
+    """Whether the rows of `ask` are genomes themselves, and not offsets or seeds."""
+    answers = []
+
+    def look(state: State) -> None:
+        population, state = strategy.ask(state)
+        answers.append(_are_genomes(strategy, state, population))
+
+    jax.eval_shape(look, state)
+    return answers[0]
 
 
 def _nobody(setup: Setup, state: State) -> Latest | None:

@@ -31,6 +31,7 @@ class Task(Node):
     stochastic: bool
     mesh: Mesh = static()
     num_constraints: int = 0
+    starts_large: bool = False
 
     @property
     def problem(self) -> Problem:
@@ -100,6 +101,7 @@ class Task(Node):
             stochastic=self.stochastic,
             treedef=self.layout.treedef,
             starts_trained=self.facts.starts_trained,
+            starts_large=self.starts_large,
         )
 
     def members(self, rows: Any, center: Center | None = None) -> Members:

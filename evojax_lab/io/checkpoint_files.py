@@ -14,9 +14,14 @@ from typing import Any, NamedTuple
 import filelock
 import jax.numpy as jnp
 import numpy as np
-import orbax.checkpoint as ocp
 
-FORMAT, VERSION = "evojax_lab.checkpoint", 4
+from evojax_lab.core.process import logging_untouched
+from evojax_lab.io import locks
+
+with logging_untouched():
+    import orbax.checkpoint as ocp
+
+FORMAT, VERSION = "evojax_lab.checkpoint", 5
 
 _KEPT = 3
 _PREFIX = "evojax_generation"
@@ -41,18 +46,19 @@ class Directory:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep other runs out. The system frees the lock if this process is killed."""
+        """Keep other runs out."""
         file = self.path / "lock"
+        marker = self.path / "evojax_running"
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             if file.is_symlink() or file.is_dir() or (file.exists() and file.stat().st_size):
                 file = self.path / "evojax_lock"  # Ours is an empty file, so that is the user's.
-            lock = filelock.FileLock(file, blocking=False)
-            lock.acquire()
+            lock = locks.acquired(file, marker)
         except filelock.Timeout:
+            if_killed = f" If that run was killed, delete {marker}." if marker.exists() else ""
             raise BlockingIOError(
                 f"Another run is using {self.path}. Wait for it to end, or give each run its own "
-                "checkpoint_dir."
+                f"checkpoint_dir.{if_killed}"
             ) from None
         except OSError as error:
             message = f"Cannot write to {self.path}: {error.strerror}. Choose another directory."
@@ -161,8 +167,14 @@ class _TooNew(ValueError):
     pass
 
 
-def _checkpointer() -> Any:
-    """Not Orbax's manager, which deletes whatever is named like a step or a draft."""
+@contextlib.contextmanager
+def _checkpointer() -> Iterator[Any]:
+    with logging_untouched(), _new_checkpointer() as checkpointer:
+        yield checkpointer
+
+
+def _new_checkpointer() -> Any:
+    """Orbax's manager will not do, as it deletes whatever is named like a step or a draft."""
     alone = ocp.options.MultiprocessingOptions(active_processes={0})
     registry = ocp.handlers.create_default_handler_registry(
         manifest=ocp.JsonCheckpointHandler(multiprocessing_options=alone),

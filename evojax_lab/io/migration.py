@@ -19,7 +19,9 @@ T = TypeVar("T")
 # Up to version 2, CMA-ES adapted its step size cumulatively in any dimension.
 # Up to version 3, archives scored no elite again, a discrete observation was an integer, an
 # optimiser got one vector, and no leaf of four axes had factors.
-DEFAULTS = 4
+# Up to version 4, sigma ignored the size of the start, and nothing followed from `max_calls` but
+# the validations.
+DEFAULTS = 5
 
 _RENAMED = {"carry.contest.": "carry.validation.", "carry.watch.": "carry.stagnation."}
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import optax
 
-from evojax_lab.core.node import Default, Node
+from evojax_lab.core.node import Default, DefaultSize, Node
 from evojax_lab.io import options
 from evojax_lab.strategies import operators
 
@@ -36,6 +36,8 @@ def from_json(node: Any) -> Any:
             return _FUNCTIONS[name]
         case {"default": number}:
             return Default(number)
+        case {"default_size": count}:
+            return DefaultSize(count)
     return options.from_json(node, 0)
 
 
@@ -45,6 +47,8 @@ def _public(name: str) -> Any:
 
 
 def _encoded(x: Any) -> Any:
+    if isinstance(x, DefaultSize):
+        return {"default_size": int(x)}
     if isinstance(x, np.ndarray | jax.Array):
         return {"array": x.tolist(), "dtype": x.dtype.name}
     if name := next((name for name, fn in _FUNCTIONS.items() if fn is x), None):

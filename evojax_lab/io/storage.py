@@ -1,9 +1,12 @@
 """The file format: a NumPy `.npz` archive of arrays and one JSON manifest. Never pickle."""
 
+import contextlib
 import dataclasses
+import errno
 import json
 import os
 import pathlib
+import shutil
 import uuid
 import zipfile
 from collections.abc import Callable
@@ -80,7 +83,7 @@ def write(
 
 
 def write_atomically(path: Path, fill: Callable[[BinaryIO], Any]) -> None:
-    """Write a file that appears whole or not at all."""
+    """Write a file that appears whole or not at all. One that it replaces passes on its mode."""
     path = pathlib.Path(path).expanduser().resolve()
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a directory. Name a file, such as {path / 'agent'}.")
@@ -89,6 +92,8 @@ def write_atomically(path: Path, fill: Callable[[BinaryIO], Any]) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with draft.open("xb") as file:
+                if path.exists():
+                    _inherit_access(draft, path)
                 fill(file)
                 file.flush()
                 os.fsync(file.fileno())
@@ -99,6 +104,20 @@ def write_atomically(path: Path, fill: Callable[[BinaryIO], Any]) -> None:
         reason = error.strerror or error
         message = f"Could not write {path}: {reason}. An earlier file there is unchanged."
         raise OSError(error.errno, message) from error
+
+
+def _inherit_access(draft: pathlib.Path, old: pathlib.Path) -> None:
+    """Give a draft the group and the mode of the file that it will replace.
+
+    Renaming needs no right to write the old file, so a write-protected one is refused here.
+    """
+    if not os.access(old, os.W_OK):
+        raise PermissionError(errno.EACCES, "it is write-protected")
+    if hasattr(os, "chown"):
+        with contextlib.suppress(OSError):  # Only a member of the group may give it a file.
+            os.chown(draft, -1, old.stat().st_gid)
+    with contextlib.suppress(OSError):  # A mounted bucket or a FAT drive has no modes.
+        shutil.copymode(old, draft)
 
 
 def read(path: Path, kind: Format = SOLUTION) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -129,6 +148,16 @@ def read(path: Path, kind: Format = SOLUTION) -> tuple[dict[str, Any], dict[str,
         f"{path} has format version {version}, but this evojax_lab reads up to {kind.version}. "
         "Upgrade evojax_lab."
     )
+
+
+def holds(path: Path, kind: Format) -> bool:
+    """Whether there is a file of that kind, of any version, whose manifest can be read."""
+    try:
+        with pathlib.Path(path).expanduser().open("rb") as file:
+            manifest = json.loads(np.lib.npyio.NpzFile(file)["manifest"].tobytes())
+        return bool(manifest["format"] == kind.name)
+    except (KeyError, *_DAMAGE):
+        return False
 
 
 _DAMAGE = (

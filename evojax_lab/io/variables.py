@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from evojax_lab.core.genome import Layout, Params
-from evojax_lab.core.variables import Choice
+from evojax_lab.core.variables import Choice, Variable
 from evojax_lab.io import storage
 from evojax_lab.io.options import Absent
 from evojax_lab.io.storage import Path
@@ -60,7 +60,28 @@ def restored(x0: Any, like: Any, path: Path) -> Any:
         _filled(x, own, range(x.size), where, path) if isinstance(x := saved[name], Choice) else x
         for name, (where, own) in given.items()
     ]
+    if like is not None:
+        for leaf, (where, own) in zip(leaves, given.values(), strict=True):
+            _require_same_range(leaf, own, where, path)
     return jax.tree.unflatten(treedef, leaves)
+
+
+def _require_same_range(saved: Any, given: Any, where: str, path: Path) -> None:
+    """Refuse a variable in `like` that would have the search go elsewhere than the file's does."""
+    if not isinstance(given, Variable):
+        return
+    if isinstance(saved, Choice) and isinstance(given, Choice):
+        is_same = saved.size == given.size and None not in map(given._find, saved.options)
+    elif type(saved) is type(given):
+        is_same = dataclasses.replace(saved, start=None) == dataclasses.replace(given, start=None)  # type: ignore[type-var]
+    else:
+        is_same = False
+    if not is_same:
+        raise ValueError(
+            f"In {path}, x0{where} is {saved}, but like= has {given}. A search keeps "
+            "its space, so pass the x0 that it was made with. To go on in another space, make a "
+            "new Optimizer, and give it the trials that lie in that space with add."
+        )
 
 
 def _leaves_of(like: Any, saved: Any, path: Path) -> tuple[dict[Any, tuple[str, Any]], Any]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from evojax_lab.core import checks, random
-from evojax_lab.core.node import keep_if
+from evojax_lab.core.node import DefaultSize, keep_if
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, Strategy, Traits, no_score
 from evojax_lab.neat import genes, growth, species, tables
@@ -61,7 +61,7 @@ class NEAT(Strategy):
     'the tables of a NEATNetwork'
     """
 
-    pop_size: int = 150
+    pop_size: int = DefaultSize(150)
     add_node_probability: float = 0.1
     add_connection_probability: float = 0.3
     mutate_weights_probability: float = 0.8

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from evojax_lab.core import checks, promotion
@@ -99,11 +100,25 @@ def _joined(constraints: list[Any]) -> Array | None:
     return jnp.concatenate([jnp.ravel(x) for x in parts]) if sum(map(jnp.size, parts)) else None
 
 
+def _refuse_booleans(x0: Any) -> None:
+    """Searched as floats, booleans would take any value, and nearly all would count as true."""
+    for path, leaf in jax.tree.leaves_with_path(x0):
+        is_array = hasattr(leaf, "__array__") and not isinstance(leaf, jax.Array)
+        dtype = np.asarray(leaf).dtype if is_array else getattr(leaf, "dtype", type(leaf))
+        if dtype == np.dtype(bool):
+            raise ValueError(
+                f"x0{jax.tree_util.keystr(path)} is boolean, but only floats and variables are "
+                "searched. For one switch, write Choice([False, True]). For n bits, write "
+                "Integer(0, 1, shape=(n,)), and call .astype(bool) on them in your function."
+            )
+
+
 def checked_start(
     x0: Any, direction: Any, bounds: Any, is_traced: bool = False
 ) -> tuple[Params, Any]:
     """Return `x0` as params, and a copy of the bounds, once all three are sound."""
     signs(direction)
+    _refuse_booleans(x0)
     x0 = as_params(x0, "x0")
     layout, x0 = Layout.of(x0), as_given(x0)
     if is_traced:

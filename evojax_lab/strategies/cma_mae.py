@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from evojax_lab.accel import rows
 from evojax_lab.core import bounds, checks, constraints
-from evojax_lab.core.node import Default, keep_if
+from evojax_lab.core.node import Default, DefaultSize, keep_if
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores
 from evojax_lab.strategies import cma_es
@@ -57,7 +57,7 @@ class CMAMAE(QualityDiversity):
     True
     """
 
-    pop_size: int = 144
+    pop_size: int = DefaultSize(144)
     sigma: float | Array = Default(0.5)
     num_emitters: int | None = None
     learning_rate: float = 0.01

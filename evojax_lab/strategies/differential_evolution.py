@@ -9,7 +9,7 @@ from jax import Array, lax
 from evojax_lab.accel import rows
 from evojax_lab.core import bounds, checks, random
 from evojax_lab.core.algebra import dot
-from evojax_lab.core.node import Default
+from evojax_lab.core.node import Default, DefaultSize
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, Strategy, Traits, no_score
 from evojax_lab.strategies.operators import sigma as step_size
@@ -51,7 +51,7 @@ class DifferentialEvolution(Strategy):
     0.6
     """
 
-    pop_size: int = 64
+    pop_size: int = DefaultSize(64)
     base: str = "random"
     differential_weight: float = Default(0.6)
     crossover_probability: float = 0.9

@@ -6,7 +6,7 @@ import jax
 from jax import Array
 
 from evojax_lab.core import bounds, checks, random
-from evojax_lab.core.node import Default
+from evojax_lab.core.node import Default, DefaultSize
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Strategy
 from evojax_lab.strategies.operators import mirroring
@@ -36,7 +36,7 @@ class ScheduledES(ES):
         sigma_decay, sigma_min: sigma's factor in each generation, and where it stops.
     """
 
-    pop_size: int = 128
+    pop_size: int = DefaultSize(128)
     sigma: float | Array = Default(0.2)
     sigma_decay: float = 1.0
     sigma_min: float = 0.0

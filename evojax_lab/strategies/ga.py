@@ -11,7 +11,7 @@ from jax import Array
 from evojax_lab.accel import rows
 from evojax_lab.core import bounds, checks, random
 from evojax_lab.core.bounds import Box
-from evojax_lab.core.node import Default
+from evojax_lab.core.node import Default, DefaultSize
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, Strategy
 from evojax_lab.core.variables import Variables
@@ -69,7 +69,7 @@ class GA(Strategy):
     (8, 3)
     """
 
-    pop_size: int = 128
+    pop_size: int = DefaultSize(128)
     parent_fraction: float = 0.2
     selection: str | Callable[..., Array] = "truncation"
     tournament_size: int = 3

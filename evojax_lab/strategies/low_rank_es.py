@@ -13,7 +13,7 @@ from jax import Array
 from evojax_lab.core import checks
 from evojax_lab.core.bounds import Box
 from evojax_lab.core.factors import Center, Factoring
-from evojax_lab.core.node import Default, static
+from evojax_lab.core.node import Default, DefaultSize, static
 from evojax_lab.core.space import Space, Structure
 from evojax_lab.strategies import operators
 from evojax_lab.strategies.gradient import SHAPINGS, GradientES, SeesTree
@@ -60,7 +60,7 @@ class LowRankES(GradientES):
     50
     """
 
-    pop_size: int = 256
+    pop_size: int = DefaultSize(256)
     rank: int = 1
     sigma: Any = Default(0.02)
     optimizer: Any = static(default=None)
@@ -91,13 +91,17 @@ class LowRankES(GradientES):
         if not is_trained or self.optimizer is not None:
             fields = self._start_optimizer(space)
         factoring = Factoring(space.shapes, self.rank)
+        # Only members that are built in full, as with bounds, can have a scale for each weight.
+        scale = jnp.ones((), space.x0.dtype)
+        if space.bounds is not None:
+            scale = step_size.fixed_scale(self, space)
         return LowRankState(
             key=key,
             noise_key=key,
             mean=space.x0,
             sigma=sigma,
             first_sigma=sigma if is_trained else None,
-            scale=step_size.fixed_scale(self, space),
+            scale=scale,
             box=space.bounds,
             factoring=dataclasses.replace(factoring, max_axes=3) if self._is_flat else factoring,
             **fields,  # type: ignore[arg-type]

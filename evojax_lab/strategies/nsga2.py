@@ -11,8 +11,8 @@ class NSGA2(ParetoGA):
     """Keeps the best half of parents and children: by Pareto front, then by the room around them.
 
     Of members with the same fitness, the newest holds the place, and its twins rank after all the
-    others. A member keeps its scores until it is displaced, so on a noisy problem luck stays in
-    the front.
+    others. A member keeps its scores until it is displaced, so on a noisy problem a run ends by
+    scoring the front on fresh keys.
 
     Attributes:
         pop_size: members in a generation, and the most that the front can hold.

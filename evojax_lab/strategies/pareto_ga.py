@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from evojax_lab.accel import rows
 from evojax_lab.core import checks, constraints
+from evojax_lab.core.node import DefaultSize
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, Strategy, Traits, no_score
 from evojax_lab.core.variables import Variables
@@ -39,7 +41,7 @@ class ParetoState(NamedTuple):
 class ParetoGA(Strategy):
     """Keeps the best half of parents and children. A subclass ranks the members of a front."""
 
-    pop_size: int = 100
+    pop_size: int = DefaultSize(100)
     crossover: str | Callable[..., Array] | None = "simulated_binary"
     crossover_eta: float = 15.0
     mutation: str | Callable[..., Array] = "polynomial"
@@ -68,6 +70,8 @@ class ParetoGA(Strategy):
     def init(self, key: Array, space: Space) -> ParetoState:
         key, start_key = jax.random.split(key)
         sigma: Any = _OPEN_SIGMA if self.sigma is None else self.sigma
+        if self.sigma is None and space.starts_large:
+            sigma = _OPEN_SIGMA * space.scale
         if self.sigma is None and space.lower is not None and space.upper is not None:
             width = space.upper - space.lower
             is_range = width <= 2 * space.scale  # unlike bounds that stand for no limit
@@ -139,11 +143,21 @@ class ParetoGA(Strategy):
         best = sorted(distinct, key=lambda i: -fitness[i, 0])
         return members[best], Scores(fitness[best].reshape(len(best), *self.fitness_shape(state)))
 
+    def keep_elites(self, state: ParetoState, scores: Scores) -> tuple[Any, dict[str, Any]]:
+        """Keep those that no other dominates, from the best in the first objective."""
+        fitness = np.reshape(scores.fitness, (-1, state.fitness.shape[1]))
+        kept: list[int] = []
+        # In lexicographic order, a member comes after all that dominate it or equal it.
+        for i in np.lexsort(-fitness.T[::-1]):
+            if not (fitness[kept] >= fitness[i]).all(axis=1).any():
+                kept.append(i)
+        return np.array(kept, int), {"front_size": len(kept)}
+
     def fitness_shape(self, state: ParetoState) -> tuple[int, ...]:
         return state.fitness.shape[1:] if state.fitness.shape[1] > 1 else ()
 
     def traits(self) -> Traits:
-        return Traits(no_restarts="would lose its front")
+        return Traits(validates_elites=True, no_restarts="would lose its front")
 
     @abc.abstractmethod
     def _ranking(

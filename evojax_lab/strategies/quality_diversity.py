@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from evojax_lab.accel import rows
 from evojax_lab.core import bounds, checks, constraints, random
-from evojax_lab.core.node import Default, keep_if, static
+from evojax_lab.core.node import Default, DefaultSize, keep_if, static
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import (
     Scores,
@@ -59,7 +59,7 @@ class QDState(NamedTuple):
 class QualityDiversity(Strategy):
     """A subclass breeds a population from the archive, and has `_archived` store its members."""
 
-    pop_size: int = 128
+    pop_size: int = DefaultSize(128)
     archive: Archive | None = None
     sigma: float | Array = Default(0.1)
     min_fitness: float | None = None

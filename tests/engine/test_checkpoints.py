@@ -154,7 +154,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage, tmp_path):
 
 @pytest.mark.parametrize(
     ("harm", "message"),
-    [(DAMAGE["cut"], "Every checkpoint"), (lambda x: edit_manifest(x, version=5), "Upgrade")],
+    [(DAMAGE["cut"], "Every checkpoint"), (lambda x: edit_manifest(x, version=6), "Upgrade")],
 )
 def test_what_cannot_be_read_is_left_alone(harm, message, tmp_path):
     run(tmp_path)

@@ -37,6 +37,7 @@ def test_the_value_is_that_of_each_winner_on_the_next_validations_keys():
     true = [2] + [float(x.solution.params @ x.solution.params) for x in seen]
     assert result.history["value"] == pytest.approx(np.repeat(true, [3, 4, 3, 1]), abs=0.06)
     assert result.history["value"][-1] == result.value and len(set(result.history["value"])) == 4
+    assert [x.history["value"][-1] for x in seen] == [x.value for x in seen]  # for a logger
     assert result.history["steps"].tolist() == [8 * (2**31 + 1) * (i + 1) for i in range(11)]
 
 

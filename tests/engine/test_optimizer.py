@@ -133,12 +133,15 @@ def test_a_wrong_tell_changes_nothing(tmp_path):
     assert optimizer.trials == loaded.trials and optimizer.ask(9) == loaded.ask(9)
 
 
-def test_a_trials_params_are_the_users_to_change():
+def test_a_trials_params_are_a_copy_and_an_edit_is_refused():
     optimizer = new()
     (trial,) = optimizer.ask(1)
     kept = trial.params.copy()
     trial.params[:] = 99
-    optimizer.tell(trial, 0)
+    for told in trial, trial.id:
+        with pytest.raises(ValueError, match=r"but now has .*add\(trial.params"):
+            optimizer.tell(told, 0)
+    optimizer.tell(optimizer.trials[0], 0)
     for params in optimizer.trials[0].params, optimizer.result.solution.params:
         np.testing.assert_array_equal(params, kept)
 

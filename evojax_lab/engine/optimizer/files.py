@@ -11,10 +11,11 @@ from evojax_lab.core.bounds import box_of
 from evojax_lab.core.genome import Layout
 from evojax_lab.core.strategy import Strategy
 from evojax_lab.engine.optimizer.search import Progress, Row, Search
-from evojax_lab.io import identity, migration, settings, snapshot, storage, variables
+from evojax_lab.engine.optimizer.trials import Ledger
+from evojax_lab.io import identity, locks, migration, settings, snapshot, storage, variables
 from evojax_lab.io.storage import Path
 
-FORMAT = storage.Format("optimizer", version=1)
+FORMAT = storage.Format("optimizer", version=2)
 _STATES = "pending", "complete", "failed"
 
 
@@ -28,9 +29,7 @@ def write(path: Path, search: Search, pending: list[Row], idle: int) -> None:
         "bounds": None if problem.bounds is None else box_of(problem.bounds, layout),
         "init": run.given[0],
         "run": snapshot.to_arrays(taken.trees),
-        "points": np.array(ledger.points),
-        "states": np.array([_STATES.index(x.state) for x in ledger.trials], np.int8),
-        "outputs": np.array([row for _, row in sorted(ledger.outputs.items())]),
+        **_trials(ledger),
         "offered": _stacked(search.offered),
         "ready": _stacked(search.ready),
         "pending": _stacked(pending),
@@ -41,14 +40,49 @@ def write(path: Path, search: Search, pending: list[Row], idle: int) -> None:
         "strategy": settings.to_json(entry.strategy),
         "restarts": settings.to_json(run.options.restarts),
         "identity": _identity(search),
-        "defaults": migration.DEFAULTS,
+        "defaults": run.options.inherited["defaults"],
         "run": taken.info,
         "behavior_size": ledger.reader.behavior_size,
         "constraints": ledger.reader.num_constraints,
         "progress": dataclasses.asdict(search.progress),
         "idle": idle,
     }
-    storage.write(path, trees, info, FORMAT.version, FORMAT)
+    with locks.beside(path):
+        _require_nothing_lost(path, trees)
+        storage.write(path, trees, info, FORMAT.version, FORMAT)
+
+
+def _trials(ledger: Ledger) -> dict[str, np.ndarray]:
+    return {
+        "points": np.array(ledger.points),
+        "states": np.array([_STATES.index(x.state) for x in ledger.trials], np.int8),
+        "outputs": np.array([row for _, row in sorted(ledger.outputs.items())]),
+    }
+
+
+def _require_nothing_lost(path: Path, own: dict[str, Any]) -> None:
+    """Refuse to replace a file whose trials and results are not all among one's own."""
+    if not storage.holds(path, FORMAT):
+        return
+    saved, _ = storage.read(path, FORMAT)
+    states = saved["states"]
+    count = len(states)
+    is_told = states != _STATES.index("pending")
+    has_all = count == 0 or (
+        np.array_equal(saved["points"], own["points"][:count])
+        and np.array_equal(states[is_told], own["states"][:count][is_told])
+    )
+    complete = _STATES.index("complete")
+    if has_all and len(saved["outputs"]):
+        own_ids = np.flatnonzero(own["states"] == complete)
+        own_rows = own["outputs"][np.searchsorted(own_ids, np.flatnonzero(states == complete))]
+        has_all = np.array_equal(saved["outputs"], own_rows, equal_nan=True)
+    if not has_all:
+        raise FileExistsError(
+            f"{path} holds trials or results that this optimizer lacks, so it was left as it is. "
+            "To keep both, load it again and give it this optimizer's new results, by tell or add. "
+            "To start afresh, delete it or save under another name."
+        )
 
 
 class Saved:
@@ -75,6 +109,7 @@ class Saved:
             "seed": info["seed"],
             "init": None if init is None else layout.unflatten(init),
             "restarts": settings.from_json(info["restarts"]),
+            "defaults": info["defaults"],
         }
 
     def restore(self, search: Search) -> tuple[list[Row], int]:

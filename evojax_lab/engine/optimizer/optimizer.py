@@ -1,6 +1,8 @@
 """Ask and tell in the user's own terms."""
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from typing import Any, Self
 
 import jax
@@ -8,6 +10,8 @@ import numpy as np
 
 from evojax_lab.core import checks, promotion
 from evojax_lab.core.errors import warn
+from evojax_lab.core.genome import Params
+from evojax_lab.core.process import uninterrupted
 from evojax_lab.core.strategy import Strategy
 from evojax_lab.engine.evolve import default_options
 from evojax_lab.engine.optimizer import files
@@ -16,8 +20,10 @@ from evojax_lab.engine.optimizer.trials import ToldProblem, Trial
 from evojax_lab.engine.options import Options
 from evojax_lab.engine.restarts import IPOP, check_restarts
 from evojax_lab.engine.runs.run import Entry
+from evojax_lab.io import migration
 from evojax_lab.io.result import Result
 from evojax_lab.io.storage import Path
+from evojax_lab.problems.host.output import Outputs
 
 _MAX_TRIALS = 2**20  # in one call of `ask`
 _PATIENCE = 20  # generations of known points alone, after which they are handed out again
@@ -52,6 +58,20 @@ class Optimizer:
         init: Any = None,
         restarts: IPOP | None = None,
     ) -> None:
+        self._begin(strategy, x0, direction, bounds, seed, init, restarts, migration.DEFAULTS)
+
+    def _begin(
+        self,
+        strategy: Strategy,
+        x0: Any,
+        direction: str | tuple[str, ...],
+        bounds: Any,
+        seed: int,
+        init: Any,
+        restarts: IPOP | None,
+        defaults: int,
+    ) -> None:
+        """`defaults` is the version under which the search began, which shapes its state."""
         checks.instance("strategy", strategy, Strategy, "CMAES()")
         check_restarts(restarts, strategy)
         entry = Entry(strategy, checks.count("seed", seed, minimum=0), {})
@@ -61,10 +81,11 @@ class Optimizer:
         settings.update(
             generations=1, init=init, restarts=restarts, devices=jax.local_devices()[:1]
         )
+        options = Options(**settings, inherited={"defaults": defaults})
         problem = ToldProblem(x0, direction, bounds, traits.behavior_size)
         # Until the first result tells the length of a behaviour, any will do.
         size = (traits.behavior_size or 1) if traits.needs_behavior else None
-        self._search = Search(entry, problem, Options(**settings), size)
+        self._search = Search(entry, problem, options, size)
         self._ledger = problem.ledger
         self._pending: dict[int, Row] = {}
         self._idle = 0  # rows in a row that were known
@@ -76,15 +97,20 @@ class Optimizer:
 
         Args:
             n: how many. They are points that were not handed out before, as long as the search
-                finds any. With None, it is one generation as the strategy proposes it.
+                finds any. With None, it is one generation as the strategy proposes it. A default
+                `pop_size` follows an `n` that is twice as large, or more.
         """
         count = None if n is None else checks.count("n", n, minimum=0, maximum=_MAX_TRIALS)
-        with self._lock:
-            self._result, search, trials = None, self._search, []
+        with self._changing():
+            search = self._search
+            search.follow_batch(count or 0)
+            trials = []
             for _ in range(search.num_wanted() if count is None else count):
                 row = search.next_row() if count is None else self._new_row()
                 trials.append(trial := self._ledger.open(row.genome))
                 self._pending[trial.id] = row._replace(trial=trial.id)
+            search.progress.burst += len(trials)
+            search.progress.busiest = max(search.progress.busiest, len(self._pending))
             return trials
 
     def tell(
@@ -99,25 +125,40 @@ class Optimizer:
             behavior: numbers for what it did, for novelty search and archives.
 
         Raises:
-            ValueError: for an unknown id, or a result that differs from the trial's first.
+            ValueError: for an unknown id, for params that are not those that were handed out under
+                that id, or for a result that differs from the trial's first.
         """
-        with self._lock:
-            ledger, search = self._ledger, self._search
+        with self._changing():
+            ledger = self._ledger
             number = ledger.id_of(trial)
+            ledger.require_unchanged(number, trial)
             output, reader = ledger.read(value, constraints, behavior)
-            if ledger.is_repeated(number, output):
-                return
-            if output is not None and not ledger.outputs:
-                if search.run.strategy.traits().needs_behavior and not reader.behavior_size:
-                    name = type(search.run.strategy).__name__
-                    raise ValueError(f"{name} needs behaviours. Pass behavior= to tell.")
-                search.shape(reader.behavior_size, reader.num_constraints or 0)
-            self._result, ledger.reader = None, reader
+            if not ledger.is_repeated(number, output):
+                self._prepare_for(output, reader)
+                ledger.close(number, output)
+                self._learn(self._pending.pop(number))
+
+    def add(
+        self, params: Params, value: Any, *, constraints: Any = None, behavior: Any = None
+    ) -> Trial:
+        """Give the result of a point that was not asked for, and return it as a new trial.
+
+        It informs the search, and competes for the winner.
+
+        Args:
+            params: any point in the space, in the shape of `x0`.
+            value, constraints, behavior: as in `tell`.
+        """
+        with self._changing():
+            ledger = self._ledger
+            genome = ledger.genome_of(params)
+            output, reader = ledger.read(value, constraints, behavior)
+            self._search.require_genome_rows()
+            self._prepare_for(output, reader)
+            number = ledger.open(genome).id
             ledger.close(number, output)
-            search.add(self._pending.pop(number))
-            history = search.run.history()
-            for name in [x for x in self._unsaid if np.any(history.get(x, [0])[-1:])]:
-                warn(self._unsaid.pop(name))
+            self._learn(self._search.foreign_row(genome, number))
+            return ledger.trials[number]
 
     @property
     def result(self) -> Result:
@@ -133,7 +174,11 @@ class Optimizer:
             return list(self._ledger.trials)
 
     def save(self, path: Path) -> None:
-        """Write one file, with the pending trials. It appears whole or not at all."""
+        """Write one file, with the pending trials. It appears whole or not at all.
+
+        Raises:
+            FileExistsError: if the file holds trials or results that this optimizer lacks.
+        """
         with self._lock:
             files.write(path, self._search, list(self._pending.values()), self._idle)
 
@@ -147,7 +192,8 @@ class Optimizer:
             like: its `x0`, if that has options or containers that a file cannot hold.
         """
         saved = files.Saved(path)
-        optimizer = cls(**saved.arguments(strategy, like))
+        optimizer = cls.__new__(cls)
+        optimizer._begin(**saved.arguments(strategy, like))
         pending, optimizer._idle = saved.restore(optimizer._search)
         optimizer._pending = {row.trial: row for row in pending}
         return optimizer
@@ -155,6 +201,32 @@ class Optimizer:
     def __repr__(self) -> str:
         name, count = type(self._search.run.strategy).__name__, len(self._ledger.trials)
         return f"Optimizer({name}, trials={count}, pending={len(self._pending)})"
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Keep other threads and Ctrl-C out, so that nobody sees a change that is half made."""
+        with self._lock, uninterrupted():
+            self._result = None
+            yield
+
+    def _prepare_for(self, output: np.ndarray | None, reader: Outputs) -> None:
+        """Let the first success shape the search, as it tells of behaviours and constraints."""
+        search = self._search
+        if output is not None and not self._ledger.outputs:
+            if search.run.strategy.traits().needs_behavior and not reader.behavior_size:
+                name = type(search.run.strategy).__name__
+                raise ValueError(f"{name} needs behaviours. Pass behavior= to tell.")
+            search.shape(reader.behavior_size, reader.num_constraints or 0)
+        self._ledger.reader = reader
+
+    def _learn(self, row: Row) -> None:
+        search = self._search
+        search.follow_batch(search.progress.burst)  # It may have been asked for one at a time.
+        search.progress.burst = 0
+        search.add(row)
+        history = search.run.history()
+        for name in [x for x in self._unsaid if np.any(history.get(x, [0])[-1:])]:
+            warn(self._unsaid.pop(name))
 
     def _new_row(self) -> Row:
         """Return a row whose point is new. Those on the way get the results that are known."""

@@ -6,6 +6,7 @@ So no generation waits for a particular row, and no row that comes back is dropp
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ import numpy as np
 
 from evojax_lab.core.node import carried_over
 from evojax_lab.core.random import Stream
-from evojax_lab.engine import stepper
+from evojax_lab.engine import sizes, stepper
 from evojax_lab.engine.optimizer.trials import Ledger, ToldProblem
 from evojax_lab.engine.options import Options
 from evojax_lab.engine.runs.host_blocks import HostBlocks
@@ -46,6 +47,8 @@ class Progress:
     wanted: int = 0  # how many of the first of those the strategy has asked to have scored
     due: int = 1  # the results at which it is consulted again
     evaluations: int = 0
+    burst: int = 0  # the trials handed out since the last result
+    busiest: int = 0  # the most that were pending at once, in this generation
 
 
 class Batch(NamedTuple):
@@ -107,11 +110,44 @@ class Search:
             self._propose()
         return max(self.progress.wanted, 1)
 
+    def follow_batch(self, count: int) -> None:
+        """Let a default population grow to a batch of trials that is twice as large, or more.
+
+        All of a batch is drawn around one mean. Told as many generations, it would have the search
+        step again and again on what it knew before the first.
+        """
+        run = self.run
+        if count < 2 * run.pop_size or not self._may_resize:
+            return
+        has_learnt = run.generation > 0 or run.given[0] is not None
+        if not (has_learnt and self._state_depends_on_size):
+            self._resize(range(count, 2 * count))
+
+    def require_genome_rows(self) -> None:
+        """Refuse a strategy whose rows only stand for genomes: not every point has such a row."""
+        strategy = self.run.strategy
+        if self._has_own_rows:
+            raise ValueError(
+                f"{type(strategy).__name__} cannot learn from a point that it has not proposed. "
+                "Use another strategy, such as CMAES or OpenES, or pass the point as init=."
+            )
+
+    def foreign_row(self, genome: np.ndarray, trial: int) -> Row:
+        """Return a row for a point that the strategy has not asked for."""
+        if not self.offered:
+            self._propose()
+        like = self.offered[0]
+        noise = np.full_like(like.noise, np.nan)
+        genome = genome.astype(like.genome.dtype)
+        return Row(like.stage, -1, len(self.offered), genome, genome, noise, False, trial)
+
     def shape(self, behavior_size: int | None, num_constraints: int) -> None:
         """Make room for what the first success brings. Nothing has been learnt until then."""
         run, old = self.run, self.run.carry
         if behavior_size != run.task.facts.behavior_size:
             run = self._new_run(behavior_size)
+            if run.pop_size != self.run.pop_size:
+                run.resize(self.run.pop_size)
         carry = carried_over(old, run.carry)
         if num_constraints:
             carry = self._blocks(run).constrain(carry, num_constraints)
@@ -204,6 +240,33 @@ class Search:
         if (stage := run.next_stage()) is not None:
             run.restart(stage)
             self.progress.stage += 1
+        self._follow_smaller_batches()
+
+    def _follow_smaller_batches(self) -> None:
+        """Let a population that grew with a batch shrink again, once few trials run at a time."""
+        busiest = self.progress.busiest
+        self.progress.busiest = 0
+        wanted = max(busiest, self.run.unresized_pop_size)
+        if busiest and 2 * wanted <= self.run.pop_size and not self._state_depends_on_size:
+            self._resize(range(wanted, self.run.pop_size))
+
+    def _resize(self, choices: range) -> None:
+        if pop_size := sizes.first_valid(self.run.strategy, choices):
+            self.run.resize(pop_size)
+            self.offered = []
+            self.progress.left = []
+
+    @functools.cached_property
+    def _has_own_rows(self) -> bool:
+        return not stepper.rows_are_genomes(self.run.strategy, self.run.carry.state)
+
+    @functools.cached_property
+    def _may_resize(self) -> bool:
+        return sizes.is_default(self._entry.strategy) and not self.run.chooses_rows
+
+    @functools.cached_property
+    def _state_depends_on_size(self) -> bool:
+        return self.run.state_depends_on_size()
 
     def _tried(self, rows: Sequence[Row]) -> Carry:
         """Return the carry as it would be, were the generation to end with these rows."""

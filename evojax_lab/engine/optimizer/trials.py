@@ -3,12 +3,15 @@
 import copy
 import dataclasses
 import numbers
+import reprlib
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 
+from evojax_lab.core.bounds import box_of, check_inside
 from evojax_lab.core.genome import Params
 from evojax_lab.core.problem import value_shape
 from evojax_lab.core.scorer import Evaluation, Members, Scorer, Stats
@@ -23,7 +26,8 @@ class Trial:
 
     Attributes:
         id: its number, from 0.
-        params: in the shape of `x0` and inside the bounds, as a `HostProblem`'s function gets them.
+        params: in the shape of `x0` and inside the bounds, in the types that a `HostProblem`'s
+            function gets. `tell` refuses a trial whose values were changed.
         state: `"pending"`, `"complete"` or `"failed"`.
         value, constraints, behavior: what was told, if it is complete.
 
@@ -55,11 +59,14 @@ class Ledger(Scorer):
 
     def __init__(self, problem: HostProblem, behavior_size: int | None) -> None:
         self._host, self._layout = HostScorer(problem), problem._layout
+        self._box = box_of(problem.bounds, self._layout)
         self.reader = Outputs(value_shape(problem.direction), behavior_size, "tell needs")
         self.trials: list[Trial] = []
         self.points: list[np.ndarray] = []
         self.outputs: dict[int, np.ndarray] = {}
         self.num_told = 0
+        self._handed_out: dict[int, Trial] = {}  # the user's own copies of the pending trials
+        self._decoded: dict[int, Params] = {}  # their params, stacked, from which copies are made
         self._by_point: dict[bytes, int] = {}
         self._told_points: set[bytes] = set()
 
@@ -86,11 +93,13 @@ class Ledger(Scorer):
         return self.reader.split(rows)
 
     def open(self, genome: np.ndarray) -> Trial:
-        """Add a trial. The params that are returned are a copy, which the user may change."""
+        """Add a trial. The params that are returned are a copy."""
         point, number = self._host.points(genome), len(self.trials)
         stacked = self._layout.unflatten(point[None])
         kept, given = (Trial(number, self._layout.member(stacked, 0)) for _ in range(2))
         self.trials.append(kept)
+        self._handed_out[number] = given
+        self._decoded[number] = stacked
         self.points.append(point)
         self._by_point.setdefault(point.tobytes(), number)
         return given
@@ -105,6 +114,41 @@ class Ledger(Scorer):
                 "from ask, or its id. If it was loaded, the trial may be newer than its file."
             )
         return int(number)
+
+    def genome_of(self, params: Params) -> np.ndarray:
+        """Return the genome of one point that a user gives, if that lies in the space."""
+        layout = self._layout
+        genomes = layout.read(params, "params")
+        if len(genomes) != 1:
+            raise ValueError(f"params must be one point, got {len(genomes)}. Add each on its own.")
+        if self._box is not None:
+            check_inside("params", genomes, *self._box, layout)
+        return genomes[0]
+
+    def require_unchanged(self, number: int, trial: Any) -> None:
+        """Refuse a result that may belong to other params than those of the trial of that id."""
+        if isinstance(trial, Trial):
+            held = [trial]
+        elif number in self._handed_out:
+            held = [self._handed_out[number], self.trials[number]]
+        else:
+            return
+        true_params = self._params_of(number)
+        for copy_ in held:
+            if change := _first_change(true_params, copy_.params):
+                raise ValueError(
+                    f"Trial {number} was handed out with params{change}. Either they were edited, "
+                    "or the trial is newer than the file that this optimizer was loaded from. If "
+                    "the result is for these params, call add(trial.params, value). If your code "
+                    "only used them as scratch space, give it a copy; and tell this result as "
+                    f"tell(optimizer.trials[{number}], value)."
+                )
+
+    def _params_of(self, number: int) -> Params:
+        stacked = self._decoded.get(number)
+        if stacked is None:
+            stacked = self._layout.unflatten(self.points[number][None])
+        return self._layout.member(stacked, 0)
 
     def read(
         self, value: Any, constraints: Any, behavior: Any
@@ -143,9 +187,32 @@ class Ledger(Scorer):
             fields = {"state": "complete", "behavior": told.behavior}
             fields["value"] = told.value if told.value.ndim else float(told.value)
             fields["constraints"] = told.constraints
-        self.trials[number] = dataclasses.replace(self.trials[number], **fields)
+        self.trials[number] = Trial(number, self._params_of(number), **fields)
+        del self._handed_out[number], self._decoded[number]
         self._told_points.add(self.points[number].tobytes())
         self.num_told += 1
+
+
+def _first_change(old: Any, new: Any, path: str = "") -> str:
+    """Say where `new` has another value than `old`, if it has.
+
+    Entries that were popped from a dict or added to it are no change, and neither is a trip through
+    JSON or pickle.
+    """
+    if isinstance(old, dict) and isinstance(new, dict):
+        pairs = [(f"[{key!r}]", old[key], new[key]) for key in old if key in new]
+    elif isinstance(old, list | tuple) and isinstance(new, list | tuple) and len(old) == len(new):
+        pairs = [(f"[{i}]", *pair) for i, pair in enumerate(zip(old, new, strict=True))]
+    elif is_same(old, new, strictly=False):
+        return ""
+    elif type(old) is type(new) and not jax.tree_util.all_leaves([old]):
+        return _first_change(jax.tree.leaves(old), jax.tree.leaves(new), path)
+    elif type(old) is type(new) and type(old).__eq__ is object.__eq__ and not callable(old):
+        return ""  # A copy of such an option equals nothing, so a change cannot be told.
+    else:
+        return f"{path} = {reprlib.repr(old)}, but now has {reprlib.repr(new)}"
+    changes = (_first_change(a, b, path + step) for step, a, b in pairs)
+    return next(filter(None, changes), "")
 
 
 class ToldProblem(HostProblem):

@@ -18,6 +18,7 @@ from evojax_lab.accel import placement
 from evojax_lab.accel.compiling.options import Use
 from evojax_lab.accel.programs import Programs
 from evojax_lab.core import devices
+from evojax_lab.core.code import is_library_code
 from evojax_lab.core.node import Node, static
 from evojax_lab.core.random import Stream
 from evojax_lab.core.scorer import Members
@@ -40,10 +41,13 @@ class Blocks:
 
     is_cut = False  # whether the last generation had too little room
 
-    def __init__(self, scoring: Scoring) -> None:
+    def __init__(self, scoring: Scoring, strategy: Strategy) -> None:
         self._scoring = scoring
-        self._programs = Programs(scoring.task.mesh, scoring.fallback)
-        self._starts = Programs(scoring.task.mesh, scoring.fallback, Use.START)
+        # A user's own strategy or operator may close over data, as an objective may.
+        is_stock = is_library_code(jax.tree.structure(strategy))
+        self._is_private = scoring.task.facts.may_hold_data or not is_stock
+        self._programs = self._new_programs(Use.SEARCH)
+        self._starts = self._new_programs(Use.START)
 
     def start(self, setups: Sequence[Setup], given: Any) -> tuple[Carry, int]:
         """Return the first carry, from what `init=` gave, and the size of a population."""
@@ -88,6 +92,10 @@ class Blocks:
     def precision(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
 
+    def _new_programs(self, use: Use) -> Programs:
+        scoring = self._scoring
+        return Programs(scoring.task.mesh, scoring.fallback, use, self._is_private)
+
     def _prepare(self, carry: Carry) -> None:
         """Trace the next program while the first compiles."""
         self._programs.prepare(advance, self.setup, carry, np.zeros(3, np.int32))
@@ -119,7 +127,7 @@ class StackedBlocks(Blocks):
         carry, rows = self._call(start_stack, self._stack, *given)
         task, size = self._scoring.task, rows.shape[1]
         if task.facts.is_light(size, task.mesh):
-            self._programs = Programs(task.mesh, self._scoring.fallback, Use.LIGHT_STACK)
+            self._programs = self._new_programs(Use.LIGHT_STACK)
         return carry, size
 
     def advance(self, carry: Carry, stops: np.ndarray, room: float = math.inf) -> tuple[Carry, Log]:

@@ -1,4 +1,8 @@
-"""The end of a run on a stochastic problem: its archive is scored on keys that did not fill it."""
+"""The end of a run whose archive or front holds scores that may not stand: it is scored again.
+
+Under noise those scores are the lucky ones. Otherwise they may be from other statistics than the
+run ended with, or from before the objective was edited.
+"""
 
 import dataclasses
 from typing import Any
@@ -6,45 +10,106 @@ from typing import Any
 import jax
 import numpy as np
 
+from evojax_lab.core.constraints import violation
+from evojax_lab.core.errors import warn
 from evojax_lab.core.random import Stream, stream_key
 from evojax_lab.core.strategy import Scores
 from evojax_lab.engine.scoring import Scoring
 from evojax_lab.io.result import Result
 
 _SHARE = 1 / 8  # of the search's evaluations, for each pass
-_LEAST_KEYS, _MOST_REPEATS = 2, 4  # the second in units of `repeats`
+_LEAST_KEYS = 2
+_RESERVED_KEYS = 64
+_MOST_REPEATS = 4  # in units of `repeats`
 _MAX_PASSES = 4
-_HOLDS = 0.9  # of the elites, that the last pass should leave in cells of their own
+_HOLDS = 0.9  # of the elites, that the last pass should leave in places of their own
 _MAX_STACK = 1024
 
 
-def validated(result: Result, scoring: Scoring, repeats: int, room: float) -> Result:
+def reserved_calls(count: int, is_noisy: bool, max_calls: int) -> int:
+    """Return the calls that a budget keeps, to score so many elites again."""
+    if not is_noisy:
+        return count
+    return int(np.clip(_SHARE * max_calls, _LEAST_KEYS * count, _RESERVED_KEYS * count))
+
+
+def retested(result: Result, scoring: Scoring, repeats: int, room: float, is_old: bool) -> Result:
     """Return the result with the elites that keep their places, in at most `room` more calls.
 
-    One pass would report the luckier of two elites that turn out to share a cell. So those that are
-    left are measured again, until few turn out so.
+    Under noise, one pass would report the luckier of two elites that turn out to share a place. So
+    those that are left are measured again, until few turn out so. With `repeats` of 0, as after
+    Ctrl-C, there is only one short pass.
     """
-    genomes, scores = result.strategy.elites(result.state)  # type: ignore[misc]
-    budget = max(_SHARE * result.evaluations, _LEAST_KEYS * len(genomes))
+    strategy = result.strategy
+    archive = strategy.elites(result.state)
+    if archive is None or not len(archive[0]):
+        return result
+    genomes, scores = archive
+    if len(genomes) > room:
+        genomes, scores = _thinned(archive, int(max(room, 0)))
+    is_thorough = scoring.task.stochastic and repeats > 0
+    least_keys = _LEAST_KEYS if scoring.task.stochastic else 1
+    most_keys = _MOST_REPEATS * repeats if is_thorough else least_keys
+    budget = max(_SHARE * result.evaluations, least_keys * len(genomes))
     rng = np.random.default_rng([*stream_key(result.seed, Stream.FINAL), result.generations])
-    calls, metrics = 0, dict[str, Any]()
-    for done in range(_MAX_PASSES):
-        if not 0 < (count := len(genomes)) <= (allowed := min(budget, room - calls)):
+    calls = 0
+    metrics: dict[str, Any] = {}
+    for done in range(_MAX_PASSES if is_thorough else 1):
+        count = len(genomes)
+        allowed = min(budget, room - calls)
+        if not 0 < count <= allowed:
             break
-        shape = min(_MOST_REPEATS * repeats, int(allowed // count)), 2
-        scores = _means(scoring, rng.integers(2**32, size=shape, dtype=np.uint32), genomes, result)
-        kept, metrics = result.strategy.keep_elites(result.state, scores)
-        genomes, scores = jax.tree.map(lambda x, kept=kept: x[kept], (genomes, scores))
-        calls += shape[0] * count
+        num_keys = min(most_keys, int(allowed // count))
+        keys = rng.integers(2**32, size=(num_keys, 2), dtype=np.uint32)
+        fresh = _means(scoring, keys, genomes, result)
+        calls += num_keys * count
+        if is_old and not scoring.task.stochastic:
+            _warn_if_moved(scores, fresh)
+        genomes, fresh = _taken((genomes, fresh), _usable(fresh))
+        kept, metrics = strategy.keep_elites(result.state, fresh)
+        genomes, scores = _taken((genomes, fresh), kept)
         if done and len(kept) >= _HOLDS * count:
             break
     history = dict(result.history)
     for name in metrics.keys() & history.keys():  # A wrapper may have renamed them.
         history[name] = history[name].copy()
         history[name][-1:] = metrics[name]
-    cell = result.strategy.elite_cells(result.state, scores)
+    cell = strategy.elite_cells(result.state, scores)
     elites = scoring.elites(genomes, scores, cell, result.stats)
     return dataclasses.replace(result, elites=elites, history=history, calls=result.calls + calls)
+
+
+def _taken(tree: Any, rows: np.ndarray) -> Any:
+    return jax.tree.map(lambda x: x[rows], tree)
+
+
+def _thinned(archive: tuple[Any, Scores], count: int) -> tuple[Any, Scores]:
+    total = len(archive[0])
+    warn(
+        f"max_calls leaves room to score {count} of the {total} elites again, so only those are "
+        "reported. Raise max_calls to get them all."
+    )
+    return _taken(archive, np.linspace(0, total - 1, count).astype(int))
+
+
+def _usable(scores: Scores) -> np.ndarray:
+    """Return the indices of the members that have not failed, and are feasible on average."""
+    is_usable = np.isfinite(scores.fitness).reshape(len(scores.fitness), -1).all(axis=1)
+    if scores.constraints is not None:
+        is_usable &= violation(scores.constraints) == 0
+    return np.flatnonzero(is_usable)
+
+
+def _warn_if_moved(old: Scores, fresh: Scores) -> None:
+    """The report is right all the same, but the search has competed with the old values."""
+    slack = 1e-3 * np.abs(old.fitness).max(axis=0)
+    is_same = (np.abs(fresh.fitness - old.fitness) <= slack).reshape(len(old.fitness), -1)
+    if moved := np.sum(~is_same.all(axis=1)):
+        warn(
+            f"The objective has changed, and {moved} of the {len(is_same)} elites now have other "
+            "values, which are reported. The search went on with the old ones, so it may find "
+            "more in a new run with init=result.elites."
+        )
 
 
 def _means(scoring: Scoring, keys: np.ndarray, genomes: Any, result: Result) -> Scores:

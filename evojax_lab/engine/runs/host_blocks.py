@@ -60,6 +60,8 @@ class HostBlocks(blocks.Blocks):
         self._programs.prepare(stepper.propose, self.setup, carry)
 
     def _generation(self, carry: Carry, room: float) -> tuple[Carry, stepper.Log]:
+        if self.setup.strategy.traits().chooses_rows or room < math.inf:
+            return self._generation_in_rounds(carry, room)
         score = self._watched(self._scoring.on_host, carry)
         return stepper.generation(self.setup, carry, score, self._call)
 
@@ -78,11 +80,14 @@ class HostBlocks(blocks.Blocks):
 
         return watched
 
+    def _generation_in_rounds(self, carry: Carry, room: float) -> tuple[Carry, stepper.Log]:
+        """Score the rows that the strategy asks for, until it wants no more or `room` is used.
 
-class ChoosingBlocks(HostBlocks):
-    """One run whose strategy has its rows scored in rounds, for as long as it wants more."""
-
-    def _generation(self, carry: Carry, room: float) -> tuple[Carry, stepper.Log]:
+        A strategy that does not choose its rows comes here only for the last of `max_calls`. A row
+        whose value is remembered then takes no room.
+        """
+        chooses_rows = self.setup.strategy.traits().chooses_rows
+        calls_before = self._scoring.on_host.calls
         on_host, size = self._scoring.on_host, self.setup.task.facts.behavior_size
         proposal, key = self._call(stepper.propose, self.setup, carry)
         members, score = jax.tree.map(np.asarray, proposal.members), self._watched(on_host, carry)
@@ -94,7 +99,8 @@ class ChoosingBlocks(HostBlocks):
             )
             if not is_scored.any() and not wanted.size:  # No budget would end such a run.
                 wanted = np.arange(1)
-            rows = wanted[: int(min(room - is_scored.sum(), len(wanted)))]
+            used = is_scored.sum() if chooses_rows else on_host.calls - calls_before
+            rows = wanted[: int(np.clip(room - used, 0, len(wanted)))]
             self.is_cut = len(rows) < len(wanted)
             if rows.size:
                 part = score(key, members[rows], carry.stats)._replace(observed=None)
@@ -105,7 +111,7 @@ class ChoosingBlocks(HostBlocks):
                     lambda x, new, rows=rows: _with_rows(x, rows, new), whole, part
                 )
                 is_scored = _with_rows(is_scored, rows, True)
-            if self.is_cut or not rows.size:
+            if (self.is_cut and chooses_rows) or not rows.size:
                 break
         return self._call(stepper.absorb, self.setup, carry, proposal, whole, is_scored)
 

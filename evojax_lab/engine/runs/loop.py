@@ -20,8 +20,8 @@ from evojax_lab.engine.options import Options
 from evojax_lab.engine.runs import advice, edits, resume
 from evojax_lab.engine.runs.blocks import MAX_FAILED
 from evojax_lab.engine.runs.run import Entry, Run
-from evojax_lab.engine.runs.stopping import Budget
-from evojax_lab.io import identity, migration
+from evojax_lab.engine.runs.stopping import Budget, Signals
+from evojax_lab.io import host_code, identity, migration
 from evojax_lab.io.progress import Status, progress_bar
 from evojax_lab.io.result import Result
 
@@ -33,6 +33,8 @@ _FAILURE_WARNING = (
     "Some values or behaviours were NaN or infinite. Those members rank last, and are counted in "
     f"history['failed']. {_FAILURE_HINT}"
 )
+_LONG_INFEASIBLE = 50  # generations
+_ROUNDING = 1e-5
 _log = logging.getLogger("evojax_lab")
 
 
@@ -44,7 +46,7 @@ def drive(
     entries: Sequence[Entry],
     problem: Problem,
     options: Options,
-    signals: set[int],
+    signals: Signals,
     is_stacked: bool,
 ) -> list[Result]:
     """Take runs from their start, or their checkpoint, to their end, and return their results."""
@@ -68,12 +70,13 @@ def drive(
             _require_same(processes.gather(lambda: resume.describe(run)))
         if checkpoints is not None:
             checkpoints.resume(run)
+            checkpoints.save_within_generations(run, signals)
         try:
             results = _Loop(run, budget, processes, checkpoints, signals, draw).finish()
         except KeyboardInterrupt:
             if run.generation == 0 or processes.count > 1:
                 raise
-            results = run.finish("interrupted", budget.calls_left(run))
+            results = run.finish("interrupted")
         except Exception as error:
             is_ours = isinstance(error, EvolutionError | OSError) or is_out_of_memory(error)
             if is_ours and getattr(error, "result", None) is None:
@@ -118,6 +121,26 @@ def warn_if_infeasible(results: Sequence[Result]) -> None:
             f"{never[0].violation:.3g}. Search for longer, start from a feasible point, or check "
             "that each constraint is at most 0 where it is satisfied."
         )
+    if lost := list(filter(_has_collapsed_outside, results)):
+        runs = f" in {len(lost)} of {len(results)} runs" * (len(results) > 1)
+        warn(
+            f"The search has failed{runs}: it collapsed where nothing is feasible, so the winner "
+            "is an early member that may be far from the optimum. Pass restarts=IPOP()."
+        )
+
+
+def _has_collapsed_outside(result: Result) -> bool:
+    """Whether a search that once had feasible members has converged, far from them, on none."""
+    feasible = result.history.get("feasible", np.zeros(0))
+    if not feasible.any() or feasible[-_LONG_INFEASIBLE:].any():
+        return False
+    has_restarted = result.history.get("restarts", np.zeros(0)).any()
+    # On a corner of several constraints, a search can converge a rounding error outside.
+    is_at_winner = np.allclose(result.history["best"][-1], result.value, rtol=0.01, atol=0)
+    is_near = result.history["violation"][-1] < _ROUNDING * np.nanmax(result.history["violation"])
+    if has_restarted or is_at_winner or is_near:
+        return False
+    return bool(result.strategy.converged(result.state))
 
 
 @dataclasses.dataclass
@@ -126,7 +149,7 @@ class _Loop:
     budget: Budget
     processes: Processes
     checkpoints: resume.Checkpoints | None
-    signals: set[int]
+    signals: Signals
     draw: Callable[[Status], None] | None
     _has_advised: bool = False
 
@@ -135,11 +158,12 @@ class _Loop:
         if self.run.options.callback is not None:
             scoring = self.run.scoring
             self._edits = edits.Edits(scoring.problem, scoring.scorer, scoring.task.traced)
+            self._host_code = host_code.digest(scoring.problem) if self.run.is_expensive else None
         stop_reason = self._search()
         self._refuse_edits(is_due=True, is_over=stop_reason == "callback")
         if self.checkpoints is not None:  # Before the last validation, which a longer run lacks.
             self.checkpoints.save_together()
-        results = self.run.finish(stop_reason, self.budget.calls_left(self.run))
+        results = self.run.finish(stop_reason)
         self._share_signals()
         self._advise(results)
         return results
@@ -221,6 +245,9 @@ class _Loop:
         if before and any(
             self.processes.gather(lambda: before != edits.reachable(run.scoring.problem))
         ):
+            old_code, self._host_code = self._host_code, host_code.digest(run.scoring.problem)
+            if any(self.processes.gather(lambda: old_code != self._host_code)):
+                run.doubt_old_values(is_edited=False)
             run.rescore("before the callback")
 
     def _refuse_edits(self, is_due: bool, is_over: bool = False) -> None:

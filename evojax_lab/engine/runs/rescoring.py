@@ -51,8 +51,8 @@ def rescored(
         return validation
     warn(
         f"The winner had the value {moved[0]} {since}, and now gets {moved[1]}. The run goes on "
-        "with that; its history and its elites keep their old values. If the objective is noisy, "
-        "pass stochastic=True; if it has changed, start another run."
+        "with that, and scores any elites again at its end. If the objective is noisy, pass "
+        "stochastic=True; if it has changed, a new run may find more."
     )
     fitness, excess, failures = blocks.put(numbers)
     incumbent = validation.incumbent._replace(fitness=fitness, violation=excess)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import signal
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -17,13 +18,17 @@ from evojax_lab.core.strategy import Strategy
 from evojax_lab.engine.options import Options
 from evojax_lab.engine.runs.calls import Schedule
 from evojax_lab.engine.runs.run import Run
-from evojax_lab.io import identity, migration
+from evojax_lab.engine.runs.stopping import Signals
+from evojax_lab.io import host_code, identity, migration
 from evojax_lab.io.result import as_text
 from evojax_lab.io.snapshot import Snapshot, to_arrays
 from evojax_lab.io.storage import local_path
 
 _LEAST_SECONDS = 10.0
 _RUN_PER_SAVE = 50  # So saving takes at most 2% of the time, however slow the disk is.
+# Finished calls on the host are saved sooner, as nothing but the objective could make them again.
+_LEAST_CALL_SECONDS = 1.0
+_CALLS_PER_SAVE = 20
 _SCORER = "scorer."
 
 
@@ -40,6 +45,8 @@ class Checkpoints:
         self._noted: Snapshot | None = None
         self._calls: dict[str, np.ndarray] = {}  # as they were last saved
         self._step, self._saved_at, self._cost = 0, time.monotonic(), 0.0
+        self._unsaved_seconds = 0.0  # that calls have taken since the last save
+        self._is_writing = False
 
     def with_its_defaults(self, strategy: Strategy) -> Strategy:
         return migration.with_defaults(strategy, self._defaults)
@@ -48,7 +55,7 @@ class Checkpoints:
         return migration.with_integer_input(problem) if self._defaults < 4 else problem
 
     def schedule(self) -> Schedule | None:
-        """Return how the saved run validates: another `max_calls` must not change that."""
+        """Return the saved run's schedule: another `max_calls` must not change it."""
         info = {} if self._saved is None else self._saved.info
         return Schedule(*info["schedule"]) if "schedule" in info else None
 
@@ -60,6 +67,7 @@ class Checkpoints:
             "defaults": self._defaults,
             "trace": [digest.code, digest.data],
             "schedule": list(run.schedule),
+            "host_code": host_code.digest(run.scoring.problem) if run.is_expensive else None,
         }
         if saved is not None:
             self._restore(run, saved)
@@ -79,6 +87,34 @@ class Checkpoints:
         wait = wait if self._seconds is None else self._seconds
         if self._processes.from_leader(lambda: time.monotonic() - self._saved_at >= wait):
             self.save_together()
+
+    def save_within_generations(self, run: Run, signals: Signals) -> None:
+        """Have a run on the host saved as its calls finish, and at once on SIGTERM.
+
+        One generation there can take hours, and a scheduler's SIGKILL does not wait for it.
+        """
+        if not run.is_expensive or self._processes.count > 1:
+            return
+
+        def on_finished(seconds: float) -> None:
+            self._unsaved_seconds += seconds
+            wait = max(_LEAST_CALL_SECONDS, _CALLS_PER_SAVE * self._cost)
+            wait = wait if self._seconds is None else self._seconds
+            if self._unsaved_seconds >= wait or signal.SIGTERM in signals:
+                self.save()
+
+        def on_sigterm() -> None:
+            if self._is_writing:
+                return
+            noted = self._noted
+            try:
+                with jax.core.eval_context():  # The objective may be tracing a function of its own.
+                    self.save()
+            except OSError:
+                self._noted = noted  # The save at the run's end will report the error.
+
+        run.scoring.scorer.on_finished = on_finished
+        signals.on_sigterm = on_sigterm
 
     def save_together(self) -> None:
         """As `save`, where all processes are in step: each then adds its finished calls."""
@@ -110,7 +146,12 @@ class Checkpoints:
         if snapshot.step > self._step or has_calls:
             arrays = to_arrays(snapshot.trees) | {_SCORER + name: x for name, x in calls.items()}
             info = snapshot.info | self._info | (self._run.tally() if self._run else {})
-            self._directory.write(snapshot.step, arrays, info)
+            self._is_writing = True
+            try:
+                self._directory.write(snapshot.step, arrays, info)
+            finally:
+                self._is_writing = False
+            self._unsaved_seconds = 0.0
             self._step, self._calls, self._saved_at = snapshot.step, calls, time.monotonic()
             self._cost = self._saved_at - began
         self._noted = snapshot  # More calls may finish before the next generation does.
@@ -133,8 +174,27 @@ class Checkpoints:
             self._refuse(error.args[0])
         if calls := {x[len(_SCORER) :]: y for x, y in arrays.items() if x.startswith(_SCORER)}:
             run.scoring.scorer.restore(calls)
+        self._doubt_if_edited(run, info)
         if not is_same:
             run.rescore(f"in {self._directory.path}")
+
+    def _doubt_if_edited(self, run: Run, info: dict[str, Any]) -> None:
+        """Keep the values of an earlier version of the objective out of the result."""
+        if not run.is_expensive:
+            if info.get("trace") != self._info["trace"] or run.task.facts.has_callbacks:
+                run.doubt_old_values(is_edited=False)
+            return
+        now = self._info["host_code"]
+        before = host_code.Digest(*info.get("host_code") or now)
+        if any(self._processes.gather(lambda: before != now)):
+            is_edited = any(self._processes.gather(lambda: before.code != now.code))
+            run.doubt_old_values(is_edited)
+        if missing := run.calls_missing_for_retest():
+            raise ValueError(
+                f"The objective, or a setting that it reads, has changed since "
+                f"{self._directory.path} was saved, so the elites there must be scored again. "
+                f"Raise max_calls by {missing}, or undo the change. Nothing was overwritten."
+            )
 
     def _compare_openings(self, run: Run, arrays: dict[str, Any], with_metrics: bool) -> None:
         """Notice code that has changed, by running the first generation again."""
@@ -203,7 +263,7 @@ def checkpointing(options: Options, processes: Processes) -> Iterator[Checkpoint
 
 def describe(run: Run, summary: identity.Summary = identity.summary) -> identity.Identity:
     """Return a line for each setting that a run's course depends on."""
-    entries, layout = run.entries, run.task.layout
+    entries, layout = run.entries_as_given, run.task.layout
     settings: dict[str, Any] = {"strategy": entries[0].strategy, "seed": int(entries[0].seed)}
     if run.is_stacked:
         seeds = ", ".join(str(seed) for seed in dict.fromkeys(x.seed for x in entries))

@@ -10,17 +10,17 @@ import numpy as np
 from evojax_lab.accel import placement
 from evojax_lab.core import devices
 from evojax_lab.core.problem import Problem
-from evojax_lab.core.random import Stream, stream_key, stream_keys
+from evojax_lab.core.random import Stream, key_type, stream_key, stream_keys
 from evojax_lab.core.strategy import Strategy
-from evojax_lab.engine import curves, options, restarts, validation
+from evojax_lab.engine import curves, options, restarts, sizes, validation
 from evojax_lab.engine.options import Options
-from evojax_lab.engine.restarts import Stage
+from evojax_lab.engine.restarts import IPOP, Stage
 from evojax_lab.engine.runs import blocks, elites, host_blocks
 from evojax_lab.engine.runs.calls import Cost, Schedule
 from evojax_lab.engine.runs.rescoring import rescored
 from evojax_lab.engine.stepper import MAX_KEPT, Carry, Setup
 from evojax_lab.engine.task import Task
-from evojax_lab.io import snapshot
+from evojax_lab.io import migration, snapshot
 from evojax_lab.io.history import History
 from evojax_lab.io.result import Result, next_genomes
 from evojax_lab.io.snapshot import Arrays, Snapshot
@@ -35,6 +35,20 @@ class Entry(NamedTuple):
     strategy: Strategy
     seed: int
     settings: dict[str, Any]
+
+
+class Doubts(NamedTuple):
+    """What a run still holds from before its objective may have changed."""
+
+    has_old_elites: bool = False
+    has_old_calls: bool = False
+
+
+class Closing(NamedTuple):
+    """Where a run began to end. The scorer remembers the calls made since, should it end again."""
+
+    max_calls: int | None
+    calls: int
 
 
 class Run:
@@ -52,19 +66,31 @@ class Run:
         schedule: Schedule | None = None,
         host_kind: type[host_blocks.HostBlocks] | None = None,
     ) -> None:
-        self.entries, self.options, self.is_stacked = entries, shared, is_stacked
-        self.strategy = entries[0].strategy
-        self.scoring = options.scoring_for(self.strategy, problem, shared.devices, is_stacked)
-        self.schedule = schedule or Schedule.of(shared, self.strategy, self.task)
-        self.chooses_rows = self.strategy.traits().chooses_rows
+        self.entries_as_given, self.options, self.is_stacked = entries, shared, is_stacked
+        strategy = entries[0].strategy
+        self.scoring = options.scoring_for(strategy, problem, shared.devices, is_stacked)
+        self.chooses_rows = strategy.traits().chooses_rows
         self.given: tuple[Any, Any] = None, None  # the genomes and the stats of `init`
         if shared.init is not None:
             self.given = self.scoring.given_members(shared.init, "init")
+        self.schedule = schedule or self._new_schedule()
+        if size := self.schedule.pop_size:
+            entries = [x._replace(strategy=sizes.resized(x.strategy, size)) for x in entries]
+        self.entries = entries
+        self.strategy = entries[0].strategy
+        self.restarts = shared.restarts
+        if self.restarts is None and self.schedule.restarts_itself:
+            self.restarts = IPOP(factor=1)
+        if self._has_old_defaults:
+            self.scoring.task = self.task.replace(starts_large=False)
+        elif self.given[0] is not None:
+            self.scoring.note_start(self.given[0][0])
         # Calls on the host may take long, so none is made that is not needed.
         self.is_expensive = not self.task.facts.is_compiled
-        kind = blocks.StackedBlocks if is_stacked else blocks.Blocks
-        on_host = host_blocks.ChoosingBlocks if self.chooses_rows else host_blocks.HostBlocks
-        self.blocks = (host_kind or (on_host if self.is_expensive else kind))(self.scoring)
+        kind: type[blocks.Blocks] = blocks.StackedBlocks if is_stacked else blocks.Blocks
+        if self.is_expensive:
+            kind = host_kind or host_blocks.HostBlocks
+        self.blocks = kind(self.scoring, self.strategy)
         with self.blocks.precision():
             carry, pop_size = self.blocks.start(self._setups(), self.given)
         self._stages = [Stage(pop_size, is_drawn=False)]
@@ -76,6 +102,9 @@ class Run:
         candidates = validation.num_candidates(carry.validation)
         self.cost = Cost.of(self.task, candidates, self.schedule.repeats)
         self._calls = np.zeros(len(entries), np.int64)  # but for those that the host counts
+        self._unscored = 0  # members of a last generation that the budget has cut short
+        self._doubts = Doubts()
+        self._closing: Closing | None = None
         self.adopt(carry)
         self._doubt_memory()
 
@@ -108,6 +137,10 @@ class Run:
         return self._stages[-1].pop_size
 
     @property
+    def unresized_pop_size(self) -> int:
+        return next(x.pop_size for x in reversed(self._stages) if not x.is_resized)
+
+    @property
     def evaluations(self) -> int:
         return self._evaluations(self.generation)
 
@@ -118,12 +151,25 @@ class Run:
     @property
     def reserved_calls(self) -> int:
         """The most that validation takes, if the next generation is the last."""
-        return self.cost.full + self.cost.alone * (self.task.stochastic + (not self._is_started))
+        alone = self.task.stochastic + (not self._is_started)
+        return self.cost.full + self.cost.alone * alone + self._retest_calls()
+
+    @property
+    def may_cut_generation(self) -> bool:
+        """Whether it scores a part of a last generation, to spend all of `max_calls`."""
+        if self.chooses_rows:
+            return True
+        facts = self.task.facts
+        takes_any_number = not (facts.is_compiled or facts.needs_population or facts.maps_members)
+        has_stats = bool(jax.tree.leaves(self.carry.stats))
+        is_default = sizes.is_default(self.entries_as_given[0].strategy)
+        return is_default and takes_any_number and not has_stats
 
     def tally(self) -> dict[str, Any]:
         """Return what a checkpoint notes as it is written, as calls count when they are made."""
         calls = self._calls + self.scoring.on_host.calls if self.is_expensive else self._noted_calls
-        return {"calls": calls.tolist(), "constraints": self.scoring.on_host.num_constraints}
+        tally = {"calls": calls.tolist(), "constraints": self.scoring.on_host.num_constraints}
+        return tally | {"closing": self._closing if self.is_expensive else None}
 
     def history(self) -> dict[str, np.ndarray]:
         """Return the columns, `[generations, runs]`."""
@@ -157,6 +203,8 @@ class Run:
         count = (generations - first).max()
         rows = {name: x.swapaxes(0, 1)[:count] for name, x in log.items()}
         steps = np.arange(1, count + 1, dtype=np.int64)[:, None]
+        if self.blocks.is_cut and not self.chooses_rows:
+            self._unscored = stage.pop_size - int(rows["evaluations"].sum())
         spent = (
             np.int64(self.evaluations) + rows["evaluations"]
             if self.chooses_rows
@@ -165,26 +213,32 @@ class Run:
         rows["evaluations"] = spent
         validations = generations // self.schedule.every - first // self.schedule.every
         self._count((generations - first) * stage.pop_size + validations * self.cost.full)
-        if self.options.restarts is not None:
-            rows["restarts"] = np.full(spent.shape, len(self._stages) - 1)
+        if self.restarts is not None:
+            searches = sum(not stage.is_resized for stage in self._stages)
+            rows["restarts"] = np.full(spent.shape, searches - 1)
             rows["pop_size"] = np.full(spent.shape, stage.pop_size)
         since = self._last_validated
         self.adopt(carry)
         rows = self._curves.write(
             self._history, rows, since, first, self._generations, self._latest
         )
+        if not self.blocks.is_cut:
+            self._closing = None
+        if self._doubts.has_old_calls:  # Those of the unfinished generation are used up now.
+            self.scoring.scorer.forget()
+            self._doubts = self._doubts._replace(has_old_calls=False)
         if (self._has_failed & was_live).any():
             self._forgive_edges()
         return rows
 
     def next_stage(self) -> Stage | None:
         """Return the stage to restart with, if the present one is over."""
-        schedule, layout = self.options.restarts, self.task.layout
+        schedule, layout = self.restarts, self.task.layout
         if schedule is None:
             return None
         stages = self._spent_stages()
         if self._scores_nothing[0]:  # A start that was drawn may just be unlucky.
-            return stages[-1]._replace(is_drawn=False, evaluations=0)
+            return stages[-1]._replace(is_drawn=False, evaluations=0, is_resized=False)
         if stages[-1].evaluations < stages[-1].max_evaluations and not self._is_stalled:
             return None
         memory = min(self.scoring.processes.gather(devices.device_memory))
@@ -198,6 +252,26 @@ class Run:
         self._earlier = self.so_far()[0].population
         self._begin([*self._spent_stages(), stage])
 
+    def resize(self, pop_size: int) -> None:
+        """Go on with another population size.
+
+        A state whose shapes depend on the size begins anew, so the caller resizes such a strategy
+        only before its first generation.
+        """
+        old = self.carry
+        *earlier, stage = self._spent_stages()
+        resized = stage._replace(pop_size=pop_size, evaluations=0, generations=0, is_resized=True)
+        self._begin([*earlier, stage, resized])
+        if _shapes(old.state) == _shapes(self.carry.state):
+            self.adopt(self.carry._replace(state=old.state, stagnation=old.stagnation))
+
+    def state_depends_on_size(self) -> bool:
+        """Whether the state has a row for each member, as that of a GA does."""
+        space = jax.eval_shape(lambda task, key: task.space(task.draw(key)), self.task, key_type())
+        strategies = [sizes.resized(self.strategy, n * self.pop_size) for n in (1, 2)]
+        small, large = (jax.eval_shape(x.init, key_type(), space) for x in strategies)
+        return _shapes(small) != _shapes(large)
+
     def report(self, asks_to_stop: Callable[[Result], bool]) -> None:
         """Show each run that has come this far to a callback, which may dismiss it."""
         is_due = self.is_live & (self._generations == self.generation)
@@ -205,14 +279,19 @@ class Run:
             if is_due[i]:
                 self._is_dismissed[i] = asks_to_stop(result)
 
-    def finish(self, stop_reason: str, calls_left: float = math.inf) -> list[Result]:
+    def finish(self, stop_reason: str) -> list[Result]:
         """Pick each winner, and score it once more on keys that played no part in that."""
-        is_interrupted, has_won = stop_reason == "interrupted", self._has_won & self.is_live.any()
+        is_interrupted = stop_reason == "interrupted"
+        has_won = self._has_won & self.is_live.any()
         if is_interrupted and self.is_expensive:  # The user is waiting, and workers may have died.
             return self.so_far(stop_reason)
-        spare = calls_left + self.calls - self.cost.alone * self.task.stochastic
-        if self.calls + self.cost.full <= spare:  # It is, unless a resumed run has less to spend.
+        self._closing = Closing(self.options.max_calls, self._calls_before_closing())
+        calls_left = (self.options.max_calls or math.inf) - self._closing.calls
+        final_calls = self.cost.alone if self.task.stochastic else 0
+        # The budget reserves these calls, so they lack only after resuming with a smaller one.
+        if self.cost.full + final_calls <= calls_left:
             self._validate()
+            calls_left -= self.cost.full
         has_won |= self._has_won & ~self._has_failed & (not is_interrupted)
         reasons = np.select(
             [self._is_dismissed, has_won, self._has_failed, self._is_exhausted],
@@ -220,18 +299,16 @@ class Run:
             stop_reason,
         )
         retests = None
-        if self.task.stochastic and self.calls <= spare:
+        if self.task.stochastic and final_calls <= calls_left:
             retests = self.blocks.validate(self.carry, Stream.FINAL).validation.retest
-            self._count(self.cost.alone)
+            self._count(final_calls)
+            calls_left -= final_calls
         results = self._results(reasons.tolist(), retests)
-        if (
-            is_interrupted
-            or not self.task.stochastic
-            or not self.strategy.traits().validates_elites
-        ):
+        if not self._retests_elites():
             return results
-        room = spare + self.cost.alone - self.calls
-        return [elites.validated(x, self.scoring, self.schedule.repeats, room) for x in results]
+        repeats = 0 if is_interrupted else self.schedule.repeats
+        is_old = self._doubts.has_old_elites
+        return [elites.retested(x, self.scoring, repeats, calls_left, is_old) for x in results]
 
     def so_far(self, stop_reason: str | None = None) -> list[Result]:
         return self._results([stop_reason] * len(self.entries), None)
@@ -249,6 +326,7 @@ class Run:
             {k: x for k, x in s._asdict().items() if x != math.inf} for s in self._spent_stages()
         ]
         info = {"stages": stages, "columns": list(trees["history"]), "curves": self._curves.names}
+        info["doubts"] = list(self._doubts)
         self._noted_calls = self._calls
         return Snapshot(int(self._generations.sum()), trees | {"carry": self.carry}, info)
 
@@ -276,6 +354,31 @@ class Run:
         self._is_started = bool(self._generations.any())
         calls = info.get("calls", self._evaluations(self._generations))
         self._calls = np.array(calls, np.int64, ndmin=1)
+        self._doubts = Doubts(*info.get("doubts", ()))
+        self._closing = Closing(*info["closing"]) if info.get("closing") else None
+
+    def doubt_old_values(self, is_edited: bool) -> None:
+        """See to it that no value from before a change of the objective is reported.
+
+        If the code `is_edited`, all remembered calls are dropped. A setting that has changed may be
+        one that the values do not depend on, so they are dropped only where they would be reported:
+        among elites, or as proof that a finite space is exhausted.
+        """
+        has_elites = self._num_elites() is not None
+        self._doubts = self._doubts._replace(has_old_elites=has_elites)
+        carry = self.carry._replace(latest=self._emptied(self.carry.latest))
+        if self.is_expensive and (is_edited or has_elites or self._is_exhausted.any()):
+            self.scoring.scorer.forget()
+            self._doubts = self._doubts._replace(has_old_calls=True)
+            carry = carry._replace(coverage=self._emptied(carry.coverage))
+        self.adopt(carry)
+
+    def calls_missing_for_retest(self) -> int:
+        """Return by how much `max_calls` is too small to score old elites again."""
+        if not self._doubts.has_old_elites or self.options.max_calls is None:
+            return 0
+        left = self.options.max_calls - self._calls_before_closing()
+        return max(self.cost.full + self._retest_calls() - left, 0)
 
     def rescore(self, since: str) -> None:
         """Score the incumbents again, as they were last scored, and keep values that have moved."""
@@ -284,8 +387,44 @@ class Run:
         validated = [(x.seed, at) for x, at in zip(self.entries, last, strict=True)]
         now = rescored(self.carry.validation, self.blocks, self.scoring, validated, since)
         if now is not self.carry.validation:
-            unseen = self.blocks.place(jax.tree.map(np.zeros_like, self.carry.coverage))
+            unseen = self._emptied(self.carry.coverage)
             self.adopt(self.carry._replace(validation=now, coverage=unseen))
+            self.doubt_old_values(is_edited=False)
+
+    @property
+    def _has_old_defaults(self) -> bool:
+        return self.options.inherited.get("defaults", migration.DEFAULTS) < 5
+
+    def _new_schedule(self) -> Schedule:
+        given = 0 if self.given[0] is None else len(self.given[0])
+        schedule = Schedule.of(self.options, self.entries_as_given[0].strategy, self.task, given)
+        return Schedule(schedule.every, schedule.repeats) if self._has_old_defaults else schedule
+
+    def _emptied(self, tree: Any) -> Any:
+        return self.blocks.place(jax.tree.map(np.zeros_like, tree))
+
+    def _num_elites(self) -> int | None:
+        """Return the most elites that a run has, or None if the strategy keeps none."""
+        with self.blocks.precision():
+            archives = [self.strategy.elites(x) for x in self.blocks.split(self.carry.state)]
+        return max((len(x[0]) for x in archives if x is not None), default=None)
+
+    def _retests_elites(self) -> bool:
+        """Whether the elites' scores may not hold: by luck, or for other stats or other code."""
+        if self.task.stochastic:
+            return self.strategy.traits().validates_elites or self._doubts.has_old_elites
+        return self._doubts.has_old_elites or bool(jax.tree.leaves(self.carry.stats))
+
+    def _retest_calls(self) -> int:
+        if self.options.max_calls is None or not self._retests_elites():
+            return 0
+        count = self._num_elites() or 0
+        return elites.reserved_calls(count, self.task.stochastic, self.options.max_calls)
+
+    def _calls_before_closing(self) -> int:
+        """Return the calls made, less those that ending the run once more would not make again."""
+        is_repeated = self._closing and self._closing.max_calls == self.options.max_calls
+        return self._closing.calls if self._closing and is_repeated else self.calls
 
     def _count(self, calls: Any) -> None:
         """Add the calls of a compiled program."""
@@ -306,7 +445,7 @@ class Run:
                 target=options.as_fitness(shared.target, self.task.signs),
                 validate_every=np.int32(self.schedule.every),
                 repeats=self.schedule.repeats,
-                has_restarts=shared.restarts is not None,
+                has_restarts=self.restarts is not None,
                 max_kept=MAX_KEPT // len(self.entries),
             )
             for entry in self.entries
@@ -370,7 +509,7 @@ class Run:
         if self.chooses_rows:
             return int(self.history()["evaluations"][-1:].sum())
         earlier = sum(stage.evaluations for stage in self._stages[:-1])
-        return earlier + (generations - self._stage_start) * self.pop_size
+        return earlier + (generations - self._stage_start) * self.pop_size - self._unscored
 
     def _spent_stages(self) -> list[Stage]:
         *earlier, stage = self._stages
@@ -421,7 +560,7 @@ class Run:
                     value=value if value.ndim else float(value),
                     failure_rate=int(failures)
                     / (self.schedule.repeats if self.task.stochastic else 1),
-                    history=self._curves.ended(columns, value) if reasons[i] else columns,
+                    history=self._curves.ended(columns, value, is_final=bool(reasons[i])),
                     elites=None if archive is None else scoring.elites(*archive, cell, stats),
                     population=scoring.population(latest, stats) or self._earlier,
                     generations=generations,
@@ -454,3 +593,7 @@ class Run:
         is_alone = self.scoring.processes.count == 1
         mesh = placement.make_mesh(self.options.devices) if is_alone else self.task.mesh
         return placement.replicate(jax.tree.map(narrowed, tree), mesh)
+
+
+def _shapes(tree: Any) -> Any:
+    return jax.tree.structure(tree), [leaf.shape for leaf in jax.tree.leaves(tree)]

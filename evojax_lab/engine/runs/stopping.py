@@ -6,7 +6,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -24,7 +24,7 @@ _BLOCK_SECONDS = 1.0
 # A block cannot be cut short, so it is brief where a generation may be far slower than the last.
 _UNSTEADY_SECONDS, _UNSTEADY_BLOCK = 0.1, 8
 _MAX_GENERATIONS = 2**31 - 1
-_IDLE = 1000  # generations of remembered calls alone, after which `max_calls` is out of reach
+_IDLE = 1000  # generations of remembered calls alone, after which nothing is left to try
 
 
 class Budget:
@@ -35,6 +35,7 @@ class Budget:
         self._generations = options.generations or math.inf
         self._evaluations = options.max_evaluations or math.inf
         self._calls = options.max_calls or math.inf
+        self._needs_new_calls = options.needs_new_calls
         self._last_call = -1, 0  # the count, and the generation that reached it
         self._seconds = options.max_seconds or math.inf
         self._last_block = self._last_pop_size = 0
@@ -49,28 +50,29 @@ class Budget:
             most.append(run.generation + (self._evaluations - run.evaluations) // size)
         if self._calls < math.inf:
             left, each = self._search_calls(run), size + run.cost.full / run.schedule.every
-            most.append(run.generation + int(max((left - run.cost.full) // each, left >= size)))
+            least = 1 if run.may_cut_generation else size
+            most.append(run.generation + int(max((left - run.cost.full) // each, left >= least)))
         return min(most)
-
-    def calls_left(self, run: Run) -> float:
-        return self._calls - run.calls
 
     def room(self, run: Run) -> float:
         """Return the most members that the next generation may score."""
-        return min(self._evaluations - run.evaluations, self._search_calls(run))
+        room = min(self._evaluations - run.evaluations, self._search_calls(run))
+        return room if run.chooses_rows or room < run.pop_size else math.inf
 
     def lacks(self, run: Run, pop_size: int, extra_calls: int = 0) -> str | None:
         """Return which limit forbids a generation of that size, if any."""
         least = 1 if run.chooses_rows else pop_size
         if run.evaluations + least > self._evaluations:
             return "evaluations"
-        return "calls" if least + extra_calls > self._search_calls(run) else None
+        least = 1 if run.may_cut_generation else pop_size
+        is_short = least + extra_calls > self._search_calls(run)
+        return "calls" if is_short or run.blocks.is_cut else None
 
     def spent(self, run: Run) -> str | None:
         """Return which limit has been reached, if any. The first generation always runs."""
         if run.calls != self._last_call[0]:
             self._last_call = run.calls, run.generation
-        if self._calls < math.inf and run.generation >= self._last_call[1] + _IDLE:
+        if self._needs_new_calls and run.generation >= self._last_call[1] + _IDLE:
             return "exhausted"
         if run.generation >= min(self._generations, _MAX_GENERATIONS):
             return "generations"
@@ -80,7 +82,7 @@ class Budget:
         if run.generation == 0 and limit == "evaluations":
             require_one_generation(self._evaluations, run.pop_size)
         if run.generation == 0:
-            least = (1 if run.chooses_rows else run.pop_size) + run.calls + run.reserved_calls
+            least = (1 if run.may_cut_generation else run.pop_size) + run.calls + run.reserved_calls
             raise ValueError(
                 f"max_calls={self._calls} is less than the {least} that one generation and its "
                 "validation take. Raise it, or lower pop_size."
@@ -121,7 +123,9 @@ class Budget:
         return time.monotonic() - self._began
 
     def _search_calls(self, run: Run) -> float:
-        return self.calls_left(run) - run.reserved_calls
+        if self._calls == math.inf:
+            return math.inf
+        return self._calls - run.calls - run.reserved_calls
 
 
 def require_one_generation(max_evaluations: float | None, pop_size: int | None) -> None:
@@ -132,16 +136,26 @@ def require_one_generation(max_evaluations: float | None, pop_size: int | None) 
         )
 
 
+class Signals(set[int]):
+    """The signals that have come.
+
+    Attributes:
+        on_sigterm: called at once, wherever the run is, as SIGKILL may follow within seconds.
+    """
+
+    on_sigterm: Callable[[], None] | None = None
+
+
 @contextlib.contextmanager
-def deferred_signals(options: Options) -> Iterator[set[int]]:
-    """Yield the set of the signals that have come. SIGTERM takes its course on leaving.
+def deferred_signals(options: Options) -> Iterator[Signals]:
+    """Note signals until the end of a block. SIGTERM takes its course on leaving.
 
     A bare KeyboardInterrupt could land inside JAX's garbage-collection hook, and be swallowed. So
     only a second Ctrl-C raises one.
     """
     # JAX's own handler, for processes that share a run, would swallow SIGTERM.
     with_sigterm = options.checkpoint_dir is not None or jax.distributed.is_initialized()
-    received: set[int] = set()
+    received = Signals()
     before: dict[int, Any] = {x: signal.getsignal(x) for x in (signal.SIGINT, signal.SIGTERM)}
     if before[signal.SIGINT] is not signal.default_int_handler:
         del before[signal.SIGINT]
@@ -158,6 +172,8 @@ def deferred_signals(options: Options) -> Iterator[set[int]]:
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
         received.add(number)
+        if number == signal.SIGTERM and received.on_sigterm is not None:
+            received.on_sigterm()
 
     for number in before:
         signal.signal(number, on_signal)

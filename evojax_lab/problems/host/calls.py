@@ -3,8 +3,10 @@
 import concurrent.futures
 import contextlib
 import pickle
+import queue
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor
 from typing import Any, NamedTuple
 
@@ -34,13 +36,17 @@ class WorkerDied(RuntimeError):
 class Caller:
     """Makes calls, counts them, and reports those that fail.
 
+    Args:
+        on_finished: gets the seconds that calls have taken, once their outputs are delivered.
+
     Attributes:
         count: the calls that have begun.
         failures: how many of them failed a member, and `failure` why the last did.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, on_finished: Callable[[float], None]) -> None:
         self.count, self.failures, self.failure = 0, 0, ""
+        self._on_finished = on_finished
         self._warning = ""
         self._stand_ins: dict[Executor, Executor] = {}  # for pools that have broken
 
@@ -51,29 +57,55 @@ class Caller:
             self._executor = self._stand_ins.get(executor, executor)
         # Workers can then do without this package.
         self._is_bare = call.constraints is None and call.timeout is None and not call.catches
-        futures: dict[int, Future[Any]] = {}
-        left, i = dict(enumerate(requests)), 0
-        try:
-            for i, request in enumerate(requests if self._executor is not None else ()):
-                futures[i] = self._submit(request)
-            for i, request in enumerate(requests):
-                if futures and _is_broken(futures[i]):
-                    self._submit_again(futures, left)
-                del left[i]
-                self._deliver(
-                    request, self._outcome(futures[i]) if futures else self._make(request)
-                )
-        except BaseException as error:
-            # After an error, calls that are under way are waited for. After Ctrl-C they are not.
-            self._wind_down(futures, left, waits=isinstance(error, Exception))
-            if isinstance(error, BadOutput):
-                error.params = requests[i].params()
-            elif isinstance(error, Exception):
-                raise _explained(error, requests[i]) from error
-            raise
+        if executor is None:
+            self._run_in_order(requests)
+        else:
+            self._run_on_executor(requests)
         if self._warning:
             warning, self._warning = self._warning, ""
             warn(warning)
+
+    def _run_in_order(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            began = time.monotonic()
+            with _blamed_on(request):
+                self._deliver(request, self._make(request))
+            self._on_finished(time.monotonic() - began)
+
+    def _run_on_executor(self, requests: Sequence[Request]) -> None:
+        """Deliver outputs as they come, so that none waits for a slower call to be saved."""
+        began = time.monotonic()
+        left = dict(enumerate(requests))
+        futures: dict[int, Future[Any]] = {}
+        ended: queue.SimpleQueue[int] = queue.SimpleQueue()
+
+        def submit(i: int) -> None:
+            with _blamed_on(requests[i]):
+                futures[i] = self._submit(requests[i])
+            futures[i].add_done_callback(lambda _: ended.put(i))
+
+        try:
+            for i in left:
+                submit(i)
+            seconds = 0.0
+            while left:
+                i = ended.get()
+                if i not in left or not futures[i].done():
+                    continue  # The call was submitted again, after its pool had broken.
+                with _blamed_on(requests[i]):
+                    lost = self._replace_pool(futures, left) if _is_broken(futures[i]) else []
+                    if not lost:
+                        self._deliver(left.pop(i), self._outcome(futures[i]))
+                for again in lost:
+                    submit(again)
+                seconds += time.monotonic() - began
+                if ended.empty():
+                    self._on_finished(seconds)
+                    seconds = 0.0
+        except BaseException as error:
+            # After an error, calls that are under way are waited for. After Ctrl-C they are not.
+            self._wind_down(futures, left, waits=isinstance(error, Exception))
+            raise
 
     def _job(self, request: Request) -> tuple[Any, ...]:
         arguments = [request.params(), *([] if request.seed is None else [request.seed])]
@@ -98,18 +130,22 @@ class Caller:
         self.count += 1
         return future
 
-    def _submit_again(self, futures: dict[int, Future[Any]], left: dict[int, Request]) -> None:
-        """One worker's death ends all of a pool's calls. Make them again, apart, to find whose."""
+    def _replace_pool(self, futures: dict[int, Future[Any]], left: dict[int, Request]) -> list[int]:
+        """Return the calls to make again, now that the executor has broken down.
+
+        One worker's death ends all of a pool's calls. In separate processes, only its own fails.
+        """
         pool: Any = self._executor
         if type(pool) is not ProcessPoolExecutor or not vars(pool).keys() >= set(_POOL_SETTINGS):
-            return
+            return []
         lost = [i for i in left if _is_broken(futures[i])]
         workers, *settings = (getattr(pool, name) for name in _POOL_SETTINGS)
         taken = sum(not isinstance(futures[i].exception(), _NeverBegun) for i in lost)
         self.count -= max(taken - workers, 0)  # The others were still in its queue.
-        if self._call.catches:
-            self._executor = self._stand_ins[pool] = _SeparateProcesses(workers, *settings)
-            futures.update({i: self._submit(left[i]) for i in lost})
+        if not self._call.catches:
+            return []
+        self._executor = self._stand_ins[pool] = _SeparateProcesses(workers, *settings)
+        return lost
 
     def _outcome(self, future: Future[Any]) -> Any:
         try:
@@ -177,6 +213,18 @@ class _SeparateProcesses(Executor):
             raise WorkerDied("the process crashed, was killed, or ignored its timeout") from None
         self._own.pool = pool
         return output
+
+
+@contextlib.contextmanager
+def _blamed_on(request: Request) -> Iterator[None]:
+    """Have any error name the member that it came from."""
+    try:
+        yield
+    except BadOutput as error:
+        error.params = request.params()
+        raise
+    except Exception as error:
+        raise _explained(error, request) from error
 
 
 def _is_broken(future: Future[Any]) -> bool:

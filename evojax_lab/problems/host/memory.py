@@ -32,20 +32,34 @@ class Memory:
 
     Attributes:
         best: `[0 or 1, dim]`, the best of the points. No other of them could become the winner.
+        unused: the digests of calls that the search has not got yet, as their batch is unfinished.
     """
 
     def __init__(self, width: int, best: np.ndarray) -> None:
         self.outputs: collections.OrderedDict[bytes, np.ndarray] = collections.OrderedDict()
         self._width, self.best = width, best
+        self.unused: set[bytes] = set()
 
     def __contains__(self, job: Job) -> bool:
         return job.digest in self.outputs
+
+    def add(self, job: Job, output: np.ndarray) -> None:
+        self.outputs[job.digest] = output
+        self.unused.add(job.digest)
+
+    def forget_used(self) -> None:
+        """Keep only the successes of an unfinished batch, and the best point, to test them by."""
+        kept = self.unused | {job.digest for job in self.best_jobs()}
+        for digest, output in list(self.outputs.items()):
+            if digest not in kept or not np.isfinite(output[0]):
+                del self.outputs[digest]
 
     def recall(self, jobs: Sequence[Job], num_constraints: int) -> np.ndarray:
         """Return their outputs as rows, filled up with NaN, and forget the oldest of the others."""
         rows = np.full((len(jobs), self._width + num_constraints), np.nan)
         for row, job in zip(rows, jobs, strict=True):
             self.outputs.move_to_end(job.digest)
+            self.unused.discard(job.digest)
             output = self.outputs[job.digest]
             row[: len(output)] = output
         room = _MEMORY_BYTES // (_BYTES_PER_CALL + 8 * rows.shape[1])
@@ -79,6 +93,7 @@ class Memory:
             "points": _as_rows(b"".join(outputs)),
             "outputs": np.array([x[:width] for x in outputs.values()], float).reshape(-1, width),
             "best": self.best,
+            "unused": _as_rows(b"".join(sorted(self.unused))),
             "constrained": _as_rows(b"".join(longer)),
             "constraints": np.concatenate([np.zeros(0), *longer.values()]),
         }
@@ -86,6 +101,7 @@ class Memory:
     @classmethod
     def restored(cls, width: int, saved: dict[str, np.ndarray]) -> "Memory":
         memory = cls(width, saved["best"])
+        memory.unused = {digest.tobytes() for digest in saved.get("unused", ())}
         outputs = memory.outputs
         outputs.update(zip((x.tobytes() for x in saved["points"]), saved["outputs"], strict=True))
         if len(digests := saved.get("constrained", np.zeros(0))):

@@ -41,7 +41,8 @@ class HostProblem(Problem):
             `fn`, in the same place, and its numbers follow any that `fn` gives.
         on_error: what a call that raises or times out does. With `"raise"` the run stops. With
             `"fail"` the member ranks last, and the run goes on.
-        timeout: the seconds that one call may take, from when it starts.
+        timeout: the seconds that one call may take, from when it starts. A late call is
+            interrupted, and the programs that it has started are killed.
 
     >>> problem = el.HostProblem(np.linalg.norm, [1, 1], direction="minimize")
     >>> el.evaluate(problem, [3, 4], repeats=1).tolist()
@@ -105,7 +106,9 @@ class HostScorer(Scorer):
         self._box = box_of(problem.bounds, problem._layout)
         # Only a run, which begins with `restore`, remembers: between others, code may be edited.
         self._memory: Memory | None = None
-        self._is_tested, self._caller = True, Caller()
+        self._is_tested = True
+        self._batch: list[Job] = []  # what is being scored
+        self._caller = Caller(self._after_calls)
         self.objective_calls = 0
 
     def __call__(self, key: Array, members: Members, stats: Stats) -> Evaluation:
@@ -120,7 +123,12 @@ class HostScorer(Scorer):
         return self._problem._layout.unflatten(self.points(members.genomes()))
 
     def save(self) -> dict[str, np.ndarray]:
+        self._note_best(self._batch)
         return (self._memory or self._blank()).save()
+
+    def forget(self) -> None:
+        if self._memory is not None:
+            self._memory.forget_used()
 
     def restore(self, saved: dict[str, np.ndarray]) -> None:
         self._memory = Memory.restored(self._outputs.width, saved)
@@ -151,10 +159,9 @@ class HostScorer(Scorer):
         if not self._is_tested:
             self._test_memory(jobs)
         memory = self._memory or self._blank()
-        try:
-            self._run([job for job in jobs if job not in memory], memory)
-        finally:
-            self._note_best(jobs)
+        self._batch = jobs
+        self._run([job for job in jobs if job not in memory], memory)
+        self._note_best(jobs)
         rows = memory.recall(jobs, self._outputs.num_constraints or 0)
         return rows.reshape(len(seeds), len(points), rows.shape[1])
 
@@ -183,7 +190,7 @@ class HostScorer(Scorer):
         member = partial(problem._layout.member, stacked)
 
         def remember(job: Job, output: Any, constraints: Any) -> None:
-            memory.outputs[job.digest] = self._outputs.read(output, constraints)
+            memory.add(job, self._outputs.read(output, constraints))
 
         requests = [
             Request(
@@ -191,14 +198,22 @@ class HostScorer(Scorer):
             )
             for i, x in enumerate(distinct)
         ]
+        is_pool = isinstance(problem.executor, concurrent.futures.ProcessPoolExecutor)
         call = Call(
             problem.fn,
             problem.constraints_fn,
             problem._timeout,
             catches=problem._on_error == "fail",
-            owns_process=isinstance(problem.executor, concurrent.futures.ProcessPoolExecutor),
+            owns_process=is_pool,
+            may_overlap=problem.executor is not None and not is_pool,
         )
         try:
             self._caller.run(call, problem.executor, requests)
         finally:
-            self.objective_calls, self.last_failure = self._caller.count, self._caller.failure
+            self.objective_calls = self._caller.count
+            self.last_failure = self._caller.failure
+
+    def _after_calls(self, seconds: float) -> None:
+        self.objective_calls = self._caller.count
+        if self.on_finished is not None:
+            self.on_finished(seconds)

@@ -9,6 +9,8 @@ from jax import Array
 from evojax_lab.core import checks
 from evojax_lab.core.space import Space
 
+_FIRST_ROUNDINGS = 8
+
 
 def checked_schedule(strategy: Any) -> dict[str, Any]:
     """Return the cleaned `sigma`, `sigma_decay` and `sigma_min` of a strategy."""
@@ -27,9 +29,14 @@ def initial(sigma: Any, space: Space) -> Array:
 def scale(strategy: Any, space: Space) -> Array:
     """Return the unit of `strategy.sigma`: 1 if that was given, and else `space.scale`."""
     one = jnp.ones((), space.x0.dtype)
-    return (
-        one if space.lower is None else jnp.where(strategy._is_default("sigma"), space.scale, one)
-    )
+    if space.lower is None and not space.starts_large:
+        return one
+    unit = jnp.where(strategy._is_default("sigma"), space.scale, one)
+    if not space.starts_large:
+        return unit
+    # Noise that is lost in rounding would never move the start, and would pass for convergence.
+    least = _FIRST_ROUNDINGS * jnp.finfo(one.dtype).eps * jnp.abs(space.x0)
+    return jnp.maximum(unit, least / initial(strategy.sigma, space))
 
 
 def fixed_scale(strategy: Any, space: Space) -> Array:

@@ -1,0 +1,37 @@
+"""The size of a population that the user has left to its default."""
+
+import contextlib
+
+from evojax_lab.core.node import DefaultSize
+from evojax_lab.core.strategy import Strategy
+from evojax_lab.engine import restarts
+
+_LEAST_GENERATIONS = 10  # that a budget of calls should pay for
+_LEAST_MEMBERS = 8
+
+
+def is_default(strategy: Strategy) -> bool:
+    size = vars(restarts.searcher(strategy)).get("pop_size", 0)
+    return size is None or isinstance(size, DefaultSize)
+
+
+def resized(strategy: Strategy, pop_size: int) -> Strategy:
+    return restarts.for_stage(strategy, restarts.Stage(pop_size))
+
+
+def first_valid(strategy: Strategy, sizes: range) -> int | None:
+    """Return the first size that the strategy's other settings allow, such as its elites."""
+    for size in sizes:
+        with contextlib.suppress(ValueError):
+            resized(strategy, size)
+            return size
+    return None
+
+
+def for_budget(strategy: Strategy, calls: int, starting_members: int) -> int | None:
+    """Return a smaller size, if the default one would leave too few generations to evolve in."""
+    default = vars(restarts.searcher(strategy)).get("pop_size")
+    if not isinstance(default, DefaultSize):
+        return None
+    least = max(calls // _LEAST_GENERATIONS, _LEAST_MEMBERS, starting_members)
+    return first_valid(strategy, range(least, default))

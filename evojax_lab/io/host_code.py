@@ -1,0 +1,160 @@
+"""A digest of the user's Python code behind a problem, by which a resumed run notices an edit.
+
+It follows functions through their globals, closures and defaults, and objects through their methods
+and attributes. It stops at installed packages, and it cannot see files that the code reads.
+"""
+
+import contextlib
+import dis
+import functools
+import hashlib
+import inspect
+import site
+import sys
+import sysconfig
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from evojax_lab.core.problem import Problem
+
+_DEPTH = 8  # references that are followed from the problem
+_WIDTH = 256  # entries of a dict or a tuple that are read
+_SAMPLE = 2**16  # numbers of an array that are read
+_STORES = {"STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"}
+_INSTALLED = (
+    sysconfig.get_path("stdlib"),
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+)
+
+
+class Digest(NamedTuple):
+    code: str  # of the instructions, with the numbers that are written in them
+    settings: str  # of the numbers, text and arrays that they read from outside
+
+
+def digest(problem: Problem) -> Digest:
+    reader = _Reader()
+    reader.read(type(problem), _DEPTH)
+    reader.read_named(vars(problem), (x for x in vars(problem) if x[0] != "_"), _DEPTH)
+    settings = [text for name, text in reader.settings if name not in reader.assigned]
+    return Digest(_hashed(reader.code), _hashed(settings))
+
+
+class _Reader:
+    """Collects code and settings.
+
+    Attributes:
+        assigned: the names that the code itself assigns to. Those are counters and caches, which
+            differ from one run to the next though nothing was edited. Lists are left out too.
+    """
+
+    def __init__(self) -> None:
+        self.code: list[Any] = []
+        self.settings: list[tuple[str, str]] = []
+        self.assigned: set[str] = set()
+        self._seen: set[int] = set()
+
+    def read_named(self, values: Any, names: Iterable[str], depth: int) -> None:
+        for name in sorted(names):
+            if name in values:
+                self.read(values[name], depth - 1, name)
+
+    def read(self, x: Any, depth: int, name: str = "") -> None:
+        if isinstance(x, bool | int | float | str | np.generic | None):
+            self.settings.append((name, repr(x)))
+            return
+        if depth <= 0 or id(x) in self._seen:
+            return
+        self._seen.add(id(x))
+        if isinstance(x, np.ndarray) and not x.dtype.hasobject:
+            sample = x.flat[:: x.size // _SAMPLE + 1]
+            self.settings.append((name, _hashed(sample.tobytes())))
+        elif isinstance(x, types.FunctionType):
+            self._read_function(x, depth)
+        elif isinstance(x, type):
+            for kind in filter(_is_users, x.__mro__):
+                members = [y for y in vars(kind) if y == "__call__" or not y.startswith("__")]
+                self.read_named(vars(kind), members, depth)
+        elif _is_users(type(x)):
+            self.read(type(x), depth)
+            attributes = getattr(x, "__dict__", {})
+            self.read_named(attributes, attributes, depth)
+        else:
+            for part in _parts(x)[:_WIDTH]:
+                self.read(part, depth - 1, name)
+
+    def _read_function(self, fn: types.FunctionType, depth: int) -> None:
+        cells = {}
+        for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # Its variable has no value yet.
+                cells[name] = cell.cell_contents
+        if not _is_users(fn):  # It may be a library's decorator around the user's function.
+            self.read(getattr(fn, "__wrapped__", None), depth - 1)
+            return
+        names: set[str] = set()
+        for code in _nested(fn.__code__):
+            constants = [_as_text(x) for x in code.co_consts if x != fn.__doc__]
+            self.code.append((code.co_code, code.co_names, constants))
+            names.update(code.co_names)
+            stores = (x for x in dis.get_instructions(code) if x.opname in _STORES)
+            self.assigned.update(x.argval for x in stores)
+        self.read_named(cells, cells, depth)
+        self.read_named(fn.__globals__, names, depth)
+        for default in *(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values():
+            self.read(default, depth - 1)
+        for name in sorted(names):
+            module = fn.__globals__.get(name)
+            if isinstance(module, types.ModuleType) and _is_users(module):
+                self.read_named(vars(module), names, depth)
+
+
+def _parts(x: Any) -> list[Any]:
+    """Return what a container or a wrapper from Python itself holds."""
+    if isinstance(x, dict):
+        return list(x.values())
+    if isinstance(x, tuple):
+        return list(x)
+    if isinstance(x, functools.partial):
+        return [x.func, *x.args, *x.keywords.values()]
+    if isinstance(x, types.MethodType):
+        return [x.__func__, x.__self__]
+    if isinstance(x, property):
+        return [x.fget]
+    if isinstance(x, types.SimpleNamespace) or type(x).__module__ == "argparse":
+        return list(vars(x).values())
+    # Such as a static method, or a function under `jax.jit` or `functools.cache`.
+    return [x.__wrapped__] if callable(x) and hasattr(x, "__wrapped__") else []
+
+
+def _is_users(x: types.FunctionType | types.ModuleType | type) -> bool:
+    """Whether a function, a class or a module is from outside Python and its installed packages."""
+    if isinstance(x, types.FunctionType):
+        name = x.__globals__.get("__name__", "")
+    else:
+        name = x.__name__ if inspect.ismodule(x) else x.__module__
+    package = (name or "").partition(".")[0]
+    file = getattr(sys.modules.get(name), "__file__", None) or ""
+    is_pythons = package in sys.builtin_module_names or file.startswith(_INSTALLED)
+    return name == "__main__" or not (is_pythons or package == "evojax_lab")
+
+
+def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _nested(constant)
+
+
+def _as_text(constant: Any) -> str:
+    """Return text that is the same in any process, unlike an address or the order of a set."""
+    if isinstance(constant, frozenset):
+        return repr(sorted(map(repr, constant)))
+    return "code" if isinstance(constant, types.CodeType) else repr(constant)
+
+
+def _hashed(x: Any) -> str:
+    return hashlib.blake2b(repr(x).encode(), digest_size=16).hexdigest()
