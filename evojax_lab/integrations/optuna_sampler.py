@@ -1,57 +1,45 @@
 """A strategy as one of Optuna's samplers."""
 
-import dataclasses
+import math
+import secrets
 import threading
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from evojax_lab.core import checks
-from evojax_lab.core.constraints import violation
-from evojax_lab.core.errors import warn
-from evojax_lab.core.problem import signs
+from evojax_lab.core.errors import needs_extra
+from evojax_lab.core.random import key_type
+from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Strategy
-from evojax_lab.core.variables import Choice, Integer, Real, Variable
-from evojax_lab.engine.optimizer.optimizer import Optimizer
 from evojax_lab.engine.restarts import IPOP, check_restarts
 
-try:
+with needs_extra("optuna", "OptunaSampler"):
     import optuna
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        'OptunaSampler needs Optuna. Run pip install "evojax-lab[optuna]".', name="optuna"
-    ) from error
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.study import Study
 from optuna.trial import FrozenTrial, TrialState
 
-Distributions = dict[str, BaseDistribution]
-
-_MAX_INTEGER = 10**5  # A wider one is a float that is rounded, as genes may not resolve it.
-
-
-@dataclasses.dataclass
-class _Search:
-    """The search of one study, over the parameters that all its complete trials have."""
-
-    shared: Any = dataclasses.field(default_factory=optuna.search_space.IntersectionSearchSpace)
-    space: Distributions = dataclasses.field(default_factory=dict)
-    optimizer: Any = None
-    asked: dict[int, Any] = dataclasses.field(default_factory=dict)  # by Optuna's trial numbers
+from evojax_lab.integrations import optuna_spaces as spaces
+from evojax_lab.integrations.optuna_search import StudySearch
+from evojax_lab.integrations.optuna_spaces import Distributions
 
 
 class OptunaSampler(optuna.samplers.BaseSampler):
     """Samples with a strategy, for `optuna.create_study(sampler=)`.
 
-    The first trial, which shows the parameters, is drawn at random, as is any parameter that some
-    trials lack. A trial that fails or is pruned ranks last. The search lives in this process; on a
-    study that has trials already, it starts from the best.
+    Every finished trial of the study informs the search, whoever proposed it, so a study that is
+    loaded again goes on. A parameter is drawn at random until a finished trial has shown it. A
+    trial that fails or is pruned ranks last, and those of `trial.set_constraint` steer the search.
 
     Args:
         strategy: such as `CMAES()`, or `NSGA2()` for several directions.
-        seed, restarts: as in `evolve`.
+        seed: makes a study repeat. By default each sampler draws its own.
+        restarts: as in `evolve`.
         constraints_func: `trial -> numbers`, satisfied where all are at most 0, as in Optuna's own.
 
     >>> import optuna
@@ -65,32 +53,36 @@ class OptunaSampler(optuna.samplers.BaseSampler):
         self,
         strategy: Strategy,
         *,
-        seed: int = 0,
+        seed: int | None = None,
         restarts: IPOP | None = None,
         constraints_func: Callable[[FrozenTrial], Sequence[float]] | None = None,
     ) -> None:
         checks.instance("strategy", strategy, Strategy, "CMAES()")
         check_restarts(restarts, strategy)
-        self._strategy, self._restarts, self._constraints = strategy, restarts, constraints_func
-        self._seed = checks.count("seed", seed, minimum=0)
-        self._random = optuna.samplers.RandomSampler(self._seed % 2**32)
-        self._searches: dict[Any, _Search] = {}
+        checks.takes("constraints_func", constraints_func, "trial")
+        if strategy.traits().needs_behavior:
+            raise ValueError(
+                f"{type(strategy).__name__} needs behaviours, which Optuna's trials do not have. "
+                "Use an Optimizer, and pass behavior= to its tell."
+            )
+        self._strategy = strategy
+        self._restarts = restarts
+        self._constraints_func = constraints_func
+        self._seed = secrets.randbits(64) if seed is None else checks.count("seed", seed, minimum=0)
+        self._searches: dict[Any, StudySearch] = {}
         self._lock = threading.Lock()
 
     def __getstate__(self) -> dict[str, Any]:
-        """Optuna's users pickle their studies. The copy starts anew, from the best trial."""
+        """Optuna's users pickle their studies. The copy rebuilds its searches from the trials."""
         return vars(self) | {"_searches": {}, "_lock": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.Lock())
 
-    def reseed_rng(self) -> None:
-        self._random.reseed_rng()
-
     def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> Distributions:
         with self._lock:
-            shared = self._search(study).shared.calculate(study)
-        return {name: x for name, x in shared.items() if not x.single()}
+            seen = self._search(study).seen
+            return {name: seen[name] for name in sorted(seen) if not seen[name].single()}
 
     def sample_relative(
         self, study: Study, trial: FrozenTrial, search_space: Distributions
@@ -98,14 +90,7 @@ class OptunaSampler(optuna.samplers.BaseSampler):
         if not search_space:
             return {}
         with self._lock:
-            search = self._search(study)
-            if search.space != search_space:
-                search.optimizer = self._optimizer(study, trial, search_space)
-                search.space, search.asked = search_space, {}
-            (own,) = search.optimizer.ask(1)
-            params = {name: _for_optuna(own.params[name], x) for name, x in search_space.items()}
-            search.asked[trial.number] = own.id, params
-        return params
+            return self._search(study).propose(trial.number, search_space, self._seed_for(trial))
 
     def sample_independent(
         self,
@@ -114,80 +99,45 @@ class OptunaSampler(optuna.samplers.BaseSampler):
         param_name: str,
         param_distribution: BaseDistribution,
     ) -> Any:
-        done = study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
-        if done and done[-1].distributions.get(param_name) not in (None, param_distribution):
-            warn(
-                f"The range of {param_name!r} has changed within this study, so it is drawn at "
-                "random from now on. Begin a new study, and enqueue the best trial."
-            )
-        return self._random.sample_independent(study, trial, param_name, param_distribution)
+        """Optuna asks for a parameter that is new, or whose range does not hold our proposal."""
+        with self._lock:
+            proposal = self._search(study).proposals.get(trial.number)
+        is_range = not isinstance(param_distribution, CategoricalDistribution)
+        if is_range and proposal and param_name in proposal.params:
+            return spaces.reflected(proposal.params[param_name], param_distribution)
+        sampler = optuna.samplers.RandomSampler(self._seed_for(trial, param_name))
+        return sampler.sample_independent(study, trial, param_name, param_distribution)
 
     def after_trial(
         self, study: Study, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None
     ) -> None:
-        value: Any = values if state == TrialState.COMPLETE else None
-        limits = None
-        if value is not None and self._constraints is not None:
-            # By this attribute, `study.best_trial` knows which trials are feasible.
-            limits = [float(x) for x in self._constraints(trial)]
-            study._storage.set_trial_system_attr(trial._trial_id, "constraints", limits)
-        with self._lock:
-            search = self._search(study)
-            number, params = search.asked.pop(trial.number, (None, {}))
-            # An enqueued trial has params of its own, and says nothing about ours.
-            given = {name: trial.params.get(name, x) for name, x in params.items()}
-            if number is not None and given == params:
-                value = value[0] if value is not None and len(value) == 1 else value
-                search.optimizer.tell(number, value, constraints=limits)
+        if state != TrialState.COMPLETE or self._constraints_func is None:
+            return
+        limits = [float(x) for x in self._constraints_func(trial)]
+        if any(map(math.isnan, limits)):
+            raise ValueError(f"constraints_func gave {limits}. Give infinity in place of NaN.")
+        # Optuna's own samplers keep them in this attribute, which `trial.constraints` reads.
+        study._storage.set_trial_system_attr(trial._trial_id, "constraints", limits)
 
-    def _search(self, study: Study) -> _Search:
-        """A notebook makes new studies under an old name, so their first trials tell them apart."""
-        first = next(iter(study.get_trials(deepcopy=False)), None)
-        return self._searches.setdefault(
-            (study.study_name, first and first.datetime_start), _Search()
-        )
+    def _seed_for(self, trial: FrozenTrial, name: str = "") -> int:
+        """Workers that share a study, and even a seed, draw differently: their trials differ."""
+        entropy = self._seed, trial.number, zlib.crc32(name.encode())
+        return int(np.random.SeedSequence(entropy).generate_state(1)[0])
 
-    def _optimizer(self, study: Study, trial: FrozenTrial, space: Distributions) -> Optimizer:
-        directions, init = tuple(x.name.lower() for x in study.directions), None
-        done = study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
-        # One random trial is a worse start than the middle of the ranges.
-        if len(directions) == 1 and (len(done) > 1 or "fixed_params" in done[0].system_attrs):
-            (sign,) = signs(directions)
+    def _search(self, study: Study) -> StudySearch:
+        """Return the study's search, which has read all trials that have finished."""
+        # Under `HyperbandPruner`, `study` is a view whose own method gives one bracket's trials.
+        trials = Study.get_trials(study, deepcopy=False)
+        # A notebook makes new studies under an old name, so their first trials tell them apart.
+        key = study.study_name, trials[0].datetime_start if trials else None
+        if key not in self._searches:
+            self._require_directions(len(study.directions))
+            self._searches[key] = StudySearch(self._strategy, self._restarts, study.directions)
+        self._searches[key].read(trials)
+        return self._searches[key]
 
-            def standing(x: Any) -> tuple[float, float]:
-                return violation(np.array(x.system_attrs.get("constraints", ()))), -sign * x.value
-
-            best = min(done, key=standing).params
-            init = {name: _from_optuna(best[name], x) for name, x in space.items()}
-        return Optimizer(
-            self._strategy,
-            {name: _variable(x) for name, x in space.items()},
-            direction=directions,
-            seed=self._seed + trial.number,  # Workers that share a study must not all draw alike.
-            init=init,
-            restarts=self._restarts,
-        )
-
-
-def _variable(x: Any) -> Variable:
-    if isinstance(x, CategoricalDistribution):
-        return Choice(range(len(x.choices)))
-    if x.step is None:
-        return Real(x.low, x.high, log=x.log)
-    lower, upper = (x.low, x.high) if x.log else (0, round((x.high - x.low) / x.step))
-    return (Integer if upper <= _MAX_INTEGER else Real)(lower, upper, log=x.log)
-
-
-def _for_optuna(value: Any, x: Any) -> Any:
-    if isinstance(x, CategoricalDistribution):
-        return x.choices[value]
-    if x.step is None:
-        return value
-    return round(value) if x.log else min(x.low + round(value) * x.step, x.high)
-
-
-def _from_optuna(value: Any, x: Any) -> Any:
-    if isinstance(x, CategoricalDistribution):
-        return int(x.to_internal_repr(value))
-    value = min(max(value, x.low), x.high)  # An enqueued one may lie outside.
-    return round((value - x.low) / x.step) if x.step and not x.log else value
+    def _require_directions(self, count: int) -> None:
+        """Have a strategy for one objective refuse several, before any trial is spent."""
+        if count > 1:
+            space = Space(np.zeros(2), num_objectives=count)
+            jax.eval_shape(self._strategy.init, key_type(), space)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 from scipy import optimize
 
@@ -13,15 +14,18 @@ from evojax_lab.core.constraints import violation
 from evojax_lab.core.errors import warn
 from evojax_lab.core.strategy import Strategy
 from evojax_lab.engine.optimizer.optimizer import Optimizer
-from evojax_lab.engine.restarts import IPOP, check_restarts
+from evojax_lab.engine.restarts import IPOP, can_restart, check_restarts
+from evojax_lab.integrations import scipy_constraints
+from evojax_lab.integrations.scipy_convergence import Convergence, Generation
 
 _CALLS_PER_PARAMETER = 10_000
-_ENDS = {
-    0: "The search has converged.",
-    1: "It has made maxfev calls.",
-    2: "It has run maxiter generations.",
-    3: "It has found no feasible point with a finite value.",
-    99: "The callback raised StopIteration.",
+_CONVERGED, _MAXFEV, _MAXITER, _INFEASIBLE, _STOPPED = 0, 1, 2, 3, 99
+_MESSAGES = {
+    _CONVERGED: "The search has converged.",
+    _MAXFEV: "It has made maxfev calls, and has not converged on its best point.",
+    _MAXITER: "It has run maxiter generations, and has not converged on its best point.",
+    _INFEASIBLE: "It has found no feasible point with a finite value.",
+    _STOPPED: "The callback raised StopIteration.",
 }
 
 
@@ -30,9 +34,10 @@ def scipy_method(
 ) -> Callable[..., optimize.OptimizeResult]:
     """Return a `method=` for `scipy.optimize.minimize`, which takes bounds and constraints.
 
-    It succeeds when the search has converged on a feasible point, or a generation's values lie
-    within `tol` of the best. Its `options` are `maxfev` (10,000 for each parameter), `maxiter`,
-    `catol` (1e-6, by which an equality may be missed) and `disp`. Derivatives are not used.
+    It succeeds when the search has converged on its best feasible point, or a generation's values
+    lie within `tol` of the best. A search that ends elsewhere is restarted. Its `options` are
+    `maxfev` (10,000 for each parameter), `maxiter`, `catol` (1e-6, by which an equality may be
+    missed) and `disp`. It searches in float64, and uses no derivatives.
 
     Args:
         strategy: such as `CMAES()`.
@@ -45,9 +50,8 @@ def scipy_method(
     """
     checks.instance("strategy", strategy, Strategy, "CMAES()")
     check_restarts(restarts, strategy)
-    # The first restart marks the end of a search, by the engine's own tests.
-    can_restart = not strategy.traits().no_restarts and hasattr(strategy, "pop_size")
-    schedule = restarts or (IPOP(factor=1) if can_restart else None)
+    # A restart marks the end of a search, by the engine's own tests.
+    schedule = restarts or (IPOP(factor=1) if can_restart(strategy) else None)
 
     def method(
         fun: Callable[..., Any],
@@ -57,55 +61,48 @@ def scipy_method(
         bounds: Any = None,
         constraints: Any = (),
         callback: Callable[..., Any] | None = None,
-        maxfev: int | None = None,
-        maxiter: int | None = None,
+        maxfev: float | None = None,
+        maxiter: float | None = None,
         tol: float | None = None,
         catol: float = 1e-6,
         disp: bool = False,
         **others: Any,
     ) -> optimize.OptimizeResult:
-        if unknown := sorted(others.keys() - {"jac", "hess", "hessp"}):
-            warn(f"Unknown solver options: {', '.join(unknown)}", optimize.OptimizeWarning)
-        box, x0 = _box(bounds, len(x0)), np.asarray(x0, float)
+        _warn_of_unused(others)
+        box = scipy_constraints.as_box(bounds, len(x0))
+        x0 = np.asarray(x0, float)
         x0 = x0 if box is None else x0.clip(*box)
-        maxfev = checks.count(
-            "maxfev", _CALLS_PER_PARAMETER * len(x0) if maxfev is None else maxfev
-        )
-        last = math.inf if maxiter is None else checks.count("maxiter", maxiter)
-        limits = _limits(constraints, catol)
-        optimizer = Optimizer(
-            strategy, x0, direction="minimize", bounds=box, seed=seed, restarts=schedule
-        )
-        best = optimize.OptimizeResult(x=x0, fun=math.nan, maxcv=math.inf, nfev=0, nit=0)
-
-        def scored(x: np.ndarray) -> tuple[float, np.ndarray]:
-            value, own = float(np.asarray(fun(x.copy(), *args)).item()), limits(x)
-            best.nfev, excess = best.nfev + 1, float(violation(own))
-            if math.isfinite(value + excess) and (excess, value) < (best.maxcv, best.fun):
-                best.update(x=x, fun=value, maxcv=excess)
-            return value, own
-
-        scored(x0)  # SciPy's users count on a result that is no worse than their start.
-        status, has_converged = None, False
+        maxfev = _limit("maxfev", maxfev, default=_CALLS_PER_PARAMETER * len(x0))
+        maxiter = _limit("maxiter", maxiter, default=math.inf)
+        tol = 0.0 if tol is None else checks.real("tol", tol, minimum=0)
+        excess = scipy_constraints.as_function(constraints, checks.real("catol", catol, minimum=0))
+        with jax.enable_x64(True):
+            optimizer = Optimizer(
+                strategy, x0, direction="minimize", bounds=box, seed=seed, restarts=schedule
+            )
+        objective = _Objective(lambda x: fun(x, *args), excess, x0)
+        best = objective.best
+        _, start_excess = objective(x0)  # SciPy's users count on no worse a result than the start.
+        # Ranking by feasibility alone, a search may collapse anywhere on a boundary.
+        is_trusted = not start_excess.size or strategy.traits().handles_constraints
+        convergence = Convergence(tol, is_trusted)
+        status = None
         while status is None:
-            values = []
-            for trial in optimizer.ask()[: maxfev - best.nfev]:
-                value, own = scored(trial.params)
-                optimizer.tell(trial, value, constraints=own)
-                values.append(value)
-            result = optimizer.result
-            is_new, best.nit = result.generations > best.nit, result.generations
-            has_converged |= bool(np.any(result.history.get("restarts", [0])[-1:]))
-            if tol and len(values) > 3 and best.maxcv == 0:  # A plateau above the best is no end.
-                has_converged |= all(abs(x - best.fun) <= tol for x in values)
+            generation = _next_generation(optimizer, objective, maxfev - best.nfev)
+            is_new = generation.number > best.nit
+            best.nit = generation.number
+            has_converged = convergence.holds(generation, best)
             if is_new and _asks_to_stop(callback, best):
-                status = 99
+                status = _STOPPED
             elif has_converged and restarts is None:
-                status = 0
-            elif best.nfev >= maxfev or best.nit >= last:
-                status = 0 if has_converged else 1 if best.nfev >= maxfev else 2
-        status = 3 if best.maxcv > 0 and status != 99 else status
-        best.update(status=status, success=status == 0, message=_ENDS[status])
+                status = _CONVERGED
+            elif best.nfev >= maxfev:
+                status = _CONVERGED if has_converged else _MAXFEV
+            elif best.nit >= maxiter:
+                status = _CONVERGED if has_converged else _MAXITER
+        if best.maxcv > 0 and status != _STOPPED:
+            status = _INFEASIBLE
+        best.update(status=status, success=status == _CONVERGED, message=_MESSAGES[status])
         if disp:
             print(best)
         return best
@@ -113,44 +110,63 @@ def scipy_method(
     return method
 
 
-def _box(bounds: Any, dim: int) -> tuple[np.ndarray, np.ndarray] | None:
-    if bounds is None:
-        return None
-    sides = (
-        (bounds.lb, bounds.ub) if isinstance(bounds, optimize.Bounds) else zip(*bounds, strict=True)
+class _Objective:
+    """Calls the user's functions, and keeps the best point that they were called on."""
+
+    def __init__(
+        self, fun: Callable[..., Any], excess: Callable[..., np.ndarray], x0: np.ndarray
+    ) -> None:
+        self._fun = fun
+        self._excess = excess
+        self.best = optimize.OptimizeResult(x=x0, fun=math.nan, maxcv=math.inf, nfev=0, nit=0)
+
+    def __call__(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+        best = self.best
+        output = np.asarray(self._fun(x.copy()))
+        best.nfev += 1
+        if output.size != 1:
+            raise ValueError(f"The function must return one number, got shape {output.shape}.")
+        value = float(output.item())
+        excess = self._excess(x)
+        total = float(violation(excess))
+        if math.isfinite(value + total) and (total, value) < (best.maxcv, best.fun):
+            best.update(x=x, fun=value, maxcv=total)
+        return value, excess
+
+
+def _next_generation(optimizer: Optimizer, objective: _Objective, calls: float) -> Generation:
+    """Only the search is in float64: the user's functions run under the user's own settings."""
+    with jax.enable_x64(True):
+        trials = optimizer.ask()
+    trials = trials[: int(min(calls, len(trials)))]
+    outputs = [objective(trial.params) for trial in trials]
+    with jax.enable_x64(True):
+        for trial, (value, excess) in zip(trials, outputs, strict=True):
+            optimizer.tell(trial, value, constraints=excess)
+        result = optimizer.result
+    restarts = result.history.get("restarts", np.zeros(0))
+    return Generation(
+        number=result.generations,
+        search=int(restarts[-1]) if len(restarts) else 0,
+        points=np.array([trial.params for trial in trials]),
+        values=np.array([value for value, _ in outputs]),
+        is_feasible=np.array([violation(excess) == 0 for _, excess in outputs], bool),
     )
-    lower, upper = (np.array(side, float) for side in sides)  # None becomes NaN.
-    if {lower.size, upper.size} - {1, dim}:
-        raise ValueError(f"bounds must have a pair for each of the {dim} numbers in x0.")
-    return np.where(np.isnan(lower), -np.inf, lower), np.where(np.isnan(upper), np.inf, upper)
 
 
-def _limits(constraints: Any, catol: float) -> Callable[[np.ndarray], np.ndarray]:
-    """Return a function whose numbers are at most 0 where SciPy's `constraints` hold."""
-    given = constraints if isinstance(constraints, list | tuple) else [constraints]
-    parts = [_between(x) for x in given if x is not None]
-
-    def limits(x: np.ndarray) -> np.ndarray:
-        found = [np.zeros(0)]
-        for fn, *sides in parts:
-            y, lower, upper = np.broadcast_arrays(np.ravel(fn(x.copy())), *sides)
-            slack = catol * (lower == upper)
-            found += (lower - y - slack)[lower > -np.inf], (y - upper - slack)[upper < np.inf]
-        return np.concatenate(found)
-
-    return limits
+def _limit(name: str, value: float | None, default: float) -> float:
+    if value is None:
+        return default
+    return math.inf if value == math.inf else checks.count(name, value)
 
 
-def _between(constraint: Any) -> tuple[Callable[..., Any], Any, Any]:
-    """Return a constraint's function, and the least and the most that this may give."""
-    if isinstance(constraint, optimize.LinearConstraint):
-        return lambda x: constraint.A @ x, constraint.lb, constraint.ub
-    if isinstance(constraint, optimize.NonlinearConstraint):
-        return constraint.fun, constraint.lb, constraint.ub
-    checks.instance("Each constraint", constraint, dict, '{"type": "ineq", "fun": g}')
-    kind = checks.one_of("constraint type", constraint.get("type"), ("ineq", "eq"))
-    args = constraint.get("args", ())
-    return lambda x: constraint["fun"](x, *args), 0, 0 if kind == "eq" else np.inf
+def _warn_of_unused(others: dict[str, Any]) -> None:
+    """Warn as SciPy's own methods do, where they use no derivatives or lack an option."""
+    derivatives = "jac", "hess", "hessp"
+    if given := [name for name in derivatives if others.get(name) is not None]:
+        warn(f"An evolution strategy does not use derivatives ({', '.join(given)}).")
+    if unknown := sorted(others.keys() - set(derivatives)):
+        warn(f"Unknown solver options: {', '.join(unknown)}", optimize.OptimizeWarning)
 
 
 def _asks_to_stop(callback: Callable[..., Any] | None, best: optimize.OptimizeResult) -> bool:

@@ -1,3 +1,4 @@
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import optimize
@@ -67,3 +68,41 @@ def test_limits_and_callbacks_end_it():
     assert (never.success, never.maxcv) == (False, 1)
     with pytest.warns(optimize.OptimizeWarning, match="maxfevs"):
         minimize(bowl, options={"maxfevs": 1, "maxiter": 1})
+
+
+@pytest.mark.parametrize(
+    ("x0", "optimum", "unit"),
+    [([1e7, 0], [3e7, 1], [1e7, 1]), ([1e9, 0], [1e9 + 0.3, 1], 1), ([0, 0], [1e-9, 0], 1e-9)],
+)
+def test_parameters_of_any_size_are_found(x0, optimum, unit):
+    def loss(x):
+        assert jnp.asarray(1.0).dtype == np.float32  # The user's JAX is left as it is.
+        return np.sum(((x - optimum) / unit) ** 2)
+
+    result = minimize(loss, x0)
+    assert result.success and result.fun < 1e-4
+
+
+def test_a_search_that_ends_short_of_the_optimum_is_no_success():
+    weights = np.arange(1.0, 5)
+    result = optimize.minimize(
+        lambda x: weights @ x**2,
+        np.full(4, 0.25),
+        method=el.integrations.scipy_method(el.SNES()),
+        constraints={"type": "EQ", "fun": lambda x: x.sum() - 1},
+        options={"maxfev": 4000},
+    )
+    assert result.fun > 1.01 / np.sum(1 / weights) and not result.success
+
+
+def test_a_plateau_is_a_success_once_two_searches_end_on_it():
+    result = minimize(lambda x: max(bowl(x), 1))
+    assert result.success and result.fun == 1 and result.nfev < 2000
+
+
+def test_what_it_cannot_honour_is_named():
+    inside = optimize.LinearConstraint([[1, 1]], ub=1, keep_feasible=True)
+    with pytest.raises(ValueError, match="keep_feasible"):
+        minimize(pytest.fail, constraints=inside)
+    with pytest.warns(RuntimeWarning, match=r"derivatives \(jac\)"):
+        minimize(lambda x: (bowl(x), 2 * x), jac=True, options={"maxiter": 1, "maxfev": np.inf})
