@@ -28,8 +28,8 @@ class Elites:
 
     Attributes:
         params: their params, stacked along a leading axis; for a `Choice`, an array of options.
-        value: `[n]`, or `[n, m]` for several objectives, in the problem's own signs. On a stochastic
-            problem, a run's archive or front has its means on fresh keys.
+        value: `[n]`, or `[n, m]` for several objectives, in the problem's own signs. Under
+            noise, a run's archive or front has its means on fresh keys.
         behavior: `[n, b]` or None.
         cell: where each lies in its archive: `[n, b]` indices along the axes of a `GridArchive`, or
             the `[n]` indices of a `CVTArchive`'s centroids. None for a front, and from a file that

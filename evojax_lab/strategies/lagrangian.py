@@ -23,7 +23,10 @@ _TOLERATED, _FARTHEST = 0.25, 2.0  # offsets
 _OFFSET_RATE = 0.2
 _MULTIPLIER_RATE = 0.2
 _PENALTY_RATE = 0.6  # for one parameter; the search itself is slower with more, and so is this
-_FADE = 0.5  # the factor on a multiplier, in each generation that lies wholly inside its constraint
+# A multiplier fades in each generation that lies wholly so far inside its constraint. Nearer, a
+# converging search swings in and out, and needs its multiplier to stay.
+_FAR_INSIDE = 6.0
+_FADE = 0.5
 # Penalties are in units of the balanced one, which weighs a spread of `g` as one of `f`. A soft
 # start lets the objective choose among the feasible regions, before a constraint walls one in.
 _SOFTEST = 0.01
@@ -53,8 +56,7 @@ class Lagrangian(NamedTuple):
         g += _INSET * spread
 
         balanced = jnp.where(unit > 0, unit, 1) / spread / spread
-        is_reached = (g > 0).any(axis=0)
-        is_due = (penalty == 0) & is_reached & jnp.isfinite(balanced)
+        is_due = (penalty == 0) & (g > 0).any(axis=0) & jnp.isfinite(balanced)
         penalty = jnp.where(is_due, _SOFTEST * balanced, jnp.fmin(penalty, _STIFFEST * balanced))
         held = jnp.maximum(g, -multiplier / jnp.where(penalty > 0, penalty, 1))
         terms = (held - held[top]) * (multiplier + penalty * (held + held[top]) / 2)
@@ -65,13 +67,13 @@ class Lagrangian(NamedTuple):
         # A multiplier that was learnt where a constraint is nearly flat is far too large elsewhere.
         # By the rule above it would take hundreds of generations to fall, and would meanwhile drive
         # the search across the other constraints.
-        multiplier *= jnp.where(is_reached, 1, _FADE)
+        is_far_inside = g.max(axis=0) < -_FAR_INSIDE * spread
+        multiplier *= jnp.where(is_far_inside, _FADE, 1)
         is_active = (multiplier > 0) & (spread > 0)
         now = jnp.where(is_active, jnp.clip(at_mean / spread, -_FARTHEST, _FARTHEST), 0)
         offset += _OFFSET_RATE * (now - offset)
         change = _PENALTY_RATE / dim * (jnp.abs(offset) - _TOLERATED)
-        is_far_inside = offset < -_TOLERATED  # There the multiplier is at fault, not the penalty.
-        penalty *= jnp.exp(change * (is_active & ~is_far_inside))
+        penalty *= jnp.exp(change * is_active)
         return Lagrangian(*jnp.nan_to_num(jnp.stack([multiplier, penalty, offset]))), fitness
 
 
