@@ -104,7 +104,10 @@ class OptunaSampler(optuna.samplers.BaseSampler):
             proposal = self._search(study).proposals.get(trial.number)
         is_range = not isinstance(param_distribution, CategoricalDistribution)
         if is_range and proposal and param_name in proposal.params:
-            return spaces.reflected(proposal.params[param_name], param_distribution)
+            # As at any bound, the search takes the mirror image's value for that of its own point.
+            value = spaces.reflected(proposal.params[param_name], param_distribution)
+            proposal.params[param_name] = value
+            return value
         sampler = optuna.samplers.RandomSampler(self._seed_for(trial, param_name))
         return sampler.sample_independent(study, trial, param_name, param_distribution)
 

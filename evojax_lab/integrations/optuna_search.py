@@ -74,7 +74,7 @@ class StudySearch:
             self._learn(self._optimizer, self._finished[self._num_learnt - 1])
         (trial,) = self._optimizer.ask(1)
         params = {name: spaces.to_optuna(trial.params[name], space[name]) for name in space}
-        self.proposals[number] = Proposal(trial.id, params)
+        self.proposals[number] = Proposal(trial.id, dict(params))
         return params
 
     def _new_optimizer(self, seed: int) -> Optimizer:

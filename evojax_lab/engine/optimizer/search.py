@@ -258,7 +258,8 @@ class Search:
 
     @functools.cached_property
     def _has_own_rows(self) -> bool:
-        return not stepper.rows_are_genomes(self.run.strategy, self.run.carry.state)
+        with self.run.blocks.precision():
+            return not stepper.rows_are_genomes(self.run.strategy, self.run.carry.state)
 
     @functools.cached_property
     def _may_resize(self) -> bool:
