@@ -195,8 +195,12 @@ class Strategy(Node, abc.ABC):
         """Return `Elites.cell` for elites with these scores, if there are cells. Not jitted."""
         return None
 
+    def elite_candidates(self, state: State) -> tuple[Array, Scores] | None:
+        """Return the members to score on fresh keys, if more than the `elites` may prove to be."""
+        return self.elites(state)
+
     def keep_elites(self, state: State, scores: Scores) -> tuple[Any, dict[str, Any]]:
-        """Return the indices of the elites that keep a place, given their means on fresh keys.
+        """Return the indices of the candidates that get a place, given their means on fresh keys.
 
         Also return the `metrics` that this changes. See `Traits.validates_elites`. Not jitted.
         """

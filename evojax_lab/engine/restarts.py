@@ -105,7 +105,8 @@ def can_restart(strategy: Strategy) -> bool:
 
 def first_sigma(strategy: Strategy) -> Any:
     """Return the scale at which new starts are drawn around `x0`, where there are no bounds."""
-    return vars(searcher(strategy)).get("sigma", 1.0)
+    sigma = vars(searcher(strategy)).get("sigma")
+    return 1.0 if sigma is None else sigma
 
 
 def for_stage(strategy: Strategy, stage: Stage) -> Strategy:

@@ -67,7 +67,7 @@ class OptunaSampler(optuna.samplers.BaseSampler):
             )
         self._strategy = strategy
         self._restarts = restarts
-        self._constraints_func = constraints_func
+        self._constraints = constraints_func
         self._seed = secrets.randbits(64) if seed is None else checks.count("seed", seed, minimum=0)
         self._searches: dict[Any, StudySearch] = {}
         self._lock = threading.Lock()
@@ -81,8 +81,9 @@ class OptunaSampler(optuna.samplers.BaseSampler):
 
     def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> Distributions:
         with self._lock:
-            seen = self._search(study).seen
-            return {name: seen[name] for name in sorted(seen) if not seen[name].single()}
+            ranges = self._search(study).ranges
+            searched = {name: ranges[name].searched for name in sorted(ranges)}
+        return {name: x for name, x in searched.items() if not x.single()}
 
     def sample_relative(
         self, study: Study, trial: FrozenTrial, search_space: Distributions
@@ -114,9 +115,9 @@ class OptunaSampler(optuna.samplers.BaseSampler):
     def after_trial(
         self, study: Study, trial: FrozenTrial, state: TrialState, values: Sequence[float] | None
     ) -> None:
-        if state != TrialState.COMPLETE or self._constraints_func is None:
+        if state != TrialState.COMPLETE or self._constraints is None:
             return
-        limits = [float(x) for x in self._constraints_func(trial)]
+        limits = [float(x) for x in self._constraints(trial)]
         if any(map(math.isnan, limits)):
             raise ValueError(f"constraints_func gave {limits}. Give infinity in place of NaN.")
         # Optuna's own samplers keep them in this attribute, which `trial.constraints` reads.

@@ -13,6 +13,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from evojax_lab.core.strategy import Strategy
 from evojax_lab.engine.optimizer.optimizer import Optimizer
+from evojax_lab.engine.optimizer.search import TakesNoForeignPoints
 from evojax_lab.engine.restarts import IPOP
 from evojax_lab.integrations import optuna_spaces as spaces
 from evojax_lab.integrations.optuna_spaces import Distributions
@@ -27,7 +28,7 @@ class StudySearch:
     """Keeps an `Optimizer` up to date with a study.
 
     Attributes:
-        seen: each parameter of any finished trial, with a range that covers all that it has had.
+        ranges: one for each parameter of any finished trial.
         proposals: those that are out, by Optuna's trial numbers.
     """
 
@@ -37,7 +38,7 @@ class StudySearch:
         self._strategy = strategy
         self._restarts = restarts
         self._directions = tuple(x.name.lower() for x in directions)
-        self.seen: Distributions = {}
+        self.ranges: dict[str, spaces.Range] = {}
         self.proposals: dict[int, Proposal] = {}
         self._constraints: set[str] = set()
         self._finished: list[FrozenTrial] = []  # in the order in which they were met
@@ -58,7 +59,7 @@ class StudySearch:
             self._finished.append(trial)
             self._constraints.update(trial.constraints)
             for name, distribution in trial.distributions.items():
-                self.seen[name] = spaces.covering(self.seen.get(name, distribution), distribution)
+                self.ranges.setdefault(name, spaces.Range(distribution)).follow(distribution)
 
     def propose(self, number: int, space: Distributions, seed: int) -> dict[str, Any]:
         """Return the params for the trial of that number. A new search would draw from `seed`."""
@@ -127,4 +128,5 @@ class StudySearch:
                 # there, whereas one fixed value would teach it that the parameter must not vary.
                 (draw,) = optimizer.ask(1)
                 point = draw.params | point
-            optimizer.add(point, value, constraints=constraints)
+            with contextlib.suppress(TakesNoForeignPoints):
+                optimizer.add(point, value, constraints=constraints)

@@ -9,6 +9,29 @@ from evojax_lab.core.variables import Choice, Integer, Real, Variable
 Distributions = dict[str, BaseDistribution]
 
 _MAX_INTEGER = 10**5  # A wider one is a float that is rounded, as genes may not resolve it.
+_FIRST_PATIENCE = 3  # trials
+
+
+class Range:
+    """The range in which a parameter is searched, while a study changes its own.
+
+    A range that depends on other parameters differs from trial to trial, and each change of the
+    searched one builds the search anew. So that covers them all, until one has lasted a while.
+    """
+
+    def __init__(self, distribution: BaseDistribution) -> None:
+        self.searched = distribution
+        self._latest = distribution
+        self._streak = 0
+        self._patience = _FIRST_PATIENCE
+
+    def follow(self, distribution: BaseDistribution) -> None:
+        self._streak = self._streak + 1 if distribution == self._latest else 1
+        self._latest = distribution
+        self.searched = _covering(self.searched, distribution)
+        if self._streak >= self._patience and self.searched != distribution:
+            self.searched = distribution
+            self._patience *= 2  # A streak may have been chance, so the next must be longer.
 
 
 def as_variable(distribution: Any) -> Variable:
@@ -45,7 +68,7 @@ def from_optuna(value: Any, distribution: Any) -> Any:
     return round((value - distribution.low) / distribution.step)
 
 
-def covering(old: Any, new: Any) -> BaseDistribution:
+def _covering(old: Any, new: Any) -> BaseDistribution:
     """Return a distribution that holds the values of both, so that all trials lie in one space."""
     is_range = not isinstance(new, CategoricalDistribution)
     if old == new or type(old) is not type(new) or not is_range or old.log != new.log:

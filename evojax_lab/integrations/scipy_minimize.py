@@ -19,12 +19,13 @@ from evojax_lab.integrations import scipy_constraints
 from evojax_lab.integrations.scipy_convergence import Convergence, Generation
 
 _CALLS_PER_PARAMETER = 10_000
-_CONVERGED, _MAXFEV, _MAXITER, _INFEASIBLE, _STOPPED = 0, 1, 2, 3, 99
+_CONVERGED, _MAXFEV, _MAXITER, _INFEASIBLE, _FLAT, _STOPPED = 0, 1, 2, 3, 4, 99
 _MESSAGES = {
     _CONVERGED: "The search has converged.",
     _MAXFEV: "It has made maxfev calls, and has not converged on its best point.",
     _MAXITER: "It has run maxiter generations, and has not converged on its best point.",
     _INFEASIBLE: "It has found no feasible point with a finite value.",
+    _FLAT: "Every point had the value of the start. Start elsewhere, or give a larger sigma.",
     _STOPPED: "The callback raised StopIteration.",
 }
 
@@ -85,7 +86,7 @@ def scipy_method(
         _, start_excess = objective(x0)  # SciPy's users count on no worse a result than the start.
         # Ranking by feasibility alone, a search may collapse anywhere on a boundary.
         is_trusted = not start_excess.size or strategy.traits().handles_constraints
-        convergence = Convergence(tol, is_trusted)
+        convergence = Convergence(tol, is_trusted, starts_feasible=best.maxcv == 0)
         status = None
         while status is None:
             generation = _next_generation(optimizer, objective, maxfev - best.nfev)
@@ -96,6 +97,8 @@ def scipy_method(
                 status = _STOPPED
             elif has_converged and restarts is None:
                 status = _CONVERGED
+            elif convergence.is_flat and restarts is None:
+                status = _FLAT
             elif best.nfev >= maxfev:
                 status = _CONVERGED if has_converged else _MAXFEV
             elif best.nit >= maxiter:

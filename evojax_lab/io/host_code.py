@@ -9,6 +9,8 @@ import dis
 import functools
 import hashlib
 import inspect
+import itertools
+import os
 import site
 import sys
 import sysconfig
@@ -16,14 +18,18 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from evojax_lab.core.problem import Problem
 
 _DEPTH = 8  # references that are followed from the problem
-_WIDTH = 256  # entries of a dict or a tuple that are read
+_WIDTH = 256  # entries of a container that are read
 _SAMPLE = 2**16  # numbers of an array that are read
+_PLAIN = bool | int | float | str | np.generic | None
 _STORES = {"STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"}
+_GROWERS = {"add", "append", "extend", "insert", "setdefault"}
 _INSTALLED = (
     sysconfig.get_path("stdlib"),
     *site.getsitepackages(),
@@ -39,7 +45,8 @@ class Digest(NamedTuple):
 def digest(problem: Problem) -> Digest:
     reader = _Reader()
     reader.read(type(problem), _DEPTH)
-    reader.read_named(vars(problem), (x for x in vars(problem) if x[0] != "_"), _DEPTH)
+    names = [x for x in vars(problem) if not x.startswith("_") and x != "executor"]
+    reader.read_named(vars(problem), names, _DEPTH)
     settings = [text for name, text in reader.settings if name not in reader.assigned]
     return Digest(_hashed(reader.code), _hashed(settings))
 
@@ -48,8 +55,8 @@ class _Reader:
     """Collects code and settings.
 
     Attributes:
-        assigned: the names that the code itself assigns to. Those are counters and caches, which
-            differ from one run to the next though nothing was edited. Lists are left out too.
+        assigned: the names that the code itself assigns or appends to. Those are counters and
+            logs, which differ from one run to the next though nothing was edited.
     """
 
     def __init__(self) -> None:
@@ -64,15 +71,20 @@ class _Reader:
                 self.read(values[name], depth - 1, name)
 
     def read(self, x: Any, depth: int, name: str = "") -> None:
-        if isinstance(x, bool | int | float | str | np.generic | None):
+        if isinstance(x, str) and os.path.isdir(x):
+            return  # A folder to work in is often a new one in each process.
+        if isinstance(x, _PLAIN):
             self.settings.append((name, repr(x)))
             return
         if depth <= 0 or id(x) in self._seen:
             return
         self._seen.add(id(x))
-        if isinstance(x, np.ndarray) and not x.dtype.hasobject:
-            sample = x.flat[:: x.size // _SAMPLE + 1]
-            self.settings.append((name, _hashed(sample.tobytes())))
+        if isinstance(x, np.ndarray | jax.Array) or type(x).__module__.startswith("pandas"):
+            self.settings.append((name, _hashed(_sample(x))))
+        elif isinstance(x, set | frozenset):
+            self.settings.append((name, _as_text(frozenset(y for y in x if isinstance(y, _PLAIN)))))
+        elif isinstance(x, list) and name in self.assigned:
+            return
         elif isinstance(x, types.FunctionType):
             self._read_function(x, depth)
         elif isinstance(x, type):
@@ -100,8 +112,7 @@ class _Reader:
             constants = [_as_text(x) for x in code.co_consts if x != fn.__doc__]
             self.code.append((code.co_code, code.co_names, constants))
             names.update(code.co_names)
-            stores = (x for x in dis.get_instructions(code) if x.opname in _STORES)
-            self.assigned.update(x.argval for x in stores)
+            self.assigned.update(_assigned(code))
         self.read_named(cells, cells, depth)
         self.read_named(fn.__globals__, names, depth)
         for default in *(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values():
@@ -112,11 +123,27 @@ class _Reader:
                 self.read_named(vars(module), names, depth)
 
 
+def _assigned(code: types.CodeType) -> Iterator[str]:
+    for before, instruction in itertools.pairwise(dis.get_instructions(code)):
+        if instruction.opname in _STORES:
+            yield instruction.argval
+        elif instruction.opname in ("LOAD_METHOD", "LOAD_ATTR") and instruction.argval in _GROWERS:
+            yield str(before.argval)
+
+
+def _sample(x: Any) -> bytes:
+    """Return some of the numbers of an array or a table; of other objects, none."""
+    if isinstance(x, jax.Array) and (x.is_deleted() or not jnp.issubdtype(x.dtype, jnp.number)):
+        return b""
+    array = np.asarray(x.select_dtypes("number") if hasattr(x, "select_dtypes") else x)
+    return b"" if array.dtype.hasobject else array.flat[:: array.size // _SAMPLE + 1].tobytes()
+
+
 def _parts(x: Any) -> list[Any]:
     """Return what a container or a wrapper from Python itself holds."""
     if isinstance(x, dict):
         return list(x.values())
-    if isinstance(x, tuple):
+    if isinstance(x, tuple | list):
         return list(x)
     if isinstance(x, functools.partial):
         return [x.func, *x.args, *x.keywords.values()]

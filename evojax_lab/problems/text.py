@@ -90,6 +90,7 @@ class TextProblem(Problem):
         self.batch_size = None if batch_size is None else checks.count("batch_size", batch_size)
         count = checks.count("max_new_tokens", max_new_tokens)
         temperature = checks.real("temperature", temperature, minimum=0)
+        self._model = model
         dated = dataclasses.replace(model, _date=_DATE)
         self.policy = TextToText(dated, max_new_tokens=count, temperature=temperature, chat=chat)
         self._encoded = dated._prepared(self._prompts, chat, count, temperature)
@@ -109,7 +110,7 @@ class TextProblem(Problem):
     @property
     def model(self) -> LanguageModel:
         """The model that the search starts from."""
-        return self.policy.network
+        return self._model
 
     def init(self, key: Array) -> Params:
         return self.policy.init(key)
@@ -173,7 +174,7 @@ class TextScorer(Scorer):
 
     def _rewards(self, tokens: np.ndarray, draws: list[Draw]) -> np.ndarray:
         """Return `[members, draws]`; NaN for a reply that came from logits of NaN."""
-        problem, model, calls = self._problem, self._problem.model, {}
+        problem, model, calls = self._problem, self._problem.policy.network, {}
         for member, column in np.ndindex(tokens.shape[:2]):
             if not generation.has_failed(reply := tokens[member, column]):
                 row = draws[column][0]

@@ -12,7 +12,7 @@ class NSGA2(ParetoGA):
 
     Of members with the same fitness, the newest holds the place, and its twins rank after all the
     others. A member keeps its scores until it is displaced, so on a noisy problem a run ends by
-    scoring the front on fresh keys.
+    scoring all survivors on fresh keys.
 
     Attributes:
         pop_size: members in a generation, and the most that the front can hold.

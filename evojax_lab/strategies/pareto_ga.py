@@ -143,6 +143,14 @@ class ParetoGA(Strategy):
         best = sorted(distinct, key=lambda i: -fitness[i, 0])
         return members[best], Scores(fitness[best].reshape(len(best), *self.fitness_shape(state)))
 
+    def elite_candidates(self, state: ParetoState) -> tuple[Any, Scores]:
+        """Return all feasible survivors: under noise, a few lucky ones dominate the true front."""
+        members, fitness = jax.device_get((state.members, state.fitness))
+        feasible = np.flatnonzero(constraints.is_feasible(fitness[:, 0]))
+        distinct = list({members[i].tobytes(): i for i in feasible}.values())
+        shape = len(distinct), *self.fitness_shape(state)
+        return members[distinct], Scores(fitness[distinct].reshape(shape))
+
     def keep_elites(self, state: ParetoState, scores: Scores) -> tuple[Any, dict[str, Any]]:
         """Keep those that no other dominates, from the best in the first objective."""
         fitness = np.reshape(scores.fitness, (-1, state.fitness.shape[1]))

@@ -80,6 +80,11 @@ class StrategyWrapper(Strategy):
             return None
         return self.inner.elite_cells(self.inner_state(state), scores)
 
+    def elite_candidates(self, state: State) -> tuple[Any, Scores] | None:
+        if type(self).elites is not StrategyWrapper.elites:
+            return self.elites(state)
+        return self.inner.elite_candidates(self.inner_state(state))
+
     def keep_elites(self, state: State, scores: Scores) -> tuple[Any, dict[str, Any]]:
         return self.inner.keep_elites(self.inner_state(state), scores)
 

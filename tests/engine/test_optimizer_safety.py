@@ -85,7 +85,18 @@ def test_a_default_population_follows_the_batch_up_and_down(one_at_a_time, tmp_p
 @pytest.mark.slow
 def test_only_a_default_population_follows_the_batch():
     assert in_batches(new(CMAES), 32).generations == 4
-    assert in_batches(new(el.DifferentialEvolution()), 150, 150).generations == 2
+    for strategy in el.DifferentialEvolution(), el.NSGA2():
+        assert in_batches(new(strategy), 200, 200).generations == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lost", [0, 100])
+def test_one_large_batch_does_not_slow_the_trials_that_follow_it(lost):
+    optimizer = new(el.CMAES())
+    for trial in optimizer.ask(300)[lost:]:
+        optimizer.tell(trial, bowl(trial.params))
+    result = in_batches(optimizer, *[1] * 300)
+    assert result.generations > 35 and result.value < 1e-2
 
 
 def test_a_save_never_erases_what_another_holder_has_saved(tmp_path):

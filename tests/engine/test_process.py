@@ -112,6 +112,21 @@ def test_a_late_calls_programs_are_killed_and_no_others(start, in_main_thread, t
     assert is_alive
 
 
+def test_a_timeout_spares_what_an_older_thread_starts_meanwhile():
+    def fn(x):
+        started.append(pool.submit(subprocess.Popen, ["sleep", "600"]).result())
+        threading.Event().wait()
+
+    started = []
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        with pytest.raises(el.EvolutionError, match="longer than timeout"):
+            scored(fn, [0], timeout=1)
+        with started[0] as other:
+            other.terminate()
+    assert other.returncode == -signal.SIGTERM
+
+
 @pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
 def test_a_second_run_is_refused_without_flock(number, tmp_path, monkeypatch):
     def no_flock(*_):

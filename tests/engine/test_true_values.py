@@ -83,6 +83,7 @@ SCRIPT = """
 import functools, json, types, numpy as np, evojax_lab as el
 from evojax_lab.io import host_code
 RATE, calls, log = 2, 0, []
+TERMS, WEIGHTS = [lambda x: 4 * x], [0.5]
 config = types.SimpleNamespace(size=3)
 class Model:
     def __init__(self): self.table = np.arange(9.0)
@@ -93,7 +94,7 @@ def helper(x):
     global calls
     calls += 1
     log.append(x)
-    return RATE * config.size + 7
+    return RATE * config.size + 7 + sum(term(x) for term in TERMS) + WEIGHTS[0]
 digest = host_code.digest(el.HostProblem(functools.partial(Model()), 0.0, direction="minimize"))
 """
 
@@ -104,6 +105,8 @@ digest = host_code.digest(el.HostProblem(functools.partial(Model()), 0.0, direct
         ("+ 7", "+ 8", "code"),
         ("helper(x) +", "helper(x) -", "code"),
         ("= 2, 0", "= 3, 0", "settings"),
+        ("4 * x", "5 * x", "code"),
+        ("[0.5]", "[0.6]", "settings"),
         ("size=3", "size=4", "settings"),
         ("arange(9.0)", "ones(9)", "settings"),
         ("0, []", "5, [1]", None),

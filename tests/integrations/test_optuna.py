@@ -117,6 +117,24 @@ def test_workers_and_later_sessions_go_on_with_one_search(turn):
     assert len({x.params["x"] for x in study.trials[:100]}) == 100
 
 
+def test_a_much_narrower_range_is_searched_and_one_that_varies_is_covered():
+    def objective(trial, reach):
+        x = trial.suggest_float("x", -reach, reach)
+        return (x - 0.3) ** 2 + (trial.suggest_float("y", x - 1, x + 1) - 0.5) ** 2
+
+    study = study_of()
+    study.optimize(lambda trial: objective(trial, 5), n_trials=5)
+    study.optimize(lambda trial: objective(trial, 0.5), n_trials=250)
+    (search,) = study.sampler._searches.values()
+    assert search.ranges["x"].searched.high == 0.5 and study.best_value < 1e-3
+
+
+def test_a_strategy_that_takes_no_foreign_points_runs():
+    study = study_of(el.LowRankES(pop_size=4))
+    study.optimize(bowl, n_trials=6)
+    assert len({x.value for x in study.trials}) == 6
+
+
 def test_only_a_seed_makes_two_studies_draw_alike():
     def first_value(seed):
         study = study_of(seed=seed)
@@ -126,7 +144,9 @@ def test_only_a_seed_makes_two_studies_draw_alike():
     assert first_value(None) != first_value(None) and first_value(3) == first_value(3)
 
 
-@pytest.mark.parametrize(("low", "high", "best"), [(-5, 0, 1), (0.5, 9, 0), (7, 9, 36)])
+@pytest.mark.parametrize(
+    ("low", "high", "best"), [(-5, 0, 1), (0.5, 9, 0), (7, 9, 36), (0.99, 1.2, 0)]
+)
 def test_it_goes_on_in_a_range_that_has_changed(low, high, best):
     def objective(trial):
         return (trial.suggest_float("x", low, high) - 1) ** 2 + trial.suggest_float("y", -5, 5) ** 2

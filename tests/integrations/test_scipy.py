@@ -100,6 +100,13 @@ def test_a_plateau_is_a_success_once_two_searches_end_on_it():
     assert result.success and result.fun == 1 and result.nfev < 2000
 
 
+def test_a_gentle_slope_or_a_flat_start_is_no_success():
+    assert minimize(lambda x: 1e-9 * bowl(x, at=100), tol=1e-6).fun < 1e-6
+    for tol in None, 1e-6:
+        result = minimize(lambda x: 1 - np.exp(-bowl(x, at=30)), tol=tol)
+        assert not result.success and "value of the start" in result.message
+
+
 def test_what_it_cannot_honour_is_named():
     inside = optimize.LinearConstraint([[1, 1]], ub=1, keep_feasible=True)
     with pytest.raises(ValueError, match="keep_feasible"):

@@ -110,7 +110,6 @@ class Optimizer:
                 trials.append(trial := self._ledger.open(row.genome))
                 self._pending[trial.id] = row._replace(trial=trial.id)
             search.progress.burst += len(trials)
-            search.progress.busiest = max(search.progress.busiest, len(self._pending))
             return trials
 
     def tell(
@@ -136,6 +135,7 @@ class Optimizer:
             if not ledger.is_repeated(number, output):
                 self._prepare_for(output, reader)
                 ledger.close(number, output)
+                self._search.follow_pace(number)
                 self._learn(self._pending.pop(number))
 
     def add(
@@ -221,8 +221,6 @@ class Optimizer:
 
     def _learn(self, row: Row) -> None:
         search = self._search
-        search.follow_batch(search.progress.burst)  # It may have been asked for one at a time.
-        search.progress.burst = 0
         search.add(row)
         history = search.run.history()
         for name in [x for x in self._unsaid if np.any(history.get(x, [0])[-1:])]:

@@ -24,6 +24,10 @@ from evojax_lab.engine.stepper import Carry, Log, Proposal, Setup
 from evojax_lab.io.result import Result
 
 
+class TakesNoForeignPoints(ValueError):
+    """The strategy's rows only stand for genomes, so not every point has a row."""
+
+
 class Row(NamedTuple):
     """A row that the strategy has asked for."""
 
@@ -48,7 +52,8 @@ class Progress:
     due: int = 1  # the results at which it is consulted again
     evaluations: int = 0
     burst: int = 0  # the trials handed out since the last result
-    busiest: int = 0  # the most that were pending at once, in this generation
+    calm: int = 0  # the latest trials, of which only a few have run at a time
+    busiest: int = 0  # the most of those that have
 
 
 class Batch(NamedTuple):
@@ -123,11 +128,28 @@ class Search:
         if not (has_learnt and self._state_depends_on_size):
             self._resize(range(count, 2 * count))
 
+    def follow_pace(self, trial: int) -> None:
+        """Fit a default population to how many trials run at a time, as this one's result shows."""
+        progress = self.progress
+        burst = progress.burst
+        if not burst:
+            return
+        progress.burst = 0
+        self.follow_batch(burst)  # They may have been asked for one at a time.
+        handed_out_since = len(self.ledger.trials) - trial
+        progress.busiest = max(progress.busiest, burst, handed_out_since)
+        progress.calm += burst
+        wanted = max(progress.busiest, self.run.unresized_pop_size)
+        is_busy = 2 * wanted > self.run.pop_size
+        if is_busy or progress.calm >= 2 * wanted:
+            progress.busiest = progress.calm = 0
+            if not is_busy and not self._state_depends_on_size:
+                self._shrink(wanted)
+
     def require_genome_rows(self) -> None:
-        """Refuse a strategy whose rows only stand for genomes: not every point has such a row."""
         strategy = self.run.strategy
         if self._has_own_rows:
-            raise ValueError(
+            raise TakesNoForeignPoints(
                 f"{type(strategy).__name__} cannot learn from a point that it has not proposed. "
                 "Use another strategy, such as CMAES or OpenES, or pass the point as init=."
             )
@@ -234,21 +256,22 @@ class Search:
 
     def _advance(self) -> None:
         run, size = self.run, self.run.pop_size
-        self._blocks().batch = self._batch(self.ready[:size])
+        batch = self._batch(self.ready[:size])
+        is_short = len(self.ready) < size and not run.chooses_rows
+        self._blocks().batch = batch._replace(is_late=batch.is_late or is_short)
         run.advance(run.generation + 1)
         self.ready, self.offered, self.progress.left = self.ready[size:], [], []
         if (stage := run.next_stage()) is not None:
             run.restart(stage)
             self.progress.stage += 1
-        self._follow_smaller_batches()
 
-    def _follow_smaller_batches(self) -> None:
-        """Let a population that grew with a batch shrink again, once few trials run at a time."""
-        busiest = self.progress.busiest
-        self.progress.busiest = 0
-        wanted = max(busiest, self.run.unresized_pop_size)
-        if busiest and 2 * wanted <= self.run.pop_size and not self._state_depends_on_size:
-            self._resize(range(wanted, self.run.pop_size))
+    def _shrink(self, pop_size: int) -> None:
+        # What is left of a large batch was drawn around one mean, so it makes one generation.
+        if len(self.ready) > 2 * pop_size and self.ledger.outputs:
+            if not self.offered:
+                self._propose()
+            self._advance()
+        self._resize(range(pop_size, self.run.pop_size))
 
     def _resize(self, choices: range) -> None:
         if pop_size := sizes.first_valid(self.run.strategy, choices):

@@ -22,6 +22,7 @@ _LEAST_KEYS = 2
 _RESERVED_KEYS = 64
 _MOST_REPEATS = 4  # in units of `repeats`
 _MAX_PASSES = 4
+_FRONT_PASSES = 2
 _HOLDS = 0.9  # of the elites, that the last pass should leave in places of their own
 _MAX_STACK = 1024
 
@@ -41,7 +42,7 @@ def retested(result: Result, scoring: Scoring, repeats: int, room: float, is_old
     Ctrl-C, there is only one short pass.
     """
     strategy = result.strategy
-    archive = strategy.elites(result.state)
+    archive = strategy.elite_candidates(result.state)
     if archive is None or not len(archive[0]):
         return result
     genomes, scores = archive
@@ -50,16 +51,24 @@ def retested(result: Result, scoring: Scoring, repeats: int, room: float, is_old
     is_thorough = scoring.task.stochastic and repeats > 0
     least_keys = _LEAST_KEYS if scoring.task.stochastic else 1
     most_keys = _MOST_REPEATS * repeats if is_thorough else least_keys
-    budget = max(_SHARE * result.evaluations, least_keys * len(genomes))
+    # Each pass drops some of a front by chance, so a front gets fewer passes, with more keys.
+    passes = _FRONT_PASSES if scoring.task.value_shape else _MAX_PASSES
+    share = _SHARE * result.evaluations * _MAX_PASSES / passes
+    share = min(share, room / 2)  # Half is kept for a second pass.
+    budget = max(share, least_keys * len(genomes))
     rng = np.random.default_rng([*stream_key(result.seed, Stream.FINAL), result.generations])
     calls = 0
+    num_keys = 0
     metrics: dict[str, Any] = {}
-    for done in range(_MAX_PASSES if is_thorough else 1):
+    for done in range(passes if is_thorough else 1):
         count = len(genomes)
         allowed = min(budget, room - calls)
         if not 0 < count <= allowed:
             break
+        earlier_keys = num_keys
         num_keys = min(most_keys, int(allowed // count))
+        if num_keys < earlier_keys:  # It would replace a good measurement with a poor one.
+            break
         keys = rng.integers(2**32, size=(num_keys, 2), dtype=np.uint32)
         fresh = _means(scoring, keys, genomes, result)
         calls += num_keys * count
@@ -86,8 +95,8 @@ def _taken(tree: Any, rows: np.ndarray) -> Any:
 def _thinned(archive: tuple[Any, Scores], count: int) -> tuple[Any, Scores]:
     total = len(archive[0])
     warn(
-        f"max_calls leaves room to score {count} of the {total} elites again, so only those are "
-        "reported. Raise max_calls to get them all."
+        f"max_calls leaves room to score {count} of the {total} candidate elites, so only those "
+        "are reported. Raise max_calls to get them all."
     )
     return _taken(archive, np.linspace(0, total - 1, count).astype(int))
 

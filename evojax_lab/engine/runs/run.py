@@ -406,13 +406,14 @@ class Run:
     def _num_elites(self) -> int | None:
         """Return the most elites that a run has, or None if the strategy keeps none."""
         with self.blocks.precision():
-            archives = [self.strategy.elites(x) for x in self.blocks.split(self.carry.state)]
+            states = self.blocks.split(self.carry.state)
+            archives = [self.strategy.elite_candidates(state) for state in states]
         return max((len(x[0]) for x in archives if x is not None), default=None)
 
     def _retests_elites(self) -> bool:
         """Whether the elites' scores may not hold: by luck, or for other stats or other code."""
         if self.task.stochastic:
-            return self.strategy.traits().validates_elites or self._doubts.has_old_elites
+            return self.strategy.traits().validates_elites
         return self._doubts.has_old_elites or bool(jax.tree.leaves(self.carry.stats))
 
     def _retest_calls(self) -> int:

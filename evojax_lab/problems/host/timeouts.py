@@ -7,6 +7,7 @@ import contextlib
 import contextvars
 import ctypes
 import faulthandler
+import pathlib
 import signal
 import sys
 import threading
@@ -57,6 +58,7 @@ class _Watchdog:
     def __init__(self, seconds: float, is_silent: bool) -> None:
         self._earlier_children = set(psutil.Process().children())
         self._caller = threading.get_ident()
+        self._other_threads = set(threading.enumerate()) - {threading.current_thread()}
         self._is_silent = is_silent
         # A signal also wakes a call that sleeps or waits, but only the main thread can handle one.
         # SIGURG is hardly ever in use, and is ignored if it comes after the handler has gone.
@@ -88,7 +90,9 @@ class _Watchdog:
 
     def kill_programs(self) -> None:
         """Kill the processes that the call has started, and those that they have started."""
-        for child in set(psutil.Process().children()) - self._earlier_children:
+        new_children = set(psutil.Process().children()) - self._earlier_children
+        others = {pid for thread in self._other_threads for pid in _children_of(thread)}
+        for child in (x for x in new_children if x.pid not in others):
             family = [child]
             with contextlib.suppress(psutil.Error):
                 family += child.children(recursive=True)
@@ -119,6 +123,15 @@ class _Watchdog:
     def _on_signal(self, *_: Any) -> None:
         if self._is_running and self.is_late():
             raise _OutOfTime
+
+
+def _children_of(thread: threading.Thread) -> list[int]:
+    """Return the processes that a thread has started, as far as the system tells; Linux does."""
+    try:
+        listed = pathlib.Path(f"/proc/self/task/{thread.native_id}/children").read_text()
+    except OSError:
+        return []
+    return [int(pid) for pid in listed.split()]
 
 
 @contextlib.contextmanager
