@@ -20,6 +20,8 @@ from evojax_lab.core import devices
 AXIS = "members"
 
 _SMALL_BYTES = 2**18  # Making such a population whole on every device beats exchanging it.
+_CHECKSUM_STEPS = 256
+_TINY_GENES = 16
 _ROUNDS = 16  # in which `put` would send every row
 
 
@@ -50,6 +52,18 @@ def apart(fn: Callable[..., Array], *args: Array) -> Array:
         return lax.platform_dependent(*args, cpu=partial(internals.unfused, fn), default=fn)
 
     return plain.Fallback().attempt(on_any_platform)  # A strategy may be called outside any run.
+
+
+def stored_if_tiny(population: Array) -> Array:
+    """Have XLA store a few rows of a few genes, and not draw them again wherever they are read.
+
+    An objective of so few genes is often elementwise, so the cipher behind the draws can end up
+    inside the loop that finds the best value. On jax 0.10, LLVM examines a loop of up to 256 steps
+    for being a checksum, and with a cipher in it that takes for ever.
+    """
+    if len(population) > _CHECKSUM_STEPS or population.size > _TINY_GENES * len(population):
+        return population
+    return apart(lambda x: x, population)
 
 
 def spread(rows: Array) -> Array:

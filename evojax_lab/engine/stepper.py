@@ -104,6 +104,8 @@ def propose(setup: Setup, carry: Carry) -> tuple[Proposal, Array]:
     if carry.coverage is not None and _are_genomes(setup.strategy, state, population):
         missed, is_added = carry.coverage.missed(key, len(population))
         population = jnp.where(is_added[:, None], missed.astype(population.dtype), population)
+    if task.facts.is_compiled:
+        population = rows.stored_if_tiny(population)
     population = placement.place_rows(population, task.mesh)
     members = task.asked(setup.strategy, state, population).replace(generation=carry.generation)
     return Proposal(population, state, as_taken(task, members), is_added), key

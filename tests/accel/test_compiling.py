@@ -1,5 +1,8 @@
 """What shortens compilation gives what the plain way does."""
 
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -67,3 +70,19 @@ def test_episodes_of_every_dtype_and_length_come_back_whole_from_their_tiles():
     ours = jax.jit(jax.vmap(lambda n: el.rollout(*episode(n))))(lengths)
     plain = jax.jit(jax.vmap(lambda n: jax.lax.while_loop(*episode(n))))(lengths)
     jax.tree.map(np.testing.assert_array_equal, ours, plain)
+
+
+ONE_GENE = """
+import jax, jax.numpy as jnp, evojax_lab as el
+def noisy(x, key):
+    noise = jax.random.normal(jax.random.fold_in(key, x.view(jnp.uint32)), (3,))
+    return el.Evaluation(jnp.stack([x**2, (x - 1) ** 2]) + noise[:2], constraints=x - 9 + noise[2])
+two = "minimize", "minimize"
+problem = el.FunctionProblem(noisy, 0.5, direction=two, bounds=(0, 1), stochastic=True)
+print(el.evolve(el.NSGA2(pop_size=32), problem, generations=2).generations)
+"""
+
+
+@pytest.mark.slow
+def test_an_elementwise_objective_of_one_gene_does_not_hang_the_compiler():
+    assert subprocess.check_output([sys.executable, "-c", ONE_GENE], timeout=300) == b"2\n"

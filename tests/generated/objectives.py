@@ -22,6 +22,7 @@ ONE_OBJECTIVE = {
 BENCHMARKS = ["sphere", "ellipsoid", "rosenbrock", "rastrigin", "ackley", "griewank"]
 ONLY_IN_JAX = [
     *(f"return el.functions.{name}(x)" for name in BENCHMARKS),
+    "return (x[0] - 0.2) ** 2 + jnp.abs(x[1])",
     "return jnp.sum(x.at[:].set(x[::-1] - 0.2) ** 2)",
     "return jnp.sum((np.linspace(0, 1, len(x)) - x) ** 2)",
 ]
