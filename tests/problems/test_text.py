@@ -163,7 +163,7 @@ def test_the_date_in_a_template_is_fixed_for_a_problem_and_its_solution(tmp_path
     problem = text(model)
     el.Solution(model.params, None, problem.policy).save(tmp_path / "solution")
     solution = el.load(tmp_path / "solution")
-    for dated in problem.model, solution.network:
+    for dated in problem.policy.network, solution.network:
         assert model.decode(dated.encode("a")) == "2025 01 01"
     before = datetime.date.today()
     told = {model.decode(x.encode("a")) for x in (model, solution.model)}
