@@ -121,6 +121,7 @@ def test_groups_share_weights_along_any_axes(mix, grid, member_axis, kind, group
     starts = np.float32(rng.integers(1, 7, size=(grid[start_axis], 40)))
     starts[1::3, 0] = 0  # These are over before they begin.
     limits = np.int32(rng.integers(1, 90, size=grid[limit_axis]))
+    limits[0] = 89  # A lone limit must not end every episode at once.
 
     def played(loop):
         play = partial(walk, loop, mix)
