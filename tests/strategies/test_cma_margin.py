@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import evojax_lab as el
+from evojax_lab.io.checkpoint_files import Directory
 from tests.helpers import KEY, is_finite
 
 FIXTURE = pathlib.Path(__file__).parents[1] / "fixtures" / "checkpoint-v3"
@@ -98,6 +99,8 @@ def test_a_checkpoint_of_version_3_resumes(tmp_path):
     seen = []
     result = fenced_run(max_calls=2000, checkpoint_dir=tmp_path, callback=seen.append)
     assert result.value == pytest.approx(0.04, abs=1e-4) and result.calls <= 2000
-    np.testing.assert_allclose(
-        seen[0].history["mean"], fenced_run(generations=10).history["mean"], 1e-4
-    )
+    # It keeps its own past, and goes on from there under today's rules for constraints.
+    past = Directory(FIXTURE).read().arrays["history['mean']"]
+    np.testing.assert_array_equal(seen[0].history["mean"][:3], past)
+    assert past[0] == pytest.approx(fenced_run(generations=1).history["mean"][0], 1e-4)
+    assert seen[0].history["mean"][3] == pytest.approx(6.555782, 1e-4)  # drawn from its state
