@@ -212,7 +212,7 @@ def _chunk_size(fn: Callable[..., Any], rows: Any, shared: Any, mesh: Mesh, per_
 
 def _trace_alone(fn: Callable[..., Any], count: int, rows: Any, shared: Any, mesh: Mesh) -> Any:
     """Trace `fn` on `count` rows, as a program of its own for one device."""
-    there = jax.sharding.SingleDeviceSharding(mesh.local_devices[0])
+    there = jax.sharding.make_single_device_sharding(mesh.local_devices[0])
 
     def typed(x: Any) -> jax.ShapeDtypeStruct:
         x = x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x)

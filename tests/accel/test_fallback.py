@@ -130,7 +130,8 @@ def test_a_run_warns_once_and_gives_the_plain_result(program, fault, monkeypatch
     fault(monkeypatch)
     with pytest.warns(RuntimeWarning, match="takes the plain path") as caught:
         actual = program()
-    assert len(caught) == 1
+    ours = [x for x in caught if "orbax" not in x.filename]  # It uses what jax 0.12 deprecates.
+    assert len(ours) == 1
     monkeypatch.setenv(plain.VARIABLE, "1")
     np.testing.assert_allclose(actual, program(), rtol=1e-4)
 

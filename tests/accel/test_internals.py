@@ -72,8 +72,10 @@ def test_xla_still_makes_one_kernel_of_a_marked_call():
         return jax.jit(fn).lower(x).compile().as_text().split("\nENTRY")[1]
 
     mark, large = 'xla_cpu_small_call="true"', np.ones((64, 48), np.float32)
-    # XLA gives the mark to a tiny loop that it makes one kernel of, but not to one of our size.
-    assert mark in entry(loop, X[0, 0]) and mark not in entry(loop, large)
+    # XLA gives the mark to a tiny loop that it makes one kernel of, and from jax 0.12 also to a
+    # simple one of our size.
+    assert mark in entry(loop, X[0, 0])
+    assert (mark in entry(loop, large)) == (jax.__version_info__ >= (0, 12))
     ours = entry(lambda x: internals.in_one_kernel(loop, x), large)
     assert mark in ours and " while(" not in ours
 

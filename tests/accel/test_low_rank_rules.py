@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import lax
 
 import evojax_lab as el
@@ -94,20 +93,23 @@ class Linen(nn.Module):
         return stack()(x, None)[0].sum()
 
 
-class NNX(nnx.Module):
-    def __init__(self, rngs):
-        self.layers = nnx.vmap(lambda key: nnx.Linear(64, 64, rngs=nnx.Rngs(key)))(
-            jax.random.split(rngs(), 3)
-        )
+def from_nnx():
+    from flax import nnx  # It cannot be imported on jax 0.12, where the other tests here run.
 
-    def __call__(self, x):
-        run = nnx.scan(lambda x, layer: layer(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
-        return run(x, self.layers).sum()
+    class Stack(nnx.Module):
+        def __init__(self, rngs):
+            self.layers = nnx.vmap(lambda key: nnx.Linear(64, 64, rngs=nnx.Rngs(key)))(
+                jax.random.split(rngs(), 3)
+            )
+
+        def __call__(self, x):
+            run = nnx.scan(lambda x, layer: layer(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+            return run(x, self.layers).sum()
+
+    return el.from_nnx(Stack(nnx.Rngs(0)))
 
 
-@pytest.mark.parametrize(
-    "network", [Linen, lambda: el.from_nnx(NNX(nnx.Rngs(0)))], ids=["linen", "nnx"]
-)
+@pytest.mark.parametrize("network", [Linen, from_nnx], ids=["linen", "nnx"])
 @pytest.mark.slow
 def test_the_stacks_of_flax_are_low_rank(network):
     problem = el.SupervisedProblem(network(), gaussian(2, 5, 64), [0, 1], loss="mse")
