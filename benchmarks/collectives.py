@@ -14,9 +14,11 @@ import jax
 import numpy as np
 
 import evojax_lab as el
-from evojax_lab.engine.options import Options
-from evojax_lab.engine.runs import blocks
-from evojax_lab.engine.runs.run import Entry, Run
+from evojax_lab.engine.arguments import Arguments
+from evojax_lab.engine.drivers import compiled as compiled_driver
+from evojax_lab.engine.drivers.base import Entry
+from evojax_lab.engine.evolve import default_arguments
+from evojax_lab.engine.runs import loop
 
 DEVICES, GENERATIONS = 8, 30
 GRID = el.GridArchive(shape=(32, 32), lower=-10, upper=10)
@@ -72,15 +74,18 @@ def received(text, devices):
     return totals
 
 
-def compiled_block(run):
+def compiled_block(driver):
     """Return the program of a block, traced anew, and the arguments for a short run."""
-    args = run.blocks.setup, run.carry, np.int32([GENERATIONS, 0, 0])
-    block = jax.jit(lambda *xs: blocks.advance(*xs), out_shardings=run.carry.generation.sharding)
+    state = driver.start()
+    args = driver.setup, state.carry, np.int32([GENERATIONS, 0, 0])
+    block = jax.jit(
+        lambda *xs: compiled_driver.advance(*xs), out_shardings=state.carry.generation.sharding
+    )
     jax.clear_caches()
     return block.lower(*args).compile(), args
 
 
-def mean_rounds(run):
+def mean_rounds(driver):
     """Return the rounds of an average generation: each has the library's only `all_gather`."""
     calls, all_gather = [], jax.lax.all_gather
 
@@ -89,7 +94,7 @@ def mean_rounds(run):
         return all_gather(x, axis)
 
     with mock.patch.object(jax.lax, "all_gather", counted):
-        block, args = compiled_block(run)
+        block, args = compiled_block(driver)
     generations = int(block(*args)[0].generation)
     jax.effects_barrier()
     return len(calls) / DEVICES / generations
@@ -104,11 +109,11 @@ def main(names):
     print("| --- | --- | --- | --- | --- |")
     for name in names or CASES:
         strategy, dim = CASES[name]
-        options = el.evolve.__kwdefaults__ | {"generations": GENERATIONS, "devices": devices}
-        entry = Entry(strategy, options.pop("seed"), {})
-        run = Run([entry], problem_for(strategy, dim), Options(**options))
-        sizes = received(compiled_block(run)[0].as_text(), DEVICES)
-        in_rounds = sizes[3] and sizes[3] * mean_rounds(run)
+        arguments = default_arguments() | {"generations": GENERATIONS, "devices": devices}
+        problem = problem_for(strategy, dim)
+        driver = loop.new_driver([Entry(strategy, 0, {})], problem, Arguments(**arguments))
+        sizes = received(compiled_block(driver)[0].as_text(), DEVICES)
+        in_rounds = sizes[3] and sizes[3] * mean_rounds(driver)
         cells = 4 * strategy.pop_size * dim, sizes[2] + in_rounds, in_rounds, sizes[0] + sizes[1]
         label = f"`{type(strategy).__name__}`, {strategy.pop_size:,} x {dim:,}"
         print("|", " | ".join([label, *(f"{x / 1024:,.0f}" for x in cells)]), "|", flush=True)

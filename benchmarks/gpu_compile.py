@@ -26,9 +26,9 @@ from evojax_lab.accel import internals, kernel_trial, placement, programs, repla
 from evojax_lab.accel.episodes.gpu import kernel
 from evojax_lab.accel.episodes.grid import is_rollout
 from evojax_lab.core import devices
-from evojax_lab.core.random import stream_keys
-from evojax_lab.engine import options, stepper
-from evojax_lab.engine.runs import blocks
+from evojax_lab.engine.binding import bind_for
+from evojax_lab.engine.drivers import compiled as compiled_driver
+from evojax_lab.engine.generation import step
 
 MEMORY = 84_942_979_072
 H100 = f"""
@@ -304,22 +304,12 @@ def as_on(device):
 
 
 def block(strategy, problem, device):
-    """Return the arguments with which `evolve`, by default, compiles `blocks.advance`."""
-    task = options.scoring_for(strategy, problem, [device], is_stacked=False).task
+    """Return the arguments with which `evolve`, by default, compiles `compiled_driver.advance`."""
+    bound = bind_for(strategy, problem, [device])
     # A device that only compiles cannot run the kernel's trial, so that is taken as passed.
-    may_fuse = kernel_trial.fits(task.traced, [device])
-    task = task.replace(traced=task.traced.replace(may_fuse=may_fuse))
-    defaults = el.evolve.__kwdefaults__
-    setup = stepper.Setup(
-        strategy=strategy,
-        task=task,
-        keys=stream_keys(0),
-        target=options.as_fitness(None, task.signs),
-        validate_every=np.int32(defaults["validate_every"]),
-        repeats=defaults["repeats"],
-        has_restarts=False,
-    )
-    return setup, jax.eval_shape(stepper.start, setup, None, None), np.zeros(3, np.int32)
+    may_fuse = kernel_trial.fits(bound.traced, [device])
+    bound = bound.replace(traced=bound.traced.replace(may_fuse=may_fuse))
+    return diagnostics.block_arguments(strategy, bound)
 
 
 def compiled(fn, args, device):
@@ -364,7 +354,7 @@ def read_ptxas(report, seconds):
 
 def kernel_alone(setup, carry, device):
     """Lower and compile the rollout of a generation by itself, if that is a kernel."""
-    generation = jax.make_jaxpr(lambda x, y: stepper.generation(x, y, x.task.scorer()))
+    generation = jax.make_jaxpr(lambda x, y: step(x, y))
     eqn = next(filter(is_rollout, replay.equations(generation(setup, carry).jaxpr)))
     there = jax.sharding.SingleDeviceSharding(device)
     args = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype, sharding=there) for x in eqn.invars]
@@ -388,10 +378,10 @@ def measure(row, device):
     jax.clear_caches()
     with as_on(device), contextlib.nullcontext() if row.has_kernel else without_kernel():
         args = block(strategy, problem, device)
-        if args[0].task.facts.has_rollout:
+        if args[0].problem.facts.has_rollout:
             fused = kernel_alone(*args[:2], device)
         with native_output():
-            ours = figures(compiled(blocks.advance, args, device), length, depth=2)
+            ours = figures(compiled(compiled_driver.advance, args, device), length, depth=2)
             estimated = estimate(strategy, problem, device, None if row.explains else ours.memory)
     if row.peer is not None:
         run, *args = row.peer(strategy, problem)

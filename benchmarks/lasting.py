@@ -42,7 +42,7 @@ def checkpoint_cost(first):
     shares = {}
     for name in ("acrobot", "mnist-low-rank", "sphere-map-elites"):
         shares[name] = float(subprocess.check_output([sys.executable, __file__, name, str(first)]))
-        print(f"  {name}: {shares[name]:.1%} of a minute, the import of Orbax included")
+        print(f"  {name}: {shares[name]:.1%} of a minute")
     return max(shares.values()) < 0.05
 
 
@@ -57,9 +57,8 @@ def share_of_checkpoints(name, seed):
         seconds = time.perf_counter() - began
     calls = pstats.Stats(profile).stats
     own = {key: x for key, x in calls.items() if key[0].endswith("checkpoints.py")}
-    # `note` calls `save`, so its own share is that of the snapshot.
-    parts = [x[3] for key, x in own.items() if key[2] in ("checkpointing", "resume", "save")]
-    parts += [x[3] for key, x in calls.items() if key[2] == "snapshot"]
+    outermost = "checkpointing", "load", "note", "save_if_due", "save_at_end"
+    parts = [x[3] for key, x in own.items() if key[2] in outermost]
     return sum(parts) / seconds
 
 

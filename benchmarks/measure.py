@@ -9,6 +9,7 @@ import sys
 import time
 
 import diversity_speed
+import interfaces
 import language
 import lasting
 import networks
@@ -28,6 +29,7 @@ WORKLOADS = {
         strategies,
         networks,
         diversity_speed,
+        interfaces,
         language,
         lasting,
         own_simulator,

@@ -31,7 +31,7 @@ def on_host(library, *, generations, target=None):
 def prepare(library):
     """Set JAX up for a library, and return the list that its compile times will go to."""
     seconds = []
-    if not library.startswith(("py", "neat")):
+    if not library.startswith(("py", "neat", "cmaes", "optuna")):
         import jax
 
         import evojax_lab as el

@@ -7,6 +7,7 @@ import statistics
 from functools import partial
 from typing import Annotated
 
+import interfaces
 import machine
 import policies
 import strategies
@@ -19,6 +20,8 @@ LABELS = {
     "sharded": "evosax, sharded by hand",
     "pycma": "pycma",
     "pycma-serial": "pycma, one BLAS thread",
+    "cmaes": "cmaes",
+    "optuna": "Optuna's CmaEsSampler",
     "pyribs": "pyribs",
     "qdax": "QDax",
     "pymoo": "pymoo",
@@ -45,8 +48,8 @@ COMPARED = {
     "solve-again": ("The same, with the programs of an earlier one", EVOSAX[:2]),
     "cmaes-100": ("CMAES generation, 100 members in 100-D", PYCMA),
     "cmaes-1000": ("CMAES generation, 24 members in 1,000-D", PYCMA),
-    "host": ("CMAES generation on a NumPy function, 10 members in 10-D", ["ours", "pycma"]),
-    "first-run": ("New process to 1e-6 on that function", ["ours", "pycma"]),
+    "optuna": ("An Optuna trial of 8 floats, by CMA-ES", ["ours", "optuna"]),
+    "first-run": ("New process to 1e-6 on a NumPy function", ["ours", "pycma"]),
     "first-run-again": ("The same, with the programs of an earlier one", ["ours", "pycma"]),
     "low-rank": ("LowRankES or OpenES generation, 784-256-10", EVOSAX),
     "accuracy": ("The same, to 88% on held-out MNIST", EVOSAX[:2]),
@@ -153,6 +156,7 @@ def family(part, names, libraries):
 
 FAMILIES = {
     "strategies": (strategies.COUNTERPART_WORKLOADS, EVOSAX[:2]),
+    "host": (interfaces.GENERATION_WORKLOADS, ["ours", "pycma", "cmaes"]),
     "layers": (policies.LAYERS, EVOSAX),
     "networks": (policies.OTHER_NETWORKS, ["ours", "scan"]),
     "sizes": (policies.SIZES, EVOSAX),

@@ -5,7 +5,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-from new_process import SIGMA, on_host
+from new_process import SIGMA
 from workloads import sphere
 
 import evojax_lab as el
@@ -88,7 +88,6 @@ COUNTERPART_WORKLOADS = {
 }
 # Each run is long enough to hold its full share of our refreshes of the Cholesky factor.
 WORKLOADS = COUNTERPART_WORKLOADS | {
-    "host": (partial(on_host, generations=100), 100),
     "cmaes-100": workload("CMAES", 100, 100, 301),
     "cmaes-1000": workload("CMAES", 24, 1000, 101),
     "cmaes-1024": workload("CMAES", 1024, 1000, 101),

@@ -2,11 +2,13 @@ from . import experiments as experiments
 from . import integrations as integrations
 from . import plot as plot
 from . import testing as testing
+from .accel import sharding as sharding
 from .accel.episodes.rollout import rollout as rollout
 from .core.devices import use_all_cores as use_all_cores
 from .core.errors import EvolutionError as EvolutionError
 from .core.factors import Center as Center
 from .core.genome import Encoding as Encoding
+from .core.node import Default as Default
 from .core.node import static as static
 from .core.problem import Problem as Problem
 from .core.scorer import Evaluation as Evaluation

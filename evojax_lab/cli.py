@@ -155,7 +155,8 @@ def _print_table(rows: list[dict[str, Any]]) -> None:
     has_accuracy = any("accuracy" in row["findings"] for row in rows)
     headers = "recipe", "seed", "value", *["right"] * has_accuracy, "reference"
     table = Table(*headers, "gens", "stopped on", "time", box=box.SIMPLE_HEAD)
-    table.pad_edge, table.collapse_padding = False, True
+    table.pad_edge = False
+    table.collapse_padding = True
 
     def medians(group: list[dict[str, Any]]) -> list[str]:
         shares = [row["findings"]["accuracy"] for row in group if "accuracy" in row["findings"]]

@@ -1,6 +1,5 @@
 """Which path a run takes, why, and what would make it faster."""
 
-import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,14 +13,15 @@ from evojax_lab.core import devices as hardware
 from evojax_lab.core.code import is_library_code
 from evojax_lab.core.devices import bytes_as_text as _bytes
 from evojax_lab.core.problem import Problem
-from evojax_lab.core.random import stream_keys
 from evojax_lab.core.scorer import Members
 from evojax_lab.core.strategy import Strategy
-from evojax_lab.engine import options, stepper
-from evojax_lab.engine.evolve import evolve
-from evojax_lab.engine.runs import blocks
-from evojax_lab.engine.scoring import Scoring
-from evojax_lab.engine.task import Task
+from evojax_lab.engine import generation
+from evojax_lab.engine.binding import bind_for
+from evojax_lab.engine.bound_problem import BoundProblem
+from evojax_lab.engine.drivers import compiled
+from evojax_lab.engine.drivers.base import Entry, RunSettings, new_setup
+from evojax_lab.engine.evolve import default_arguments
+from evojax_lab.engine.schedule import Schedule
 
 _HEADROOM = 1.1
 
@@ -43,33 +43,32 @@ def explain(
     run        GA with 128 members of 2 parameters, on a FunctionProblem
     """
     checks.instance("strategy", strategy, Strategy, "GA(pop_size=128)")
-    scoring = options.scoring_for(strategy, problem, devices, is_stacked=False)
-    return scoring.fallback.attempt(lambda: _explained(strategy, scoring))
+    bound = bind_for(strategy, problem, devices)
+    return bound.host.fallback.attempt(lambda: _explained(strategy, bound))
 
 
-def _explained(strategy: Strategy, scoring: Scoring) -> str:
-    task = scoring.task
-    problem = scoring.problem
+def _explained(strategy: Strategy, bound: BoundProblem) -> str:
+    problem = bound.host.problem
     lines = {}
 
     def trace(key: jax.Array) -> None:
-        state = strategy.init(key, task.space(task.draw(key)))
+        state = strategy.init(key, bound.space(bound.draw(key)))
         population, state = strategy.ask(state)
-        members = task.asked(strategy, state, population).replace(generation=np.int32(0))
+        members = bound.members_asked(strategy, state, population).replace(generation=np.int32(0))
         lines["run"] = (
-            f"{type(strategy).__name__} with {len(members):,} members of {task.layout.dim:,} "
+            f"{type(strategy).__name__} with {len(members):,} members of {bound.layout.dim:,} "
             f"parameters, on a {type(problem).__name__}"
         )
         held = hardware.size_in_bytes((state, population))
-        lines.update(_scoring(scoring, key, members, held, strategy.traits().chooses_rows))
+        lines.update(_scoring(bound, key, members, held, strategy.traits().chooses_rows))
 
     jax.eval_shape(trace, jax.ShapeDtypeStruct((), jax.random.key_dtype("threefry2x32")))
-    if task.facts.is_compiled and not placement.is_cpu(task.mesh):
-        size = _bytes(_HEADROOM * compiled_bytes(strategy, task))
+    if bound.facts.is_compiled and not placement.is_cpu(bound.mesh):
+        size = _bytes(_HEADROOM * compiled_bytes(strategy, bound))
         lines["memory"] = f"about {size} on each device: what the compiler finds, and a tenth"
     if plain.is_on():
         lines["programs"] = "compiled anew for each run"
-    elif is_library_code(jax.tree.structure((strategy, task))):
+    elif is_library_code(jax.tree.structure((strategy, bound))):
         lines["programs"] = "a later run traces only the problem, and compiles if that has changed"
     else:
         lines["programs"] = (
@@ -79,21 +78,20 @@ def _explained(strategy: Strategy, scoring: Scoring) -> str:
     return as_table(lines | {"fast paths": fast_paths()})
 
 
-def compiled_bytes(strategy: Strategy, task: Task) -> int:
+def block_arguments(strategy: Strategy, bound: BoundProblem) -> tuple[Any, ...]:
+    """Return the types of the arguments with which `evolve`, by default, compiles a block."""
+    defaults = default_arguments()
+    schedule = Schedule(defaults["validate_every"], defaults["repeats"])
+    setup = new_setup(bound, strategy, RunSettings([Entry(strategy, 0, {})], schedule))
+    return jax.eval_shape(lambda x: (x, generation.start(x, None), compiled.orders_for(0)), setup)
+
+
+def compiled_bytes(strategy: Strategy, bound: BoundProblem) -> int:
     """Return the memory of a block of generations on one device, by compiling it."""
-    setup = stepper.Setup(
-        strategy=strategy,
-        task=task,
-        keys=stream_keys(0),
-        target=options.as_fitness(None, task.signs),
-        validate_every=np.int32(1),
-        repeats=inspect.signature(evolve).parameters["repeats"].default,
-        has_restarts=False,
-    )
-    whole = NamedSharding(task.mesh, PartitionSpec())
-    args = jax.eval_shape(lambda x: (x, stepper.start(x, None, None), np.zeros(3, np.int32)), setup)
+    whole = NamedSharding(bound.mesh, PartitionSpec())
+    args = block_arguments(strategy, bound)
     args = jax.tree.map(lambda x: x.update(sharding=whole), args)
-    program = jax.jit(lambda *args: blocks.advance(*args), out_shardings=whole).trace(*args)
+    program = jax.jit(lambda *args: compiled.advance(*args), out_shardings=whole).trace(*args)
     memory: Any = program.lower().compile().memory_analysis()
     return memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
 
@@ -119,52 +117,56 @@ def as_table(lines: dict[str, str]) -> str:
 
 
 def _scoring(
-    scoring: Scoring, key: Any, members: Members, held: int, chooses_rows: bool
+    bound: BoundProblem, key: Any, members: Members, held: int, chooses_rows: bool
 ) -> Iterator[tuple[str, str]]:
-    task, mapper = scoring.task, scoring.on_host.mapper
-    why = "" if mapper else scoring.why_one_device
-    where = "up to " * bool(mapper) + hardware.as_text((mapper or task).mesh.devices)
+    mapper = bound.host.divided_scorer.mapper
+    why = "" if mapper else bound.host.why_one_device
+    where = hardware.as_text(bound.mesh.devices)
+    if mapper:
+        where = f"up to {hardware.as_text(mapper.mesh.devices)}"
     yield "devices", f"{where}, as {why}." if why else f"{where}.{idle_cores()}"
-    if not task.facts.is_compiled:
+    if not bound.facts.is_compiled:
         advice = "In JAX, whole generations would be compiled; for slow calls, use an executor."
-        advice = scoring.scorer.summary or advice
+        advice = bound.host.scorer.summary or advice
         if chooses_rows:
             advice = "It is called only for the members that the strategy chooses."
-        yield "scoring", f"on the host, by {type(scoring.scorer).__name__}. {advice}"
+        yield "scoring", f"on the host, by {type(bound.host.scorer).__name__}. {advice}"
         # A mapped chunk is about as large as the weights, and validation holds five copies more.
         copies = 6 if mapper and members.center is not None else 3 * len(members)
-        working = copies * task.layout.dim * task.layout.dtype.itemsize
+        working = copies * bound.layout.dim * bound.layout.dtype.itemsize
     else:
-        stats, share = task.stats(), -(-len(members) // task.mesh.size)
-        chunk, working = task.scorer().plan(key, members, stats)
-        chunks, size = -(-share // chunk), working / chunk
-        working *= len(task.mesh.local_devices)  # The cores of a CPU draw on one memory.
+        stats = bound.stats()
+        share = -(-len(members) // bound.mesh.size)
+        chunk, working = bound.scorer().plan(key, members, stats)
+        chunks = -(-share // chunk)
+        size = working / chunk
+        working *= len(bound.mesh.local_devices)  # The cores of a CPU draw on one memory.
         yield "scoring", f"compiled, with {share:,} members on each device"
         yield "chunks", f"{chunks:,} of {chunk:,} members, each member taking {_bytes(size)}"
         if layouts := analysis.episode_layouts(
-            lambda: scorers.score_rows(members.rows[:chunk], (task.traced, key, members, stats)),
-            task.mesh.devices[0],
+            lambda: scorers.score_rows(members.rows[:chunk], (bound.traced, key, members, stats)),
+            bound.mesh.devices[0],
         ):
             yield "episodes", " ".join(layouts)
-        elif task.facts.time_varies and not plain.is_on():
+        elif bound.facts.time_varies and not plain.is_on():
             yield "loops", "all members wait for the longest. With rollout, they would end singly."
-    yield "low rank", _low_rank(scoring, members)
-    data = hardware.size_in_bytes(task.traced.arrays)
+    yield "low rank", _low_rank(bound, members)
+    data = hardware.size_in_bytes(bound.traced.arrays)
     parts = f"{_bytes(held)} of state and population, {_bytes(data)} of data"
     total = 2 * held + data + working  # A block holds its input and its output.
     yield "memory", f"about {_bytes(total)}: twice {parts}, and {_bytes(working)} for scoring"
 
 
-def _low_rank(scoring: Scoring, members: Members) -> str:
+def _low_rank(bound: BoundProblem, members: Members) -> str:
     if members.center is None:
-        is_large = any(len(x) > 1 and np.prod(x) >= 2**14 for x in scoring.task.layout.shapes)
+        is_large = any(len(x) > 1 and np.prod(x) >= 2**14 for x in bound.layout.shapes)
         return "no." + " LowRankES would score matrices of this size far faster." * is_large
-    if why := scorers.why_built(scoring.scorer, members):
+    if why := scorers.why_built(bound.host.scorer, members):
         return f"each member is built in full, as {why}."
     factoring = members.center.factoring
     count = sum(len(factoring.sides(shape)) == 2 for shape in factoring.shapes)
     return (
         f"{count} of {len(factoring.shapes)} leaves come as factors of rank {factoring.rank}, so "
         f"a member is {factoring.width:,} numbers. "
-        + scorers.what_is_built(scoring.task.traced, scoring.scorer, members, scoring.task.stats())
+        + scorers.what_is_built(bound.traced, bound.host.scorer, members, bound.stats())
     ).strip()

@@ -90,7 +90,8 @@ def check_problem(problem: Problem) -> None:
     key, *other_keys = jax.random.split(jax.random.key(0), 4)
     with _rule(problem, "it cannot be set up, for the reason below."):
         evaluator = Evaluator(problem, devices=1)
-        space, params = evaluator.space, as_params(problem.init(key))
+        space = evaluator.space
+        params = as_params(problem.init(key))
     with _rule(problem, "init gave other params for the same key. Draw them from its key alone."):
         _assert_equal(as_params(problem.init(key)), params)
     layout = Layout.of(params)
@@ -154,7 +155,9 @@ class _Search:
     """A strategy's first generation, whose shapes it checks."""
 
     def __init__(self, strategy: Strategy, space: Space) -> None:
-        self.strategy, self.space, self.key = strategy, space, jax.random.key(0)
+        self.strategy = strategy
+        self.space = space
+        self.key = jax.random.key(0)
         with _rule(strategy, "init or ask failed. They must be pure JAX, and work under jit."):
             self.first = jax.jit(lambda key, space: strategy.init(key, space))(self.key, space)
             self.population, self.asked = strategy.ask(self.first)
@@ -192,7 +195,8 @@ class _Search:
 
     def scores(self, state: State, fitness: Any, genomes: Any = None) -> Scores:
         """Give every objective the same fitness. Behaviours are genes, or else fixed numbers."""
-        shape, size = (len(fitness), *self.strategy.fitness_shape(state)), self.space.behavior_size
+        shape = (len(fitness), *self.strategy.fitness_shape(state))
+        size = self.space.behavior_size
         if genomes is None:
             genomes = np.random.default_rng(1).random((len(fitness), self.space.dim), np.float32)
         behavior = None if size is None else genomes[:, np.arange(size) % self.space.dim]
@@ -206,7 +210,9 @@ class _Search:
 
     def descend(self, bottom: np.ndarray, *, shuffles: bool = False) -> float:
         """Return the share of a bowl's depth that the last recommendations have gained."""
-        state, rng, depths = self.first, np.random.default_rng(0), []
+        state = self.first
+        rng = np.random.default_rng(0)
+        depths = []
         inside = jax.jit(lambda x: bounds.inside(x, self.space.bounds))
 
         def depth(genomes: Any) -> np.ndarray:
@@ -224,7 +230,9 @@ class _Search:
 
 
 def _check_scores(search: _Search) -> None:
-    strategy, population, asked = search.strategy, search.population, search.asked
+    strategy = search.strategy
+    population = search.population
+    asked = search.asked
 
     def assert_survives(fitness: np.ndarray) -> State:
         state = search.tell(asked, population, fitness.astype(np.float32))
@@ -251,14 +259,17 @@ def _check_scores(search: _Search) -> None:
     ):
         _assert_equal(assert_survives(np.full(len(population), np.nan)), asked)
     with _rule(strategy, "it draws the same noise again. Split the key, and keep the new one."):
-        first, told = jax.tree.leaves(search.first), _numbers(search.told)
+        first = jax.tree.leaves(search.first)
+        told = _numbers(search.told)
         # A counter that is folded into the key does as well.
         pairs = [(a, b) for a, b in zip(_numbers(first), told, strict=True) if a.dtype.kind in "iu"]
         _require(not any(map(_is_key, first)) or any(np.any(a != b) for a, b in pairs))
 
 
 def _check_rounds(search: _Search) -> None:
-    strategy, population, asked = search.strategy, search.population, search.asked
+    strategy = search.strategy
+    population = search.population
+    asked = search.asked
     scores = search.scores(asked, search.fitness)._replace(
         is_scored=np.zeros(len(population), bool)
     )
@@ -271,7 +282,8 @@ def _check_rounds(search: _Search) -> None:
 
 
 def _check_transforms(search: _Search) -> None:
-    strategy, scores = search.strategy, search.scores(search.asked, search.fitness)
+    strategy = search.strategy
+    scores = search.scores(search.asked, search.fitness)
 
     def generation(state: State, _: None) -> tuple[State, Array]:
         population, state = strategy.ask(state)
@@ -291,8 +303,10 @@ def _check_transforms(search: _Search) -> None:
 
 
 def _check_descent(search: _Search, must_descend: bool) -> None:
-    strategy, space = search.strategy, search.space
-    x0, genomes = np.asarray(space.x0), search.genomes(search.asked, search.population)
+    strategy = search.strategy
+    space = search.space
+    x0 = np.asarray(space.x0)
+    genomes = search.genomes(search.asked, search.population)
     spread = np.sqrt(np.mean(np.square(genomes - x0, dtype=float))) or 1.0
     bottom = np.asarray(bounds.inside(x0 + _REACH * spread, space.bounds))
     with _rule(

@@ -6,8 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import evojax_lab as el
-from evojax_lab.engine.options import Options
-from evojax_lab.engine.runs.run import Entry, Run
+from evojax_lab.engine.arguments import Arguments
+from evojax_lab.engine.drivers.base import Entry
+from evojax_lab.engine.evolve import default_arguments
+from evojax_lab.engine.runs import loop
 
 DIM = 10
 KEY = jax.random.key(0)
@@ -48,10 +50,14 @@ class Memory(nn.Module):
         return jnp.zeros(3)
 
 
+def arguments(**changes):
+    return Arguments(**default_arguments() | {"generations": 1} | changes)
+
+
 def new_run(strategy, problem, **changes):
-    """Return the engine's run, before its first generation."""
-    options = el.evolve.__kwdefaults__ | {"generations": 1} | changes
-    return Run([Entry(strategy, options.pop("seed"), {})], problem, Options(**options))
+    """Return the engine's driver, and its record before the first generation."""
+    driver = loop.new_driver([Entry(strategy, 0, {})], problem, arguments(**changes))
+    return driver, driver.start()
 
 
 def sphere(x):

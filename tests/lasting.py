@@ -5,7 +5,8 @@ import numpy as np
 
 import evojax_lab as el
 from evojax_lab.accel.replay import equations
-from evojax_lab.engine.runs import blocks
+from evojax_lab.engine.drivers import compiled as compiled_driver
+from evojax_lab.engine.drivers.base import Stop
 from tests.helpers import assert_same, new_run
 
 
@@ -34,26 +35,26 @@ def assert_resumes(strategy, problem, folder, stops=(7, 23), **options):
 
 def assert_lowers(strategy, problem):
     """Lower a block for CUDA and TPU, along the path that the rollout takes there."""
-    run = new_run(strategy, problem)
-    advance = jax.jit(lambda *args: jax.tree.leaves(blocks.advance(*args)))
+    driver, state = new_run(strategy, problem)
+    advance = jax.jit(lambda *args: jax.tree.leaves(compiled_driver.advance(*args)))
     exported = jax.export.export(advance, platforms=["cuda", "tpu"])(
-        run.blocks.setup, run.carry, np.zeros(3, np.int32)
+        driver.setup, state.carry, np.zeros(3, np.int32)
     )
     assert exported.platforms == ("cuda", "tpu")
     assert "stablehlo.while" in exported.mlir_module()
-    return run
+    return driver, state
 
 
 def assert_fits_accelerators(strategy, problem):
-    run = assert_lowers(strategy, problem)
+    driver, state = assert_lowers(strategy, problem)
 
     def generation(state):
         population, state = strategy.ask(state)
         return strategy.tell(state, population, el.Scores(population[:, 0], population[:, :2]))
 
-    for eqn in equations(jax.make_jaxpr(generation)(run.carry.state).jaxpr):
+    for eqn in equations(jax.make_jaxpr(generation)(state.carry.state).jaxpr):
         if eqn.primitive.name == "dot_general":
             assert eqn.params["precision"] == (jax.lax.Precision.HIGHEST,) * 2
-    run.advance(1)
+    state = driver.advance(driver.validate_start(state), Stop(1))
     with jax.transfer_guard("disallow"):
-        assert len(run.advance(25)["best"]) == 24
+        assert driver.advance(state, Stop(25)).generation == 25

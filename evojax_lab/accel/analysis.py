@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array
+from jax import Array, Device
+from jax.core import AbstractValue
 from jax.extend import core
 
 from evojax_lab.accel import held, plain
@@ -96,7 +97,8 @@ def trace(problem: Problem, scorer: Scorer, pop_size: int | None = None) -> Trac
 
     Members that meet are traced only if their `pop_size` is known: a tournament may need it even.
     """
-    name, is_whole = type(problem).__name__, bool(scorer.needs_population)
+    name = type(problem).__name__
+    is_whole = bool(scorer.needs_population)
     differs = is_whole or problem.in_search(np.int32(0)) is not problem  # type: ignore[arg-type]
     key = jax.ShapeDtypeStruct((), jax.random.key_dtype("threefry2x32"))
 
@@ -123,7 +125,10 @@ def trace(problem: Problem, scorer: Scorer, pop_size: int | None = None) -> Trac
     try:
         arrays, fill = _split(problem) if scorer.is_compiled else _outline(problem, key)
         first, (params, stats) = jax.make_jaxpr(begin, return_shape=True)(arrays, key)
-        layout, traces, size, cost = Layout.of(params), [first], scorer.behavior_size, {}
+        layout = Layout.of(params)
+        traces = [first]
+        size = scorer.behavior_size
+        cost = {}
         if scorer.is_compiled:
             layout.require_traceable(f"{name}.init(key)")
             calls: list[tuple[int, Any]] = [(_MEMBERS, None)]
@@ -178,7 +183,9 @@ def peak_bytes(jaxpr: core.Jaxpr, is_cpu: bool) -> int:
     eqns = needed(jaxpr)
     last_read = {id(x): i for i, eqn in enumerate(eqns) for x in eqn.invars}
     last_read |= {id(x): len(eqns) for x in jaxpr.outvars}
-    freed, held, peak = [0] * (len(eqns) + 1), 0, 0
+    freed = [0] * (len(eqns) + 1)
+    held = 0
+    peak = 0
     for i, eqn in enumerate(eqns):
         sizes = [_size(x.aval) for x in eqn.outvars]
         if is_rollout(eqn):
@@ -205,7 +212,7 @@ def _bytes_in_play(episodes: Episodes, is_cpu: bool) -> int:
     return layout.groups * (copied + layout.group_size * in_step)
 
 
-def episode_layouts(score: Callable[[], Any], device: Any) -> list[str]:
+def episode_layouts(score: Callable[[], Any], device: Device) -> list[str]:
     """Say how the episodes of each rollout in `score()` are laid out, and why."""
     eqns = equations(jax.make_jaxpr(score)().jaxpr)
     return [description.describe(eqn, device) for eqn in eqns if is_rollout(eqn)]
@@ -230,7 +237,8 @@ class _Outline(Problem):
 def _outline(problem: Problem, key: Any) -> tuple[list[Array], Callable[..., Problem]]:
     """As `_split`, for a problem on the host: it may own a simulator, so it is never copied."""
     traced, shapes = jax.make_jaxpr(lambda key: _begin(problem, key), return_shape=True)(key)
-    jaxpr, treedef = traced.jaxpr, jax.tree.structure(shapes)
+    jaxpr = traced.jaxpr
+    treedef = jax.tree.structure(shapes)
     own = {"update_stats": problem.update_stats} if overrides(problem, "update_stats") else {}
 
     def fill(arrays: Sequence[Array]) -> Problem:
@@ -246,10 +254,12 @@ def _split(problem: Problem) -> tuple[list[Array], Callable[[Sequence[Array]], P
     """Return the JAX arrays among its attributes, and what makes a copy with others for them."""
     leaves, treedef = jax.tree.flatten(vars(problem))
     weights, refill = held.split([None if isinstance(leaf, jax.Array) else leaf for leaf in leaves])
-    kind, count = type(problem), len(weights)
+    kind = type(problem)
+    count = len(weights)
 
     def fill(arrays: Sequence[Array]) -> Problem:
-        remaining, copy = iter(arrays[count:]), object.__new__(kind)
+        remaining = iter(arrays[count:])
+        copy = object.__new__(kind)
         own = [next(remaining) if leaf is None else leaf for leaf in refill(arrays[:count])]
         vars(copy).update(jax.tree.unflatten(treedef, own))
         vars(copy)[COPIED_FROM] = origin
@@ -294,7 +304,7 @@ def _bytes(eqn: core.JaxprEqn) -> int:
     return 3 * max(sizes(eqn.outvars), default=0)
 
 
-def _size(aval: Any) -> int:
+def _size(aval: AbstractValue) -> int:
     return devices.size_in_bytes(aval) if hasattr(aval, "dtype") else 0  # A token has none.
 
 

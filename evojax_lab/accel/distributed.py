@@ -47,7 +47,7 @@ class Processes:
         if self.count == 1:
             return [fn()]
 
-        def sent(value: Any) -> list[Any]:
+        def sent(value: object) -> list[Any]:
             data = np.frombuffer(pickle.dumps(value), np.uint8)
             # Each length compiles, so lengths are powers of two. Unpickling ignores the padding.
             bits = np.array([max(len(data), 256).bit_length()], np.int32)

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.core import AbstractValue
 from jax.extend import core
 
 from evojax_lab.accel import internals, plain
@@ -63,7 +64,8 @@ class _Reader:
         self._type = functools.cache(_type_name)
 
     def read_jaxpr(self, closed: Any, inputs: Sequence[Any] = ()) -> None:
-        jaxpr, words = getattr(closed, "jaxpr", closed), self.words
+        jaxpr = getattr(closed, "jaxpr", closed)
+        words = self.words
         variables = [*jaxpr.constvars, *jaxpr.invars]
         constants = dict(zip(variables, [*getattr(closed, "consts", ()), *inputs], strict=False))
         numbers: dict[Any, int] = {}
@@ -98,7 +100,7 @@ class _Reader:
         words.append("return")
         use(jaxpr.outvars)
 
-    def _read(self, x: Any) -> None:
+    def _read(self, x: object) -> None:
         if isinstance(x, _VALUES):
             self.words.append(x)
         elif isinstance(x, tuple | list):
@@ -113,7 +115,7 @@ class _Reader:
             self.words.append(type(x).__name__)
             self.objects.append(x)
 
-    def _read_array(self, x: Any) -> None:
+    def _read_array(self, x: object) -> None:
         if isinstance(x, jax.core.Tracer | jax.Ref):
             self.objects.append(x)
             return
@@ -124,7 +126,7 @@ class _Reader:
         self.data.update(np.ascontiguousarray(x).reshape(-1).view(np.uint8).data)
 
 
-def _type_name(aval: Any) -> str:
+def _type_name(aval: AbstractValue) -> str:
     return " ".join(str(getattr(aval, name, "")) for name in ("dtype", "shape", "weak_type"))
 
 
@@ -142,7 +144,7 @@ def _is_same(a: Any, b: Any) -> bool:
     return (is_jax or isinstance(a, frozenset)) and bool(a == b)
 
 
-def _parts(x: Any) -> tuple[Any, ...] | None:
+def _parts(x: object) -> tuple[Any, ...] | None:
     """Return what decides the behaviour of an object that each trace makes anew, as a lambda."""
     if isinstance(x, types.FunctionType):
         is_jax = x.__globals__.get("__name__", "").startswith("jax.")

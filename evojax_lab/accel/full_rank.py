@@ -21,10 +21,13 @@ def report(members: Members, built: Built, why_all: str = "") -> str:
     """Return a warning, or nothing. `why_all` is a reason that holds for every leaf."""
     if members.center is None or not matters(members._layout):
         return ""
-    layout, factoring, found = members._layout, members.center.factoring, []
+    layout = members._layout
+    factoring = members.center.factoring
+    found = []
     for i, (path, shape) in enumerate(zip(layout.paths(), layout.shapes, strict=True)):
         is_matrix = sum(size > 1 for size in shape) > 1
-        cause, size = why_all, math.prod(shape) * is_matrix
+        cause = why_all
+        size = math.prod(shape) * is_matrix
         if not why_all and len(factoring.sides(shape)) == 1:
             cause = f"its shape, {shape}, has no factors, as a convolution's has none"
         elif not why_all:
@@ -32,12 +35,15 @@ def report(members: Members, built: Built, why_all: str = "") -> str:
             cause = f"there is no low-rank rule for {cause}"
         if size >= _LARGE:
             found.append((size * layout.dtype.itemsize, f"params{path}", cause))
+    if not found:
+        return ""
     found.sort(reverse=True)
     lines = [f"{path}, {bytes_as_text(size)} a member: {why}" for size, path, why in found[:_SHOWN]]
-    lines += [f"and {len(found) - _SHOWN} more"] * (len(found) > _SHOWN)
+    if len(found) > _SHOWN:
+        lines.append(f"and {len(found) - _SHOWN} more")
     total = bytes_as_text(len(members) * sum(size for size, *_ in found))
     return (
         f"Some weights are built in full for each member, {total} for {len(members)} of them, "
         f"which is far slower than low rank. {'; '.join(lines)}. Use a matrix only in products and "
         "lookups, or freeze it with trainable=."
-    ) * bool(found)
+    )

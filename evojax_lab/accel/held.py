@@ -40,18 +40,19 @@ def replaced(x: Any, new: Callable[[Held], Held], depth: int = _DEPTH) -> Any:
     return x
 
 
-def boxes(x: Any) -> list[Held]:
+def boxes(x: object) -> list[Held]:
     """Return each box in `x` once."""
     found: dict[int, Held] = {}
     replaced(x, lambda box: found.setdefault(id(box), box))
     return list(found.values())
 
 
-def split(x: Any) -> tuple[list[Array], Callable[[Sequence[Array]], Any]]:
+def split(x: object) -> tuple[list[Array], Callable[[Sequence[Array]], Any]]:
     """Return the arrays in the boxes of `x`, and what makes a copy with others for them."""
     found = boxes(x)
     arrays, treedef = jax.tree.flatten([box.arrays for box in found])
-    kinds, empty = list(map(type, found)), {id(box): type(box)({}) for box in found}
+    kinds = list(map(type, found))
+    empty = {id(box): type(box)({}) for box in found}
     places = {id(box): i for i, box in enumerate(empty.values())}
     # A cached program keeps `fill`, which must not keep the weights alive.
     hollow = replaced(x, lambda box: empty[id(box)])

@@ -35,7 +35,7 @@ def has_partitionable_keys(eqn: core.JaxprEqn) -> bool:
         return bool(jax.config.jax_threefry_partitionable)  # type: ignore[attr-defined]
 
 
-def is_under_vmap(x: Any) -> bool:
+def is_under_vmap(x: object) -> bool:
     """Whether the innermost `vmap` gives each of its members their own value of `x`."""
     return getattr(x, "batch_dim", None) is not None
 

@@ -62,5 +62,5 @@ def passes(
     return True
 
 
-def _local(x: Any) -> Any:
+def _local(x: object) -> Any:
     return x.addressable_data(0) if isinstance(x, jax.Array) else x

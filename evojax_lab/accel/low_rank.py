@@ -91,7 +91,8 @@ def _run(closed: core.ClosedJaxpr, args: Sequence[Any]) -> list[Array]:
 def _built(x: Any, cause: str = "") -> Array:
     if not isinstance(x, _Sum):
         return x
-    rank, built = x.left.shape[-1], _watched.get()
+    rank = x.left.shape[-1]
+    built = _watched.get()
     is_matrix = min(x.left.size, x.right.size) > rank
     if built is not None and cause and is_matrix and x.center.size > built.get(x.leaf, ("", 0))[1]:
         built[x.leaf] = cause, x.center.size
@@ -113,7 +114,8 @@ def _dot(eqn: core.JaxprEqn, lhs: Any, rhs: Any) -> list[Array]:
     contracted, batch = eqn.params["dimension_numbers"]
     is_right = isinstance(rhs, _Sum)
     x, matrix = (_built(lhs, "a product with other weights"), rhs) if is_right else (rhs, lhs)
-    axes, x_axes = contracted[is_right], contracted[not is_right]
+    axes = contracted[is_right]
+    x_axes = contracted[not is_right]
     free = [i for i in range(matrix.center.ndim) if i not in axes]
     sides = matrix.sides(axes)
     is_usual = sides and not batch[0] and all(sides[0].shape[i] == 1 for i in free)
@@ -121,7 +123,8 @@ def _dot(eqn: core.JaxprEqn, lhs: Any, rhs: Any) -> list[Array]:
         return bind(eqn, *((x, _built(matrix)) if is_right else (_built(matrix), x)))
     (shared,) = bind(eqn, *((x, matrix.center) if is_right else (matrix.center, x)))
     if is_usual:
-        near, far = lax.squeeze(sides[0], free), lax.squeeze(sides[1], axes)
+        near = lax.squeeze(sides[0], free)
+        far = lax.squeeze(sides[1], axes)
         axes = [sorted(axes).index(i) for i in axes]
         # In this order, the members' axis comes out first, and nothing has to be transposed.
         thin = jnp.tensordot(near, x, (axes, x_axes), precision=eqn.params["precision"])
@@ -158,7 +161,8 @@ def _contracted(eqn: core.JaxprEqn, x: Array, matrix: _Sum, is_right: bool) -> A
     for side, wanted in (first, kept(first, last)), (last, output):
         wanted = [i for i in wanted if i in (*labels, *axes(side))]
         operands: Any = x, labels, side.reshape([sizes[i] for i in axes(side)]), axes(side), wanted
-        x, labels = jnp.einsum(*operands, precision=eqn.params["precision"]), wanted
+        x = jnp.einsum(*operands, precision=eqn.params["precision"])
+        labels = wanted
     return x
 
 
@@ -172,13 +176,15 @@ def _is_narrow(x: Array, matrix: Array) -> bool:
 
 def _gather(eqn: core.JaxprEqn, table: Any, indices: Any) -> list[Any] | None:
     """Look up rows of an embedding, or matrices of a stack."""
-    numbers, sizes = eqn.params["dimension_numbers"], eqn.params["slice_sizes"]
+    numbers = eqn.params["dimension_numbers"]
+    sizes = eqn.params["slice_sizes"]
     if isinstance(indices, _Sum) or numbers.operand_batching_dims:
         return None
     cut = [i for i, size in enumerate(sizes) if size < table.center.shape[i]]
     if not (sides := table.sides([*numbers.start_index_map, *cut])):
         return None
-    (near, far), (shared,) = sides, bind(eqn, table.center, indices)
+    near, far = sides
+    (shared,) = bind(eqn, table.center, indices)
     changes = {"slice_sizes": tuple(map(min, sizes, near.shape)), "fill_value": 0}
     near = jax.vmap(lambda side: bind(eqn, side, indices, **changes)[0], -1, -1)(near)
     looked_up = [i for i in range(shared.ndim) if i not in numbers.offset_dims]

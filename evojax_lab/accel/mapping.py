@@ -24,7 +24,7 @@ _CHUNK_PER_WEIGHT = 3
 _LARGE_BYTES = 2**26
 
 
-class Job(Node):
+class MappedCall(Node):
     fn: Callable[..., Any] = static()
     mesh: Mesh = static()
     members: Members
@@ -46,20 +46,21 @@ class Mapper:
         # A CPU reads the rows where they are, as nothing can change them before this returns.
         rows = jax.device_put(members.rows, mesh.devices[0])
         members = members.replace(rows=rows, generation=None, _map=None)
-        job = Job(fn=fn, mesh=mesh, members=members, args=args)
+        call = MappedCall(fn=fn, mesh=mesh, members=members, args=args)
         programs = self._programs(mesh, is_private=not is_library_code(fn))
-        return jax.device_get(programs(mapped, placement.replicate(job, mesh)))
+        return jax.device_get(programs(mapped, placement.replicate(call, mesh)))
 
 
-def mapped(job: Job) -> Any:
-    rows, shared = job.members.rows, job.replace(members=job.members.replace(rows=None))
+def mapped(call: MappedCall) -> Any:
+    rows = call.members.rows
+    shared = call.replace(members=call.members.replace(rows=None))
     row = jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype)
     with low_rank.watch() as built:
         size = analysis.bytes_per_member(lambda rows: _on_rows(rows, shared), row)
-    if text := full_rank.report(job.members, built, MIRRORED * (job.members._box is not None)):
+    if text := full_rank.report(call.members, built, MIRRORED * (call.members._box is not None)):
         warn(text)
     least = _CHUNK_PER_WEIGHT * devices.size_in_bytes(shared)
-    return placement.map_rows(_on_rows, rows, shared, job.mesh, size, least)
+    return placement.map_rows(_on_rows, rows, shared, call.mesh, size, least)
 
 
 def each_factored(fn: Callable[[Any], Any], members: Members) -> Any:
@@ -69,15 +70,15 @@ def each_factored(fn: Callable[[Any], Any], members: Members) -> Any:
     return jax.vmap(factored)(center.factoring.offsets(members.rows))
 
 
-def _on_rows(rows: Array, job: Job) -> Any:
-    members = job.members.replace(rows=rows)
+def _on_rows(rows: Array, call: MappedCall) -> Any:
+    members = call.members.replace(rows=rows)
 
     def run() -> Any:
         if members.center is None and len(members) == 1:  # Products without a batch are faster.
             params = members._layout.unflatten(members.genomes()[0])
-            return jax.tree.map(lambda x: jnp.asarray(x)[None], job.fn(params, *job.args))
+            return jax.tree.map(lambda x: jnp.asarray(x)[None], call.fn(params, *call.args))
         if members.center is None or members._box is not None or plain.is_on():
-            return members.map(job.fn, *job.args)
-        return each_factored(lambda params: job.fn(params, *job.args), members)
+            return members.map(call.fn, *call.args)
+        return each_factored(lambda params: call.fn(params, *call.args), members)
 
     return small_matrices.streamlined(run)

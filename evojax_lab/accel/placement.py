@@ -16,19 +16,30 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from evojax_lab.accel import analysis, plain
 from evojax_lab.accel.internals import bind
 from evojax_lab.accel.replay import Values, needed
-from evojax_lab.accel.rows import AXIS, num_shares, on_each_device, padded, spread, spread_over
+from evojax_lab.accel.sharding import (
+    AXIS,
+    apart,
+    num_shares,
+    on_each_device,
+    padded,
+    spread,
+    spread_over,
+)
 from evojax_lab.core import checks
 from evojax_lab.core import devices as hardware
+from evojax_lab.core.types import Numbers, PyTree
 
 ONE_AT_A_TIME = 2**62  # As `bytes_per_row`, it makes each row a chunk.
 _PRODUCTS = ("dot_general", "conv_general_dilated")
 _CPU_CHUNK_BYTES = 2**23  # Near the size of the cache, which is faster than filling the memory.
 _SHARED_BYTES = 2**20  # CPU devices share an array from this size on.
 _ALIGNMENT = 64  # bytes; JAX copies a host buffer that is aligned to less
+_CHECKSUM_STEPS = 256
+_TINY_GENES = 16
 _MARGIN = 1.2  # Within a larger program, XLA lays the same arrays out a little differently.
 
 
-class Plan(NamedTuple):
+class Chunking(NamedTuple):
     """How a device works through its share of the rows."""
 
     size: int  # rows in a chunk
@@ -111,7 +122,7 @@ def _shareable(whole: NamedSharding, x: Any) -> Any:
 def map_rows(
     fn: Callable[[Array, Any], Any],
     rows: Array,
-    shared: Any,
+    shared: PyTree,
     mesh: Mesh,
     bytes_per_row: int,
     least_bytes: int = 0,
@@ -136,11 +147,12 @@ def map_rows(
     local = functools.partial(_in_chunks, fn, size)
     if mesh.size == 1:
         return local(rows, shared)
-    split, whole = PartitionSpec(AXIS), PartitionSpec()
+    split = PartitionSpec(AXIS)
+    whole = PartitionSpec()
     share = -(-len(rows) // mesh.size)
     if are_whole and size < share:
 
-        def on_own_share(rows: Array, shared: Any) -> Any:
+        def on_own_share(rows: Array, shared: PyTree) -> Any:
             places = lax.axis_index(AXIS) * share + jnp.arange(share)
             return local(rows, shared, jnp.minimum(places, len(rows) - 1))
 
@@ -152,20 +164,22 @@ def map_rows(
     return jax.tree.map(lambda x: x[: len(rows)], keep_whole(outputs, mesh))
 
 
-def keep_whole(tree: Any, mesh: Mesh) -> Any:
+def keep_whole(tree: PyTree, mesh: Mesh) -> Any:
     """In a compiled program, have all of `tree` on every device."""
     whole = NamedSharding(mesh, PartitionSpec())
     return tree if mesh.size == 1 else lax.with_sharding_constraint(tree, whole)
 
 
-def plan(fn: Callable[..., Any], rows: Any, shared: Any, mesh: Mesh, bytes_per_row: int) -> Plan:
+def plan(
+    fn: Callable[..., Any], rows: Numbers, shared: PyTree, mesh: Mesh, bytes_per_row: int
+) -> Chunking:
     """Return what `map_rows` does with these, or with their types. For a CPU, nothing compiles."""
     share = -(-len(rows) // mesh.size)
     size = -(-share // -(-share // _chunk_size(fn, rows, shared, mesh, bytes_per_row)))
     traced = _trace_alone(functools.partial(_in_chunks, fn, size), share, rows, shared, mesh)
     if is_cpu(mesh):
-        return Plan(size, analysis.peak_bytes(traced.jaxpr.jaxpr, is_cpu=True))
-    return Plan(size, _compiled_bytes(traced))
+        return Chunking(size, analysis.peak_bytes(traced.jaxpr.jaxpr, is_cpu=True))
+    return Chunking(size, _compiled_bytes(traced))
 
 
 def room() -> int:
@@ -180,9 +194,12 @@ def _chunk_bytes(mesh: Mesh) -> int:
     return _CPU_CHUNK_BYTES if is_cpu(mesh) and not plain.is_on() else room()
 
 
-def _chunk_size(fn: Callable[..., Any], rows: Any, shared: Any, mesh: Mesh, per_row: int) -> int:
+def _chunk_size(
+    fn: Callable[..., Any], rows: Numbers, shared: PyTree, mesh: Mesh, per_row: int
+) -> int:
     """Return the most rows that a device takes at once. On an accelerator, the compiler decides."""
-    budget, share = _chunk_bytes(mesh), -(-len(rows) // mesh.size)
+    budget = _chunk_bytes(mesh)
+    share = -(-len(rows) // mesh.size)
     if is_cpu(mesh):
         return max(budget // max(per_row, 1), 1)
     traced = functools.cache(lambda size: _trace_alone(fn, size, rows, shared, mesh))
@@ -210,11 +227,11 @@ def _chunk_size(fn: Callable[..., Any], rows: Any, shared: Any, mesh: Mesh, per_
     return size
 
 
-def _trace_alone(fn: Callable[..., Any], count: int, rows: Any, shared: Any, mesh: Mesh) -> Any:
+def _trace_alone(fn: Callable[..., Any], count: int, rows: Any, shared: PyTree, mesh: Mesh) -> Any:
     """Trace `fn` on `count` rows, as a program of its own for one device."""
     there = jax.sharding.make_single_device_sharding(mesh.local_devices[0])
 
-    def typed(x: Any) -> jax.ShapeDtypeStruct:
+    def typed(x: object) -> jax.ShapeDtypeStruct:
         x = x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x)
         return jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type, sharding=there)
 
@@ -236,6 +253,18 @@ def _outside() -> Iterator[None]:
         yield
 
 
+def stored_if_tiny(population: Array) -> Array:
+    """Have XLA store a few rows of a few genes, and not draw them again wherever they are read.
+
+    An objective of so few genes is often elementwise, so the cipher behind the draws can end up
+    inside the loop that finds the best value. On jax 0.10, LLVM examines a loop of up to 256 steps
+    for being a checksum, and with a cipher in it that takes for ever.
+    """
+    if len(population) > _CHECKSUM_STEPS or population.size > _TINY_GENES * len(population):
+        return population
+    return apart(lambda x: x, population)
+
+
 def place_rows(rows: Array, mesh: Mesh) -> Array:
     """Split a large population, and keep a small one whole on every device."""
     with spread_over(mesh):
@@ -246,7 +275,7 @@ def _in_chunks(
     fn: Callable[[Array, Any], Any],
     limit: int,
     rows: Array,
-    shared: Any,
+    shared: PyTree,
     places: Array | None = None,
 ) -> Any:
     """Return `fn(rows, shared)`, in chunks of at most `limit` rows; or that of `rows[places]`."""
@@ -287,7 +316,8 @@ def _hoisted(fn: Callable[[Array], Any], example: Array) -> Callable[[Array], An
     fuse with what reads them.
     """
     closed, shapes = jax.make_jaxpr(fn, return_shape=True)(example)
-    shared, inside = Values(closed, [None]), []
+    shared = Values(closed, [None])
+    inside = []
     for eqn in needed(closed.jaxpr):
         inputs = shared.read(eqn.invars)
         is_own = bool(eqn.effects) or any(x is None for x in inputs)

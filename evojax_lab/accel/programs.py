@@ -8,23 +8,27 @@ import collections
 import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.tree_util import PyTreeDef
 
 from evojax_lab.accel import placement, plain
-from evojax_lab.accel.compiling import disk_cache, options
-from evojax_lab.accel.compiling.options import Use
+from evojax_lab.accel.compiling import disk_cache, flags
+from evojax_lab.accel.compiling.flags import Use
 from evojax_lab.accel.episodes.grid import is_rollout
 from evojax_lab.accel.fingerprint import fingerprint
 from evojax_lab.accel.replay import equations, origins
 from evojax_lab.core import devices, lapack
 from evojax_lab.core.code import is_library_code
+from evojax_lab.core.types import PyTree
+
+T = TypeVar("T")
 
 # A program has up to two keys, and holds hundreds of memory maps, of which a process gets 65,530.
 _MAX_KEYS = 96
@@ -64,7 +68,8 @@ class _Program(NamedTuple):
         return self.executable.done() and self.executable.exception() is not None
 
 
-_cache: collections.OrderedDict[Any, _Program] = collections.OrderedDict()
+# All that outlives a run, the least recently used first.
+_cache: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
 _lock = threading.Lock()
 
 
@@ -92,12 +97,13 @@ class Programs:
         self._fallback = fallback or plain.Fallback()
         self._is_cpu = placement.is_cpu(mesh)
         self._use = use
-        self._ready: dict[Any, Any] = {}  # by the arguments
-        self._found: dict[Any, _Program] = {}  # by the arguments' types, compiled or not
+        # The programs that this run has met, which it keeps even if the cache drops them.
+        self._found: dict[Hashable, _Program] = {}  # by the arguments' types, compiled or not
+        self._ready: dict[Hashable, Any] = {}  # those that have run, by a key that is quick to make
 
     def __call__(self, fn: Callable[..., Any], *args: Any) -> Any:
         leaves, treedef = jax.tree.flatten(args)
-        # A run on the host comes here twice a generation, so this key is the quickest to make.
+        # A run on the host comes here in each generation, and `types` would take too long for that.
         avals = [
             (getattr(x, "shape", ()), getattr(x, "dtype", None), getattr(x, "weak_type", None))
             for x in leaves
@@ -130,7 +136,7 @@ class Programs:
         program = self._fallback.attempt(lambda: self._find(fn, treedef, types(leaves)))
         return jax.tree.unflatten(program.treedef, program.output_types)
 
-    def _find(self, fn: Callable[..., Any], treedef: Any, inputs: Any) -> _Program:
+    def _find(self, fn: Callable[..., Any], treedef: PyTreeDef, inputs: Any) -> _Program:
         """Return a program that this run has met, one from an earlier run, or else a new one."""
         signature = fn, treedef, inputs, plain.is_on()
         if signature not in self._found:
@@ -138,11 +144,11 @@ class Programs:
             self._found[signature] = find(fn, treedef, inputs)
         return self._found[signature]
 
-    def _new_plain(self, fn: Callable[..., Any], treedef: Any, inputs: Any) -> _Program:
+    def _new_plain(self, fn: Callable[..., Any], treedef: PyTreeDef, inputs: Any) -> _Program:
         traced, outputs = self._trace(fn, treedef, inputs)
         return _Program(_in_a_thread(traced.lower().compile), traced.out_info, outputs)
 
-    def _recalled_or_new(self, fn: Callable[..., Any], treedef: Any, inputs: Any) -> _Program:
+    def _recalled_or_new(self, fn: Callable[..., Any], treedef: PyTreeDef, inputs: Any) -> _Program:
         settings = self._whole, self._use, repr(jax.config.values)
         by_arguments = (fn, treedef, inputs, settings) if is_library_code(treedef) else None
         if program := _recall(by_arguments):
@@ -155,7 +161,7 @@ class Programs:
         _remember(by_arguments, program)
         return program
 
-    def _trace(self, fn: Callable[..., Any], treedef: Any, inputs: Any) -> tuple[Any, Any]:
+    def _trace(self, fn: Callable[..., Any], treedef: PyTreeDef, inputs: Any) -> tuple[Any, Any]:
         """Return the trace of `fn` on flat arrays, and the structure of its outputs."""
         structures = []
 
@@ -185,7 +191,7 @@ class Programs:
         if shorter := _without_copies(traced.jaxpr):
             fewer_outputs, places = shorter
             traced = self._trace_flat(fewer_outputs, name, inputs)
-        chosen = options.for_cpu(jaxpr, self._use) if self._is_cpu else {}
+        chosen = flags.for_cpu(jaxpr, self._use) if self._is_cpu else {}
         compile_ = functools.partial(traced.lower().compile, chosen)
         folder = None if self._is_private else disk_cache.folder()
         executable = _in_a_thread(disk_cache.compiled, compile_, folder)
@@ -251,27 +257,36 @@ def types(leaves: list[Any]) -> tuple[Any, ...]:
     return tuple((x.shape, x.dtype, x.weak_type) for x in map(jax.typeof, leaves))
 
 
-def is_traced(tree: Any) -> bool:
+def is_traced(tree: PyTree) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
 
 
-def outside_trace(tree: Any) -> contextlib.AbstractContextManager[Any]:
+def outside_trace(tree: PyTree) -> contextlib.AbstractContextManager[Any]:
     """Step out of the caller's trace, unless `tree` belongs to it. What is kept must not."""
     return contextlib.nullcontext() if is_traced(tree) else jax.core.eval_context()
 
 
-def _recall(key: Any) -> _Program | None:
+def cached(key: Hashable, make: Callable[[], T]) -> T:
+    """Return `make()`, which traces or compiles, unless the cache of programs has that key."""
+    found = _recall(key)
+    if found is None:
+        found = make()
+        _remember(key, found)
+    return found
+
+
+def _recall(key: Hashable) -> Any:
     with _lock:
-        program = _cache.pop(key, None)
-        if program is None or program.has_failed:
+        found = _cache.pop(key, None)
+        if found is None or (isinstance(found, _Program) and found.has_failed):
             return None
-        _cache[key] = program  # It is now the newest.
-        return program
+        _cache[key] = found  # It is now the newest.
+        return found
 
 
-def _remember(key: Any, program: _Program) -> None:
+def _remember(key: Hashable, value: object) -> None:
     with _lock:
         if key is not None:
-            _cache[key] = program
+            _cache[key] = value
         while len(_cache) > _MAX_KEYS:
             _cache.popitem(last=False)

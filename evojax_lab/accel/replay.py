@@ -40,7 +40,8 @@ def replay(traced: core.ClosedJaxpr, args: Sequence[Any], special: Any, rule: Ru
     """Evaluate a jaxpr. An equation with a `special` input gets its outputs from `rule`."""
     values = Values(traced, args)
     for eqn in needed(traced.jaxpr):
-        inputs, name = values.read(eqn.invars), eqn.primitive.name
+        inputs = values.read(eqn.invars)
+        name = eqn.primitive.name
         if not any(isinstance(x, special) for x in inputs):
             values.write(eqn, internals.bind(eqn, *inputs))
         elif name in CALLS:
@@ -120,7 +121,9 @@ def without_fixed_work(
     """
     given = {var: x for var, x in zip(traced.jaxpr.invars, args, strict=True) if x is not None}
     free = [var for var in traced.jaxpr.invars if var not in given]
-    varying, eqns, inside = set(free), [], []
+    varying = set(free)
+    eqns = []
+    inside = []
     literal: set[core.Var] = set()  # made of literals alone
 
     def add(traced: core.ClosedJaxpr, inputs: Sequence[Any]) -> list[Any]:

@@ -36,7 +36,8 @@ def rule(eqn: core.JaxprEqn) -> Callable[..., list[Array]]:
 
 def _cholesky(a: Array) -> list[Array]:
     """Take a column off at a time. As LAPACK does, it reads the lower triangle."""
-    columns, rows = [], jnp.arange(len(a))
+    columns = []
+    rows = jnp.arange(len(a))
     for j in range(len(a)):
         columns.append(jnp.where(rows >= j, a[:, j], 0) / jnp.sqrt(a[j, j]))
         a -= columns[-1][:, None] * columns[-1]
@@ -55,8 +56,10 @@ def _substituted(
     **_: Any,
 ) -> list[Array]:
     if transpose_a == left_side:  # `x a = b` is `a.T x.T = b.T`.
-        a, lower = a.T, not lower
-    b, x = b if left_side else b.T, dict[int, Array]()
+        a = a.T
+        lower = not lower
+    b = b if left_side else b.T
+    x = dict[int, Array]()
     for i in range(len(a))[:: 1 if lower else -1]:
         rest = b[i] - sum(a[i, j] * known for j, known in x.items())
         x[i] = rest if unit_diagonal else rest / a[i, i]

@@ -9,7 +9,7 @@ from jax import Array
 
 from evojax_lab.core.genome import Layout
 
-Box = tuple[Array, Array]  # the lower and upper bounds, each [dim]
+Bounds = tuple[Array, Array]  # the lower and upper bounds, each [dim]
 
 
 def box_of(bounds: Any, layout: Layout) -> tuple[np.ndarray, np.ndarray] | None:
@@ -22,7 +22,8 @@ def box_of(bounds: Any, layout: Layout) -> tuple[np.ndarray, np.ndarray] | None:
             "own range."
         )
     lower, upper = flatten_bounds((None, None) if bounds is None else bounds, layout)
-    lower[layout.variables.mask()], upper[layout.variables.mask()] = -1, 1
+    lower[layout.variables.mask()] = -1
+    upper[layout.variables.mask()] = 1
     return lower, upper
 
 
@@ -30,11 +31,8 @@ def flatten_bounds(bounds: Any, layout: Layout) -> tuple[np.ndarray, np.ndarray]
     """Return `(lower, upper)`, each `[dim]`, with infinity on an open side."""
     # SciPy's form, a list of pairs, would pass for (lower, upper) in two dimensions.
     is_pairs = isinstance(bounds, list) and all(isinstance(x, tuple) for x in bounds)
-    if (
-        is_pairs
-        or not isinstance(bounds, tuple | list | np.ndarray | jax.Array)
-        or len(bounds) != 2
-    ):
+    is_sequence = isinstance(bounds, tuple | list | np.ndarray | jax.Array)
+    if is_pairs or not is_sequence or len(bounds) != 2:
         raise ValueError(
             f"bounds must be (lower, upper), got {bounds!r}. Each side is a number, None, or "
             "shaped like x0. For a list of pairs, pass tuple(zip(*pairs))."
@@ -43,9 +41,11 @@ def flatten_bounds(bounds: Any, layout: Layout) -> tuple[np.ndarray, np.ndarray]
     upper = _side("upper", bounds[1], layout, np.inf)
     check_order(lower, upper)
     # A cast to the leaf's dtype must not carry a point outside.
-    inner_lower, inner_upper = _round_up(lower, layout), -_round_up(-upper, layout)
+    inner_lower = _round_up(lower, layout)
+    inner_upper = -_round_up(-upper, layout)
     is_point = inner_lower > inner_upper
-    lower, upper = np.where(is_point, lower, inner_lower), np.where(is_point, lower, inner_upper)
+    upper = np.where(is_point, lower, inner_upper)
+    lower = np.where(is_point, lower, inner_lower)
     return lower.astype(layout.dtype), upper.astype(layout.dtype)
 
 
@@ -53,8 +53,10 @@ def check_order(lower: Any, upper: Any) -> None:
     """Refuse a box that holds no point."""
     if isinstance(lower, jax.core.Tracer) or isinstance(upper, jax.core.Tracer):
         return
-    lower, upper = np.asarray(lower), np.asarray(upper)
-    if (wrong := np.flatnonzero(~(lower <= upper))).size:
+    lower = np.asarray(lower)
+    upper = np.asarray(upper)
+    wrong = np.flatnonzero(~(lower <= upper))
+    if wrong.size:
         i = wrong[0]
         raise ValueError(
             f"bounds need lower <= upper, but parameter {i} has lower={lower[i]:g} and "
@@ -64,9 +66,11 @@ def check_order(lower: Any, upper: Any) -> None:
 
 def check_inside(name: str, genomes: np.ndarray, lower: Any, upper: Any, layout: Layout) -> None:
     """Refuse `genomes` `[n, dim]` that lie outside the box by more than its rounding."""
-    lower, upper = np.asarray(lower, float), np.asarray(upper, float)
+    lower = np.asarray(lower, float)
+    upper = np.asarray(upper, float)
     slack = 2 * max(float(jnp.finfo(dtype).eps) for dtype in layout.dtypes) * np.abs(genomes)
-    if (outside := np.argwhere((genomes + slack < lower) | (genomes - slack > upper))).size:
+    outside = np.argwhere((genomes + slack < lower) | (genomes - slack > upper))
+    if outside.size:
         row, i = outside[0]
         raise ValueError(
             f"{name} lies outside the bounds: {layout.name(i)} is {genomes[row, i]:g}, not in "
@@ -89,14 +93,15 @@ def mirror(x: Array, lower: Array, upper: Array) -> Array:
     return jnp.where(is_below | (x > upper), reflected, x)
 
 
-def inside(x: Array, box: Box | None) -> Array:
+def inside(x: Array, box: Bounds | None) -> Array:
     """Mirror `x` into the box, if there is one."""
     return x if box is None else mirror(x, *box)
 
 
 def unmirror(x: Array, near: Array, lower: Array, upper: Array) -> Array:
     """Return the mirror image of `x` that lies on the same side of all walls as `near`."""
-    excess, width = jnp.maximum(lower - near, near - upper), upper - lower
+    excess = jnp.maximum(lower - near, near - upper)
+    width = upper - lower
     step = x - mirror(near, lower, upper)
     return jnp.where(excess > 0, near + jnp.where(excess % (2 * width) < width, -step, step), x)
 
@@ -127,7 +132,7 @@ def _side(name: str, side: Any, layout: Layout, open_end: float) -> np.ndarray:
 
 def _round_up(bound: np.ndarray, layout: Layout) -> np.ndarray:
     """Return the least numbers at or above `bound` that the dtype of each leaf can hold."""
-    parts = np.split(bound, np.cumsum([np.prod(shape, dtype=int) for shape in layout.shapes])[:-1])
+    parts = [bound[start:stop] for start, stop in layout.spans]
     rounded = []
     for part, dtype in zip(parts, layout.dtypes, strict=True):
         with np.errstate(over="ignore"):

@@ -10,8 +10,10 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.tree_util import KeyPath
 
 from evojax_lab.core.node import Default, DefaultSize
+from evojax_lab.core.types import Numbers
 
 T = TypeVar("T")
 
@@ -27,7 +29,7 @@ def count(name: str, value: Any, *, minimum: int = 1, maximum: float = math.inf)
 
 def real(
     name: str,
-    value: Any,
+    value: object,
     *,
     above: float | None = None,
     minimum: float = -math.inf,
@@ -56,7 +58,7 @@ def real(
     return float(x) if x.ndim == 0 else x.astype(float)
 
 
-def scales(name: str, value: Any) -> Any:
+def scales(name: str, value: object) -> Any:
     """Return `value` as `real` does a vector; or a pytree of positive numbers and arrays."""
     is_flat = isinstance(value, list | tuple) and all(
         jax.tree_util.all_leaves([x]) and np.size(x) == 1 for x in jax.tree.leaves(value)
@@ -64,7 +66,7 @@ def scales(name: str, value: Any) -> Any:
     if jax.tree_util.all_leaves([value]) or value is None or (is_flat and _is_even(value)):
         return real(name, value, above=0, vector=True)
 
-    def checked(path: Any, leaf: Any) -> Any:
+    def checked(path: KeyPath, leaf: Numbers) -> Any:
         where = name + jax.tree_util.keystr(path)
         numbers = real(where, leaf.ravel() if np.ndim(leaf) else leaf, above=0, vector=True)
         return numbers.reshape(leaf.shape) if np.ndim(leaf) else numbers
@@ -81,7 +83,7 @@ def _is_even(rows: Any) -> bool:
     )
 
 
-def one_of(name: str, value: Any, options: Iterable[str]) -> str:
+def one_of(name: str, value: object, options: Iterable[str]) -> str:
     """Return `value` if it is among `options`; the error offers the nearest ones."""
     options = list(options)
     if isinstance(value, str) and value in options:
@@ -98,13 +100,13 @@ def lookup(name: str, value: str | T, table: Mapping[str, T]) -> T:
     return value if callable(value) else table[one_of(name, value, table)]
 
 
-def function(name: str, value: Any) -> None:
+def function(name: str, value: object) -> None:
     """Refuse a `value` that cannot be called."""
     if not callable(value):
         raise TypeError(f"{name} must be a function of the params, got {value!r}.")
 
 
-def executor(value: Any) -> None:
+def executor(value: object) -> None:
     """Refuse a `value` that is neither None nor an executor."""
     if value is not None and (isinstance(value, type) or not hasattr(value, "submit")):
         raise TypeError(
@@ -125,7 +127,7 @@ def takes(name: str, value: Any, *arguments: str) -> None:
         ) from None
 
 
-def instance(name: str, value: Any, kind: type, example: str) -> None:
+def instance(name: str, value: object, kind: type, example: str) -> None:
     """Refuse a `value` that is not a `kind`, as swapped arguments and bare classes are not."""
     if not isinstance(value, kind):
         got = f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__

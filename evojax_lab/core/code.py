@@ -7,7 +7,6 @@ import dataclasses
 import enum
 import sys
 import types
-from typing import Any
 
 import jax
 import numpy as np
@@ -18,7 +17,7 @@ _COMMON = {bool, int, float, str, bytes, types.NoneType}
 _VALUES = float, np.dtype, np.generic, enum.Enum, Mesh
 
 
-def is_library_code(x: Any) -> bool:
+def is_library_code(x: object) -> bool:
     """Whether `x` is made of plain values, and of the libraries' own classes and functions."""
     if type(x) in _COMMON or isinstance(x, _VALUES):
         return True

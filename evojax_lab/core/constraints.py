@@ -6,6 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from evojax_lab.core.types import Numbers
+
 _LEAST_FEASIBLE = -1e25
 
 
@@ -40,6 +42,6 @@ def require_count(strategy: Any, scores: Any, count: int) -> None:
         )
 
 
-def is_feasible(fitness: Any) -> Any:
+def is_feasible(fitness: Numbers) -> Any:
     """Whether fitness from `ordered` is that of a feasible member, for each of its numbers."""
     return fitness >= 1.1 * _LEAST_FEASIBLE  # A cast to float32 may have rounded it down.

@@ -14,6 +14,7 @@ import jax
 import psutil
 
 from evojax_lab.core.errors import warn
+from evojax_lab.core.types import PyTree
 
 _NVIDIA_DEVICES = "/dev/nvidia[0-9]*"
 _PROCESS = pathlib.Path("/proc/self")
@@ -101,9 +102,8 @@ def _control_groups(controller: str) -> Iterator[pathlib.Path]:
 def as_text(devices: Any) -> str:
     """Return words such as `8 x NVIDIA H100 in 2 processes`."""
     processes = len({device.process_index for device in devices})
-    return f"{len(devices)} x {devices[0].device_kind}" + f" in {processes} processes" * (
-        processes > 1
-    )
+    text = f"{len(devices)} x {devices[0].device_kind}"
+    return text if processes == 1 else f"{text} in {processes} processes"
 
 
 def warn_of_idle_gpu() -> None:
@@ -148,7 +148,7 @@ def _host_memory(process: pathlib.Path) -> int:
     return min([psutil.virtual_memory().total, *(x for (x,) in limits)])
 
 
-def size_in_bytes(tree: Any) -> int:
+def size_in_bytes(tree: PyTree) -> int:
     """Return the total size of a pytree of arrays or of their shapes."""
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 

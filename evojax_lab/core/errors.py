@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from evojax_lab.core.types import PyTree
+
 _NOT_THE_USERS = "evojax_lab.", "jax.", "contextlib"
 
 
@@ -23,16 +25,19 @@ class EvolutionError(RuntimeError):
     array([2.])
     """
 
-    def __init__(self, message: str, result: Any = None, params: Any = None) -> None:
+    def __init__(self, message: str, result: Any = None, params: PyTree = None) -> None:
         super().__init__(message)
-        self.result, self.params = result, params
+        self.result = result
+        self.params = params
 
 
 def warn(message: str, kind: type[Warning] = RuntimeWarning) -> None:
     """Give a warning that points at the user's own line."""
-    frame, level = inspect.currentframe(), 1
+    frame = inspect.currentframe()
+    level = 1
     while frame and frame.f_globals.get("__name__", "").startswith(_NOT_THE_USERS):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level = level + 1
     warnings.warn(message, kind, stacklevel=level)
 
 

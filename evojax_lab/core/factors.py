@@ -10,8 +10,10 @@ from jax import Array
 
 from evojax_lab.core import checks, promotion
 from evojax_lab.core.algebra import dot, in_units
-from evojax_lab.core.bounds import Box, mirror
+from evojax_lab.core.bounds import Bounds, mirror
 from evojax_lab.core.space import Space
+
+_MAX_AXES = 5  # of a leaf that has factors
 
 
 class Factors(NamedTuple):
@@ -48,12 +50,11 @@ class Factoring:
 
     shapes: tuple[tuple[int, ...], ...]
     rank: int
-    max_axes: int = 5  # of a leaf that has factors
 
     def sides(self, shape: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
         """Return the shapes of a leaf's two factors, or its own shape if it is kept in full."""
         # Attention's kernels are matrices with one side split in heads, and layers may be stacked.
-        if 2 <= len(shape) <= self.max_axes and not _is_filter(shape):
+        if 2 <= len(shape) <= _MAX_AXES and not _is_filter(shape):
             options = [(shape[:i], shape[i:]) for i in range(1, len(shape))]
             sides = min(options, key=lambda sides: sum(map(math.prod, sides)))
             if self.rank * sum(map(math.prod, sides)) < math.prod(shape):
@@ -66,7 +67,8 @@ class Factoring:
 
     def offsets(self, rows: Array) -> list[Array | Factors]:
         """Return the offset of each leaf in `rows` `[..., width]`, with the leading axes kept."""
-        offsets, start = [], 0
+        offsets = []
+        start = 0
         for shape in self.shapes:
             parts = []
             for side in self.sides(shape):
@@ -98,7 +100,7 @@ class Center(NamedTuple):
 
     mean: Array
     factoring: Factoring
-    bounds: Box | None = None
+    bounds: Bounds | None = None
     scale: Array | None = None
 
     @classmethod

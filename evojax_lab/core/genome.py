@@ -6,13 +6,17 @@ import functools
 import math
 import numbers
 import reprlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import KeyPath, PyTreeDef
 
+from evojax_lab.core.structure import Structure
+from evojax_lab.core.types import PyTree
 from evojax_lab.core.variables import Choice, Variable, Variables
 from evojax_lab.core.variables.base import finite
 
@@ -30,11 +34,11 @@ class _Genes:
     variable: Variable = dataclasses.field(metadata={"static": True})
 
 
-def _is_genes(x: Any) -> bool:
+def _is_genes(x: object) -> bool:
     return isinstance(x, _Genes)
 
 
-def as_params(x: Any, name: str = "params") -> Params:
+def as_params(x: object, name: str = "params") -> Params:
     """Return `x` as a pytree of finite float arrays, in which a variable holds its genes.
 
     A bare number, array or list of numbers becomes one array. Inside a pytree an integer array is
@@ -46,7 +50,7 @@ def as_params(x: Any, name: str = "params") -> Params:
         x = x if isinstance(x, jax.Array) else as_array(x, name)
         x = _as_floats(x, name) if x.dtype.kind in "iub" else x
 
-    def convert(path: Any, leaf: Any) -> Any:
+    def convert(path: KeyPath, leaf: object) -> Any:
         where = name + jax.tree_util.keystr(path)
         if isinstance(leaf, Variable):
             dtype = jax.dtypes.canonicalize_dtype(float)
@@ -84,7 +88,7 @@ def as_given(params: Params) -> Params:
     return jax.tree.map(lambda x: x.variable if _is_genes(x) else x, params, is_leaf=_is_genes)
 
 
-def as_array(x: Any, name: str) -> np.ndarray:
+def as_array(x: object, name: str) -> np.ndarray:
     """Return numbers as a NumPy array, and refuse what NumPy would misread in silence."""
     if _is_masked(x):
         raise ValueError(
@@ -108,14 +112,14 @@ def as_array(x: Any, name: str) -> np.ndarray:
     return array
 
 
-def copied(tree: Any) -> Any:
+def copied(tree: PyTree) -> Any:
     """Return `tree` with NumPy arrays of its own, which its giver cannot change later."""
     if not any(isinstance(x, np.ndarray) for x in jax.tree.leaves(tree)):
         return tree
     return jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, tree)
 
 
-def _is_masked(x: Any) -> bool:
+def _is_masked(x: object) -> bool:
     if not isinstance(x, list | tuple):
         return isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x)
     return not set(map(type, x)) <= {int, float} and any(map(_is_masked, x))
@@ -144,11 +148,9 @@ def _is_table(x: Any) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
-    """Where each leaf of the params lies in the genome. A variable has the shape of its genes."""
+class Layout(Structure):
+    """The structure of a problem's params, with their types. A variable has its genes' shape."""
 
-    treedef: Any
-    shapes: tuple[tuple[int, ...], ...]
     dtypes: tuple[np.dtype, ...]
     kinds: tuple[Variable | None, ...]  # each leaf's variable, if it is one
 
@@ -181,11 +183,7 @@ class Layout:
         leaves = [x or math.prod(shape) for x, shape in zip(self.kinds, self.shapes, strict=True)]
         return Variables.of(leaves) if any(self.kinds) else None
 
-    @property
-    def dim(self) -> int:
-        return sum(map(math.prod, self.shapes))
-
-    @property
+    @functools.cached_property
     def dtype(self) -> np.dtype:
         """Genomes are at least float32: a small step would vanish in a narrower type."""
         return np.dtype(np.float64 if np.dtype(np.float64) in self.dtypes else np.float32)
@@ -199,20 +197,30 @@ class Layout:
 
         Variables are as a traced function gets them; or for NumPy genomes, as one on the host does.
         """
-        leaves, start = [], 0
-        for shape, dtype, kind in zip(self.shapes, self.dtypes, self.kinds, strict=True):
-            stop = start + math.prod(shape)
-            leaf = genomes[..., start:stop].reshape(genomes.shape[:-1] + shape).astype(dtype)
+        leaves = []
+        for genes, dtype, kind in zip(self.split(genomes), self.dtypes, self.kinds, strict=True):
+            leaf = genes.astype(dtype)
             leaves.append(leaf if kind is None else kind._given(leaf))
-            start = stop
-        return jax.tree.unflatten(self.treedef, leaves)
+        return self.treedef.unflatten(leaves)
 
     def member(self, stacked: Params, row: int) -> Params:
         """Return a copy of a row of stacked NumPy params; with variables, in Python's types."""
-        is_typed = self.variables is not None
+        return self.members_of(stacked)(row)
+
+    def members_of(self, stacked: Params) -> Callable[[int], Params]:
+        """Return `member` for these params, as a function of the row that is quick to call."""
         leaves = self.treedef.flatten_up_to(stacked)
-        own = [x.item(row) if is_typed and x.ndim == 1 else x[row].copy() for x in leaves]
-        return jax.tree.unflatten(self.treedef, own)
+        unflatten = self.treedef.unflatten
+        is_typed = self.variables is not None
+        if not is_typed and jax.tree_util.treedef_is_leaf(self.treedef):
+            return lambda row: stacked[row].copy()
+
+        def member(row: int) -> Params:
+            return unflatten(
+                [x.item(row) if is_typed and x.ndim == 1 else x[row].copy() for x in leaves]
+            )
+
+        return member
 
     def snap(self, genomes: Any) -> Any:
         """Return the same points, so written that equal points have equal genomes."""
@@ -233,7 +241,7 @@ class Layout:
                 with kind._named(name + path):
                     kind._require_precision(dtype, is_traced=True)
 
-    def read(self, given: Any, name: str) -> np.ndarray:
+    def read(self, given: object, name: str) -> np.ndarray:
         """Return `[n, dim]` for what a user gave: one candidate, or a stack of them.
 
         With variables a list of candidates will do too, as options can be hard to stack.
@@ -260,7 +268,7 @@ class Layout:
             errors.append(error)
         raise next((x for x in errors if not isinstance(x, _Misfit)), errors[0])
 
-    def _encode(self, given: Any, name: str, is_stack: bool) -> np.ndarray:
+    def _encode(self, given: object, name: str, is_stack: bool) -> np.ndarray:
         try:
             parts = self.treedef.flatten_up_to(given)
         except (TypeError, ValueError):
@@ -306,8 +314,8 @@ class Layout:
 
     def name(self, index: int) -> str:
         """Return a place in the genome as a person would find it in the params."""
-        ends = np.cumsum([math.prod(shape) for shape in self.shapes])
-        path = next(path for path, end in zip(self.paths(), ends, strict=True) if index < end)
+        pairs = zip(self.paths(), self.spans, strict=True)
+        path = next(path for path, (_, stop) in pairs if index < stop)
         return f"parameter {index}" + (f", in {path}," if path else "")
 
     def paths(self) -> list[str]:
@@ -351,7 +359,7 @@ class Encoding:
 _ENCODINGS: dict[Any, Encoding] = {}
 
 
-def encoding_of(treedef: Any) -> Encoding | None:
+def encoding_of(treedef: PyTreeDef) -> Encoding | None:
     """Return the encoding that a structure of params holds, at any depth."""
     inner = (encoding_of(child) for child in treedef.children())
     return _ENCODINGS.get(treedef) or next(filter(None, inner), None)

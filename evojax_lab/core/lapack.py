@@ -51,7 +51,7 @@ def unbatched_on_cpu(fn: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: lax.platform_dependent(*args, cpu=sequential_vmap(fn), default=fn)
 
 
-def needs_guard(x: Any) -> bool:
+def needs_guard(x: object) -> bool:
     """Whether `x` is a jaxpr with a call of LAPACK, at any depth, that is not guarded yet."""
     if not isinstance(x, core.Jaxpr | core.ClosedJaxpr):
         return False

@@ -1,9 +1,9 @@
-"""Pytrees: dataclasses and named tuples that are ones, and choosing between two."""
+"""Dataclasses that are pytrees, and choosing between two pytrees."""
 
 import dataclasses
 import inspect
 import re
-from typing import Any, ClassVar, Self, dataclass_transform
+from typing import Any, Self, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,18 @@ def static(*, default: Any = dataclasses.MISSING) -> Any:
 
 
 class Default(float):
-    """A field's default that adapts to the problem, as the same number, if given, does not."""
+    """A field's default, which a strategy can tell from the same number given by a user.
+
+    The built-in strategies fit a default sigma to the problem's bounds, and leave a given one be.
+
+    Args:
+        x: the number.
+
+    >>> class Walk(el.SimpleES):
+    ...     stride: float = el.Default(0.1)
+    >>> Walk().is_default("stride"), Walk(stride=0.1).is_default("stride")
+    (True, False)
+    """
 
 
 class DefaultSize(int):
@@ -66,7 +77,7 @@ class Node:
             values = [getattr(node, name) for name in traced]
             values = [float(x) if isinstance(x, Default) else x for x in values]
             keys = map(jax.tree_util.GetAttrKey, traced + flags)
-            children = list(zip(keys, [*values, *map(node._is_default, adaptive)], strict=True))
+            children = list(zip(keys, [*values, *map(node.is_default, adaptive)], strict=True))
             constants = [getattr(node, name) for name in fixed]
             constants = [int(x) if isinstance(x, DefaultSize) else x for x in constants]
             return children, (cls, *constants)
@@ -74,12 +85,12 @@ class Node:
         def unflatten(aux: tuple[Any, ...], children: Any) -> Node:
             # Skips `__post_init__`: its checks are for users' values, not for JAX's placeholders.
             node = object.__new__(cls)
-            node._set(**dict(zip(fixed + traced + flags, [*aux[1:], *children], strict=True)))
+            node.set_fields(**dict(zip(fixed + traced + flags, [*aux[1:], *children], strict=True)))
             return node
 
         jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         raise dataclasses.FrozenInstanceError(f"{name} is frozen. Use .replace({name}=...).")
 
     def replace(self, **changes: Any) -> Self:
@@ -87,61 +98,34 @@ class Node:
         node = dataclasses.replace(self, **changes)  # type: ignore[type-var]
         for name in vars(node).keys() - changes.keys():
             if (flag := f"_{name}_is_default") in vars(self):
-                node._set(**{flag: vars(self)[flag]})
+                node.set_fields(**{flag: vars(self)[flag]})
         return node
 
-    def _is_default(self, name: str) -> Any:
+    def is_default(self, name: str) -> Any:
         """Whether a field holds a `Default`. Under `jit` this is a traced boolean."""
         return vars(self).get(f"_{name}_is_default", isinstance(getattr(self, name), Default))
 
-    def _set(self, **values: Any) -> None:
-        """Store the cleaned values of fields, from `__post_init__`."""
+    def inherit_default(self, name: str, owner: "Node") -> None:
+        """Have a field count as a default if that of `owner`, from which it was copied, does."""
+        self.set_fields(**{f"_{name}_is_default": owner.is_default(name)})
+
+    def set_fields(self, **values: Any) -> None:
+        """Store checked values in the fields of a new object, from its `__post_init__`."""
         self.__dict__.update(values)
 
 
-class WithKeywords:
-    """Among a class's bases, it adds fields to a named tuple that unpacking leaves out."""
-
-    _fields: ClassVar[tuple[str, ...]]
-    _keywords: ClassVar[tuple[str, ...]]
-
-    def __init_subclass__(cls) -> None:
-        if "_keywords" not in vars(cls):  # JAX takes a user's subclass for a plain named tuple.
-            return
-        names = cls._fields + cls._keywords
-        keys = tuple(map(jax.tree_util.GetAttrKey, names))
-        jax.tree_util.register_pytree_with_keys(
-            cls,
-            lambda x: ([(key, getattr(x, key.name)) for key in keys], None),
-            lambda _, children: cls(**dict(zip(names, children, strict=True))),
-        )
-
-    def _asdict(self) -> dict[str, Any]:
-        given = tuple(name for name in self._keywords if getattr(self, name) is not None)
-        return {name: getattr(self, name) for name in self._fields + given}
-
-    def _replace(self, **changes: Any) -> Self:
-        return type(self)(**self._asdict() | changes)
-
-    __replace__ = _replace
-
-    def __repr__(self) -> str:
-        fields = ", ".join(f"{name}={x!r}" for name, x in self._asdict().items())
-        return f"{type(self).__name__}({fields})"
-
-
-def keep_if(condition: Array, new: Any, old: Any) -> Any:
+def keep_if(condition: Array, new: object, old: object) -> Any:
     """Return the pytree `new` where `condition` holds, else `old`."""
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), new, old)
 
 
-def carried_over(old: Any, new: Any) -> Any:
+def carried_over(old: object, new: object) -> Any:
     """Return the pytree `new`, with each leaf that `old` has in the same place and shape."""
     kept = {(path, x.shape): x for path, x in jax.tree.leaves_with_path(old)}
     return jax.tree.map_with_path(lambda path, x: kept.get((path, x.shape), x), new)
 
 
-def with_fixed_dtype(leaf: Any) -> Array:
+def with_fixed_dtype(leaf: object) -> Array:
     """Return a leaf of a loop's state as an array: a weak type would change, and compile twice."""
     leaf = jnp.asarray(leaf)
     return leaf.astype(leaf.dtype) if jax.typeof(leaf).weak_type else leaf

@@ -13,14 +13,6 @@ from evojax_lab.core.genome import Params
 from evojax_lab.core.scorer import Evaluation, Members, Scorer, Stats
 
 
-class _NoPolicy:
-    """Reads as None, but gives no default to a field `policy` of a dataclass that subclasses."""
-
-    def __get__(self, problem: Any, kind: type) -> None:
-        if problem is None and kind is not Problem:
-            raise AttributeError("policy")
-
-
 @promotion.relaxed
 class Problem(abc.ABC):
     """Something to score params on.
@@ -53,7 +45,7 @@ class Problem(abc.ABC):
     direction: str | tuple[str, ...]
     stochastic: bool
     bounds: Any = None
-    policy: Any = _NoPolicy()
+    policy: Any = None
     stats_move_objective: bool = True
     starts_trained: bool = False
 
@@ -110,7 +102,8 @@ class CompiledScorer(Scorer):
     is_compiled = True
 
     def __init__(self, problem: Problem) -> None:
-        self.problem, self.needs_population = problem, overrides(problem, "score_together")
+        self.problem = problem
+        self.needs_population = overrides(problem, "score_together")
         if self.needs_population and not any(
             overrides(problem, x) for x in ("score", "score_batch")
         ):
@@ -131,22 +124,19 @@ class CompiledScorer(Scorer):
 
 
 def scorer_of(problem: Problem) -> Scorer:
-    """Return a problem's scorer. Users' problems may keep something else under that name."""
+    """Return a new scorer for the problem, once both are checked to be what they should."""
     checks.instance("problem", problem, Problem, "FunctionProblem(fn, x0, direction=...)")
-    for kind in type(problem).__mro__:
-        method: Any = vars(kind).get("scorer")
-        if isinstance(method, staticmethod | classmethod) or not callable(method):
-            continue
-        try:
-            inspect.signature(method).bind(problem)
-        except (TypeError, ValueError):
-            continue
-        scorer = method(problem) if getattr(method, "__name__", "") == "scorer" else None
-        if isinstance(scorer, type) and issubclass(scorer, Scorer):
-            checks.instance(f"What {kind.__name__}.scorer returns", scorer, Scorer, "an instance")
-        if isinstance(scorer, Scorer):
-            return scorer
-    raise AssertionError("Problem.scorer gives one.")
+    name = type(problem).__name__
+    try:
+        inspect.signature(problem.scorer).bind()
+    except TypeError:
+        raise TypeError(
+            f"{name}.scorer must be a method that takes no arguments and returns a Scorer. If you "
+            "keep something else under that name, rename it."
+        ) from None
+    scorer = problem.scorer()
+    checks.instance(f"What {name}.scorer returns", scorer, Scorer, "an instance of your subclass")
+    return scorer
 
 
 def overrides(problem: Problem, method: str) -> bool:

@@ -88,7 +88,10 @@ def relaxed(code: Code) -> Code:
 
     @functools.wraps(code)
     def with_standard_promotion(*args: Any, **kwargs: Any) -> Any:
-        with standard():
+        context = standard()
+        if context is _NO_CHANGE:  # The usual case; a search calls such methods very often.
+            return code(*args, **kwargs)
+        with context:
             return code(*args, **kwargs)
 
     wrapper: Any = with_standard_promotion

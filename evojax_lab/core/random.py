@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
 
 from evojax_lab.core import checks
 
@@ -46,7 +47,9 @@ def as_key(data: Any) -> Array:
 
 
 @partial(jax.jit, static_argnums=(1, 2, 3))
-def normal(key: Array, shape: tuple[int, ...], dtype: Any = jnp.float32, copies: int = 1) -> Array:
+def normal(
+    key: Array, shape: tuple[int, ...], dtype: DTypeLike = jnp.float32, copies: int = 1
+) -> Array:
     """Draw standard normals by Box and Muller's method, at float32 resolution.
 
     Several times faster than `jax.random.normal` on a CPU, where that makes a pass over memory for
@@ -55,7 +58,8 @@ def normal(key: Array, shape: tuple[int, ...], dtype: Any = jnp.float32, copies:
     Each row comes `copies` times.
     """
     u, v = _uniform_pair(key, shape, copies)
-    radius, angle = jnp.sqrt(-2 * jnp.log(u)), math.pi * (v - 0.5)
+    radius = jnp.sqrt(-2 * jnp.log(u))
+    angle = math.pi * (v - 0.5)
     # The sine is its [5/4] Pade approximant, good to 4e-6 here. Ending on a division also keeps XLA
     # from drawing the numbers again in each operation that reads them.
     s = angle * angle
@@ -69,7 +73,7 @@ def uniform(key: Array, shape: tuple[int, ...]) -> Array:
     return _uniform_pair(key, shape)[0]
 
 
-def index(key: Array, shape: tuple[int, ...], size: Any) -> Array:
+def index(key: Array, shape: tuple[int, ...], size: ArrayLike) -> Array:
     """Draw int32 from 0 to `size - 1`; `size` may be an array."""
     return (jnp.ceil(uniform(key, shape) * size) - 1).astype(jnp.int32)
 

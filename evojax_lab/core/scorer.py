@@ -1,8 +1,10 @@
 """The contract between the engine's loop and the scoring."""
 
 import abc
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,48 +14,42 @@ from jax import Array
 from evojax_lab.core import bounds, promotion
 from evojax_lab.core.factors import Center
 from evojax_lab.core.genome import Layout, Params
-from evojax_lab.core.node import Node, WithKeywords, static
+from evojax_lab.core.node import Node, static
 
 Stats = Any
 
 
-class _Evaluation(NamedTuple):
-    value: Any
-    behavior: Any = None
-    observed: Any = None
-
-
-class Evaluation(WithKeywords, _Evaluation):  # type: ignore[misc]
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Evaluation:
     """What scoring gives, for one member or with a leading axis of members.
+
+    It unpacks to `value, behavior, observed`; the rest are keyword-only.
 
     Attributes:
         value: in the problem's own sign; one number for each direction.
         behavior: numbers for what the member did, for novelty search and archives.
         observed: what `update_stats` should see.
-        constraints: a number or several, satisfied where all are at most 0. It is keyword-only,
-            and no part of the tuple.
-        steps: the environment steps that it took, for `history["steps"]`; keyword-only too.
+        constraints: a number or several, satisfied where all are at most 0.
+        steps: the environment steps that it took, for `history["steps"]`.
 
     >>> el.Evaluation(1.5, behavior=np.zeros(2)).value
     1.5
     """
 
-    _keywords = ("constraints", "steps")
+    value: Any
+    behavior: Any = None
+    observed: Any = None
+    _: dataclasses.KW_ONLY
     constraints: Any = None
     steps: Any = None
 
-    def __new__(
-        cls,
-        value: Any,
-        behavior: Any = None,
-        observed: Any = None,
-        *,
-        constraints: Any = None,
-        steps: Any = None,
-    ) -> "Evaluation":
-        self = super().__new__(cls, value, behavior, observed)
-        self.constraints, self.steps = constraints, steps
-        return self
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.value, self.behavior, self.observed))
+
+    def _replace(self, **changes: Any) -> "Evaluation":
+        """Return a copy with some fields changed, as a named tuple does."""
+        return dataclasses.replace(self, **changes)
 
 
 @promotion.relaxed
@@ -201,13 +197,16 @@ class Scorer(abc.ABC):
         """
 
 
-def checked(evaluation: Evaluation, shape: tuple[int, ...], name: str, xp: Any = jnp) -> Evaluation:
+def checked(
+    evaluation: Evaluation, shape: tuple[int, ...], name: str, xp: ModuleType = jnp
+) -> Evaluation:
     """Return values of `shape`, `[n]` or `[n, m]`, and the rest as `[n, width]`, in floats."""
 
-    def floats(x: Any) -> Any:
-        if xp.iscomplexobj(x := xp.asarray(x)):
+    def floats(x: object) -> Any:
+        x = xp.asarray(x)
+        if x.dtype.kind == "c":
             raise ValueError("The problem gave complex numbers. Return their abs or real part.")
-        return x.astype(xp.result_type(float) if xp is np or x.itemsize > 4 else xp.float32)
+        return x.astype(float if xp is np or x.itemsize > 4 else xp.float32)
 
     value, behavior, observed = require_evaluation(evaluation, name)
     if xp.shape(value) != shape:
@@ -235,12 +234,29 @@ def checked(evaluation: Evaluation, shape: tuple[int, ...], name: str, xp: Any =
     return Evaluation(floats(value), behavior, observed, constraints=constraints, steps=steps)
 
 
+def as_repeats(output: object, xp: ModuleType) -> Evaluation:
+    """Return what a scorer's `repeat` gave, bare values or not, as arrays of the library `xp`."""
+    if not isinstance(output, Evaluation):
+        return Evaluation(xp.asarray(output))
+    constraints = None if output.constraints is None else xp.asarray(output.constraints)
+    return Evaluation(xp.asarray(output.value), constraints=constraints)
+
+
+def blank(
+    shape: tuple[int, ...], value_shape: tuple[int, ...], num_constraints: int, xp: ModuleType
+) -> Evaluation:
+    """Return values and constraints of NaN, with the leading axes `shape`."""
+    constraints = xp.full((*shape, num_constraints), np.nan) if num_constraints else None
+    return Evaluation(xp.full(shape + value_shape, np.nan), constraints=constraints)
+
+
 def joined(parts: Sequence[Evaluation]) -> Evaluation:
     """Concatenate on the host. A part in which all calls failed may not know of the constraints."""
     known = [np.shape(x.constraints) for x in parts if x.constraints is not None]
 
     def whole(part: Evaluation) -> Evaluation:
-        value, constraints = np.asarray(part.value), part.constraints
+        value = np.asarray(part.value)
+        constraints = part.constraints
         if known and constraints is None:
             constraints = np.full((len(value), *known[0][1:]), np.nan)
         return part._replace(value=value, constraints=np.asarray(constraints) if known else None)
@@ -248,7 +264,7 @@ def joined(parts: Sequence[Evaluation]) -> Evaluation:
     return jax.tree.map(lambda *xs: np.concatenate(xs), *map(whole, parts))
 
 
-def require_evaluation(x: Any, name: str) -> Evaluation:
+def require_evaluation(x: object, name: str) -> Evaluation:
     if not isinstance(x, Evaluation):
         raise TypeError(f"{name} must score with Evaluation(value), got {type(x).__name__}.")
     return x

@@ -1,7 +1,5 @@
 """What a strategy may know of a problem."""
 
-import dataclasses
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,11 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.tree_util import Partial
+from jax.tree_util import Partial, PyTreeDef
+from jax.typing import ArrayLike
 
 from evojax_lab.core import lapack, promotion, random
-from evojax_lab.core.bounds import Box, check_order, mirror
+from evojax_lab.core.bounds import Bounds, check_order, mirror
 from evojax_lab.core.genome import as_params
+from evojax_lab.core.structure import Structure
+from evojax_lab.core.types import PyTree
 from evojax_lab.core.variables import Variables
 
 _UNITS_IN_START = 10  # A parameter without a range is searched in tenths of its start, or ones.
@@ -24,60 +25,6 @@ def is_large(start: Any) -> bool:
     """Whether a start, a pytree of concrete arrays, has a number that sets its own scale."""
     sizes = (np.abs(np.asarray(leaf)).max(initial=0) for leaf in jax.tree.leaves(start))
     return any(size > _UNITS_IN_START for size in sizes)
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class Structure:
-    """Between a genome and a pytree like the params, all in the genome's dtype."""
-
-    treedef: Any
-    shapes: tuple[tuple[int, ...], ...]
-
-    def split(self, genome: Array) -> list[Array]:
-        ends = itertools.pairwise([0, *itertools.accumulate(map(math.prod, self.shapes))])
-        return [genome[a:b].reshape(x) for (a, b), x in zip(ends, self.shapes, strict=True)]
-
-    def unflatten(self, genome: Array) -> Any:
-        return jax.tree.unflatten(self.treedef, self.split(genome))
-
-    def join(self, leaves: Any, dtype: Any) -> Array:
-        """Return `[dim]` for an array or a number for each leaf."""
-        pairs = zip(leaves, self.shapes, strict=True)
-        return jnp.concatenate([jnp.full(shape, x, dtype).ravel() for x, shape in pairs])
-
-    def for_leaves(self, name: str, x: Any) -> list[Any]:
-        """Return each leaf's part of a pytree like the params, whose branches may be numbers."""
-        like = jax.tree.unflatten(self.treedef, range(len(self.shapes)))
-        is_row = isinstance(x, list) or getattr(x, "ndim", 0) == 1  # Lists are kept as arrays.
-        if is_row and isinstance(like, list | tuple) and len(like) == len(x):
-            x = getattr(like, "_make", type(like))(x)
-        try:
-            if getattr(x, "ndim", 0) == 1:  # It would be spread over each leaf's last axis.
-                raise ValueError
-            leaves = jax.tree.leaves(jax.tree.broadcast(x, like))
-            for leaf, shape in zip(leaves, self.shapes, strict=True):
-                if jnp.broadcast_shapes(jnp.shape(leaf), shape) != shape:
-                    raise ValueError
-        except (TypeError, ValueError):
-            shapes = jax.tree.unflatten(self.treedef, self.shapes)
-            found = jax.tree.map(jnp.shape, x)
-            found = (len(x),) if is_row and found == [()] * len(x) else found
-            raise ValueError(
-                f"{name} has shape {found}, but the genome has "
-                f"({sum(map(math.prod, self.shapes))},), from params of shapes {shapes}. Give one "
-                "number, one for each parameter, or a pytree like the params, with a number for "
-                "any branch."
-            ) from None
-        return leaves
-
-    def spread(self, name: str, x: Any, dtype: Any) -> Array:
-        """Return a number or `[dim]` as it is, and a pytree like the params as `[dim]`."""
-        is_numbers = isinstance(x, list | tuple) and all(isinstance(y, int | float) for y in x)
-        x = jnp.asarray(x, dtype) if is_numbers or jax.tree_util.all_leaves([x]) else x
-        if getattr(x, "shape", None) in ((), (sum(map(math.prod, self.shapes)),)):
-            return x
-        return self.join(self.for_leaves(name, x), dtype)
 
 
 @promotion.relaxed
@@ -109,7 +56,7 @@ class Space:
 
     def __init__(
         self,
-        x0: Any,
+        x0: PyTree,
         *,
         lower: Any = None,
         upper: Any = None,
@@ -121,7 +68,7 @@ class Space:
         num_constraints: int = 0,
         variables: Variables | None = None,
         stochastic: bool = False,
-        treedef: Any = None,
+        treedef: PyTreeDef = None,
         starts_trained: bool = False,
         starts_large: bool | None = None,
     ) -> None:
@@ -155,19 +102,22 @@ class Space:
                 f"treedef has {self.treedef.num_leaves} leaves, and shapes has {len(self.shapes)}. "
                 "Take the whole space from Evaluator(problem).space."
             )
-        self.behavior_size, self.starts_trained = behavior_size, bool(starts_trained)
+        self.behavior_size = behavior_size
+        self.starts_trained = bool(starts_trained)
         if starts_large is None:
             is_guess = sample is None and not starts_trained
             is_known = not isinstance(x0, jax.core.Tracer)
             starts_large = is_guess and is_known and is_large(x0)
         self.starts_large = starts_large
-        self.num_objectives, self.num_constraints = num_objectives, num_constraints
+        self.num_objectives = num_objectives
+        self.num_constraints = num_constraints
         if variables is not None and (variables.dim != self.dim or self.lower is None):
             raise ValueError(
                 f"These variables need {variables.dim} genes, and bounds of -1 and 1. "
                 "Take the whole space from Evaluator(problem).space."
             )
-        self.variables, self.stochastic = variables, bool(stochastic)
+        self.variables = variables
+        self.stochastic = bool(stochastic)
 
     @property
     def dim(self) -> int:
@@ -175,7 +125,12 @@ class Space:
         return self.x0.shape[-1]
 
     @property
-    def bounds(self) -> Box | None:
+    def structure(self) -> Structure:
+        """What `unflatten` and `flatten` use. It holds no arrays, so a state can keep it."""
+        return Structure(self.treedef, self.shapes)
+
+    @property
+    def bounds(self) -> Bounds | None:
         """`(lower, upper)`, or None if there are no bounds."""
         return None if self.lower is None or self.upper is None else (self.lower, self.upper)
 
@@ -191,14 +146,14 @@ class Space:
 
     def unflatten(self, genome: Array) -> Any:
         """Return `[dim]` as a pytree like the params, as an optimiser takes it."""
-        return Structure(self.treedef, self.shapes).unflatten(genome)
+        return self.structure.unflatten(genome)
 
-    def flatten(self, tree: Any, name: str = "The pytree") -> Array:
+    def flatten(self, tree: PyTree, name: str = "The pytree") -> Array:
         """Return `[dim]` for such a pytree, in which a number may stand for a whole branch.
 
         One number stays one. An error calls the pytree by `name`.
         """
-        return Structure(self.treedef, self.shapes).spread(name, tree, self.x0.dtype)
+        return self.structure.spread(name, tree, self.x0.dtype)
 
     def sample(self, key: Array, sigma: Any = 1.0) -> Array:
         """Draw a starting genome `[dim]`.
@@ -217,13 +172,14 @@ class Space:
         inside = lower + (upper - lower) * jax.scipy.special.ndtr(noise)
         return mirror(jnp.where(has_range, inside, self.x0 + sigma * noise), lower, upper)
 
-    def finite_bounds(self, sigma: Any = 1.0) -> Box:
+    def finite_bounds(self, sigma: ArrayLike = 1.0) -> Bounds:
         """Return the bounds `[dim]`, with a wall far beyond `x0` and `sigma` on each open side.
 
         On flat ground, a search that steps by its members' differences spreads without end.
         """
         lower, upper, has_range = self._ranges()
-        size, largest = jnp.abs(self.x0), float(jnp.finfo(self.x0.dtype).max)
+        size = jnp.abs(self.x0)
+        largest = float(jnp.finfo(self.x0.dtype).max)
         reach = jnp.maximum(size, self.flatten(sigma, "sigma"))
         far = jnp.clip(2.0**20 * reach, largest**0.5 / 1024, largest / 16)
         far = jnp.where(has_range, jnp.inf, jnp.maximum(far, size)).astype(size.dtype)
@@ -236,7 +192,7 @@ class Space:
         is_near = jnp.maximum(-lower, upper) < no_limit
         return lower, upper, is_near & (lower < upper) & jnp.isfinite(upper - lower)
 
-    def _vector(self, x: Any) -> Array:
+    def _vector(self, x: object) -> Array:
         return jnp.broadcast_to(jnp.asarray(x, self.x0.dtype), self.x0.shape)
 
     _TRACED = ("x0", "lower", "upper", "members", "_sample")

@@ -3,19 +3,20 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from evojax_lab.core import constraints, devices, lapack, promotion
 from evojax_lab.core.code import is_library_code
 from evojax_lab.core.factors import Center
 from evojax_lab.core.genome import Encoding
-from evojax_lab.core.node import Node, WithKeywords, keep_if, with_fixed_dtype
+from evojax_lab.core.node import Node, keep_if, with_fixed_dtype
 from evojax_lab.core.space import Space
 
 State = Any
@@ -23,12 +24,9 @@ State = Any
 _BYTES_PER_MEMBER = 32  # beside its genes: its key, its scores, and their sorted copies
 
 
-class _Scores(NamedTuple):
-    fitness: Array
-    behavior: Array | None = None
-
-
-class Scores(WithKeywords, _Scores):  # type: ignore[misc]
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Scores:
     """How a population did. It unpacks to `fitness, behavior`; the rest are keyword-only.
 
     Attributes:
@@ -42,23 +40,19 @@ class Scores(WithKeywords, _Scores):  # type: ignore[misc]
     (8,)
     """
 
-    _keywords = ("constraints", "is_scored", "noise")
-    constraints: Array | None = None
-    is_scored: Array | None = None
-    noise: Array | None = None
+    fitness: Any
+    behavior: Any = None
+    _: dataclasses.KW_ONLY
+    constraints: Any = None
+    is_scored: Any = None
+    noise: Any = None
 
-    def __new__(
-        cls,
-        fitness: Any,
-        behavior: Any = None,
-        *,
-        constraints: Any = None,
-        is_scored: Any = None,
-        noise: Any = None,
-    ) -> "Scores":
-        self = super().__new__(cls, fitness, behavior)
-        self.constraints, self.is_scored, self.noise = constraints, is_scored, noise
-        return self
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.fitness, self.behavior))
+
+    def _replace(self, **changes: Any) -> "Scores":
+        """Return a copy with some fields changed, as a named tuple does."""
+        return dataclasses.replace(self, **changes)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -223,7 +217,7 @@ class Strategy(Node, abc.ABC):
         )
 
 
-def no_score(dtype: Any = float) -> Array:
+def no_score(dtype: DTypeLike = float) -> Array:
     """Return the fitness that marks an empty place in a state, which holds only finite numbers."""
     dtype = jnp.result_type(dtype)
     return jnp.array(jnp.finfo(dtype).min, dtype)
@@ -303,7 +297,8 @@ def _guard_init(method: Callable[..., State]) -> Callable[..., State]:
 def _guard_tell(method: Callable[..., State]) -> Callable[..., State]:
     @_jitted
     def checked(self: Strategy, state: State, population: Array, scores: Scores) -> State:
-        name, asked = type(self).__name__, jax.eval_shape(lambda: self.ask(state))[0]
+        name = type(self).__name__
+        asked = jax.eval_shape(lambda: self.ask(state))[0]
         if population.shape != asked.shape:
             raise ValueError(
                 f"{name}.tell needs the whole population of ask, {asked.shape}; got "
@@ -352,18 +347,20 @@ def _guard_to_score(method: Callable[..., Array]) -> Callable[..., Array]:
     return to_score
 
 
-def _as_array(x: Any) -> Any:
+def _as_array(x: object) -> Any:
     is_traced = isinstance(x, list | tuple) and any(isinstance(i, jax.core.Tracer) for i in x)
     return x if isinstance(x, jax.Array) else jnp.asarray(x) if is_traced else np.asarray(x)
 
 
 def _as_scores(scores: Any) -> Scores:
-    def convert(x: Any) -> Any:
+    def convert(x: object) -> Any:
         x = _as_array(x)  # JAX would wrap a large int64 around.
         return x.astype(float) if isinstance(x, np.ndarray) and x.dtype.kind in "iu" else x
 
-    fields = (scores if isinstance(scores, Scores) else Scores(scores))._asdict()
-    return Scores(**{k: convert(x) for k, x in fields.items() if x is not None or k == "fitness"})
+    if not isinstance(scores, Scores):
+        scores = Scores(scores)
+    given = {name: x for name, x in vars(scores).items() if x is not None or name == "fitness"}
+    return Scores(**{name: convert(x) for name, x in given.items()})
 
 
 def _cast_like(new: Any, old: Array) -> Array:
@@ -385,7 +382,8 @@ def with_failures(fitness: Any, constraints: Any = None) -> Any:
 
 
 def _clean(strategy: Strategy, state: State, scores: Scores, pop_size: int) -> Scores:
-    (fitness, behavior), shape = scores, (pop_size, *strategy.fitness_shape(state))
+    fitness, behavior = scores
+    shape = (pop_size, *strategy.fitness_shape(state))
     if fitness.shape != shape:
         raise ValueError(
             f"fitness must have shape {shape}, got {fitness.shape}. Give one number for each "
@@ -399,7 +397,8 @@ def _clean(strategy: Strategy, state: State, scores: Scores, pop_size: int) -> S
             raise ValueError(f"{name} must have shape ({pop_size}, {name[0]}), got {x.shape}.")
         return x if x is None else x.reshape(pop_size, -1).astype(jnp.promote_types(x.dtype, "f4"))
 
-    limits, is_scored = table("constraints", scores.constraints), scores.is_scored
+    limits = table("constraints", scores.constraints)
+    is_scored = scores.is_scored
     if is_scored is not None:
         is_scored = table("is_scored", is_scored).reshape(pop_size) > 0
         fitness = jnp.where(is_scored, fitness.T, -jnp.inf).T
@@ -407,7 +406,8 @@ def _clean(strategy: Strategy, state: State, scores: Scores, pop_size: int) -> S
     if limits is not None:  # A sum over members stays finite, whoever has failed.
         is_finite = jnp.isfinite(fitness).reshape(pop_size, -1)[:, :1]
         limits = jnp.where(is_finite, jnp.maximum(limits, jnp.finfo(limits.dtype).min), 0)
-    behavior, noise = table("behavior", behavior), table("noise", scores.noise)
+    behavior = table("behavior", behavior)
+    noise = table("noise", scores.noise)
     scores = Scores(fitness, behavior, constraints=limits, is_scored=is_scored, noise=noise)
     if limits is None or strategy.traits().handles_constraints:
         return scores

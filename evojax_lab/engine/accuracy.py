@@ -7,7 +7,9 @@ import numpy as np
 from jax import Array
 
 from evojax_lab.core import checks, promotion
-from evojax_lab.engine.scoring import Scoring
+from evojax_lab.core.types import PyTree
+from evojax_lab.engine.binding import bind
+from evojax_lab.engine.given import given_solution
 from evojax_lab.io.solution import in_order, program
 from evojax_lab.policy import columns
 from evojax_lab.policy.policy import Policy, squeezed
@@ -43,15 +45,17 @@ def accuracy(
             "Accuracy is for classifiers, and this problem's loss is 'mse'. For the loss on other "
             "data, evaluate the solution on a SupervisedProblem of that data."
         )
-    scoring, policy = Scoring(problem, jax.local_devices()[:1]), problem._acting
-    task, (genomes, stats) = scoring.task, scoring.given_solution(solution)
+    bound = bind(problem, jax.local_devices()[:1])
+    policy = problem.policy
+    genomes, stats = given_solution(bound, solution)
     names = columns.of_table(x), columns.of_table(y)
     ends = ragged.Ends(policy._start_token, policy._end_token, problem.pad_token)
     kind = (
         type(policy) if type(policy) is NextToken else ragged.reading(policy.network, y, mask, ends)
     )
     x, y, mask, _ = ragged.examples(kind, x, y, mask, ends, type(policy) is EachStep)
-    x, y = in_order(policy, "x", x, names[0]), in_order(policy, "y", y, names[1])
+    x = in_order(policy, "x", x, names[0])
+    y = in_order(policy, "y", y, names[1])
     x, y = problem._cleaned(type(policy), x, y)
     policy._check(x)
     if type(policy) is Policy and squeezed(x.shape[1:]) != squeezed(policy.input_shape):
@@ -61,8 +65,8 @@ def accuracy(
         )
     if isinstance(policy, SourceToTarget):
         policy = policy.with_length(y.shape[1])
-    params = task.layout.unflatten(genomes[0])
-    outputs = np.asarray(program(_predict, policy)(params, task.stats(stats), (x, y, mask)))
+    params = bound.layout.unflatten(genomes[0])
+    outputs = np.asarray(program(_predict, policy)(params, bound.stats(stats), (x, y, mask)))
 
     counts = problem._counted(y, mask)
     if kind is SourceToTarget:
@@ -93,7 +97,7 @@ def _is_right(loss: Any, outputs: np.ndarray, y: np.ndarray, shape: tuple[int, .
     return (outputs.argmax(axis=-1) == y) & ~np.isnan(outputs).any(axis=-1)
 
 
-def _predict(policy: Policy, params: Any, stats: Any, examples: Any) -> Array:
+def _predict(policy: Policy, params: PyTree, stats: Any, examples: Any) -> Array:
     def predict(example: Any) -> Array:
         if type(policy) is SourceToTarget:  # It must not see the target.
             return policy._predict(params, stats, example[0])

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from evojax_lab.accel import plain, programs
 from evojax_lab.core import checks, promotion
@@ -18,13 +19,13 @@ from evojax_lab.core.random import Stream, as_key, stream_key
 from evojax_lab.core.scorer import Stats
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, State, Strategy
-from evojax_lab.engine.scoring import Scoring
-from evojax_lab.engine.task import Task
-from evojax_lab.io import migration
+from evojax_lab.core.types import Numbers
+from evojax_lab.engine.binding import bind
+from evojax_lab.engine.bound_problem import BoundProblem
+from evojax_lab.engine.given import given_solution
+from evojax_lab.io import older_files
 from evojax_lab.io.elites import Elites
 from evojax_lab.io.solution import Solution
-
-Asked = tuple[Strategy, State]
 
 
 @promotion.relaxed
@@ -43,10 +44,11 @@ class Evaluator:
     """
 
     def __init__(self, problem: Problem, *, devices: int | Sequence[Any] | None = None) -> None:
-        self._problem, self._devices = problem, devices
-        self._kept: dict[Any, Scoring] = {}
+        self._problem = problem
+        self._devices = devices
+        self._by_signature: dict[Any, BoundProblem] = {}
         self._fallback = plain.Fallback()
-        self._scoring = self._trace()
+        self._bound = self._bind()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(type(self), devices=self._devices), (self._problem,)
@@ -54,18 +56,18 @@ class Evaluator:
     @functools.cached_property
     def space(self) -> Space:
         """What to pass to a strategy's `init`."""
-        scoring = self._trace()
-        with programs.outside_trace(scoring.task):
-            return scoring.task.space(scoring.call(_draw, stream_key(0, Stream.PARAMS)))
+        bound = self._bind()
+        with programs.outside_trace(bound):
+            return bound.space(bound.call(_draw, stream_key(0, Stream.PARAMS)))
 
     def __call__(
         self,
         key: Array,
-        population: Any,
+        population: Numbers,
         stats: Stats = None,
         *,
-        asked: Asked | None = None,
-        generation: Any = 0,
+        asked: tuple[Strategy, State] | None = None,
+        generation: ArrayLike = 0,
     ) -> Scores:
         """Score `population` `[pop, dim]`. Higher fitness is better, and a failure is `-inf`.
 
@@ -81,37 +83,38 @@ class Evaluator:
         population: Any,
         stats: Stats = None,
         *,
-        asked: Asked | None = None,
+        asked: tuple[Strategy, State] | None = None,
         generation: Any = 0,
     ) -> tuple[Scores, Stats]:
         """Also return the running statistics, which an observation normaliser needs passed on."""
         center = None
         if asked is not None:
-            members = self._scoring.task.asked(*asked, jnp.asarray(population))
-            population, center = members.rows, members.center
+            members = self._bound.members_asked(*asked, jnp.asarray(population))
+            population = members.rows
+            center = members.center
         if center is None:
             population = self._genomes("population", population, ndim=2)
         if not isinstance(generation, jax.Array):
             generation = np.int32(checks.count("generation", generation, minimum=0))
         leaves, treedef = jax.tree.flatten((key, population, center, stats, generation))
         signature = treedef, programs.types(leaves), programs.is_traced(leaves)
-        if signature not in self._kept:
-            self._scoring = self._kept[signature] = self._trace()
-        return self._kept[signature].score(key, population, center, stats, generation)
+        if signature not in self._by_signature:
+            self._bound = self._by_signature[signature] = self._bind()
+        return self._by_signature[signature].score(key, population, center, stats, generation)
 
     def solution(self, genome: Any, stats: Stats = None) -> Solution:
         """Return a genome `[dim]` as a solution that can act and be saved."""
-        task = self._scoring.task
-        genome = task.inside(self._genomes("genome", genome, ndim=1))
-        return self._scoring.solution(genome, task.stats(stats))
+        genome = self._bound.inside(self._genomes("genome", genome, ndim=1))
+        return self._bound.solution(genome, self._bound.stats(stats))
 
-    def _trace(self) -> Scoring:
-        problem, scorer = self._problem, scorer_of(self._problem)
+    def _bind(self) -> BoundProblem:
+        problem = self._problem
+        scorer = scorer_of(problem)
         with programs.outside_trace(vars(problem) if scorer.is_compiled else None):
-            return Scoring(problem, self._devices, scorer=scorer, fallback=self._fallback)
+            return bind(problem, self._devices, scorer=scorer, fallback=self._fallback)
 
     def _genomes(self, name: str, x: Any, ndim: int) -> Array:
-        layout = self._scoring.task.layout
+        layout = self._bound.layout
         x = x if isinstance(x, jax.Array) else np.asarray(x)
         if x.ndim != ndim or x.shape[-1] != layout.dim or not x.size:
             shape = f"(pop, {layout.dim})" if ndim == 2 else (layout.dim,)
@@ -152,9 +155,9 @@ def evaluate(
         if not hasattr(problem, "with_env_params"):
             raise TypeError(f"A {type(problem).__name__} has no environment. Leave out env_params.")
         problem = problem.with_env_params(env_params)
-    scoring = Scoring(migration.fitted(problem, solution), devices)
-    genomes, stats = scoring.given_solution(solution)
-    values = scoring.repeat(_fresh_keys(scoring, repeats, seed), genomes, stats).value[:, 0]
+    bound = bind(older_files.problem_for(problem, solution), devices)
+    genomes, stats = given_solution(bound, solution)
+    values = bound.repeat(_fresh_keys(bound, repeats, seed), genomes, stats).value[:, 0]
     return np.repeat(values, int(repeats) // len(values), axis=0)
 
 
@@ -182,21 +185,21 @@ def reevaluate(
     True
     """
     checks.instance("elites", elites, Elites, "result.elites")
-    scoring = Scoring(migration.fitted(problem, elites), devices)
-    task, stacked = scoring.task, elites._stacked
-    stacked._require_fit(scoring.policy)
-    genomes = jax.device_put(task.genomes(elites.params, "elites"))
-    keys = jax.device_get(jax.random.key_data(_fresh_keys(scoring, repeats, seed)))
-    fitness, behavior = jax.device_get(scoring.averaged(keys, genomes, stacked.stats))
+    bound = bind(older_files.problem_for(problem, elites), devices)
+    stacked = elites._stacked
+    stacked._require_fit(bound.host.policy)
+    genomes = jax.device_put(bound.genomes(elites.params, "elites"))
+    keys = jax.device_get(jax.random.key_data(_fresh_keys(bound, repeats, seed)))
+    fitness, behavior = jax.device_get(bound.mean_scores(keys, genomes, stacked.stats))
     return dataclasses.replace(
-        elites, value=task.flip(fitness), behavior=behavior, _signs=task.signs
+        elites, value=bound.flip(fitness), behavior=behavior, _signs=bound.signs
     )
 
 
-def _fresh_keys(scoring: Scoring, repeats: int, seed: int) -> Array:
-    """A deterministic problem needs only one."""
+def _fresh_keys(bound: BoundProblem, repeats: int, seed: int) -> Array:
+    """Return keys that no search uses. A deterministic problem needs only one."""
     repeats = checks.count("repeats", repeats, maximum=2**24)
-    indices = np.arange(repeats if scoring.task.stochastic else 1, dtype=np.uint32)
+    indices = np.arange(repeats if bound.stochastic else 1, dtype=np.uint32)
     return _fold_in(stream_key(seed, Stream.EVALUATE), indices)
 
 
@@ -205,5 +208,5 @@ def _fold_in(root: Array, indices: Array) -> Array:
     return jax.vmap(jax.random.fold_in, (None, 0))(as_key(root), indices)
 
 
-def _draw(task: Task, root: Array) -> Array:
-    return task.draw(as_key(root))
+def _draw(bound: BoundProblem, root: Array) -> Array:
+    return bound.draw(as_key(root))

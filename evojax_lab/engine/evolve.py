@@ -7,11 +7,11 @@ from evojax_lab.core import checks, promotion
 from evojax_lab.core.errors import EvolutionError, explained_memory_errors
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.strategy import Strategy
-from evojax_lab.engine.options import Options
+from evojax_lab.engine.arguments import Arguments
+from evojax_lab.engine.drivers.base import Entry
 from evojax_lab.engine.restarts import IPOP, check_restarts
-from evojax_lab.engine.runs import loop
-from evojax_lab.engine.runs.run import Entry
-from evojax_lab.engine.runs.stopping import deferred_signals
+from evojax_lab.engine.runs import failures, loop
+from evojax_lab.engine.runs.signals import deferred_signals
 from evojax_lab.io.result import Result
 from evojax_lab.io.storage import Path
 
@@ -73,7 +73,7 @@ def evolve(
     'target'
     """
     checks.instance("strategy", strategy, Strategy, "GA(pop_size=128)")
-    options = Options(
+    arguments = Arguments(
         generations=generations,
         max_evaluations=max_evaluations,
         max_calls=max_calls,
@@ -91,14 +91,14 @@ def evolve(
     )
     entry = Entry(strategy, checks.count("seed", seed, minimum=0), {})
     check_restarts(restarts, strategy)
-    with deferred_signals(options) as signals, explained_memory_errors():
-        (result,) = loop.drive([entry], problem, options, signals, is_stacked=False)
-    if cause := loop.lack_of_winner(result):
+    with deferred_signals(checkpoint_dir is not None) as signals, explained_memory_errors():
+        (result,) = loop.run([entry], problem, arguments, signals)
+    if cause := failures.lack_of_winner(result):
         raise EvolutionError(f"{cause} The run so far is in this error's .result.", result)
-    loop.warn_if_infeasible([result])
+    failures.warn_if_infeasible([result])
     return result
 
 
-def default_options() -> dict[str, Any]:
-    """Return the defaults of `evolve` that `Options` holds."""
+def default_arguments() -> dict[str, Any]:
+    """Return the defaults of `evolve` that `Arguments` holds."""
     return {name: x for name, x in (evolve.__kwdefaults__ or {}).items() if name != "seed"}

@@ -1,4 +1,4 @@
-"""Restarts: when a search has nothing more to gain, and how the next one begins."""
+"""Restarts: how each search after the first begins. `observers/stagnation.py` tells when."""
 
 import dataclasses
 import math
@@ -6,17 +6,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from evojax_lab.core import checks
 from evojax_lab.core.node import Default
 from evojax_lab.core.strategy import Strategy
-from evojax_lab.strategies.operators.ranks import tolerance
 
 _MAX_GROWTH = 512
-_PATIENCE = 400  # generations; on a rugged function, a search wanders for long before it settles
 
 
 class Stage(NamedTuple):
@@ -78,7 +74,8 @@ class BIPOP(IPOP):
         spent_on_large = sum(stage.evaluations for stage in large)
         if sum(stage.evaluations for stage in past) >= 2 * spent_on_large:
             return super()._next(past, room, rng)
-        first, (u, v) = past[0].pop_size, rng.random(2)
+        first = past[0].pop_size
+        u, v = rng.random(2)
         wanted = first * (large[-1].pop_size / (2 * first)) ** u**2
         pop_size = min((x.pop_size for x in past), key=lambda size: abs(math.log(size / wanted)))
         return Stage(pop_size, 10 ** (-2 * v), max_evaluations=large[-1].evaluations / 2)
@@ -116,7 +113,7 @@ def for_stage(strategy: Strategy, stage: Stage) -> Strategy:
     scaled = {}
     if (sigma := vars(strategy).get("sigma")) is not None:
         scaled["sigma"] = jax.tree.map(lambda x: x * stage.sigma_factor, sigma)
-        if strategy._is_default("sigma"):
+        if strategy.is_default("sigma"):
             scaled["sigma"] = Default(scaled["sigma"])
     return strategy.replace(pop_size=stage.pop_size, **scaled)
 
@@ -125,52 +122,3 @@ def searcher(strategy: Strategy) -> Strategy:
     """Return the strategy inside any wrappers."""
     inner = vars(strategy).get("inner")
     return searcher(inner) if isinstance(inner, Strategy) else strategy
-
-
-class StagnationState(NamedTuple):
-    """Tells, on the device, when a stage is over.
-
-    The tests follow Hansen (2009), but their tolerances are multiples of the scores' rounding
-    error: the usual 1e-12 would never be met in float32, or be met at once by small values.
-    """
-
-    age: Array  # of the stage, in generations
-    record: Array  # [2], the highest that a generation's best and its mean fitness have been
-    since_record: Array
-    level: Array  # the best fitness when the scores last differed
-    since_change: Array
-    is_stalled: Array
-
-    @classmethod
-    def begin(cls) -> "StagnationState":
-        zero, lowest = jnp.int32(0), jnp.full(2, jnp.finfo(jnp.result_type(float)).min)
-        return cls(zero, lowest, zero, lowest[0], zero, jnp.array(False))
-
-    def observe(
-        self, best: Array, mean: Array, converged: Array, is_rounded: Array, wait: float
-    ) -> "StagnationState":
-        """Take in a generation's fitness. `wait`, `dim / pop`, is how long progress can take."""
-        now = jnp.stack([best, mean])
-        least = tolerance(now)
-        is_record = now - least > self.record
-        is_flat = jnp.all(jnp.abs(now - self.level) <= least) & jnp.isfinite(best)
-        since_record = jnp.where(is_record.any(), 0, self.since_record + 1)
-        since_change = jnp.where(is_flat, self.since_change + 1, 0)
-        # Rounded genomes make noise, which keeps the scores from ever being flat.
-        is_settled = jnp.where(is_rounded, since_record, since_change) >= 10 + 30 * wait
-        return StagnationState(
-            age=self.age + 1,
-            record=jnp.where(is_record, now, self.record),
-            since_record=since_record,
-            level=jnp.where(is_flat, self.level, best),
-            since_change=since_change,
-            is_stalled=converged
-            | is_settled
-            | (since_record >= _PATIENCE + 30 * wait + self.age / 5),
-        )
-
-
-def is_at_rounding(population: Array) -> Array:
-    """Whether the members differ by only a few rounding errors in some parameter."""
-    low, high = population.min(axis=0), population.max(axis=0)
-    return jnp.any((low < high) & (high - low <= tolerance(high)))

@@ -1,10 +1,16 @@
 """The size of a population that the user has left to its default."""
 
 import contextlib
+from typing import Any
+
+import jax
 
 from evojax_lab.core.node import DefaultSize
+from evojax_lab.core.random import key_type
 from evojax_lab.core.strategy import Strategy
+from evojax_lab.core.types import PyTree
 from evojax_lab.engine import restarts
+from evojax_lab.engine.bound_problem import BoundProblem
 
 _LEAST_GENERATIONS = 10  # that a budget of calls should pay for
 _LEAST_MEMBERS = 8
@@ -35,3 +41,16 @@ def for_budget(strategy: Strategy, calls: int, starting_members: int) -> int | N
         return None
     least = max(calls // _LEAST_GENERATIONS, _LEAST_MEMBERS, starting_members)
     return first_valid(strategy, range(least, default))
+
+
+def shapes_state(strategy: Strategy, problem: BoundProblem, pop_size: int) -> bool:
+    """Whether the size shapes the strategy's state, as in a GA, which keeps every member."""
+    space = jax.eval_shape(lambda bound, key: bound.space(bound.draw(key)), problem, key_type())
+    small = jax.eval_shape(resized(strategy, pop_size).init, key_type(), space)
+    large = jax.eval_shape(resized(strategy, 2 * pop_size).init, key_type(), space)
+    return shapes(small) != shapes(large)
+
+
+def shapes(tree: PyTree) -> Any:
+    """Return what two pytrees of the same structure and shapes have in common."""
+    return jax.tree.structure(tree), [leaf.shape for leaf in jax.tree.leaves(tree)]

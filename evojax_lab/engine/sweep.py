@@ -5,7 +5,7 @@ import itertools
 import math
 import numbers
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -15,12 +15,13 @@ from evojax_lab.core import checks, promotion
 from evojax_lab.core.errors import EvolutionError, explained_memory_errors, warn
 from evojax_lab.core.problem import Problem, scorer_of
 from evojax_lab.core.strategy import Strategy
-from evojax_lab.engine.evolve import default_options
-from evojax_lab.engine.options import Options
+from evojax_lab.engine.arguments import Arguments
+from evojax_lab.engine.drivers.base import Entry
+from evojax_lab.engine.evolve import default_arguments
 from evojax_lab.engine.restarts import check_restarts
-from evojax_lab.engine.runs import loop
-from evojax_lab.engine.runs.run import Entry
-from evojax_lab.engine.runs.stopping import deferred_signals, require_one_generation
+from evojax_lab.engine.runs import failures, loop
+from evojax_lab.engine.runs.signals import deferred_signals
+from evojax_lab.engine.runs.stopping import require_evaluations
 from evojax_lab.io.result import Result
 from evojax_lab.io.storage import local_path
 
@@ -58,27 +59,28 @@ def sweep(
     [(0.1, 0), (0.1, 1), (1, 0), (1, 1)]
     """
     checks.instance("strategy", strategy, Strategy, "GA(pop_size=128)")
-    defaults = default_options()
+    defaults = default_arguments()
     for name in options:
         checks.one_of("option", name, ["seeds", "grid", *defaults])
-    shared, entries = Options(**defaults | options), _expand(strategy, seeds, grid)
+    arguments = Arguments(**defaults | options)
+    entries = _expand(strategy, seeds, grid)
     for entry in entries:
         if not entry.strategy.traits().chooses_rows:
-            require_one_generation(
-                shared.max_evaluations, getattr(entry.strategy, "pop_size", None)
-            )
-        check_restarts(shared.restarts, entry.strategy)
-    is_stacked = scorer_of(problem).is_compiled and shared.restarts is None
-    is_stacked &= not any(x.strategy.traits().chooses_rows for x in entries)
+            pop_size = getattr(entry.strategy, "pop_size", None)
+            require_evaluations(arguments.max_evaluations, pop_size)
+        check_restarts(arguments.restarts, entry.strategy)
+    is_stacked = _can_stack(entries, problem, arguments)
 
-    results: dict[int, Result] = {}
+    results: dict[int, Result] = {}  # by the index of the entry
     group: list[int] = []
+    has_checkpoints = arguments.checkpoint_dir is not None
     try:
-        with deferred_signals(shared) as signals, explained_memory_errors():
-            for group, own in _groups(entries, shared, is_stacked):
-                ended = loop.drive([entries[i] for i in group], problem, own, signals, is_stacked)
+        with deferred_signals(has_checkpoints) as signals, explained_memory_errors():
+            for group, own_arguments in _groups(entries, arguments, is_stacked):
+                own_entries = [entries[i] for i in group]
+                ended = loop.run(own_entries, problem, own_arguments, signals, is_stacked)
                 results |= zip(group, ended, strict=True)
-                if any(results[i].stop_reason == "interrupted" for i in group):
+                if any(result.stop_reason == "interrupted" for result in ended):
                     break
     except KeyboardInterrupt:
         if not results:
@@ -93,38 +95,52 @@ def sweep(
     return _checked([results[i] for i in sorted(results)])
 
 
-def _shape(strategy: Strategy) -> tuple[Any, ...]:
+def _can_stack(entries: list[Entry], problem: Problem, arguments: Arguments) -> bool:
+    """Whether runs can share one program. Those that need Python or restart go one by one."""
+    chooses_rows = any(entry.strategy.traits().chooses_rows for entry in entries)
+    return scorer_of(problem).is_compiled and arguments.restarts is None and not chooses_rows
+
+
+def _shape(strategy: Strategy) -> Hashable:
+    """Return what two strategies have in common if they differ only in real numbers."""
     leaves, treedef = jax.tree.flatten(strategy)
     return treedef, *map(np.shape, leaves)
 
 
-def _groups(entries: list[Entry], options: Options, is_stacked: bool) -> Iterator[Any]:
-    """Yield the indices of each group of runs that advance together, and its options.
+def _groups(
+    entries: list[Entry], arguments: Arguments, is_stacked: bool
+) -> Iterator[tuple[list[int], Arguments]]:
+    """Yield the indices of each group of runs that advance together, and its arguments.
 
     A group has its own directory, and its part of the time that is left.
     """
-    groups: dict[Any, list[int]] = {}
+    groups: dict[Hashable, list[int]] = {}
     for i, entry in enumerate(entries):
         groups.setdefault(_shape(entry.strategy) if is_stacked else i, []).append(i)
-    folder, seconds, began = options.checkpoint_dir, options.max_seconds, time.monotonic()
+    began = time.monotonic()
     for number, group in enumerate(groups.values()):
-        left = seconds and max(seconds - (time.monotonic() - began), 1e-6) / (len(groups) - number)
-        place = None if folder is None else local_path(folder) / f"group_{number}"
-        yield group, dataclasses.replace(options, checkpoint_dir=place, max_seconds=left)
+        own = arguments
+        if arguments.max_seconds is not None:
+            seconds_left = max(arguments.max_seconds - (time.monotonic() - began), 1e-6)
+            own = dataclasses.replace(own, max_seconds=seconds_left / (len(groups) - number))
+        if arguments.checkpoint_dir is not None:
+            folder = local_path(arguments.checkpoint_dir) / f"group_{number}"
+            own = dataclasses.replace(own, checkpoint_dir=folder)
+        yield group, own
 
 
 def _checked(results: list[Result]) -> list[Result]:
-    failed: Sequence[Result] = [result for result in results if loop.lack_of_winner(result)]
+    failed = [result for result in results if failures.lack_of_winner(result)]
     if failed:
         first = failed[0]
         message = (
             f"{len(failed)} of {len(results)} runs failed, the first with seed {first.seed} and "
-            f"settings {first.settings}. {loop.lack_of_winner(first)}"
+            f"settings {first.settings}. {failures.lack_of_winner(first)}"
         )
         if len(failed) == len(results):
             raise EvolutionError(f"{message} That run is in this error's .result.", first)
         warn(message)
-    loop.warn_if_infeasible(results)
+    failures.warn_if_infeasible(results)
     return results
 
 
@@ -137,7 +153,8 @@ def _expand(strategy: Strategy, seeds: Any, grid: Any) -> list[Entry]:
         raise ValueError(f"seeds has a seed twice, which would be the same run twice: {seeds}.")
     checks.instance("grid", grid or {}, Mapping, "{'sigma': [0.1, 0.3]}")
     grid = {name: _listed(f"grid[{name!r}]", values) for name, values in (grid or {}).items()}
-    if (count := len(seeds) * math.prod(map(len, grid.values()))) > _MAX_RUNS:
+    count = len(seeds) * math.prod(map(len, grid.values()))
+    if count > _MAX_RUNS:
         raise ValueError(f"That is {count:,} runs, and a sweep has at most {_MAX_RUNS:,}.")
     entries = []
     for values in itertools.product(*grid.values()):

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from evojax_lab.core import checks
+from evojax_lab.io.csv_file import flat_columns
 from evojax_lab.io.groups import Runs, grouped
-from evojax_lab.io.history import flat_columns
 from evojax_lab.io.result import Result
 
 _RESAMPLES = 10_000
@@ -39,7 +39,9 @@ def summarize(
     def row(name: str, runs: list[Result]) -> dict[str, Any]:
         values = np.sort([_last(run, metric) for run in runs])  # Their order changes no draw.
         values = values if np.isfinite(values).all() else np.full(len(values), np.nan)
-        low, high, std = np.nan, np.nan, np.nan
+        low = np.nan
+        high = np.nan
+        std = np.nan
         if len(values) > 1:
             low, high = np.quantile(_resampled(values), [tail, 1 - tail])
             std = values.std(ddof=1)
@@ -71,7 +73,8 @@ def _iqm(values: np.ndarray) -> np.ndarray:
 
 
 def _resampled(values: np.ndarray) -> np.ndarray:
-    rng, rows = np.random.default_rng(0), min(max(_AT_ONCE // len(values), 1), _RESAMPLES)
+    rng = np.random.default_rng(0)
+    rows = min(max(_AT_ONCE // len(values), 1), _RESAMPLES)
     draws = (rng.choice(values, (rows, len(values))) for _ in range(-(-_RESAMPLES // rows)))
     return np.concatenate([_iqm(x) for x in draws])
 

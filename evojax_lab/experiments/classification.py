@@ -19,21 +19,25 @@ def digits() -> Recipe:
 
 def mnist() -> Recipe:
     """Classify MNIST with a CNN, from 4,000 images."""
-    generations, network = 1500, el.CNN(channels=(8,), kernel_size=5, pool_size=4)
+    generations = 1500
+    network = el.CNN(channels=(8,), kernel_size=5, pool_size=4)
     strategy = el.OpenES(sigma=0.02, optimizer=_cooling(0.012, generations))
     return _recipe(strategy, network, datasets.mnist(), 64, generations, 0.90)
 
 
 def mnist_low_rank() -> Recipe:
     """Classify MNIST with a 784-256-10 network, by LowRankES."""
-    generations, network = 2000, el.MLP(hidden_sizes=(256,), activation="relu")
+    generations = 2000
+    network = el.MLP(hidden_sizes=(256,), activation="relu")
     strategy = el.LowRankES(pop_size=1024, optimizer=_cooling(0.005, generations, weight_decay=0.2))
     return _recipe(strategy, network, datasets.mnist(), 256, generations, 0.92)
 
 
 def mnist_augmented() -> Recipe:
     """Classify MNIST from 4,000 images, with distorted copies and a fixed first layer."""
-    generations, copies, ((x, y), held_out) = 15_000, 12, datasets.mnist()
+    generations = 15_000
+    copies = 12
+    (x, y), held_out = datasets.mnist()
     examples = handwriting.distorted(x, copies), np.tile(y, copies)
     optimizer = _cooling(0.005, generations, weight_decay=0.05)
     strategy = el.LowRankES(pop_size=1024, sigma=0.01, optimizer=optimizer)

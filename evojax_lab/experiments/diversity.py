@@ -43,7 +43,8 @@ def _position(state: Any) -> Array:
     return state.position
 
 
-_REACH, _DIM = 5.12, 100
+_REACH = 5.12
+_DIM = 100
 _GRID = el.GridArchive(shape=(100, 100), lower=-_REACH * _DIM / 2, upper=_REACH * _DIM / 2)
 
 

@@ -40,7 +40,8 @@ def reader(images: np.ndarray) -> nn.Module:
 
 def upright(image: Array) -> Array:
     """Centre the ink, and shear it until it does not lean (LeCun et al. 1998)."""
-    grid, ink = jnp.indices(image.shape, image.dtype), image / jnp.maximum(image.sum(), 1e-6)
+    grid = jnp.indices(image.shape, image.dtype)
+    ink = image / jnp.maximum(image.sum(), 1e-6)
     centre = (grid * ink).sum(axis=(1, 2), keepdims=True)
     down, right = grid - centre
     lean = (down * right * ink).sum() / jnp.maximum((down * down * ink).sum(), 1e-6)

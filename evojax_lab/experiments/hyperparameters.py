@@ -13,7 +13,8 @@ from evojax_lab.core import promotion
 from evojax_lab.experiments import datasets
 from evojax_lab.experiments.recipe import Recipe
 
-_STEPS, _BATCH = 200, 64
+_STEPS = 200
+_BATCH = 64
 
 
 def search() -> Recipe:
@@ -65,7 +66,8 @@ def _train(network: Any, rate: float, seed: Array, train: Any, test: Any) -> tup
         updates, state = adam.update(gradient, state)
         return (optax.apply_updates(params, updates), state), None
 
-    (x, y), adam = train, optax.adam(rate)
+    x, y = train
+    adam = optax.adam(rate)
     weights_key, batches_key = jax.random.split(jax.random.key(seed))
     params = network.init(weights_key, x[0])
     batches = jax.random.randint(batches_key, (_STEPS, _BATCH), 0, len(x))

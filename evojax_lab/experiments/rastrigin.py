@@ -8,7 +8,9 @@ import numpy as np
 import evojax_lab as el
 from evojax_lab.experiments.recipe import Recipe
 
-_MEMBERS, _GENERATIONS, _SIGMA = 101, 4000, 0.5
+_MEMBERS = 101
+_GENERATIONS = 4000
+_SIGMA = 0.5
 
 
 def cma_es() -> Recipe:

@@ -9,7 +9,8 @@ from jax import Array
 import evojax_lab as el
 from evojax_lab.experiments.recipe import Recipe
 
-_STONES, _TAKES = 20, (1, 3, 4)
+_STONES = 20
+_TAKES = (1, 3, 4)
 
 
 class Stones(el.Problem):
@@ -19,7 +20,8 @@ class Stones(el.Problem):
     others that it wins against a perfect player, whom the search never meets.
     """
 
-    direction, stochastic = "maximize", False
+    direction = "maximize"
+    stochastic = False
 
     def __init__(self) -> None:
         seen = {"stones": el.Discrete(_STONES + 1), "action_mask": el.MultiBinary(len(_TAKES))}
@@ -34,7 +36,8 @@ class Stones(el.Problem):
 
     def score_together(self, key: Array, params: Any, stats: Any) -> el.Evaluation:
         """A round robin, in which each pair plays from every pile, and each begins once."""
-        moves, piles = jax.vmap(self._moves)(params), jnp.arange(1, _STONES + 1)
+        moves = jax.vmap(self._moves)(params)
+        piles = jnp.arange(1, _STONES + 1)
         against_all = jax.vmap(lambda first, second: _wins(first, second, piles).mean(), (None, 0))
         table = jax.vmap(against_all, (0, None))(moves, moves)
         return el.Evaluation((table + 1 - table.T).mean(axis=1) / 2)

@@ -8,7 +8,8 @@ from evojax_lab.experiments.recipe import Recipe
 
 def xor() -> Recipe:
     """Grow a network for XOR with NEAT."""
-    x, y = [[0, 0], [0, 1], [1, 0], [1, 1]], [0, 1, 1, 0]
+    x = [[0, 0], [0, 1], [1, 0], [1, 1]]
+    y = [0, 1, 1, 0]
     # One wrong answer of the four would cost this much alone.
     solved = math.log(2) / 4
     return Recipe(

@@ -38,11 +38,14 @@ def as_variable(distribution: Any) -> Variable:
     """A category is searched as its index, and a number with a step as its count of steps."""
     if isinstance(distribution, CategoricalDistribution):
         return Choice(range(len(distribution.choices)))
-    low, high, step = distribution.low, distribution.high, distribution.step
+    low = distribution.low
+    high = distribution.high
+    step = distribution.step
     if step is None:
         return Real(low, high, log=distribution.log)
     if not distribution.log:
-        low, high = 0, round((high - low) / step)
+        high = round((high - low) / step)
+        low = 0
     kind = Integer if high <= _MAX_INTEGER else Real
     return kind(low, high, log=distribution.log)
 
@@ -85,7 +88,9 @@ def reflected(value: float, distribution: Any) -> Any:
 
     Clipping would repeat the ends again and again.
     """
-    low, high, step = distribution.low, distribution.high, distribution.step
+    low = distribution.low
+    high = distribution.high
+    step = distribution.step
     width = high - low
     offset = (value - low) % (2 * width)
     offset = min(offset, 2 * width - offset)

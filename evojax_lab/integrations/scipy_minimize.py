@@ -19,7 +19,12 @@ from evojax_lab.integrations import scipy_constraints
 from evojax_lab.integrations.scipy_convergence import Convergence, Generation
 
 _CALLS_PER_PARAMETER = 10_000
-_CONVERGED, _MAXFEV, _MAXITER, _INFEASIBLE, _FLAT, _STOPPED = 0, 1, 2, 3, 4, 99
+_CONVERGED = 0
+_MAXFEV = 1
+_MAXITER = 2
+_INFEASIBLE = 3
+_FLAT = 4
+_STOPPED = 99
 _MESSAGES = {
     _CONVERGED: "The search has converged.",
     _MAXFEV: "It has made maxfev calls, and has not converged on its best point.",

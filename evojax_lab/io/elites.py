@@ -79,7 +79,8 @@ class Elites:
 
         It is exact, and refused where `n ** (m - 2)` exceeds a million.
         """
-        reference, m = np.ravel(np.asarray(reference, float)), len(self._signs)
+        reference = np.ravel(np.asarray(reference, float))
+        m = len(self._signs)
         if len(reference) != m or not np.isfinite(reference).all():
             raise ValueError(
                 f"reference must be {m} finite number(s), the worst value of interest in each "
@@ -126,8 +127,10 @@ def load_elites(
             f"{path} holds a solution but no elites. Result.save writes them, for a strategy that "
             "keeps an archive or a front."
         )
-    winner, saved = solution.from_file(path, trees, info, network, like, observe), trees["elites"]
-    one, layout = winner._arrays(), None
+    winner = solution.from_file(path, trees, info, network, like, observe)
+    saved = trees["elites"]
+    one = winner._arrays()
+    layout = None
     params = jax.tree.unflatten(
         jax.tree.structure(one), solution.entries(path, saved["params"], one)
     )

@@ -37,12 +37,12 @@ def grouped(results: Runs | Mapping[str, Runs]) -> list[tuple[str, list[Result]]
 def _fields(run: Result) -> dict[str, Any]:
     """Return the class and the fields of a run's strategy, and of its parts, by dotted names."""
 
-    def walk(name: str, node: Any) -> dict[str, Any]:
+    def walk(name: str, node: object) -> dict[str, Any]:
         if not isinstance(node, Node):
             return {name: node}
         found = {name: type(node)}
         for field in (x.name for x in dataclasses.fields(node)):  # type: ignore[arg-type]
-            value = "default" if node._is_default(field) else getattr(node, field)
+            value = "default" if node.is_default(field) else getattr(node, field)
             found |= walk(f"{name}.{field}".lstrip("."), value)
         return found
 
@@ -58,7 +58,7 @@ def _fields(run: Result) -> dict[str, Any]:
     return fields
 
 
-def _identity(value: Any) -> Hashable:
+def _identity(value: object) -> Hashable:
     """Return a key that tells apart values that print alike."""
     if isinstance(value, Mapping):
         return frozenset((key, _identity(x)) for key, x in value.items())
@@ -73,7 +73,8 @@ def _identity(value: Any) -> Hashable:
 
 def _names(runs: list[Result]) -> list[str]:
     """Name each run by its settings, and by whatever else sets its strategy apart."""
-    fields, names = [_fields(run) for run in runs], []
+    fields = [_fields(run) for run in runs]
+    names = []
     keys = [{name: _identity(x) for name, x in own.items()} for own in fields]
     for run, own, key in zip(runs, fields, keys, strict=True):
         kin = [other for other in keys if other[""] is key[""]]
@@ -81,12 +82,19 @@ def _names(runs: list[Result]) -> list[str]:
         if "restarts" in own and not all("restarts" in other for other in kin):
             shown["restarts"] = own["restarts"]
         words = [f"{name}={_short(x)}" for name, x in (shown | run.settings).items()]
-        names.append(", ".join([own[""].__name__] * (len(kin) < len(runs)) + words))
+        if len(kin) < len(runs):  # Other strategies are among the runs.
+            words.insert(0, own[""].__name__)
+        names.append(", ".join(words))
     counts = Counter(names)
-    return [x + f" ({names[: i + 1].count(x)})" * (counts[x] > 1) for i, x in enumerate(names)]
+    seen: Counter[str] = Counter()
+    for i, name in enumerate(names):
+        seen[name] += 1
+        if counts[name] > 1:
+            names[i] = f"{name} ({seen[name]})"
+    return names
 
 
-def _short(value: Any) -> str:
+def _short(value: object) -> str:
     value = type(value) if isinstance(value, Node) else value
     text = f"{value:g}" if isinstance(value, float) else getattr(value, "__name__", str(value))
     text = " ".join(text.split())

@@ -23,6 +23,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from evojax_lab.core.problem import Problem
+from evojax_lab.core.scorer import Scorer
 
 _DEPTH = 8  # references that are followed from the problem
 _WIDTH = 256  # entries of a container that are read
@@ -40,6 +41,11 @@ _INSTALLED = (
 class Digest(NamedTuple):
     code: str  # of the instructions, with the numbers that are written in them
     settings: str  # of the numbers, text and arrays that they read from outside
+
+
+def digest_if_live(problem: Problem, scorer: Scorer) -> Digest | None:
+    """Return None for a compiled problem, whose trace tells more than its Python code does."""
+    return None if scorer.is_compiled else digest(problem)
 
 
 def digest(problem: Problem) -> Digest:
@@ -131,7 +137,7 @@ def _assigned(code: types.CodeType) -> Iterator[str]:
             yield str(before.argval)
 
 
-def _sample(x: Any) -> bytes:
+def _sample(x: object) -> bytes:
     """Return some of the numbers of an array or a table; of other objects, none."""
     if isinstance(x, jax.Array) and (x.is_deleted() or not jnp.issubdtype(x.dtype, jnp.number)):
         return b""
@@ -139,7 +145,7 @@ def _sample(x: Any) -> bytes:
     return b"" if array.dtype.hasobject else array.flat[:: array.size // _SAMPLE + 1].tobytes()
 
 
-def _parts(x: Any) -> list[Any]:
+def _parts(x: object) -> list[Any]:
     """Return what a container or a wrapper from Python itself holds."""
     if isinstance(x, dict):
         return list(x.values())
@@ -183,5 +189,5 @@ def _as_text(constant: Any) -> str:
     return "code" if isinstance(constant, types.CodeType) else repr(constant)
 
 
-def _hashed(x: Any) -> str:
+def _hashed(x: object) -> str:
     return hashlib.blake2b(repr(x).encode(), digest_size=16).hexdigest()

@@ -42,8 +42,13 @@ def summary(x: np.ndarray) -> str:
     return f"of shape {x.shape} and checksum {digest.hexdigest()}"
 
 
-def describe(settings: dict[str, Any], problem: Problem, summary: Summary) -> Identity:
-    """Return a line for each of the `settings`, and for each of a problem's."""
+def describe(settings: dict[str, Any], summary: Summary = summary) -> Identity:
+    """Return a line for each of the `settings`, and for each of their parts."""
+    return dict(line for name, x in settings.items() for line in _lines(name, x, summary))
+
+
+def of_problem(problem: Problem) -> dict[str, Any]:
+    """Return a problem's settings: its public attributes, its data and its policy."""
     policy = policy_of(problem)
     named = {
         "problem": type(problem),
@@ -59,7 +64,7 @@ def describe(settings: dict[str, Any], problem: Problem, summary: Summary) -> Id
         is_policy = policy is not None and value is policy
         if (is_data or not name.startswith("_")) and name != "executor" and not is_policy:
             named[f"problem.{name}"] = value
-    return dict(x for item in (settings | named).items() for x in _lines(*item, summary))
+    return named
 
 
 def of_variables(layout: Layout) -> dict[str, Any]:
@@ -72,7 +77,9 @@ def differences(old: Identity, new: Identity, wording: str = "{} was {}, and is 
     """Return how they differ, if they do. A release may add settings, which then do not count."""
 
     def differs(name: str) -> bool:
-        before, now, code = old.get(name, new[name]), new[name], new.get(name + _CODE)
+        before = old.get(name, new[name])
+        now = new[name]
+        code = new.get(name + _CODE)
         # A problem's function is judged by its values, and another by its name or its code.
         if code is not None and (name.startswith("problem.") or code == old.get(name + _CODE)):
             return before == "None" or before.partition(" ")[2] != now.partition(" ")[2]
@@ -83,10 +90,11 @@ def differences(old: Identity, new: Identity, wording: str = "{} was {}, and is 
     return "; ".join(wording.format(x, old[x], new[x]) for x in outermost[:_MAX_SHOWN])
 
 
-def _lines(name: str, x: Any, summary: Summary, depth: int = 0) -> Iterator[tuple[str, str]]:
+def _lines(name: str, x: object, summary: Summary, depth: int = 0) -> Iterator[tuple[str, str]]:
     arguments: dict[Any, Any] = {}
     if isinstance(x, functools.partial):
-        x, arguments = x.func, dict([*enumerate(x.args), *x.keywords.items()])
+        arguments = dict([*enumerate(x.args), *x.keywords.items()])
+        x = x.func
     parts = {f"{name}.{key}": y for key, y in arguments.items()}
     if isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
         x = jax.random.key_data(x)
@@ -104,9 +112,11 @@ def _lines(name: str, x: Any, summary: Summary, depth: int = 0) -> Iterator[tupl
         parts = {f"{name}.options[{i}]": y for i, y in enumerate(options)}
         parts[f"{name}.start"] = None if (i := x._find(x.start)) is None else f"option {i}"
     elif isinstance(x, dict):
-        text, parts = f"a dict of {_names(x)}", {f"{name}[{key}]": y for key, y in x.items()}
+        text = f"a dict of {_names(x)}"
+        parts = {f"{name}[{key}]": y for key, y in x.items()}
     elif isinstance(x, tuple | list):
-        text, parts = f"{len(x)} items", {f"{name}[{i}]": y for i, y in enumerate(x)}
+        text = f"{len(x)} items"
+        parts = {f"{name}[{i}]": y for i, y in enumerate(x)}
     else:
         text = getattr(x, "__name__", type(x).__name__)  # Its address changes with the process.
         if dataclasses.is_dataclass(x) and not isinstance(x, type):

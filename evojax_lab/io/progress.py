@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from evojax_lab.io.result import as_text
 
 
-class Status(NamedTuple):
+class BarContents(NamedTuple):
     title: str
     generation: int
     last_generation: float
@@ -22,8 +22,8 @@ class Status(NamedTuple):
 
 
 @contextlib.contextmanager
-def progress_bar(show: bool | None) -> Iterator[Callable[[Status], None] | None]:
-    """Yield a function that draws a status, or None. By default only a person gets to see it."""
+def progress_bar(show: bool | None) -> Iterator[Callable[[BarContents], None] | None]:
+    """Yield a function that draws the bar, or None. By default only a person gets to see it."""
     if not (sys.stderr.isatty() or "IPython" in sys.modules if show is None else show):
         yield None  # Rich need not be loaded to tell.
         return
@@ -39,23 +39,23 @@ def progress_bar(show: bool | None) -> Iterator[Callable[[Status], None] | None]
         from IPython.display import display
 
         handle = display(Padding(_row(None)), display_id=True)
-        yield lambda status: handle.update(Padding(_row(status)))
+        yield lambda contents: handle.update(Padding(_row(contents)))
     else:
         with Live(_row(None), console=console, redirect_stdout=sys.stdout.isatty()) as live:
-            yield lambda status: live.update(_row(status))
+            yield lambda contents: live.update(_row(contents))
 
 
-def _row(status: Status | None) -> Any:
+def _row(contents: BarContents | None) -> Any:
     from rich.console import Group
     from rich.progress_bar import ProgressBar
     from rich.table import Table
     from rich.text import Text
 
     row = Table.grid(padding=(0, 1))
-    if status is None:
+    if contents is None:
         row.add_row("compiling", ProgressBar(total=None, width=12))
         return Group(row)
-    title, generation, last, best, mean, rate, seconds, left = status
+    title, generation, last, best, mean, rate, seconds, left = contents
     done = max(generation / last, seconds / (seconds + left) if last == math.inf else 0)
     row.add_row(
         f"gen {generation}" + (f"/{last}" if last < math.inf else ""),

@@ -8,8 +8,8 @@ import numpy as np
 
 from evojax_lab.core.scorer import Stats
 from evojax_lab.core.strategy import State, Strategy
+from evojax_lab.io.csv_file import write_csv
 from evojax_lab.io.elites import Elites
-from evojax_lab.io.history import write_csv
 from evojax_lab.io.solution import Solution
 from evojax_lab.io.storage import Path
 

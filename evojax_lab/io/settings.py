@@ -9,14 +9,14 @@ import numpy as np
 import optax
 
 from evojax_lab.core.node import Default, DefaultSize, Node
-from evojax_lab.io import options
+from evojax_lab.io import choices
 from evojax_lab.strategies import operators
 
 _OPERATORS = {name: getattr(operators, name) for name in operators.__all__}
 _FUNCTIONS = _OPERATORS | {"adam": optax.adam, "sgd": optax.sgd}
 
 
-def to_json(x: Any) -> Any:
+def to_json(x: object) -> Any:
     """Return a manifest's node, or None if `x` has a class or a function of the user's."""
     try:
         return _encoded(x)
@@ -24,7 +24,7 @@ def to_json(x: Any) -> Any:
         return None
 
 
-def from_json(node: Any) -> Any:
+def from_json(node: object) -> Any:
     match node:
         case {"class": name, "fields": fields}:
             if (kind := _public(name)) is None:
@@ -38,7 +38,7 @@ def from_json(node: Any) -> Any:
             return Default(number)
         case {"default_size": count}:
             return DefaultSize(count)
-    return options.from_json(node, 0)
+    return choices.from_json(node, 0)
 
 
 def _public(name: str) -> Any:
@@ -54,10 +54,10 @@ def _encoded(x: Any) -> Any:
     if name := next((name for name, fn in _FUNCTIONS.items() if fn is x), None):
         return {"function": name}
     if _public(type(x).__name__) is not type(x):
-        return options.plain(x)
+        return choices.plain(x)
     fields = {
         field.name: {"default": float(value)}
-        if isinstance(x, Node) and x._is_default(field.name)
+        if isinstance(x, Node) and x.is_default(field.name)
         else _encoded(value)
         for field in dataclasses.fields(x)
         for value in [getattr(x, field.name)]

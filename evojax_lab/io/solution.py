@@ -13,13 +13,14 @@ import numpy as np
 from jax import Array
 
 from evojax_lab.accel import held
-from evojax_lab.accel.programs import is_traced, shared_jit
+from evojax_lab.accel.programs import cached, is_traced, shared_jit
 from evojax_lab.core import checks, promotion
 from evojax_lab.core.code import is_library_code
 from evojax_lab.core.errors import needs_extra, warn
 from evojax_lab.core.genome import Layout, Params, as_array, copied
 from evojax_lab.core.random import Stream, stream_key
 from evojax_lab.core.scorer import Stats
+from evojax_lab.core.types import Numbers, PyTree
 from evojax_lab.io import storage, variables
 from evojax_lab.io.storage import Path
 from evojax_lab.policy import columns, sequences
@@ -78,7 +79,7 @@ class Solution:
             )
         return policy._model(self.params, self.stats)
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: object) -> Any:
         """Return the action, prediction, logits, tokens or text for one input, in NumPy.
 
         After a search on a DataFrame, a Series, a dict or a frame of one row is read by its names.
@@ -89,7 +90,7 @@ class Solution:
         y = self._acting()._for_environment(y)
         return self._ended(y) if type(self._policy) is sequences.SourceToTarget else y
 
-    def probabilities(self, x: Any) -> Any:
+    def probabilities(self, x: object) -> Any:
         """Return what a classifier makes of one input: a probability for each of its logits."""
         if (link := self._acting()._link) is None:
             raise TypeError(
@@ -100,7 +101,7 @@ class Solution:
 
     def generate(
         self,
-        x: Any = (),
+        x: object = (),
         *,
         max_new_tokens: int | None = None,
         temperature: float | None = None,
@@ -111,10 +112,8 @@ class Solution:
         The length is limited as in the search, unless `max_new_tokens` is given. At a
         `temperature` above 0 tokens are drawn, by `seed`.
         """
-        policy, given = (
-            self._acting(),
-            {"max_new_tokens": max_new_tokens, "temperature": temperature},
-        )
+        policy = self._acting()
+        given = {"max_new_tokens": max_new_tokens, "temperature": temperature}
         if not isinstance(policy, sequences.SourceToTarget):
             return policy._answer(self.params, x, seed=seed, **given)
         if max_new_tokens is not None:
@@ -136,7 +135,7 @@ class Solution:
             key = jax.random.key(secrets.randbits(31))
         return self._acting().initial_carry(key)
 
-    def step(self, carry: Any, x: Any) -> tuple[Any, Any]:
+    def step(self, carry: PyTree, x: object) -> tuple[Any, Any]:
         """Return `(carry, y)` for one observation, for any policy."""
         carry, y = self._step(self.params, self.stats, carry, self._input(x))
         return carry, self._acting()._for_environment(_on_host(y))
@@ -214,7 +213,7 @@ class Solution:
                     f"was evolved on {wanted}. Build the problem with them in that order."
                 )
 
-    def _input(self, x: Any) -> Any:
+    def _input(self, x: object) -> Any:
         policy = self._acting()
         if policy._columns[0] is not None and (names := columns.of_row(x)) is not None:
             x = as_array([*x.values()], "x").T if isinstance(x, Mapping) else x
@@ -252,14 +251,9 @@ class Solution:
 def program(fn: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
     """Return `fn(policy, ...)` jitted. A user's code may have changed, so it is traced anew."""
     if is_library_code(policy):
-        return _library_program(fn, policy)
+        return cached((fn, policy), lambda: jax.jit(lambda *args: fn(policy, *args)))
     weights, fill = held.split(policy)
     return functools.partial(shared_jit(lambda x, *args: fn(fill(x), *args)), weights)
-
-
-@functools.lru_cache(maxsize=64)
-def _library_program(fn: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
-    return jax.jit(lambda *args: fn(policy, *args))
 
 
 def in_order(policy: Policy, name: str, values: Any, found: columns.Columns) -> Any:
@@ -273,7 +267,7 @@ def _is_sequence(policy: Policy) -> bool:
     return isinstance(policy, sequences.LastStep | sequences.SourceToTarget)
 
 
-def _exact(x: Any) -> Any:
+def _exact(x: object) -> Any:
     """Return part of an input as an array that JAX reads rightly, and nobody else can change."""
     if isinstance(x, jax.Array | float):
         return x
@@ -313,7 +307,8 @@ def from_file(
     """Return the solution in what `storage.read` gave."""
     from evojax_lab.io import policies
 
-    params, stats = trees["params"], trees["stats"]
+    params = trees["params"]
+    stats = trees["stats"]
     frozen = on_device(trees.get("frozen", []))
     policy = info["policy"] and policies.rebuild(
         info["policy"], params, stats, frozen, network, observe
@@ -358,10 +353,10 @@ def load_history(path: Path) -> dict[str, np.ndarray]:
     return history
 
 
-def on_device(tree: Any) -> Any:
+def on_device(tree: PyTree) -> Any:
     """Return arrays that any device may take. Float64 stays in NumPy if JAX would round it."""
 
-    def convert(leaf: Any) -> Any:
+    def convert(leaf: Numbers) -> Any:
         leaf = np.array(leaf)  # A copy, as a CPU device may share the memory that it is given.
         is_exact = jax.dtypes.canonicalize_dtype(leaf.dtype) == leaf.dtype
         return jax.device_put(leaf) if is_exact else leaf
@@ -374,9 +369,10 @@ def _on_host(y: Array) -> Any:
     return y if isinstance(y, jax.core.Tracer) else np.array(y)[()]
 
 
-def entries(path: Path, tree: Any, like: Any) -> list[Any]:
+def entries(path: Path, tree: PyTree, like: PyTree) -> list[Any]:
     """Return the leaves of a file's `tree` that have the names of those of `like`, in its order."""
-    found, wanted = storage.by_name(tree), storage.by_name(like)
+    found = storage.by_name(tree)
+    wanted = storage.by_name(like)
     if missing := [name for name in wanted if name not in found]:
         raise ValueError(
             f"{path} is damaged: it has no {'/'.join(missing[0])!r}. Restore it from a copy, or "
@@ -387,7 +383,8 @@ def entries(path: Path, tree: Any, like: Any) -> list[Any]:
 
 def _shaped_like(params: Params, like: Params, path: Path) -> Params:
     """Match leaves by name: a dict and a class of the same fields need not order them alike."""
-    found, wanted = storage.by_name(params), storage.by_name(like)
+    found = storage.by_name(params)
+    wanted = storage.by_name(like)
     has, needs = ({name: jnp.shape(x) for name, x in tree.items()} for tree in (found, wanted))
     if has != needs:
         raise ValueError(

@@ -15,9 +15,11 @@ from typing import Any, BinaryIO, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import KeyPath
 
+from evojax_lab.core.types import PyTree
 from evojax_lab.core.variables import Choice, Integer, Permutation, Real, Variable
-from evojax_lab.io import options
+from evojax_lab.io import choices
 
 _KINDS = {kind.__name__: kind for kind in (Real, Integer, Choice, Permutation)}
 
@@ -35,7 +37,16 @@ class Format(NamedTuple):
 
 SOLUTION = Format("solution", version=4)
 _VARIABLES_SINCE = 3
-_READERS = {SOLUTION.name: "load", "evojax_lab.optimizer": "Optimizer.load"}
+_READERS = {
+    SOLUTION.name: "load",
+    "evojax_lab.optimizer": "Optimizer.load",
+    "evojax_lab.checkpoint": "evolve, given its directory as checkpoint_dir",
+}
+_DRAFT = ".{name}.{mark}.tmp"
+
+
+class TooNew(ValueError):
+    """A later release has written the file."""
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -43,7 +54,8 @@ class _Foreign:
     """Stands in for a container whose class the file cannot hold."""
 
     def __init__(self, name: str, children: dict[str, Any]) -> None:
-        self.name, self.children = name, children
+        self.name = name
+        self.children = children
 
     def tree_flatten_with_keys(self) -> tuple[list[Any], Any]:
         children = [(jax.tree_util.DictKey(key), x) for key, x in self.children.items()]
@@ -60,6 +72,9 @@ class _Entries(dict[str, Any]):
     def __init__(self, path: Path, entries: dict[str, Any]) -> None:
         super().__init__(entries)
         self.path = path
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Entries, (self.path, dict(self))
 
     def __missing__(self, key: str) -> Any:
         raise damaged(self.path, f"it has no {key!r}")
@@ -87,7 +102,7 @@ def write_atomically(path: Path, fill: Callable[[BinaryIO], Any]) -> None:
     path = pathlib.Path(path).expanduser().resolve()
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a directory. Name a file, such as {path / 'agent'}.")
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    draft = path.with_name(_DRAFT.format(name=path.name[:40], mark=uuid.uuid4().hex))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -104,6 +119,11 @@ def write_atomically(path: Path, fill: Callable[[BinaryIO], Any]) -> None:
         reason = error.strerror or error
         message = f"Could not write {path}: {reason}. An earlier file there is unchanged."
         raise OSError(error.errno, message) from error
+
+
+def drafts(folder: pathlib.Path, pattern: str) -> list[pathlib.Path]:
+    """Return what is left of unfinished writes to the files that match a glob pattern."""
+    return list(folder.glob(_DRAFT.format(name=pattern, mark="[0-9a-f]" * 32)))
 
 
 def _inherit_access(draft: pathlib.Path, old: pathlib.Path) -> None:
@@ -144,20 +164,25 @@ def read(path: Path, kind: Format = SOLUTION) -> tuple[dict[str, Any], dict[str,
             raise damaged(path, repr(error)) from error
     if found != kind.name:
         raise ValueError(f"{path} holds no {kind.holds}. Read it with {_READERS[found]}.")
-    raise ValueError(
+    raise TooNew(
         f"{path} has format version {version}, but this evojax_lab reads up to {kind.version}. "
         "Upgrade evojax_lab."
     )
 
 
-def holds(path: Path, kind: Format) -> bool:
-    """Whether there is a file of that kind, of any version, whose manifest can be read."""
+def version_of(path: Path, kind: Format) -> int | None:
+    """Return the version of a file of that kind, or None if there is no such manifest to read."""
     try:
         with pathlib.Path(path).expanduser().open("rb") as file:
             manifest = json.loads(np.lib.npyio.NpzFile(file)["manifest"].tobytes())
-        return bool(manifest["format"] == kind.name)
+        return int(manifest["version"]) if manifest["format"] == kind.name else None
     except (KeyError, *_DAMAGE):
-        return False
+        return None
+
+
+def holds(path: Path, kind: Format) -> bool:
+    """Whether there is a file of that kind, of any version."""
+    return version_of(path, kind) is not None
 
 
 _DAMAGE = (
@@ -179,19 +204,19 @@ def damaged(path: Path, cause: str) -> ValueError:
     )
 
 
-def _entries(path: Path, node: Any) -> Any:
+def _entries(path: Path, node: object) -> Any:
     if not isinstance(node, dict):
         return node
     return _Entries(path, {key: _entries(path, child) for key, child in node.items()})
 
 
-def unknown_classes(tree: Any) -> list[str]:
+def unknown_classes(tree: PyTree) -> list[str]:
     """Return the names of the containers in a tree from `read` that could not be rebuilt."""
     nodes = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, _Foreign))
     return [node.name for node in nodes if isinstance(node, _Foreign)]
 
 
-def require_known_classes(tree: Any, path: Path) -> None:
+def require_known_classes(tree: PyTree, path: Path) -> None:
     """Refuse params from `read` whose containers could not be rebuilt."""
     if classes := unknown_classes(tree):
         raise ValueError(
@@ -200,16 +225,16 @@ def require_known_classes(tree: Any, path: Path) -> None:
         )
 
 
-def name_of(path: Any) -> tuple[str, ...]:
+def name_of(path: KeyPath) -> tuple[str, ...]:
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
 
-def by_name(tree: Any, is_leaf: Any = None) -> dict[tuple[str, ...], Any]:
+def by_name(tree: PyTree, is_leaf: Any = None) -> dict[tuple[str, ...], Any]:
     """Return the leaves under their keys, attribute names or indices, as text."""
     return {name_of(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, is_leaf)}
 
 
-def _encode(tree: Any, arrays: dict[str, Any]) -> Any:
+def _encode(tree: PyTree, arrays: dict[str, Any]) -> Any:
     if tree is None:
         return None
     if type(tree) is dict and all(type(key) in (str, int) for key in tree):
@@ -219,7 +244,8 @@ def _encode(tree: Any, arrays: dict[str, Any]) -> Any:
     if isinstance(tree, Variable):
         return _encode_variable(tree)
     if jax.tree_util.all_leaves([tree]):
-        name, array = f"array_{len(arrays)}", np.asarray(tree)
+        name = f"array_{len(arrays)}"
+        array = np.asarray(tree)
         if array.dtype.kind in "OSU":
             raise ValueError(
                 f"A file holds numbers, and {tree!r} is none. Text and other objects can be saved "
@@ -253,7 +279,7 @@ def _decode(node: Any, arrays: Any) -> Any:
 def _encode_variable(variable: Any) -> dict[str, Any]:
     fields = {x.name: getattr(variable, x.name) for x in dataclasses.fields(variable)}
     if isinstance(variable, Choice):
-        held = [options.to_json(x, i) for i, x in enumerate(variable.options)]
+        held = [choices.to_json(x, i) for i, x in enumerate(variable.options)]
         fields = {"options": held, "start": variable._find(variable.start)}
     kind = next(name for name, kind in _KINDS.items() if isinstance(variable, kind))
     return {"variable": kind, "fields": fields}
@@ -261,10 +287,8 @@ def _encode_variable(variable: Any) -> dict[str, Any]:
 
 def _decode_variable(kind: str, fields: dict[str, Any]) -> Variable:
     if _KINDS[kind] is Choice:
-        held, start = (
-            [options.from_json(x, i) for i, x in enumerate(fields["options"])],
-            fields["start"],
-        )
+        held = [choices.from_json(x, i) for i, x in enumerate(fields["options"])]
+        start = fields["start"]
         fields = {"options": held} | ({} if start is None else {"start": held[start]})
     variable: Variable = _KINDS[kind](**fields)
     with variable._named("A variable"):

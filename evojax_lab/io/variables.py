@@ -8,9 +8,10 @@ import jax
 import numpy as np
 
 from evojax_lab.core.genome import Layout, Params
+from evojax_lab.core.types import PyTree
 from evojax_lab.core.variables import Choice, Variable
 from evojax_lab.io import storage
-from evojax_lab.io.options import Absent
+from evojax_lab.io.choices import Absent
 from evojax_lab.io.storage import Path
 
 
@@ -32,16 +33,19 @@ def packed(layout: Layout, params: Params, *, is_stack: bool = False) -> Params:
     return jax.tree.unflatten(layout.treedef, map(array, leaves, layout.kinds, layout.paths()))
 
 
-def unpacked(stacked: Params, variables: Any, like: Any, path: Path) -> tuple[Params, Layout]:
+def unpacked(stacked: Params, variables: Any, like: PyTree, path: Path) -> tuple[Params, Layout]:
     """Return a stack that was `packed` with its options again, and its layout.
 
     Of the options that the file lacks, `like` need only give those that were chosen.
     """
-    arrays, kinds = storage.by_name(stacked), storage.by_name(variables)
+    arrays = storage.by_name(stacked)
+    kinds = storage.by_name(variables)
     given, treedef = _leaves_of(like, stacked, path)
-    leaves, genes = [], []
+    leaves = []
+    genes = []
     for name, (where, own) in given.items():
-        leaf, kind = arrays[name], kinds.get(name)
+        leaf = arrays[name]
+        kind = kinds.get(name)
         if isinstance(kind, Choice):
             if leaf.ndim != 1 or not np.isin(leaf, np.arange(kind.size)).all():
                 raise storage.damaged(path, f"params{where} is none of its options")
@@ -53,9 +57,10 @@ def unpacked(stacked: Params, variables: Any, like: Any, path: Path) -> tuple[Pa
     return jax.tree.unflatten(treedef, leaves), layout
 
 
-def restored(x0: Any, like: Any, path: Path) -> Any:
+def restored(x0: PyTree, like: PyTree, path: Path) -> Any:
     """Return a file's `x0` whole, with the containers and options that only `like` has."""
-    saved, (given, treedef) = storage.by_name(x0), _leaves_of(like, x0, path)
+    saved = storage.by_name(x0)
+    given, treedef = _leaves_of(like, x0, path)
     leaves = [
         _filled(x, own, range(x.size), where, path) if isinstance(x := saved[name], Choice) else x
         for name, (where, own) in given.items()
@@ -66,7 +71,7 @@ def restored(x0: Any, like: Any, path: Path) -> Any:
     return jax.tree.unflatten(treedef, leaves)
 
 
-def _require_same_range(saved: Any, given: Any, where: str, path: Path) -> None:
+def _require_same_range(saved: PyTree, given: object, where: str, path: Path) -> None:
     """Refuse a variable in `like` that would have the search go elsewhere than the file's does."""
     if not isinstance(given, Variable):
         return
@@ -84,7 +89,7 @@ def _require_same_range(saved: Any, given: Any, where: str, path: Path) -> None:
         )
 
 
-def _leaves_of(like: Any, saved: Any, path: Path) -> tuple[dict[Any, tuple[str, Any]], Any]:
+def _leaves_of(like: PyTree, saved: PyTree, path: Path) -> tuple[dict[Any, tuple[str, Any]], Any]:
     """Return `like`'s paths and leaves by name, and its structure. A leaf may be a container."""
     if like is None:
         storage.require_known_classes(saved, path)
@@ -104,9 +109,10 @@ def _leaves_of(like: Any, saved: Any, path: Path) -> tuple[dict[Any, tuple[str, 
     return given, treedef
 
 
-def _filled(saved: Choice, given: Any, needed: Any, where: str, path: Path) -> Choice:
+def _filled(saved: Choice, given: object, needed: Any, where: str, path: Path) -> Choice:
     """Return a file's choice with the `needed` options, taken from `given` if it lacks them."""
-    options, offered = list(saved.options), given.options if isinstance(given, Choice) else ()
+    options = list(saved.options)
+    offered = given.options if isinstance(given, Choice) else ()
     offered = () if given is saved else offered
     for index in (i for i in needed if isinstance(saved.options[i], Absent)):
         if (found := options[index].among(offered)) is None:

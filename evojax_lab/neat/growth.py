@@ -51,7 +51,8 @@ def _pick(is_eligible: Array, draws: Array) -> Array:
 
 
 def _plan(member: Tables, draws: Array, wants_node: Array, wants_connection: Array) -> _Plan:
-    node, position = member.node, member.position
+    node = member.node
+    position = member.position
     row = _pick(member.enabled > 0, draws[0, 0])
     wants_node &= (member.enabled > 0).any()
 
@@ -59,7 +60,8 @@ def _plan(member: Tables, draws: Array, wants_node: Array, wants_connection: Arr
     target = _pick(position > 0, draws[1])
     is_there = (member.source == source[:, None]) & (member.target == target[:, None])
     is_open = (position[source] < position[target]) & ~is_there.any(axis=1)
-    source, target = source[jnp.argmax(is_open)], target[jnp.argmax(is_open)]
+    source = source[jnp.argmax(is_open)]
+    target = target[jnp.argmax(is_open)]
     wants_connection &= is_open.any()
 
     room = jnp.sum(member.innovation == 0)
@@ -89,8 +91,10 @@ def _carry_out(member: Tables, plan: _Plan, numbers: Array, draw: Array, weight:
 def _split(member: Tables, row: Array, numbers: Array, draw: Array) -> Tables:
     """Replace a connection by a node that passes its signal on, and has a bias of 0."""
     source, target = (end[row].astype(jnp.int32) for end in (member.source, member.target))
-    position, new = member.position, jnp.sum(member.node > 0)
-    low, high = position[source], jnp.minimum(position[target], member.is_hidden.sum() + 1)
+    position = member.position
+    new = jnp.sum(member.node > 0)
+    low = position[source]
+    high = jnp.minimum(position[target], member.is_hidden.sum() + 1)
     place = low + jnp.ceil(draw * (high - low))
     is_new = jnp.arange(len(position)) == new
     position += member.is_hidden & (position >= place)

@@ -71,10 +71,12 @@ class NEATNetwork(nn.Module):
         """
         outputs = fields.filled(self)
         sources = len(tables.node) - outputs - self.max_hidden
-        slot, place = jnp.arange(len(tables.node)), tables.position.astype(jnp.int32) - 1
+        slot = jnp.arange(len(tables.node))
+        place = tables.position.astype(jnp.int32) - 1
         row = jnp.where(tables.is_hidden, sources + place, slot)
         column = jnp.where(tables.is_hidden, place, self.max_hidden + slot - sources)
-        row, column = row[tables.source.astype(jnp.int32)], column[tables.target.astype(jnp.int32)]
+        row = row[tables.source.astype(jnp.int32)]
+        column = column[tables.target.astype(jnp.int32)]
         column -= jnp.maximum(row - sources + 1, 0)
         matrix = jnp.zeros((sources + self.max_hidden, self.max_hidden + outputs), jnp.float32)
         matrix = matrix.at[row, column].add(tables.enabled * tables.weight)

@@ -31,7 +31,8 @@ def assign(
 
     def visit(loop: Any) -> Any:
         i, label, nearest, is_waiting = loop
-        known, founder = species.representative.take(i), members.take(jnp.argmax(is_waiting))
+        known = species.representative.take(i)
+        founder = members.take(jnp.argmax(is_waiting))
         one = jax.tree.map(lambda a, b: jnp.where(i < species.size, a, b), known, founder)
         distance = genes.distance(members, one, weight_coefficient).astype(nearest.dtype)
         label = jnp.where(is_waiting & (distance < nearest), i, label)

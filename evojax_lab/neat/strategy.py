@@ -79,10 +79,10 @@ class NEAT(Strategy):
     def __post_init__(self) -> None:
         for name, value in list(vars(self).items()):
             if name.endswith("_probability"):
-                self._set(**{name: checks.real(name, value, minimum=0, maximum=1)})
+                self.set_fields(**{name: checks.real(name, value, minimum=0, maximum=1)})
         for name in ("sigma", "max_weight", "compatibility_threshold"):
-            self._set(**{name: checks.real(name, getattr(self, name), above=0)})
-        self._set(
+            self.set_fields(**{name: checks.real(name, getattr(self, name), above=0)})
+        self.set_fields(
             pop_size=checks.count("pop_size", self.pop_size, minimum=2),
             parent_fraction=checks.real(
                 "parent_fraction", self.parent_fraction, above=0, maximum=1
@@ -94,7 +94,9 @@ class NEAT(Strategy):
             patience=checks.count("patience", self.patience, maximum=2**30),
         )
         if self.target_species is not None:
-            self._set(target_species=checks.real("target_species", self.target_species, minimum=1))
+            self.set_fields(
+                target_species=checks.real("target_species", self.target_species, minimum=1)
+            )
 
     def init(self, key: Array, space: Space) -> NEATState:
         if len(space.shapes) != 7 or space.shapes != space.shapes[:1] * 5 + space.shapes[-1:] * 2:
@@ -111,7 +113,8 @@ class NEAT(Strategy):
         is_given = jnp.arange(self.pop_size) < (1 if space.members is None else len(space.members))
         copies = x0._replace(weight=drawn.weight * (x0.innovation > 0))
         members = keep_if(is_given[:, None], drawn, copies)
-        zero, room = jnp.int32(0), jnp.zeros(self.max_species, jnp.int32)
+        zero = jnp.int32(0)
+        room = jnp.zeros(self.max_species, jnp.int32)
         return NEATState(
             key,
             members,
@@ -127,7 +130,8 @@ class NEAT(Strategy):
     def ask(self, state: NEATState) -> tuple[Array, NEATState]:
         key, choice_key, noise_key, reset_key, growth_key = jax.random.split(state.key, 5)
         draws = jnp.where(state.is_spared, 2, random.uniform(choice_key, (3, self.pop_size)))
-        members, old = state.members, state.members.weight
+        members = state.members
+        old = state.members.weight
         is_kept = random.uniform(reset_key, old.shape) > self.reset_probability
         new = old * is_kept + self.sigma * random.normal(noise_key, old.shape, old.dtype)
         new = jnp.clip(new, -self.max_weight, self.max_weight).astype(old.dtype)
@@ -148,7 +152,9 @@ class NEAT(Strategy):
 
     def tell(self, state: NEATState, population: Array, scores: Scores) -> NEATState:
         members = Tables.of_genomes(population, state.members.lengths)
-        fitness, room, old = scores.fitness, self.max_species, state.species
+        fitness = scores.fitness
+        room = self.max_species
+        old = state.species
         label, full_species = species.assign(
             old, members, jnp.isfinite(fitness), state.threshold, self.weight_coefficient
         )
@@ -156,7 +162,8 @@ class NEAT(Strategy):
         order = jnp.lexsort((-fitness, label))
         size = jnp.bincount(label, length=room + 1)[:room].astype(jnp.int32)
         start = jnp.cumsum(size) - size
-        champion, fittest = order[start], jnp.argmax(fitness)
+        champion = order[start]
+        fittest = jnp.argmax(fitness)
         is_record = (fitness[champion] > old.record) | (jnp.arange(room) >= old.size)
         record = jnp.where(is_record & (size > 0), fitness[champion], old.record)
         stalled = jnp.where(is_record, 0, jnp.minimum(old.stalled + 1, self.patience))
@@ -173,7 +180,8 @@ class NEAT(Strategy):
         children, is_spared = self._breed(
             breeding_key, members, order, start, size, quota, keeps_champion
         )
-        living, count = jnp.argsort(quota == 0, stable=True), jnp.sum(quota > 0, dtype=jnp.int32)
+        living = jnp.argsort(quota == 0, stable=True)
+        count = jnp.sum(quota > 0, dtype=jnp.int32)
         newest = tables.innovation_count(members.innovation.max())  # A row may be the user's own.
         threshold = state.threshold
         if self.target_species is not None:
@@ -227,7 +235,8 @@ class NEAT(Strategy):
     ) -> tuple[Tables, Array]:
         """Return each species' `quota` of children, and which of them are champions."""
         mating_key, choice_key, crossover_key = jax.random.split(key, 3)
-        child, ends = jnp.arange(self.pop_size), jnp.cumsum(quota)
+        child = jnp.arange(self.pop_size)
+        ends = jnp.cumsum(quota)
         own = jnp.searchsorted(ends, child, side="right", method="compare_all")
         is_champion = keeps_champion[own] & (child == (ends - quota)[own])
         num_parents = jnp.maximum(jnp.round(self.parent_fraction * size[own]), 1)

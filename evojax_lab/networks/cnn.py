@@ -55,7 +55,8 @@ class CNN(nn.Module):
                 f"CNN takes one image, (height, width) or (height, width, channels); got shape "
                 f"{jnp.shape(x)}. Reshape the data, or the observation with observe=; or use MLP."
             )
-        x, window = jnp.atleast_3d(x), (self.kernel_size, self.kernel_size)
+        x = jnp.atleast_3d(x)
+        window = (self.kernel_size, self.kernel_size)
         for size in self.channels:
             x = nn.Conv(size, window, conv_general_dilated=_convolve)(x)
             x = _max_pool(fields.activation(self.activation)(x), self.pool_size)
@@ -64,7 +65,8 @@ class CNN(nn.Module):
 
 def _convolve(images: Array, kernel: Array, *args: Any, **options: Any) -> Array:
     """As a matrix product. XLA's own is slow for small filters that differ between members."""
-    side, (_, height, width, _) = len(kernel), images.shape
+    side = len(kernel)
+    _, height, width, _ = images.shape
     margin = (side - 1) // 2, side // 2
     padded = jnp.pad(images, ((0, 0), margin, margin, (0, 0)))
     rows = jnp.concatenate([padded[:, :, j : j + width] for j in range(side)], axis=-1)

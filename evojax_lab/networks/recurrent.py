@@ -24,7 +24,8 @@ class _Recurrent(nn.Module):
     @promotion.relaxed
     def __call__(self, carry: tuple[Any, ...], x: Array) -> tuple[tuple[Any, ...], Array]:
         """Take one step on the flattened input. The carry has an entry for each cell."""
-        x, carries = jnp.ravel(x), []
+        x = jnp.ravel(x)
+        carries = []
         for size, own in zip(self.hidden_sizes, carry, strict=True):
             own, x = self._cell(size)(own, x)
             carries.append(own)

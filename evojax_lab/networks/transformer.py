@@ -55,7 +55,8 @@ class Transformer(nn.Module):
     @promotion.relaxed
     def __call__(self, source: Any, target: Any) -> Array:
         """Return logits `[len(target), out_features]`. Row `t` knows `target[:t]`, and no more."""
-        encoded, target = self._encode(source), _sequence("target", target)
+        encoded = self._encode(source)
+        target = _sequence("target", target)
         tokens = jnp.roll(target, 1).at[0].set(self.out_features)
         y = self._embed(self.target_embedding, tokens, _positions(len(tokens), self.embed_size))
         is_visible = np.tri(len(tokens), dtype=bool) & self._is_real(tokens).at[0].set(True)
@@ -66,11 +67,13 @@ class Transformer(nn.Module):
     @promotion.relaxed
     def generate(self, source: Any, length: int) -> Array:
         """Return `length` tokens, each the likeliest after those before it; -1 for NaN logits."""
-        encoded, length = self._encode(source), checks.count("length", length)
+        encoded = self._encode(source)
+        length = checks.count("length", length)
 
         def write(self: Transformer, carry: Any, place: Any) -> tuple[Any, Array]:
             # Each layer's inputs so far are kept, so that a step computes one new row.
-            (token, is_visible, inputs), (t, position) = carry, place
+            token, is_visible, inputs = carry
+            t, position = place
             is_visible = is_visible.at[t].set((t == 0) | self._is_real(token))
             y = self._embed(self.target_embedding, token[None], position)
             for i, layer in enumerate(self.decoder):
@@ -131,7 +134,8 @@ class CausalTransformer(nn.Module):
     @promotion.relaxed
     def __call__(self, tokens: Any) -> Array:
         """Return logits `[len(tokens), out_features]`. Row `t` is for the token after `t`."""
-        tokens, width = _sequence("input", tokens), self.embed_size
+        tokens = _sequence("input", tokens)
+        width = self.embed_size
         x = nn.Embed(fields.filled(self, "vocab_size"), width)(tokens) * width**0.5
         x += _positions(len(tokens), width)
         for _ in range(self.num_layers):

@@ -63,7 +63,8 @@ def frames(shown: Any) -> Sequence[Any]:
 
 def padded(values: np.ndarray) -> tuple[float, float]:
     """Return an axis's limits, with a margin around the values."""
-    low, high = float(values.min()), float(values.max())
+    low = float(values.min())
+    high = float(values.max())
     margin = 0.15 * (high - low) or 1
     return low - margin, high + margin
 

@@ -41,10 +41,12 @@ def archive(
     size = elites.behavior.shape[1]
     shown = _two_dims(dims, size) if size > 1 else [0]
     worst_first = np.argsort(elites._signs[0] * elites.value)
-    behavior, value = elites.behavior[worst_first], elites.value[worst_first]
+    behavior = elites.behavior[worst_first]
+    value = elites.value[worst_first]
 
     def draw(panel: Axes) -> None:
-        x, y = behavior[:, shown[0]], behavior[:, shown[-1]] * (size > 1)
+        x = behavior[:, shown[0]]
+        y = behavior[:, shown[-1]] * (size > 1)
         mapped: Any
         if (cells := _heat(result, behavior, value, shown)) is None:
             mapped = panel.scatter(x, y, c=value, s=14)
@@ -94,7 +96,8 @@ def front(
         panel.grid(alpha=0.3)
 
     def parallel(panel: Axes) -> None:
-        low, span = np.nanmin(value, axis=0), np.nanmax(value, axis=0) - np.nanmin(value, axis=0)
+        low = np.nanmin(value, axis=0)
+        span = np.nanmax(value, axis=0) - np.nanmin(value, axis=0)
         scaled = (np.vstack([value, winner]) - low) / np.where(span > 0, span, 1)
         panel.plot(scaled[:-1].T, color="C0", alpha=0.3)
         panel.plot(scaled[-1], "*-", color="C3", markersize=14)
@@ -125,7 +128,8 @@ def _heat(
     """Return an image of the cells and its extent, if they can be drawn. The last value wins."""
     if not isinstance(result, Result) or not isinstance(result.strategy, QualityDiversity):
         return None
-    cells, size = result.state.cells, behavior.shape[1]
+    cells = result.state.cells
+    size = behavior.shape[1]
     tiling = result.strategy._archive(size)
     cell = np.asarray(locate(tiling, cells, behavior))  # type: ignore[arg-type]
     if isinstance(tiling, GridArchive):

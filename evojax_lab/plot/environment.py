@@ -10,9 +10,10 @@ from PIL import Image, ImageDraw
 
 from evojax_lab.core import checks, promotion
 from evojax_lab.core.random import Stream, as_key, stream_key
-from evojax_lab.engine.scoring import Scoring
-from evojax_lab.engine.task import one_for_each
-from evojax_lab.io import migration
+from evojax_lab.engine.binding import bind
+from evojax_lab.engine.bound_problem import BoundProblem, one_for_each
+from evojax_lab.engine.given import given_solution
+from evojax_lab.io import older_files
 from evojax_lab.io.storage import Path
 from evojax_lab.plot import canvas, simulators
 from evojax_lab.problems.envs.brax import BraxProblem
@@ -60,21 +61,19 @@ def played(problem: EnvironmentProblem, solution: Any, seed: int) -> list[tuple[
     return list(player.watch(key))
 
 
-def _cast(problem: Any, solution: Any, seed: int) -> tuple[Scoring, Any, Any, Any]:
-    """Return the scoring, the genome `[1, dim]`, its stats, and the first key of `evaluate`."""
-    scoring = Scoring(migration.fitted(problem, solution), jax.local_devices())
-    genomes, stats = scoring.given_solution(solution)
+def _cast(problem: Any, solution: Any, seed: int) -> tuple[BoundProblem, Any, Any, Any]:
+    """Return the bound problem, the genome `[1, dim]`, its stats, and `evaluate`'s first key."""
+    bound = bind(older_files.problem_for(problem, solution), jax.local_devices())
+    genomes, stats = given_solution(bound, solution)
     key = jax.random.fold_in(as_key(stream_key(seed, Stream.EVALUATE)), 0)
-    return scoring, genomes, scoring.task.stats(stats), key
+    return bound, genomes, bound.stats(stats), key
 
 
 def _player(problem: EnvironmentProblem, solution: Any, seed: int) -> tuple[Player, Any]:
-    scoring, genomes, stats, key = _cast(problem, solution, seed)
-    params, key = (
-        scoring.task.layout.unflatten(genomes[0]),
-        jax.random.split(key, problem.episodes)[0],
-    )
-    return Player.of(scoring.problem, params, stats, key), key  # type: ignore[arg-type]
+    bound, genomes, stats, key = _cast(problem, solution, seed)
+    params = bound.layout.unflatten(genomes[0])
+    key = jax.random.split(key, problem.episodes)[0]
+    return Player.of(bound.host.problem, params, stats, key), key  # type: ignore[arg-type]
 
 
 def _film(problem: Any, solution: Any, seed: int) -> Iterator[simulators.Frame]:
@@ -92,9 +91,9 @@ def _film(problem: Any, solution: Any, seed: int) -> Iterator[simulators.Frame]:
 
 
 def _film_on_host(problem: Any, solution: Any, seed: int) -> Iterator[simulators.Frame]:
-    scoring, genomes, stats, key = _cast(problem, solution, seed)
-    scorer: Any = scoring.scorer
-    job = scorer.job(key, scoring.task.members(genomes), one_for_each(stats, 1))
+    bound, genomes, stats, key = _cast(problem, solution, seed)
+    scorer: Any = bound.host.scorer
+    job = scorer.job(key, bound.members(genomes), one_for_each(stats, 1))
     return iter(simulators.of_gymnasium(problem, job._replace(episodes=job.episodes[:1])))
 
 
@@ -136,7 +135,8 @@ def _pictures(env: Any, params: Any, states: list[Any]) -> Iterator[Image.Image]
 
 def _picture(env: Any, figure: Any) -> Image.Image:
     if figure is None or not any(axes.has_data() or axes.texts for axes in figure.axes):
-        name, arguments = getattr(env, "name", type(env).__name__), "state"
+        name = getattr(env, "name", type(env).__name__)
+        arguments = "state"
         arguments += ", params" * hasattr(env, "step_env")
         raise ValueError(
             f"{name} cannot be drawn: its picture is empty. Give it a method render({arguments}) "

@@ -44,8 +44,10 @@ def maze(problem: GymnaxProblem, results: Result | Sequence[Result], path: Place
         checks.instance("Each result", frame, Result, "what evolve returns")
     tracked = copy.copy(problem)
     tracked.behavior = _position
-    evaluator, key = Evaluator(tracked, devices=jax.local_devices()), jax.random.key(0)
-    ends, generations = [], []
+    evaluator = Evaluator(tracked, devices=jax.local_devices())
+    key = jax.random.key(0)
+    ends = []
+    generations = []
     for i in canvas.spaced(len(frames)):
         strategy = frames[i].strategy
         population, state = strategy.ask(frames[i].state)

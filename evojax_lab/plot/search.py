@@ -52,14 +52,14 @@ def landscape(
     for result in results:
         checks.instance("What is shown", result, Result, "what evolve returns")
     evaluator = Evaluator(problem, devices=jax.local_devices())
-    task = evaluator._scoring.task
-    scales = _scales(task.layout)
-    if task.layout.dim != 2 or len(task.signs) != 1:
+    bound = evaluator._bound
+    scales = _scales(bound.layout)
+    if bound.layout.dim != 2 or len(bound.signs) != 1:
         raise ValueError(
-            f"plot.landscape needs 2 parameters and 1 objective, got {task.layout.dim} and "
-            f"{len(task.signs)}. Wrap the function so that it holds the others fixed."
+            f"plot.landscape needs 2 parameters and 1 objective, got {bound.layout.dim} and "
+            f"{len(bound.signs)}. Wrap the function so that it holds the others fixed."
         )
-    default = 200 if task.facts.is_compiled else 30
+    default = 200 if bound.facts.is_compiled else 30
     size = (
         default
         if resolution is None
@@ -67,26 +67,26 @@ def landscape(
     )
 
     results = [results[i] for i in canvas.spaced(len(results))]
-    winners = [task.genomes(x.solution.params, "The result")[0] for x in results]
-    populations = [np.asarray(task.inside(next_genomes(x, _MAX_POINTS))) for x in results]
-    centers = [np.asarray(task.inside(np.asarray(x.strategy.recommend(x.state)))) for x in results]
+    winners = [bound.genomes(x.solution.params, "The result")[0] for x in results]
+    populations = [np.asarray(bound.inside(next_genomes(x, _MAX_POINTS))) for x in results]
+    centers = [np.asarray(bound.inside(np.asarray(x.strategy.recommend(x.state)))) for x in results]
     trail = np.array(centers)
     points = np.vstack([evaluator.space.x0, trail, winners, *populations])
-    view = _view(limits, task.box, points, scales)
+    view = _view(limits, bound.box, points, scales)
 
     xs, ys = np.meshgrid(*(np.linspace(low, high, size) for low, high in view))
     grid = np.stack([xs.ravel(), ys.ravel()], axis=1)
     key = as_key(stream_key(0, Stream.EVALUATE))
     fitness = np.asarray(evaluator(key, grid, results[-1].stats).fitness, float)
     is_shown = np.isfinite(fitness)
-    if task.box is not None:
-        lower, upper = np.asarray(task.box)
+    if bound.box is not None:
+        lower, upper = np.asarray(bound.box)
         is_shown &= ((grid >= lower) & (grid <= upper)).all(axis=1)
     # Colours follow ranks, which show a narrow valley as well as a bowl.
     ranks = np.searchsorted(np.sort(fitness[is_shown]), fitness) / max(is_shown.sum(), 1)
     shades = np.ma.array(ranks, mask=~is_shown).reshape(xs.shape)
 
-    labels = _labels(task.layout)
+    labels = _labels(bound.layout)
 
     def placed(genomes: np.ndarray) -> list[np.ndarray]:
         """Return the two coordinates of `genomes` `[..., 2]`, in the user's units."""
@@ -103,7 +103,8 @@ def landscape(
         if len(results) > 1:
             axes.plot(*placed(trail[: i + 1]), color="C1", linewidth=1.2, label="path")
         dots: dict[str, Any] = {"edgecolors": "white", "linewidths": 0.5, "zorder": 3}
-        (x, y), (best_x, best_y) = placed(populations[i]), placed(winners[i])
+        x, y = placed(populations[i])
+        best_x, best_y = placed(winners[i])
         axes.scatter(x, y, s=16, color="0.1", label="population", **dots)
         axes.scatter(best_x, best_y, s=160, marker="*", color="C3", label="winner", **dots)
         for name, scale, ends, label in zip("xy", scales, placed(view.T), labels, strict=True):

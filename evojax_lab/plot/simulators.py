@@ -32,13 +32,13 @@ def of_gymnasium(problem: Any, job: Any) -> list[Frame]:
     frames: list[Frame] = []
     stride = 1
 
-    def watch(lane: worker.Lane, is_last: bool) -> None:
+    def watch(live: worker.LiveEpisode, is_last: bool) -> None:
         nonlocal stride
-        if is_last or lane.steps % stride == 0:
+        if is_last or live.steps % stride == 0:
             if len(frames) == canvas.MAX_FRAMES:
                 stride *= 2
                 del frames[1::2]
-            frames.append((lane.steps, lane.total_reward, _picture(lane.env)))
+            frames.append((live.steps, live.total_reward, _picture(live.env)))
 
     simulator, _ = problem._simulator()
     with headless(), contextlib.closing(simulator):
@@ -54,7 +54,8 @@ def of_brax(env: Any, states: list[Any]) -> Iterator[Image.Image]:
     model = getattr(getattr(env, "sys", env), "mj_model", None)
     if model is None:
         raise ValueError(f"{type(env).__name__} cannot be drawn, as it has no model of MuJoCo.")
-    data, camera = mujoco.MjData(model), {"camera_id": 0} if model.ncam else {}
+    data = mujoco.MjData(model)
+    camera = {"camera_id": 0} if model.ncam else {}
     with headless(), _needs_opengl():
         renderer = MujocoRenderer(model, data, width=480, height=360, **camera)
         pictures = []

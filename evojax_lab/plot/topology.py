@@ -51,7 +51,8 @@ def network(solution: Result | Solution, path: Place = None) -> Figure:
         for (a, b), weight, is_on in zip(links, tables.weight, tables.enabled, strict=False):
             style = {"color": "0.7", "linestyle": ":", "linewidth": 0.8}
             if is_on:
-                color, width = "C0" if weight > 0 else "C3", 0.4 + 3 * abs(weight) / widest
+                color = "C0" if weight > 0 else "C3"
+                width = 0.4 + 3 * abs(weight) / widest
                 style = {"color": color, "linewidth": width}
             # A link that skips a column bends, or it could pass for two through a node there.
             bend = f"arc3,rad={0.12 * (column[b] - column[a] > 1)}"

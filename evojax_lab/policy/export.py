@@ -14,7 +14,9 @@ from evojax_lab.accel.onnx_writer.translation import translate
 from evojax_lab.core.genome import Params
 from evojax_lab.policy.policy import Policy
 
-_OPSET, _IR_VERSION = 18, 8  # of 2022, so that older runtimes read it
+# Both are of 2022, so that older runtimes read the file.
+_OPSET = 18
+_IR_VERSION = 8
 
 
 def as_onnx(policy: Policy, params: Params, stats: Any, example: Any) -> onnx.ModelProto:

@@ -15,6 +15,7 @@ from jax import Array
 
 from evojax_lab.core import checks, promotion, random
 from evojax_lab.core.genome import Params
+from evojax_lab.core.problem import Problem
 from evojax_lab.policy import normalizer, spaces
 from evojax_lab.policy.columns import Columns
 from evojax_lab.policy.observations import MASK, Encoder
@@ -85,7 +86,8 @@ class Policy:
         clip_actions: bool = False,
         sample_actions: bool = False,
     ) -> None:
-        seen, x = observation_space, spaces.example_of(observation_space)
+        seen = observation_space
+        x = spaces.example_of(observation_space)
         if observe is not None:
             seen = x = jax.eval_shape(lambda x: _joined(observe(x)), x)
         if one_hot is None:
@@ -131,12 +133,15 @@ class Policy:
     def _act(
         self, params: Params, stats: Any, memory: Any, observation: Any, uniform: Any = None
     ) -> tuple[Any, Array]:
-        x, moments, encoder = self._see(observation), normalizer.moments_in(stats), self._encoder
+        x = self._see(observation)
+        moments = normalizer.moments_in(stats)
+        encoder = self._encoder
         if moments is not None:
             shift, scale = normalizer.affine(moments)
             if encoder is not None:
                 is_kept = encoder.is_one_hot
-                shift, scale = jnp.where(is_kept, 0, shift), jnp.where(is_kept, 1, scale)
+                shift = jnp.where(is_kept, 0, shift)
+                scale = jnp.where(is_kept, 1, scale)
             x = (x - shift) * scale
         elif self.normalize_obs:
             raise ValueError(
@@ -229,7 +234,8 @@ class Policy:
 
     def _sized(self, purpose: str | None) -> Self:
         """Fill in an open `out_features`, and check that the outputs suit `purpose`, if any."""
-        policy, size = self, self._out_features
+        policy = self
+        size = self._out_features
         if getattr(self.network, "out_features", 0) is None:
             policy = self._replace(network=self.network.clone(out_features=size))
         outputs, variables = jax.eval_shape(lambda: policy._init(jax.random.key(0)))
@@ -357,10 +363,7 @@ def squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(size for size in shape if size != 1)
 
 
-def policy_of(problem: Any) -> Policy | None:
-    """Return a problem's policy. Users' problems may keep something else under that name.
-
-    So may their subclasses of a built-in problem, which then still has the policy that it made.
-    """
-    found = (getattr(problem, name, None) for name in ("policy", "_policy"))
-    return next((x for x in found if isinstance(x, Policy)), None)
+def policy_of(problem: Problem) -> Policy | None:
+    """Return the `Policy` through which a problem's solutions act, if it has one."""
+    policy = problem.policy
+    return policy if isinstance(policy, Policy) else None

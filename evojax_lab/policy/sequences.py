@@ -82,7 +82,8 @@ class SourceToTarget(Policy):
         """Return as many tokens as the head has. The end token, once written, fills the rest."""
         if key is not None:
             raise ValueError("This network's generate takes no temperature. Leave it out.")
-        source, length = self._see(example), self.head.shape[0]
+        source = self._see(example)
+        length = self.head.shape[0]
         tokens = self._apply(params, stats, source, length, method="generate")
         if (end := self._end_token) is None:
             return tokens
@@ -129,7 +130,8 @@ class NextToken(SourceToTarget):
 
     def write(self, params: Params, stats: Any, example: Any, key: Any, temperature: Any) -> Array:
         """Each token takes a pass over all before it, which needs nothing more of the network."""
-        given, end = self._see(example), self._end_token
+        given = self._see(example)
+        end = self._end_token
         tokens = jnp.pad(given, (0, self.head.shape[0]), constant_values=end or 0)
 
         def goes_on(carry: tuple[Array, Array]) -> Array:

@@ -57,7 +57,8 @@ class Box:
     dtype: Any = np.float32
 
     def __post_init__(self) -> None:
-        low, high = np.array(self.low, float), np.array(self.high, float)
+        low = np.array(self.low, float)
+        high = np.array(self.high, float)
         try:
             both = np.broadcast(low, high).shape
             self.shape = both if self.shape is None else _shape(self.shape)
@@ -174,7 +175,8 @@ class Head:
 
 
 def _squashed(outputs: Array, low: np.ndarray, high: np.ndarray, is_closed: np.ndarray) -> Array:
-    start, stop = np.where(is_closed, low, 0), np.where(is_closed, high, 0)
+    start = np.where(is_closed, low, 0)
+    stop = np.where(is_closed, high, 0)
     squashed = (start + stop) / 2 + (stop - start) / 2 * jnp.tanh(outputs)
     return jnp.where(is_closed, squashed, outputs)
 
@@ -228,11 +230,13 @@ def _plain_head(space: Any) -> tuple[Head, str]:
     shape = _shape(space.shape)
     sides = [np.broadcast_to(np.asarray(side, float), shape) for side in (space.low, space.high)]
     if np.dtype(getattr(space, "dtype", float)).kind in "iub":
-        kind, whole = "integer", [np.ceil(sides[0]), np.floor(sides[1])]
+        kind = "integer"
+        whole = [np.ceil(sides[0]), np.floor(sides[1])]
         limits = np.clip(whole, -_MAX_INTEGER, _MAX_INTEGER)
     else:
         with np.errstate(over="ignore"):
-            kind, limits = "box", np.nan_to_num(np.array(sides, np.float32))
+            kind = "box"
+            limits = np.nan_to_num(np.array(sides, np.float32))
         if np.dtype(getattr(space, "dtype", "f4")).itemsize > 4:  # Rounded outwards, they leave it.
             is_outside = np.stack([limits[0] < sides[0], limits[1] > sides[1]])
             limits = np.where(is_outside, np.nextafter(limits, limits[::-1]), limits)

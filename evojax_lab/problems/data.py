@@ -15,7 +15,8 @@ _SAMPLE = 10_000  # rows; among many more, ordinary numbers round to the same on
 def examples(x: Any, y: Any, pad_token: int | None = None) -> tuple[np.ndarray, np.ndarray]:
     """Return `x` `[n, size, ...]` and `y` `[n, ...]`; short rows are padded, given a token."""
     require_aligned(x, y)
-    x, y = _numbers("x", _padded(x, pad_token)), _numbers("y", _padded(y, pad_token))
+    x = _numbers("x", _padded(x, pad_token))
+    y = _numbers("y", _padded(y, pad_token))
     if len(x) != len(y):
         raise ValueError(
             f"x has {len(x)} examples and y has {len(y)}. Give one target for each example, "
@@ -80,10 +81,8 @@ def _numbers(name: str, data: Any) -> np.ndarray:
     array = array.astype(float) if array.dtype.kind not in "iuf" else array
     if array.ndim == 0 or array.size == 0:
         raise ValueError(f"{name} must hold at least one example, got shape {array.shape}.")
-    largest, is_wide = (
-        max(float(array.max()), -float(array.min())),
-        jax.config.read("jax_enable_x64"),
-    )
+    largest = max(float(array.max()), -float(array.min()))
+    is_wide = jax.config.read("jax_enable_x64")
     if largest > _WHOLE and not is_wide:
         _require_distinct(name, array[:_SAMPLE].reshape(min(len(array), _SAMPLE), -1))
     # As integers, these would wrap around in int32, or be rounded to float32 by the network.

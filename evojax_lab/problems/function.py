@@ -58,12 +58,10 @@ class FunctionProblem(Problem):
             checks.function("constraints", constraints)
         self.x0, self.bounds = checked_start(x0, direction, bounds, is_traced=True)
         self.constraints_fn = constraints
-        self.fn, self.behavior, self.direction, self.stochastic = (
-            fn,
-            behavior,
-            direction,
-            stochastic,
-        )
+        self.fn = fn
+        self.behavior = behavior
+        self.direction = direction
+        self.stochastic = stochastic
 
     def init(self, key: Array) -> Params:
         return self.x0
@@ -120,7 +118,8 @@ def checked_start(
     signs(direction)
     _refuse_booleans(x0)
     x0 = as_params(x0, "x0")
-    layout, x0 = Layout.of(x0), as_given(x0)
+    layout = Layout.of(x0)
+    x0 = as_given(x0)
     if is_traced:
         layout.require_traceable("x0")
     if (box := box_of(bounds, layout)) is not None:

@@ -1,7 +1,7 @@
 """What the problems that evolve a network share."""
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import flax.linen as nn
 from jax import Array
@@ -10,12 +10,13 @@ from evojax_lab.core import promotion
 from evojax_lab.core.genome import Params
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.scorer import Stats
-from evojax_lab.policy.policy import Policy, policy_of
+from evojax_lab.policy.policy import Policy
 
 
 class _Derived:
     def __init__(self, method: Callable[[Any], Any]) -> None:
-        self.method, self.__doc__ = promotion.relaxed(method), method.__doc__
+        self.method = promotion.relaxed(method)
+        self.__doc__ = method.__doc__
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else self.method(instance)
@@ -47,17 +48,13 @@ class NetworkProblem(Problem):
     @property
     def network(self) -> nn.Module:
         """The network, with its output size filled in."""
-        return self._acting.network
-
-    @property
-    def _acting(self) -> Policy:
-        return cast(Policy, policy_of(self))
+        return self.policy.network
 
     def init(self, key: Array) -> Params:
-        return self._acting.init(key)
+        return self.policy.init(key)
 
     def init_stats(self) -> Stats:
-        return self._acting.init_stats()
+        return self.policy.init_stats()
 
     def update_stats(self, stats: Stats, observed: Any) -> Stats:
-        return self._acting.update_stats(stats, observed)
+        return self.policy.update_stats(stats, observed)

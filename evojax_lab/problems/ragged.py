@@ -139,7 +139,8 @@ def _rows(name: str, rows: Any) -> list[np.ndarray]:
 
 
 def _mask(mask: Any, rows: list[np.ndarray]) -> np.ndarray:
-    flags, shape = _padded(_rows("mask", mask))[0], (len(rows), max(map(len, rows)))
+    flags = _padded(_rows("mask", mask))[0]
+    shape = (len(rows), max(map(len, rows)))
     flags = flags[..., 0] if flags.shape[2:] == (1,) else flags
     if flags.shape != shape or not np.isin(flags, (0, 1)).all() or not flags.any():
         raise ValueError(
@@ -150,11 +151,13 @@ def _mask(mask: Any, rows: list[np.ndarray]) -> np.ndarray:
 
 
 def _padded(rows: list[np.ndarray], fill: int = 0) -> tuple[np.ndarray, np.ndarray]:
-    lengths, filled = np.array(list(map(len, rows))), [row for row in rows if len(row)] or rows
+    lengths = np.array(list(map(len, rows)))
+    filled = [row for row in rows if len(row)] or rows
     shape = len(rows), int(lengths.max()), *filled[0].shape[1:]
     fix = "Cut the longest sequences into pieces."
     devices.require_memory(f"Padding the sequences to {shape}", 8 * int(np.prod(shape)), fix)
-    steps, is_real = np.concatenate(filled), np.arange(shape[1]) < lengths[:, None]
+    steps = np.concatenate(filled)
+    is_real = np.arange(shape[1]) < lengths[:, None]
     table = np.full(shape, fill, steps.dtype)
     table[is_real] = steps
     return table, is_real

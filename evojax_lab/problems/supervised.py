@@ -122,11 +122,13 @@ class SupervisedProblem(NetworkProblem):
         self.x, self.y, self._mask = jax.device_put((x, y, mask))
 
     def score(self, key: Array, params: Params, stats: Stats) -> Evaluation:
-        x, y, mask = self.x, self.y, self._mask
+        x = self.x
+        y = self.y
+        mask = self._mask
         if self.stochastic and self.batch_size:
             rows = jax.random.randint(key, (self.batch_size,), 0, len(x))
             x, y, mask = jax.tree.map(lambda table: table[rows], (x, y, mask))
-        outputs = jax.vmap(self._acting._outputs, (None, None, 0, 0, 0))(params, stats, x, y, mask)
+        outputs = jax.vmap(self.policy._outputs, (None, None, 0, 0, 0))(params, stats, x, y, mask)
         losses = promotion.call_users(checks.lookup("loss", self.loss, _LOSSES), outputs, y)
         if (is_real := self._counted(y, mask)) is None:
             return Evaluation(jnp.mean(losses))
@@ -142,7 +144,7 @@ class SupervisedProblem(NetworkProblem):
         """Return which targets `[n, steps]` are no padding; None if all count."""
         if self.pad_token is not None:
             return y != self.pad_token
-        return None if type(self._acting) is LastStep else mask
+        return None if type(self.policy) is LastStep else mask
 
     def _kind(
         self, kind: type[Policy], x: np.ndarray, y: np.ndarray, per_step: bool | None

@@ -85,7 +85,8 @@ class TextProblem(Problem):
             )
         arguments = ("prompt", "reply") if targets is None else ("prompt", "reply", "target")
         checks.takes("reward", "None" if reward is None else reward, *arguments)
-        self.reward, self.executor = reward, executor
+        self.reward = reward
+        self.executor = executor
         self.direction = checks.one_of("direction", direction, ("maximize", "minimize"))
         self.batch_size = None if batch_size is None else checks.count("batch_size", batch_size)
         count = checks.count("max_new_tokens", max_new_tokens)
@@ -126,7 +127,8 @@ class TextScorer(Scorer):
     summary = "Members write their replies on the device, and only the rewards run in Python."
 
     def __init__(self, problem: TextProblem) -> None:
-        self._problem, self._settings = problem, dict(problem.policy.settings)
+        self._problem = problem
+        self._settings = dict(problem.policy.settings)
         columns = zip(*(tokens[:-1] for tokens in problem._tokens), strict=False)
         shared = len(list(itertools.takewhile(lambda x: len(set(x)) == 1, columns)))
         self._shared = shared if shared >= _LEAST_SHARED and problem._size > 1 else 0
@@ -160,7 +162,8 @@ class TextScorer(Scorer):
         return rewards.reshape(len(members), len(keys), -1).mean(axis=2).T
 
     def _draws(self, key: np.ndarray) -> list[Draw]:
-        count, size = len(self._problem._tokens), self._problem._size
+        count = len(self._problem._tokens)
+        size = self._problem._size
         rows = np.sort(np.random.default_rng(key).choice(count, size, replace=False)).tolist()
         is_sampled = self._settings["temperature"] > 0
         keys = map(tuple, sampling_keys(key, size).tolist()) if is_sampled else [None] * size
@@ -174,7 +177,9 @@ class TextScorer(Scorer):
 
     def _rewards(self, tokens: np.ndarray, draws: list[Draw]) -> np.ndarray:
         """Return `[members, draws]`; NaN for a reply that came from logits of NaN."""
-        problem, model, calls = self._problem, self._problem.policy.network, {}
+        problem = self._problem
+        model = self._problem.policy.network
+        calls = {}
         for member, column in np.ndindex(tokens.shape[:2]):
             if not generation.has_failed(reply := tokens[member, column]):
                 row = draws[column][0]
@@ -191,7 +196,8 @@ class TextScorer(Scorer):
             rows, keys = zip(*(draws[start : start + size] + draws[-1:] * size)[:size], strict=True)
             prompts = [self._problem._tokens[row] for row in rows]
             # Each length compiles a program, so only much shorter prompts get their own.
-            length, needed = self._longest, max(map(len, prompts)) - self._shared
+            length = self._longest
+            needed = max(map(len, prompts)) - self._shared
             while length // 2 >= max(needed, 2 * SHORTEST):
                 length //= 2
             yield generation.Batch.of(
@@ -205,7 +211,8 @@ class TextScorer(Scorer):
 
 
 def _called(problem: TextProblem, calls: list[tuple[Any, ...]]) -> list[float]:
-    executor, rewards = problem.executor, list[float]()
+    executor = problem.executor
+    rewards = list[float]()
     futures = [executor.submit(problem.reward, *call) for call in calls] if executor else []
     try:
         for i, call in enumerate(calls):

@@ -1,24 +1,17 @@
-"""Evolution strategies that learn the scale of their noise, and perhaps its shape."""
+"""Shared by the evolution strategies that learn the scale of their noise, or its shape too."""
 
-import abc
 import math
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from evojax_lab.accel import rows
 from evojax_lab.core import bounds, checks, random
-from evojax_lab.core.bounds import Box
+from evojax_lab.core.bounds import Bounds
 from evojax_lab.core.node import Default
 from evojax_lab.core.space import Space
-from evojax_lab.core.strategy import Scores
-from evojax_lab.strategies.es import ES
-from evojax_lab.strategies.operators import told
+from evojax_lab.core.strategy import Strategy
 from evojax_lab.strategies.operators.sigma import Limits
-from evojax_lab.strategies.operators.told import Samples
 
 
 class AdaptiveState(NamedTuple):
@@ -28,100 +21,46 @@ class AdaptiveState(NamedTuple):
     sigma: Array  # [dim]
     limits: Limits
     model: Any  # what else the strategy learns
-    box: Box | None
+    box: Bounds | None
 
 
-class AdaptiveES(ES):
-    """Draws `mean + sigma * y`, where `y` is standard normal noise `z` in the model's shape."""
+class AdaptiveES(Strategy):
+    """The fields of such a strategy, and their checks. Its algorithm is all in the subclass."""
 
     pop_size: int | None = None
     sigma: float | Array = Default(0.5)
 
     def __post_init__(self) -> None:
         if self.pop_size is not None:
-            self._set(pop_size=checks.count("pop_size", self.pop_size, minimum=2))
-        self._set(sigma=checks.scales("sigma", self.sigma))
+            self.set_fields(pop_size=checks.count("pop_size", self.pop_size, minimum=2))
+        self.set_fields(sigma=checks.scales("sigma", self.sigma))
 
-    def init(self, key: Array, space: Space) -> AdaptiveState:
-        key, model_key = jax.random.split(key)
-        sigma, limits = Limits.of(self, space)
-        model = self._model(model_key, space)
-        return AdaptiveState(key, key, space.x0, sigma, limits, model, space.bounds)
+    def recommend(self, state: AdaptiveState) -> Array:
+        return bounds.inside(state.mean, state.box)
 
-    def ask(self, state: AdaptiveState) -> tuple[Array, AdaptiveState]:
-        state = self._refreshed(state)
-        key, noise_key = jax.random.split(state.key)
-        state = state._replace(key=key, noise_key=noise_key)
-        return bounds.inside(self._drawn(state, self._noise(state)), state.box), state
-
-    def tell(self, state: AdaptiveState, population: Array, scores: Scores) -> AdaptiveState:
-        state, fitness = self._weighed(state, scores)
-        unshape = partial(self._unshaped, state.model)
-        if scores.noise is not None:
-            z = scores.noise.astype(state.mean.dtype)
-            again = Samples(self._drawn(state, jnp.nan_to_num(z)), z, fitness)
-            found = told.late(again, population, state.mean, state.sigma, state.box, unshape)
-            return self._update(state, found)
-        z = self._noise(state)
-        drawn = Samples(self._drawn(state, z), z, fitness, jnp.ones(len(z), bool))
-        samples = lax.cond(
-            jnp.all(population == bounds.inside(drawn.x, state.box)),
-            lambda: drawn,
-            lambda: told.samples(drawn, population, state.mean, state.sigma, state.box, unshape),
-        )
-        return self._update(state, samples)
-
-    def tell_as_asked(self, state: Any, population: Array, scores: Scores) -> AdaptiveState:
-        state, fitness = self._weighed(state, scores)
-        z = self._noise(state)
-        x = population if state.box is None else self._drawn(state, z)
-        return self._update(state, Samples(x, z, fitness))
-
-    def asked_noise(self, state: AdaptiveState) -> Array:
-        return self._noise(state)
+    def metrics(self, state: AdaptiveState) -> dict[str, Array]:
+        return {"sigma": state.sigma.mean()}
 
     def converged(self, state: AdaptiveState) -> Array:
         return state.limits.has_collapsed(state.sigma, state.mean)
 
-    @abc.abstractmethod
-    def _update(self, state: AdaptiveState, samples: Samples) -> AdaptiveState:
-        """Return the state that has learnt from a generation."""
 
-    def _weighed(self, state: AdaptiveState, scores: Scores) -> tuple[AdaptiveState, Array]:
-        """Return the state that has learnt from the constraints, and the fitness to rank by."""
-        return state, scores.fitness
+def first_state(strategy: AdaptiveES, key: Array, space: Space, model: Any) -> AdaptiveState:
+    """The state takes the first half of the key. A model that is drawn takes the second."""
+    key = jax.random.split(key)[0]
+    sigma, limits = Limits.of(strategy, space)
+    return AdaptiveState(key, key, space.x0, sigma, limits, model, space.bounds)
 
-    def _members(self, dim: int) -> int:
-        return self.pop_size or 4 + int(3 * math.log(dim))
 
-    def _model(self, key: Array, space: Space) -> Any:
-        return None
+def num_members(pop_size: int | None, dim: int) -> int:
+    """Return the size of a population: by default Hansen's (2016, equation 48)."""
+    return pop_size or 4 + int(3 * math.log(dim))
 
-    def _noise(self, state: AdaptiveState) -> Array:
-        """Return the `z` `[pop, dim]` of the last `ask`.
 
-        Near the optimum, rounding has lost it from the population. Where `ask` and `tell` are
-        compiled together, it is drawn only once.
-        """
-        dim = len(state.mean)
-        shape = self._members(dim), dim
-        return self._placed(random.normal(state.noise_key, shape, state.mean.dtype))
-
-    def _placed(self, z: Array) -> Array:
-        return rows.spread(z)
-
-    def _refreshed(self, state: AdaptiveState) -> AdaptiveState:
-        return state
-
-    def _drawn(self, state: AdaptiveState, z: Array) -> Array:
-        """Return the rows for the noise `z`, before they are mirrored into the box."""
-        return state.mean + state.sigma * self._shaped(state.model, z)
-
-    def _shaped(self, model: Any, z: Array) -> Array:
-        return z
-
-    def _unshaped(self, model: Any, y: Array) -> Array:
-        return y
+def standard_noise(state: AdaptiveState, pop_size: int | None) -> Array:
+    """Return the `z` `[pop, dim]` of the last `ask`."""
+    dim = len(state.mean)
+    return random.normal(state.noise_key, (num_members(pop_size, dim), dim), state.mean.dtype)
 
 
 def moved(state: AdaptiveState, mean: Array, sigma: Array, model: Any = None) -> AdaptiveState:

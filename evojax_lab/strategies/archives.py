@@ -31,7 +31,7 @@ class Archive(Node, abc.ABC):
         if self.lower is None and self.upper is None:
             return
         lower, upper = (checks.real(x, getattr(self, x), vector=True) for x in ("lower", "upper"))
-        self._set(lower=lower, upper=upper)
+        self.set_fields(lower=lower, upper=upper)
         if isinstance(lower, jax.core.Tracer) or isinstance(upper, jax.core.Tracer):
             return
         if len({np.size(lower), np.size(upper)} - {1}) > 1 or np.any(lower >= upper):
@@ -93,7 +93,7 @@ class GridArchive(Archive):
         super().__post_init__()
         if self.shape is not None:
             sizes = [checks.count("each of shape", x) for x in np.ravel(self.shape).tolist()]
-            self._set(shape=tuple(sizes) if np.ndim(self.shape) else sizes[0])
+            self.set_fields(shape=tuple(sizes) if np.ndim(self.shape) else sizes[0])
 
     def _shape(self, size: int) -> tuple[int, ...]:
         if not isinstance(self.shape, tuple):
@@ -141,7 +141,7 @@ class CVTArchive(Archive):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._set(num_cells=checks.count("num_cells", self.num_cells, maximum=_MAX_CENTROIDS))
+        self.set_fields(num_cells=checks.count("num_cells", self.num_cells, maximum=_MAX_CENTROIDS))
 
     def _layout(self, size: int) -> tuple[int, Array]:
         return self.num_cells, jnp.asarray(_centroids(self.num_cells, size))

@@ -7,14 +7,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
-from evojax_lab.accel import rows
+from evojax_lab.accel import sharding
 from evojax_lab.core import devices
 from evojax_lab.core.algebra import dot
 from evojax_lab.core.lapack import unbatched_on_cpu
 from evojax_lab.core.space import Space
-from evojax_lab.strategies import adaptive
-from evojax_lab.strategies.adaptive import AdaptiveState
-from evojax_lab.strategies.cma import CMA, Model, Rates, Update
+from evojax_lab.core.strategy import Scores, Traits
+from evojax_lab.strategies import adaptive, cma
+from evojax_lab.strategies.adaptive import AdaptiveES, AdaptiveState
+from evojax_lab.strategies.cma import CovarianceChange
+from evojax_lab.strategies.gaussian import Gaussian, with_new_noise
 
 _MAX_DIM = 2**15
 _MATRICES = 8  # The state's two, before a block and after it, and those of a refresh.
@@ -30,7 +32,7 @@ class Covariance(NamedTuple):
     age: Array  # generations since then
 
 
-class CMAES(CMA):
+class CMAES(AdaptiveES):
     """Learns the step size and the full covariance of its noise.
 
     Attributes:
@@ -48,57 +50,93 @@ class CMAES(CMA):
     (7, 3)
     """
 
+    active: bool = True
+    step_size: str = "auto"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        cma.check_step_size(self.step_size, self.pop_size)
+
     def init(self, key: Array, space: Space) -> AdaptiveState:
         fix = "Use SepCMAES or CRFMNES, whose memory is linear in the dimension."
         require_room("CMAES", space, 1, fix)
-        return super().init(key, space)
-
-    def _refreshed(self, state: AdaptiveState) -> AdaptiveState:
-        dim = len(state.mean)
-        # A refresh takes cubic time, so it waits until C has changed by some percent. That takes
-        # 2 / (dim (c_1 + c_mu)) generations, which is about the second term.
-        gap = max(min(dim // 10, 4 * dim // self._members(dim)), 1)
-        # Unlike a `cond`, a loop leaves the matrices in place, and stays lazy under `vmap`.
-        state = lax.while_loop(lambda x: x.model.covariance.age >= gap, _refresh, state)
-        return super()._refreshed(state)
-
-    def _spreads(self, model: Model, sigma: Array, partner: Array) -> Array:
-        scaled = sigma[:, None] * model.covariance.factor
-        return jnp.linalg.norm(scaled - scaled[partner], axis=1)
-
-    def _model(self, key: Array, space: Space) -> Model:
         identity = jnp.eye(space.dim, dtype=space.x0.dtype)
         covariance = Covariance(identity, identity.ravel(), age=jnp.int32(0))
-        return super()._model(key, space)._replace(covariance=covariance)
+        model = cma.first_model(space, self.pop_size, self.step_size, covariance)
+        return adaptive.first_state(self, key, space, model)
 
-    def _rates(self, dim: int, members: int) -> Rates:
-        return Rates.of(dim, members, active=self.active)
+    def ask(self, state: AdaptiveState) -> tuple[Array, AdaptiveState]:
+        state = _refresh_if_due(state, self.pop_size)
+        state = cma.keep_margin(state, self.pop_size, partial(_spreads, state.model.covariance))
+        state = with_new_noise(state)
+        return self._gaussian(state).population(), state
 
-    def _placed(self, z: Array) -> Array:
-        # Devices add up their parts of a matrix. If the noise is smaller, each draws all of it.
-        return rows.spread(z) if len(z) > z.shape[1] else rows.whole(z)
+    def tell(self, state: AdaptiveState, population: Array, scores: Scores) -> AdaptiveState:
+        return self._learn(state, population, scores, as_asked=False)
 
-    def _shaped(self, model: Model, z: Array) -> Array:
-        return dot(z, model.covariance.factor.T)
+    def tell_as_asked(
+        self, state: AdaptiveState, population: Array, scores: Scores
+    ) -> AdaptiveState:
+        return self._learn(state, population, scores, as_asked=True)
 
-    def _unshaped(self, model: Model, y: Array) -> Array:
-        factor = model.covariance.factor
-        if rows.num_shares(y) > 1:  # A product leaves the rows on their devices.
-            return dot(y, _solve(factor, jnp.eye(len(factor), dtype=y.dtype)).T)
-        return _solve(factor, y.T).T
+    def _learn(
+        self, state: AdaptiveState, population: Array, scores: Scores, as_asked: bool
+    ) -> AdaptiveState:
+        state, fitness = cma.weigh(self, state, scores)
+        samples = self._gaussian(state).samples(population, fitness, scores.noise, as_asked)
+        members, dim = population.shape
+        state, change = cma.update(state, samples, cma.Rates.of(dim, members, active=self.active))
 
-    def _adapt(self, model: Model, update: Update) -> tuple[Array | float, Model]:
-        decay, weights, z, c_1 = update
-        if rows.num_shares(z) > 1:  # One more row would move the others between devices.
-            z = self._placed(z)
-            change = dot(z.T, self._placed(rows.whole(weights)[:, None] * z))
-            change += c_1 * jnp.outer(model.p_c, model.p_c)
-        else:
-            weights, steps = jnp.append(weights, c_1), jnp.concatenate([z, model.p_c[None]])
-            change = dot(steps.T, weights[:, None] * steps)
-        factor, pending, age = model.covariance
-        pending = decay * pending + change.ravel()
-        return 1.0, model._replace(covariance=Covariance(factor, pending, age + 1))
+        factor, pending, age = state.model.covariance
+        pending = change.decay * pending + _outer_products(change).ravel()
+        model = state.model._replace(covariance=Covariance(factor, pending, age + 1))
+        return adaptive.moved(state, state.mean, state.sigma, model)
+
+    def _gaussian(self, state: AdaptiveState) -> Gaussian:
+        factor = state.model.covariance.factor
+        return Gaussian(
+            state.mean,
+            state.sigma,
+            state.box,
+            noise=lambda: cma.noise(state, self.pop_size, _place),
+            shape=lambda z: dot(z, factor.T),
+            unshape=partial(_unshape, factor),
+        )
+
+    def asked_noise(self, state: AdaptiveState) -> Array:
+        return self._gaussian(state).noise()
+
+    def converged(self, state: AdaptiveState) -> Array:
+        return cma.converged(state, self.pop_size)
+
+    def traits(self) -> Traits:
+        return Traits(handles_constraints=True)
+
+
+def _outer_products(change: CovarianceChange) -> Array:
+    """Return `sum_i weights_i z_i z_i^T + c_1 p_c p_c^T`."""
+    _, weights, z, c_1, p_c = change
+    if sharding.num_shares(z) > 1:  # One more row would move the others between devices.
+        z = _place(z)
+        return dot(z.T, _place(sharding.whole(weights)[:, None] * z)) + c_1 * jnp.outer(p_c, p_c)
+    steps = jnp.concatenate([z, p_c[None]])
+    return dot(steps.T, jnp.append(weights, c_1)[:, None] * steps)
+
+
+def _place(z: Array) -> Array:
+    """Devices add up their parts of a matrix. If the noise is smaller, each draws all of it."""
+    return sharding.spread(z) if len(z) > z.shape[1] else sharding.whole(z)
+
+
+def _unshape(factor: Array, y: Array) -> Array:
+    if sharding.num_shares(y) > 1:  # A product leaves the rows on their devices.
+        return dot(y, _solve(factor, jnp.eye(len(factor), dtype=y.dtype)).T)
+    return _solve(factor, y.T).T
+
+
+def _spreads(covariance: Covariance, sigma: Array, partner: Array) -> Array:
+    scaled = sigma[:, None] * covariance.factor
+    return jnp.linalg.norm(scaled - scaled[partner], axis=1)
 
 
 def require_room(name: str, space: Space, searches: int, fix: str) -> None:
@@ -116,6 +154,15 @@ def in_step(state: AdaptiveState, other: AdaptiveState) -> AdaptiveState:
     """Have `state` refresh when `other` would. Under `vmap`, all pay for the refresh of any."""
     covariance = state.model.covariance._replace(age=other.model.covariance.age)
     return state._replace(model=state.model._replace(covariance=covariance))
+
+
+def _refresh_if_due(state: AdaptiveState, pop_size: int | None) -> AdaptiveState:
+    dim = len(state.mean)
+    # A refresh takes cubic time, so it waits until C has changed by some percent. That takes
+    # 2 / (dim (c_1 + c_mu)) generations, which is about the second term.
+    gap = max(min(dim // 10, 4 * dim // adaptive.num_members(pop_size, dim)), 1)
+    # Unlike a `cond`, a loop leaves the matrices in place, and stays lazy under `vmap`.
+    return lax.while_loop(lambda x: x.model.covariance.age >= gap, _refresh, state)
 
 
 def _refresh(state: AdaptiveState) -> AdaptiveState:

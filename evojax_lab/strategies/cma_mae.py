@@ -9,14 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from evojax_lab.accel import rows
+from evojax_lab.accel import sharding
 from evojax_lab.core import bounds, checks, constraints
 from evojax_lab.core.node import Default, DefaultSize, keep_if
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores
 from evojax_lab.strategies import cma_es
-from evojax_lab.strategies.adaptive import AdaptiveState
-from evojax_lab.strategies.cma import CMA
+from evojax_lab.strategies.adaptive import AdaptiveES, AdaptiveState
 from evojax_lab.strategies.operators import told
 from evojax_lab.strategies.operators.sigma import Limits
 from evojax_lab.strategies.quality_diversity import QDState, QualityDiversity, low_end, num_cells
@@ -26,7 +25,7 @@ _EMITTER_SIZE = 36
 _SURVEYED = 64  # elites
 
 
-class Search(NamedTuple):
+class EmitterSearch(NamedTuple):
     emitters: AdaptiveState  # stacked
     fresh: AdaptiveState  # an emitter before its first generation
     samples: Array  # [emitters, members, dim], as they drew them, before any mirroring
@@ -66,7 +65,7 @@ class CMAMAE(QualityDiversity):
     def __post_init__(self) -> None:
         super().__post_init__()
         rate = checks.real("learning_rate", self.learning_rate, minimum=0, maximum=1)
-        self._set(learning_rate=rate)
+        self.set_fields(learning_rate=rate)
         if self.num_emitters is not None:
             count = checks.count("num_emitters", self.num_emitters, maximum=self.pop_size // 2)
             if self.pop_size % count:
@@ -74,7 +73,7 @@ class CMAMAE(QualityDiversity):
                     f"num_emitters={count} must divide pop_size={self.pop_size}. "
                     f"Try pop_size={self.pop_size + -self.pop_size % count}."
                 )
-            self._set(num_emitters=count)
+            self.set_fields(num_emitters=count)
 
     def init(self, key: Array, space: Space) -> QDState:
         count = self._count()
@@ -86,7 +85,7 @@ class CMAMAE(QualityDiversity):
         emitters = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), fresh)
         samples = state.starts[0, : self._num_children(state)].reshape(count, -1, space.dim)
         threshold = state.cells.fitness[: num_cells(state)]
-        search = Search(emitters, fresh, samples, jnp.ones(count, bool), threshold)
+        search = EmitterSearch(emitters, fresh, samples, jnp.ones(count, bool), threshold)
         return state._replace(search=search)
 
     def ask(self, state: QDState) -> tuple[Array, QDState]:
@@ -95,21 +94,25 @@ class CMAMAE(QualityDiversity):
         search = lax.while_loop(
             lambda x: x.is_spent.any(), lambda x: self._restart(restart_key, state, x), state.search
         )
-        children, emitters = rows.map_groups(
+        children, emitters = sharding.map_groups(
             self._emitter(state).ask, search.samples, search.emitters
         )
         state = state._replace(key=key, search=search._replace(emitters=emitters, samples=children))
         return self._next(state, children.reshape(self._num_children(state), -1))
 
     def tell(self, state: QDState, population: Array, scores: Scores) -> QDState:
-        emitters, samples = state.search.emitters, state.search.samples
-        asked, count = bounds.mirror(samples, *state.box), self._num_children(state)
+        emitters = state.search.emitters
+        samples = state.search.samples
+        asked = bounds.mirror(samples, *state.box)
+        count = self._num_children(state)
         whole = self._with_members(state, asked.reshape(count, -1))
 
         def as_told(gain: Array) -> tuple[AdaptiveState, Array]:
             x, gain = told.in_order(whole, population, gain)
-            x, gain = x[:count].reshape(samples.shape), gain[:count].reshape(samples.shape[:2])
-            mean, sigma = emitters.mean[:, None], emitters.sigma[:, None]
+            x = x[:count].reshape(samples.shape)
+            gain = gain[:count].reshape(samples.shape[:2])
+            mean = emitters.mean[:, None]
+            sigma = emitters.sigma[:, None]
             x, _ = told.unmirrored(samples, asked, x, mean, sigma, state.box)
             return jax.vmap(self._emitter(state).tell)(emitters, x, Scores(gain)), gain
 
@@ -124,17 +127,20 @@ class CMAMAE(QualityDiversity):
 
     def _teach(self, state: QDState, gain: Array) -> tuple[AdaptiveState, Array]:
         """Return the emitters, told the `gain` `[pop]` of their samples, and the gain of each."""
-        search, gain = state.search, rows.whole(gain)[: self._num_children(state)]
+        search = state.search
+        gain = sharding.whole(gain)[: self._num_children(state)]
         gain = gain.reshape(self._count(), -1)
-        tell = partial(rows.map_groups, self._emitter(state).tell_as_asked, search.samples)
+        tell = partial(sharding.map_groups, self._emitter(state).tell_as_asked, search.samples)
         return tell(search.emitters, search.samples, Scores(gain)), gain
 
     def _update(
         self, state: QDState, archived: Any, scores: Scores, teach: Callable[[Array], Any]
     ) -> QDState:
         after, cell, fitness = archived
-        search, emitter = state.search, self._emitter(state)
-        floor, threshold = state.min_fitness, search.threshold
+        search = state.search
+        emitter = self._emitter(state)
+        floor = state.min_fitness
+        threshold = search.threshold
         if self.min_fitness is None:
             some = (jnp.arange(_SURVEYED) / _SURVEYED * after.cells.size).astype(jnp.int32)
             floor = low_end(after.cells.fitness[after.cells.filled[some]])
@@ -168,7 +174,7 @@ class CMAMAE(QualityDiversity):
     def metrics(self, state: QDState) -> dict[str, Array]:
         return super().metrics(state) | {"sigma": state.search.emitters.sigma.mean()}
 
-    def _restart(self, key: Array, state: QDState, search: Search) -> Search:
+    def _restart(self, key: Array, state: QDState, search: EmitterSearch) -> EmitterSearch:
         def one(key: Array, is_spent: Array, old: AdaptiveState) -> AdaptiveState:
             key, elite_key = jax.random.split(key)
             elite = state.cells.genome[self._draw(elite_key, state, (1,))[0]]
@@ -187,7 +193,7 @@ class CMAMAE(QualityDiversity):
     def _num_children(self, state: QDState) -> int:
         return self.pop_size - (0 if state.tally is None else len(state.tally.asked))
 
-    def _emitter(self, state: QDState) -> CMA:
+    def _emitter(self, state: QDState) -> AdaptiveES:
         kind = SepCMAES if self.separable else cma_es.CMAES
         members = self._num_children(state) // self._count()
         return kind(pop_size=members, active=False, step_size="cumulative")

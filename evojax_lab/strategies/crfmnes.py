@@ -11,11 +11,12 @@ from scipy.special import lambertw
 from evojax_lab.core import random
 from evojax_lab.core.algebra import dot
 from evojax_lab.core.space import Space
+from evojax_lab.core.strategy import Scores
 from evojax_lab.strategies import adaptive
 from evojax_lab.strategies.adaptive import AdaptiveES, AdaptiveState, accumulate
+from evojax_lab.strategies.gaussian import Gaussian, with_new_noise
 from evojax_lab.strategies.operators import mirroring
 from evojax_lab.strategies.operators.ranks import by_rank, log_weights
-from evojax_lab.strategies.operators.told import Samples
 
 
 class Model(NamedTuple):
@@ -41,8 +42,29 @@ class CRFMNES(AdaptiveES):
     (8, 3)
     """
 
-    def _update(self, state: AdaptiveState, samples: Samples) -> AdaptiveState:
-        z, fitness = samples.z, samples.fitness
+    def init(self, key: Array, space: Space) -> AdaptiveState:
+        x0 = space.x0
+        v = random.normal(jax.random.split(key)[1], x0.shape, x0.dtype) / math.sqrt(len(x0))
+        model = Model(v, jnp.zeros_like(x0), jnp.zeros_like(x0))
+        return adaptive.first_state(self, key, space, model)
+
+    def ask(self, state: AdaptiveState) -> tuple[Array, AdaptiveState]:
+        state = with_new_noise(state)
+        return self._gaussian(state).population(), state
+
+    def tell(self, state: AdaptiveState, population: Array, scores: Scores) -> AdaptiveState:
+        return self._learn(state, population, scores, as_asked=False)
+
+    def tell_as_asked(
+        self, state: AdaptiveState, population: Array, scores: Scores
+    ) -> AdaptiveState:
+        return self._learn(state, population, scores, as_asked=True)
+
+    def _learn(
+        self, state: AdaptiveState, population: Array, scores: Scores, as_asked: bool
+    ) -> AdaptiveState:
+        gaussian = self._gaussian(state)
+        _, z, fitness, _ = gaussian.samples(population, scores.fitness, scores.noise, as_asked)
         v, p_sigma, p_c = state.model
         members, dim = z.shape
         feasible = jnp.isfinite(fitness).sum().astype(z.dtype)
@@ -63,13 +85,15 @@ class CRFMNES(AdaptiveES):
         eta_b = jnp.tanh((jnp.minimum(0.02 * feasible, 3 * math.log(dim)) + 5) / (0.23 * dim + 25))
         eta_path = c_1 * max(dim - 5, 0) / 6 * feasible / members
 
-        y = self._shaped(state.model, z)
+        y = gaussian.shape(z)
         step = dot(weights, y)
         p_c = accumulate(p_c, c_c, mu_eff**0.5 * step)
         dv, dd = _natural_gradient(v, [(eta_b * weights, y), (eta_path[None], p_c[None])])
         # Unlike the paper, no step more than doubles a scale: on a long slope they would blow up.
         # And v stays short enough for `1 + |v|^2` to tell its two terms apart.
-        dv, dd, eps = jnp.nan_to_num(dv), jnp.nan_to_num(dd), jnp.finfo(z.dtype).eps
+        dv = jnp.nan_to_num(dv)
+        dd = jnp.nan_to_num(dd)
+        eps = jnp.finfo(z.dtype).eps
         new_v = _shortened(v + _shortened(dv, 1 + jnp.linalg.norm(v)), eps**-0.5)
         stretch = jnp.clip(1 + dd, 0.5, 2)
         # The shape keeps its determinant, which leaves the volume to sigma's own gradient.
@@ -77,29 +101,27 @@ class CRFMNES(AdaptiveES):
         stretch /= jnp.exp(jnp.log(stretch).mean() + growth / (2 * dim))
         scale = jnp.exp(eta_sigma / 2 * dot(weights, squares - dim) / dim)
         p_c = _shortened(p_c / stretch, 1 / eps)
-        mean, sigma = state.mean + state.sigma * step, state.sigma * stretch * scale
+        mean = state.mean + state.sigma * step
+        sigma = state.sigma * stretch * scale
         return adaptive.moved(state, mean, sigma, Model(new_v, p_sigma, p_c))
 
-    def _members(self, dim: int) -> int:
-        return self.pop_size or (super()._members(dim) + 1) // 2 * 2
-
-    def _model(self, key: Array, space: Space) -> Model:
-        x0 = space.x0
-        v = random.normal(key, x0.shape, x0.dtype) / math.sqrt(len(x0))
-        return Model(v, jnp.zeros_like(x0), jnp.zeros_like(x0))
-
-    def _noise(self, state: AdaptiveState) -> Array:
+    def _gaussian(self, state: AdaptiveState) -> Gaussian:
         dim = len(state.mean)
-        return mirroring.normal(state.noise_key, (self._members(dim), dim), state.mean.dtype)
-
-    def _shaped(self, model: Model, z: Array) -> Array:
-        v = model.v
-        return z + jnp.outer(dot(z, v) / (1 + jnp.sqrt(1 + dot(v, v))), v)
-
-    def _unshaped(self, model: Model, y: Array) -> Array:
-        v = model.v
+        members = self.pop_size or (adaptive.num_members(None, dim) + 1) // 2 * 2
+        v = state.model.v
         root = jnp.sqrt(1 + dot(v, v))
-        return y - jnp.outer(dot(y, v) / (root * (1 + root)), v)
+        return Gaussian(
+            state.mean,
+            state.sigma,
+            state.box,
+            noise=lambda: mirroring.normal(state.noise_key, (members, dim), state.mean.dtype),
+            is_mirrored=True,
+            shape=lambda z: z + jnp.outer(dot(z, v) / (1 + root), v),
+            unshape=lambda y: y - jnp.outer(dot(y, v) / (root * (1 + root)), v),
+        )
+
+    def asked_noise(self, state: AdaptiveState) -> Array:
+        return self._gaussian(state).noise()
 
 
 def _natural_gradient(v: Array, steps: list[tuple[Array, Array]]) -> tuple[Array, Array]:
@@ -109,10 +131,14 @@ def _natural_gradient(v: Array, steps: list[tuple[Array, Array]]) -> tuple[Array
     over members comes first, and the rest works on vectors.
     """
     norm2 = dot(v, v)
-    gamma, unit = 1 + norm2, v / jnp.sqrt(norm2)
-    unit2, s, t = unit**2, jnp.zeros_like(v), jnp.zeros_like(v)
+    gamma = 1 + norm2
+    unit = v / jnp.sqrt(norm2)
+    unit2 = unit**2
+    s = jnp.zeros_like(v)
+    t = jnp.zeros_like(v)
     for weights, y in steps:
-        along, total = dot(y, unit), weights.sum()
+        along = dot(y, unit)
+        total = weights.sum()
         moment = dot(weights * along, y)
         s += dot(weights, y**2) - norm2 / gamma * moment * unit - total
         t += moment - unit * (dot(weights, along**2) + gamma * total) / 2

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from evojax_lab.accel import rows
+from evojax_lab.accel import sharding
 from evojax_lab.core import bounds, checks, random
 from evojax_lab.core.algebra import dot
 from evojax_lab.core.node import Default, DefaultSize
@@ -59,7 +59,7 @@ class DifferentialEvolution(Strategy):
     initializer: str = "problem"
 
     def __post_init__(self) -> None:
-        self._set(
+        self.set_fields(
             pop_size=checks.count("pop_size", self.pop_size, minimum=4),
             base=checks.one_of("base", self.base, ("random", "best")),
             differential_weight=checks.real(
@@ -78,14 +78,15 @@ class DifferentialEvolution(Strategy):
         members = first_population(
             start_key, space, pop_size=self.pop_size, initializer=self.initializer, sigma=sigma
         )
-        box, unscored = space.finite_bounds(sigma), jnp.full(self.pop_size, no_score())
+        box = space.finite_bounds(sigma)
+        unscored = jnp.full(self.pop_size, no_score())
         _, limits = step_size.Limits.of(self, space)
         members = bounds.mirror(members, *box)
         return DEState(key, members, unscored, jnp.array(True), box, limits, _marks(members))
 
     def ask(self, state: DEState) -> tuple[Array, DEState]:
         key, partner_key, crossover_key, gene_key = jax.random.split(state.key, 4)
-        state = state._replace(members=rows.whole(state.members))
+        state = state._replace(members=sharding.whole(state.members))
         members, dim = state.members.shape
         partners = _three_others(partner_key, members)
         if self.base == "best":
@@ -93,7 +94,7 @@ class DifferentialEvolution(Strategy):
         base, plus, minus = gather(state.members, partners)
         gene, luck = random.uniform(gene_key, (members, 2)).T[:, :, None]
         stretch = 1 / jnp.sqrt(jnp.maximum(2 * luck, _MAX_STRETCH**-2))  # Pareto, of median 1
-        stretch = jnp.where(self._is_default("differential_weight"), stretch, 1).astype(base.dtype)
+        stretch = jnp.where(self.is_default("differential_weight"), stretch, 1).astype(base.dtype)
         mutants = base + self.differential_weight * stretch * (plus - minus)  # (2)
 
         is_new = random.uniform(crossover_key, (members, dim)) <= self.crossover_probability
@@ -122,10 +123,10 @@ class DifferentialEvolution(Strategy):
         fitness = fitness.astype(state.fitness.dtype).clip(jnp.finfo(state.fitness.dtype).min)
         wins = (fitness >= state.fitness) & has_scores
         if order is None:
-            members = rows.only(population, wins, state.members)
+            members = sharding.only(population, wins, state.members)
         else:
             places = jnp.where(wins, jnp.arange(self.pop_size), self.pop_size)
-            members = rows.put(state.members, places.at[order].set(places), population)
+            members = sharding.put(state.members, places.at[order].set(places), population)
         return state._replace(members=members, fitness=jnp.where(wins, fitness, state.fitness))
 
     def recommend(self, state: DEState) -> Array:
@@ -147,7 +148,7 @@ class DifferentialEvolution(Strategy):
         return dot(jnp.full(self.pop_size, 1 / self.pop_size, distances.dtype), distances)
 
     def _distances(self, state: DEState) -> Array:
-        return rows.spread(jnp.abs(state.members - self.recommend(state)))
+        return sharding.spread(jnp.abs(state.members - self.recommend(state)))
 
 
 def _marks(members: Array) -> Array:

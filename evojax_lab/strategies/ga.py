@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from evojax_lab.accel import rows
+from evojax_lab.accel import sharding
 from evojax_lab.core import bounds, checks, random
-from evojax_lab.core.bounds import Box
+from evojax_lab.core.bounds import Bounds
 from evojax_lab.core.node import Default, DefaultSize
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, Strategy
@@ -30,7 +30,7 @@ class GAState(NamedTuple):
     sigma: Array
     is_first: Array
     scale: Array  # the unit of sigma
-    box: Box | None
+    box: Bounds | None
     drawn: Array | None  # with a box, the last population before it was mirrored into it
     variables: Variables | None = None
 
@@ -86,7 +86,7 @@ class GA(Strategy):
 
     def __post_init__(self) -> None:
         pop_size = checks.count("pop_size", self.pop_size, minimum=2)
-        self._set(
+        self.set_fields(
             pop_size=pop_size,
             parent_fraction=checks.real(
                 "parent_fraction", self.parent_fraction, above=0, maximum=1
@@ -104,20 +104,30 @@ class GA(Strategy):
 
     def init(self, key: Array, space: Space) -> GAState:
         key, start_key = jax.random.split(key)
-        sigma, scale = step_size.initial(self.sigma, space), step_size.scale(self, space)
+        sigma = step_size.initial(self.sigma, space)
+        scale = step_size.scale(self, space)
         members = first_population(
             start_key, space, pop_size=self.pop_size, initializer=self.initializer, sigma=sigma
         )
-        box, drawn = space.bounds, None if space.bounds is None else members
-        is_first, variables = jnp.array(True), space.variables
-        return GAState(key, members, members[0], sigma, is_first, scale, box, drawn, variables)
+        return GAState(
+            key=key,
+            members=members,
+            best=members[0],
+            sigma=sigma,
+            is_first=jnp.array(True),
+            scale=scale,
+            box=space.bounds,
+            drawn=None if space.bounds is None else members,
+            variables=space.variables,
+        )
 
     def ask(self, state: GAState) -> tuple[Array, GAState]:
         *_, mutate = self._operators()
         key, mutation_key = jax.random.split(state.key)
-        sigma, chance = state.sigma * state.scale, self.mutation_probability
+        sigma = state.sigma * state.scale
+        chance = self.mutation_probability
         mutants = mutate(mutation_key, state.members, sigma=sigma, probability=chance)
-        is_default = self._is_default("mutation_probability")
+        is_default = self.is_default("mutation_probability")
         mutants = variation.mutated(
             self, state.variables, mutation_key, state.members, mutants, sigma, chance, is_default
         )
@@ -129,9 +139,9 @@ class GA(Strategy):
 
     def tell(self, state: GAState, population: Array, scores: Scores) -> GAState:
         select, cross, _ = self._operators()
-        if (
-            state.drawn is not None
-        ):  # A gene may lie beyond a wall, and stands for its mirror image.
+        if state.drawn is not None:
+            # A gene may have been drawn beyond a wall. Its children go on from there, and not from
+            # the mirror image that was scored.
             is_own = population == bounds.inside(state.drawn, state.box)
             population = jnp.where(is_own, state.drawn, population)
         key, selection_key, mating_key, crossover_key = jax.random.split(state.key, 4)
@@ -144,15 +154,15 @@ class GA(Strategy):
         is_kept = jnp.arange(self.pop_size) < jnp.maximum(num_parents, self.num_elites)
         kept = jnp.concatenate([elites[: self.num_elites], parents[self.num_elites :]])
         draws = random.index(mating_key, (2, self.pop_size), num_parents)
-        couples = rows.whole(jnp.where(is_kept, kept, parents[draws]))
+        couples = sharding.whole(jnp.where(is_kept, kept, parents[draws]))
         is_parent = jnp.zeros(self.pop_size, bool).at[couples].set(True)
-        mothers, fathers = gather(rows.only(population, is_parent), couples)
+        mothers, fathers = gather(sharding.only(population, is_parent), couples)
         children = variation.crossed(self, state.variables, cross, crossover_key, mothers, fathers)
         members = jnp.where(is_kept[:, None], mothers, children)
 
         sigma = step_size.decayed(self, state.sigma, state.scale)
-        best = rows.take(population, elites[:1])[0]
-        return state._replace(key=key, members=rows.spread(members), best=best, sigma=sigma)
+        best = sharding.take(population, elites[:1])[0]
+        return state._replace(key=key, members=sharding.spread(members), best=best, sigma=sigma)
 
     def recommend(self, state: GAState) -> Array:
         return bounds.inside(state.best, state.box)

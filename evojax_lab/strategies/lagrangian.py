@@ -19,7 +19,8 @@ from evojax_lab.strategies.operators.ranks import by_rank, log_weights
 
 # Lengths are in spreads. On a corner of k boundaries, only one member in 2^k would be feasible.
 _INSET = 0.5
-_TOLERATED, _FARTHEST = 0.25, 2.0  # offsets
+_TOLERATED = 0.25  # the offset from a boundary beyond which its penalty grows
+_FARTHEST = 2.0  # the largest offset that one generation counts
 _OFFSET_RATE = 0.2
 _MULTIPLIER_RATE = 0.2
 _PENALTY_RATE = 0.6  # for one parameter; the search itself is slower with more, and so is this
@@ -47,12 +48,14 @@ class Lagrangian(NamedTuple):
     def weighed(self, scores: Scores, dim: int) -> tuple["Lagrangian", Array]:
         """Return the next coefficients, and the fitness `[pop]` to rank this generation by."""
         multiplier, penalty, offset = self
-        is_usable, top = jnp.isfinite(scores.fitness), jnp.argmax(scores.fitness)
+        is_usable = jnp.isfinite(scores.fitness)
+        top = jnp.argmax(scores.fitness)
         # All is relative to one member, so that no large common part rounds the differences away.
         f = jnp.where(is_usable, scores.fitness[top] - scores.fitness, 0).astype(penalty.dtype)
         g = jnp.asarray(scores.constraints, penalty.dtype)
         g = jnp.where(is_usable[:, None], g, g[top])
-        spread, unit = _spread(g), _spread(f)
+        spread = _spread(g)
+        unit = _spread(f)
         g += _INSET * spread
 
         balanced = jnp.where(unit > 0, unit, 1) / spread / spread

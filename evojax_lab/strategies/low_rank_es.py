@@ -1,6 +1,5 @@
 """Evolution strategies with low-rank noise (Sarkar et al. 2025, arXiv 2511.16652)."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,15 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array
+from jax import Array, lax
+from jax.typing import DTypeLike
 
 from evojax_lab.core import checks
-from evojax_lab.core.bounds import Box
+from evojax_lab.core.bounds import Bounds
 from evojax_lab.core.factors import Center, Factoring
 from evojax_lab.core.node import Default, DefaultSize, static
-from evojax_lab.core.space import Space, Structure
-from evojax_lab.strategies import operators
-from evojax_lab.strategies.gradient import SHAPINGS, GradientES, SeesTree
+from evojax_lab.core.space import Space
+from evojax_lab.core.strategy import Scores
+from evojax_lab.core.structure import Structure
+from evojax_lab.strategies import gradient, operators
+from evojax_lab.strategies.gaussian import with_new_noise
+from evojax_lab.strategies.gradient import GradientES
 from evojax_lab.strategies.operators import mirroring
 from evojax_lab.strategies.operators import sigma as step_size
 
@@ -25,16 +28,15 @@ _NOISE = 0.04  # the default sigma of trained weights, over their root mean squa
 
 class LowRankState(NamedTuple):
     key: Array
+    noise_key: Array  # of the last `ask`
     mean: Array  # [dim]
     sigma: Array  # a number, or [leaves]
-    optimizer_state: optax.OptState
-    factoring: Factoring
-    noise_key: Array
     scale: Array
-    box: Box | None
+    optimizer_state: optax.OptState | None
+    box: Bounds | None
     structure: Structure
-    sees_tree: SeesTree
-    first_sigma: Array | None = None  # [leaves], if the search starts from trained weights
+    factoring: Factoring
+    first_sigma: Array | None  # [leaves], if the search starts from trained weights
 
 
 class LowRankES(GradientES):
@@ -71,26 +73,21 @@ class LowRankES(GradientES):
         if jax.tree_util.all_leaves([self.sigma]):
             checks.real("sigma", self.sigma, above=0)  # One for each weight would raise the rank.
         super().__post_init__()
-        if isinstance(self.sigma, np.ndarray):  # It was a list, for params that are one.
-            self._set(sigma=self.sigma.tolist())
-        checks.lookup("shaping", self.shaping, SHAPINGS)
-        self._set(rank=checks.count("rank", self.rank))
-
-    @property
-    def _rule(self) -> Any:
-        return optax.adam if self.optimizer is None else self.optimizer
+        if isinstance(self.sigma, np.ndarray):  # It was a list, for params that are a list.
+            self.set_fields(sigma=self.sigma.tolist())
+        gradient.shaping_function(self.shaping)
+        self.set_fields(rank=checks.count("rank", self.rank))
 
     def init(self, key: Array, space: Space) -> LowRankState:
-        structure, sigma = Structure(space.treedef, space.shapes), self._first_sigma(space)
-        is_trained = space.starts_trained and space.bounds is None and not self._is_flat
+        sigma = self._given_sigma(space)
+        is_trained = space.starts_trained and space.bounds is None
         if is_trained:
             relative = _NOISE * sigma / float(type(self).sigma)  # Restarts scale a default too.
-            sizes = _sizes(structure.split(space.x0))
-            sigma = jnp.where(self._is_default("sigma"), relative * sizes, sigma)
-        fields = {"optimizer_state": None, "structure": structure, "sees_tree": SeesTree(False)}
+            sizes = _sizes(space.structure.split(space.x0))
+            sigma = jnp.where(self.is_default("sigma"), relative * sizes, sigma)
+        optimizer_state = None
         if not is_trained or self.optimizer is not None:
-            fields = self._start_optimizer(space)
-        factoring = Factoring(space.shapes, self.rank)
+            optimizer_state = gradient.first_optimizer_state(self, space)
         # Only members that are built in full, as with bounds, can have a scale for each weight.
         scale = jnp.ones((), space.x0.dtype)
         if space.bounds is not None:
@@ -100,20 +97,38 @@ class LowRankES(GradientES):
             noise_key=key,
             mean=space.x0,
             sigma=sigma,
-            first_sigma=sigma if is_trained else None,
             scale=scale,
+            optimizer_state=optimizer_state,
             box=space.bounds,
-            factoring=dataclasses.replace(factoring, max_axes=3) if self._is_flat else factoring,
-            **fields,  # type: ignore[arg-type]
+            structure=space.structure,
+            factoring=Factoring(space.shapes, self.rank),
+            first_sigma=sigma if is_trained else None,
         )
+
+    def ask(self, state: LowRankState) -> tuple[Array, LowRankState]:
+        state = with_new_noise(state)
+        return self._factors(state), state
+
+    def tell(self, state: LowRankState, population: Array, scores: Scores) -> LowRankState:
+        weights = self._weights(state, scores, population.dtype)
+        direction = lax.cond(
+            jnp.all(population == self._factors(state)),
+            lambda: self._sum_of_pairs(state, weights, population),
+            lambda: self._sum(state, weights, jnp.where(jnp.isfinite(population), population, 0)),
+        )
+        return self._step(state, direction)
+
+    def tell_as_asked(self, state: LowRankState, population: Array, scores: Scores) -> LowRankState:
+        weights = self._weights(state, scores, population.dtype)
+        return self._step(state, self._sum_of_pairs(state, weights, population))
 
     def low_rank_center(self, state: LowRankState) -> Center:
         return Center(state.mean, state.factoring, state.box, state.scale)
 
-    def _first_sigma(self, space: Space) -> Array:
+    def _given_sigma(self, space: Space) -> Array:
         if isinstance(self.sigma, float) or getattr(self.sigma, "shape", None) == ():
             return jnp.asarray(self.sigma, space.x0.dtype)
-        leaves = Structure(space.treedef, space.shapes).for_leaves("sigma", self.sigma)
+        leaves = space.structure.for_leaves("sigma", self.sigma)
         if any(map(jnp.ndim, leaves)):
             raise ValueError(
                 "LowRankES takes one sigma for each leaf: one for each weight would raise the "
@@ -121,57 +136,71 @@ class LowRankES(GradientES):
             )
         return jnp.array(leaves, space.x0.dtype)
 
-    def _asked(self, state: LowRankState) -> Array:
+    def _factors(self, state: LowRankState) -> Array:
+        """Return the rows of the last `ask`."""
         center = self.low_rank_center(state)
         both = jnp.stack([center.noise_scale(state.sigma), center.noise_scale(-state.sigma)])
         return mirroring.normal(state.noise_key, (self.pop_size, center.width), both.dtype, both)
 
-    def _sums(self, state: LowRankState, z: Array, fitness: Array, is_paired: bool) -> Array:
-        """The fitness-weighted noise of the rows `z`: one thin product for each matrix."""
-        center, weights = self.low_rank_center(state), self._weights(state, fitness)
-        weights = weights.astype(z.dtype) / self.pop_size
-        if is_paired:
-            high, low = mirroring.pairs(weights)
-            weights = mirroring.aligned(high - low, z)
-        if state.sigma.ndim:
-            unit = center.noise_scale(jnp.ones_like(state.sigma)) / center.noise_scale(state.sigma)
-            return center.combine(weights, z * unit)
-        return center.combine(weights / state.sigma, z)
-
     def _steps_plainly(self, state: LowRankState) -> bool:
         return self.optimizer is None and state.first_sigma is not None
 
-    def _weights(self, state: LowRankState, fitness: Array) -> Array:
-        weights = checks.lookup("shaping", self.shaping, SHAPINGS)(fitness)
-        return operators.standardized(weights) if self._steps_plainly(state) else weights
+    def _weights(self, state: LowRankState, scores: Scores, dtype: DTypeLike) -> Array:
+        fitness = gradient.fitness_for(self.shaping, scores)
+        weights = gradient.shaping_function(self.shaping)(fitness)
+        if self._steps_plainly(state):
+            weights = operators.standardized(weights)
+        return weights.astype(dtype) / self.pop_size
 
-    def _sums_as_asked(self, state: LowRankState, population: Array, fitness: Array) -> Array:
-        return self._sums(state, mirroring.firsts(population), fitness, True)
+    def _sum(self, state: LowRankState, weights: Array, rows: Array) -> Array:
+        """Return the weighted sum `[dim]` of the rows' noise: one thin product for each matrix."""
+        center = self.low_rank_center(state)
+        if not state.sigma.ndim:
+            return center.combine(weights / state.sigma, rows)
+        unit = center.noise_scale(jnp.ones_like(state.sigma)) / center.noise_scale(state.sigma)
+        return center.combine(weights, rows * unit)
 
-    def _sums_as_told(self, state: LowRankState, population: Array, fitness: Array) -> Array:
-        return self._sums(state, jnp.where(jnp.isfinite(population), population, 0), fitness, False)
+    def _sum_of_pairs(self, state: LowRankState, weights: Array, population: Array) -> Array:
+        """As `_sum`, with half the work, for rows that are mirror images in pairs."""
+        firsts = mirroring.firsts(population)
+        plus, minus = mirroring.pairs(weights)
+        return self._sum(state, mirroring.aligned(plus - minus, firsts), firsts)
 
-    def _ascend(self, state: LowRankState, direction: Array) -> LowRankState:
-        structure, dtype = state.structure, state.mean.dtype
-        if not self._steps_plainly(state):
-            sigma = structure.join(state.sigma, dtype) if state.sigma.ndim else state.sigma
-            return super()._ascend(state._replace(sigma=sigma), direction)
-        follows = self._is_default("learning_rate")
-        first: Any = state.first_sigma
-        rates = jnp.where(follows, first, self.learning_rate).astype(dtype)
-        leaves = zip(structure.split(state.mean), structure.split(direction), rates, strict=True)
-        moved = [x + rate * (step - self.weight_decay * x) for x, step, rate in leaves]
+    def _step(self, state: LowRankState, direction: Array) -> LowRankState:
+        if self._steps_plainly(state):
+            moved = self._plain_step(state, direction)
+        else:
+            moved = self._optimizer_step(state, direction)
+        return moved._replace(sigma=step_size.decayed(self, state.sigma, state.scale))
+
+    def _plain_step(self, state: LowRankState, direction: Array) -> LowRankState:
+        structure = state.structure
+        dtype = state.mean.dtype
+        assert state.first_sigma is not None
+        rates = jnp.where(self.is_default("learning_rate"), state.first_sigma, self.learning_rate)
+        parts = structure.split(state.mean), structure.split(direction), rates.astype(dtype)
+        moved = [
+            x + rate * (step - self.weight_decay * x) for x, step, rate in zip(*parts, strict=True)
+        ]
         return state._replace(mean=structure.join(moved, dtype))
 
-    def _size(self, state: LowRankState) -> Array:
+    def _optimizer_step(self, state: LowRankState, direction: Array) -> LowRankState:
+        structure = state.structure
+        dtype = state.mean.dtype
         if state.first_sigma is None:
-            return super()._size(state)
-        return state.structure.join(state.first_sigma / float(type(self).sigma), state.mean.dtype)
+            size = gradient.parameter_size(self, state)
+        else:
+            size = structure.join(state.first_sigma / float(type(self).sigma), dtype)
+        units = gradient.units_for(self, size)
+        sigma = structure.join(state.sigma, dtype) if state.sigma.ndim else state.sigma
+        slope = direction / sigma * (units.gradient / state.scale)
+        return gradient.ascend(self, state, slope, units)
 
 
 def _sizes(leaves: list[Array]) -> Array:
     """Return each leaf's root mean square. Zeros, as of a new bias, get that of all the weights."""
-    squares, counts = jnp.stack([jnp.sum(x * x) for x in leaves]), [x.size for x in leaves]
+    squares = jnp.stack([jnp.sum(x * x) for x in leaves])
+    counts = [x.size for x in leaves]
     overall = squares.sum() / float(sum(counts))
     means = squares / jnp.maximum(jnp.array(counts, squares.dtype), 1)
     return jnp.sqrt(jnp.where(means > 0, means, jnp.where(overall > 0, overall, 1)))

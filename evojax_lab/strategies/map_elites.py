@@ -49,7 +49,9 @@ class MAPElites(QualityDiversity):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._set(crossover_sigma=checks.real("crossover_sigma", self.crossover_sigma, minimum=0))
+        self.set_fields(
+            crossover_sigma=checks.real("crossover_sigma", self.crossover_sigma, minimum=0)
+        )
         variation.check(self)
         self._crossover()
 
@@ -58,11 +60,14 @@ class MAPElites(QualityDiversity):
 
     def ask(self, state: QDState) -> tuple[Array, QDState]:
         key, mating_key, crossover_key, noise_key = jax.random.split(state.key, 4)
-        cross, sigma = self._crossover(), state.search * state.scale
+        cross = self._crossover()
+        sigma = state.search * state.scale
         is_alone = cross is operators.no_crossover and self.permutation_crossover is None
         couples = self._draw(mating_key, state, (1 if is_alone else 2, self.pop_size))
         parents = gather(state.cells.genome, couples)
-        variables, mothers, fathers = state.variables, parents[0], parents[-1]
+        variables = state.variables
+        mothers = parents[0]
+        fathers = parents[-1]
         children = variation.crossed(self, variables, cross, crossover_key, mothers, fathers)
         mutants = children + sigma * random.normal(noise_key, children.shape, children.dtype)
         children = variation.mutated(self, variables, noise_key, children, mutants, sigma)

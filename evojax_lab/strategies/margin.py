@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from evojax_lab.core import bounds
-from evojax_lab.core.bounds import Box
+from evojax_lab.core.bounds import Bounds
 from evojax_lab.core.variables import Choice, Integer, Variables
 from evojax_lab.strategies.operators.ranks import tolerance
 
@@ -26,7 +26,10 @@ Spreads = Callable[[Array, Array], Array]
 
 
 class Margin(NamedTuple):
-    """A search with a margin never collapses, so this also tells when it has stopped moving."""
+    """The margin's state.
+
+    A search with a margin never collapses, so only its best fitness tells when it has stopped.
+    """
 
     variables: Variables
     level: Array  # the best fitness when that last changed
@@ -40,25 +43,27 @@ class Margin(NamedTuple):
 
     @property
     def is_held(self) -> np.ndarray:
-        """Which genes `[dim]` it keeps from collapsing."""
+        """Which genes `[dim]` the margin keeps from collapsing."""
         return self.variables.mask(Integer, Choice)
 
     def observe(self, best: Array, has_collapsed: Array) -> "Margin":
         """Note a generation's best fitness. Floats that have collapsed add only noise to it."""
-        gain, least = best - self.level, tolerance(best)
+        gain = best - self.level
+        least = tolerance(best)
         is_flat = jnp.where(has_collapsed, gain, jnp.abs(gain)) <= least
         level = jnp.where(is_flat, self.level, best).astype(self.level.dtype)
         return Margin(self.variables, level, jnp.where(is_flat, self.since_change + 1, 0))
 
-    def is_settled(self, mean: Array, sigma: Array, box: Box) -> Array:
+    def is_settled(self, mean: Array, sigma: Array, box: Bounds) -> Array:
         """Which genes `[dim]` are integers that hardly leave their cell."""
         return sigma < _SETTLED * _widths(*self.variables.cell(bounds.mirror(mean, *box)))
 
     def kept(
-        self, mean: Array, sigma: Array, box: Box, members: int, spreads: Spreads
+        self, mean: Array, sigma: Array, box: Bounds, members: int, spreads: Spreads
     ) -> tuple[Array, Array]:
         """Return the mean and the sigmas `[dim]`, changed as little as the margin allows."""
-        alpha, point = min(1 / (len(mean) * members), 0.25), bounds.mirror(mean, *box)
+        alpha = min(1 / (len(mean) * members), 0.25)
+        point = bounds.mirror(mean, *box)
         moved = point
         if self.variables.mask(Integer).any():
             moved, sigma = _on_integers(self.variables, moved, sigma, alpha)
@@ -81,9 +86,11 @@ def _on_integers(
     variables: Variables, mean: Array, sigma: Array, alpha: float
 ) -> tuple[Array, Array]:
     """Keep an edge of each cell within reach. The first cell and the last have only one."""
-    reach, (below, above) = NormalDist().inv_cdf(1 - alpha / 2), variables.cell(mean)
+    reach = NormalDist().inv_cdf(1 - alpha / 2)
+    below, above = variables.cell(mean)
     width = _widths(below, above)
-    sigma, has_edge = jnp.maximum(sigma, width / (2 * reach)), width > 0
+    sigma = jnp.maximum(sigma, width / (2 * reach))
+    has_edge = width > 0
     mean = jnp.where(has_edge & jnp.isinf(below), jnp.maximum(mean, above - reach * sigma), mean)
     mean = jnp.where(has_edge & jnp.isinf(above), jnp.minimum(mean, below + reach * sigma), mean)
     return mean, sigma
@@ -93,8 +100,10 @@ def _on_choices(
     variables: Variables, mean: Array, sigma: Array, alpha: float, spreads: Spreads
 ) -> tuple[Array, Array]:
     """Keep each option within reach of the one that leads."""
-    dim, gene = len(mean), np.arange(len(mean))
-    group, reach = gene.copy(), np.zeros(dim, mean.dtype)
+    dim = len(mean)
+    gene = np.arange(len(mean))
+    group = gene.copy()
+    reach = np.zeros(dim, mean.dtype)
     for variable, genes in variables:
         if isinstance(variable, Choice) and variable.size > 1:
             group[genes] = genes.start

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from evojax_lab.accel import rows
+from evojax_lab.accel import sharding
 from evojax_lab.core import bounds, checks, constraints, random
 from evojax_lab.core.node import keep_if
 from evojax_lab.core.space import Space
@@ -25,7 +25,9 @@ from evojax_lab.strategies.operators import centered_ranks, novelty
 from evojax_lab.strategies.quality_diversity import QualityDiversity
 from evojax_lab.strategies.wrapper import StrategyWrapper
 
-_RAISE, _LOWER = 1.2, 0.95  # the threshold's factors
+# The factors by which an archive's threshold adapts.
+_RAISE = 1.2
+_LOWER = 0.95
 
 
 class Archive(NamedTuple):
@@ -86,7 +88,7 @@ class NoveltySearch(StrategyWrapper):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._set(
+        self.set_fields(
             num_neighbors=checks.count("num_neighbors", self.num_neighbors),
             archive_capacity=checks.count("archive_capacity", self.archive_capacity, minimum=0),
             archive_probability=checks.real(
@@ -112,7 +114,9 @@ class NoveltySearch(StrategyWrapper):
                 "behaviour of each. Use a strategy that scores them all, such as CMAES or GA."
             )
         if (weight := self.fitness_weight) is not None:
-            self._set(fitness_weight=checks.real("fitness_weight", weight, minimum=0, maximum=1))
+            self.set_fields(
+                fitness_weight=checks.real("fitness_weight", weight, minimum=0, maximum=1)
+            )
         if self.archive_admission == "threshold" and not self.archive_capacity:
             raise ValueError(
                 "archive_admission='threshold' needs an archive. Give an archive_capacity."
@@ -123,7 +127,9 @@ class NoveltySearch(StrategyWrapper):
 
     def init(self, key: Array, space: Space) -> NoveltyState:
         key, inner_key = jax.random.split(key)
-        dtype, zero, archive = no_score().dtype, jnp.int32(0), None
+        dtype = no_score().dtype
+        zero = jnp.int32(0)
+        archive = None
         if self.archive_capacity:
             if space.behavior_size is None:
                 raise needs_behavior(self)
@@ -153,17 +159,16 @@ class NoveltySearch(StrategyWrapper):
     ) -> NoveltyState:
         novelties = self.novelty(state, scores)
         is_usable = jnp.isfinite(novelties)
-        fitness, merit, w = (
-            jnp.where(is_usable, constraints.ordered(scores), -jnp.inf),
-            novelties,
-            state.fitness_weight,
-        )
+        fitness = jnp.where(is_usable, constraints.ordered(scores), -jnp.inf)
+        merit = novelties
+        w = state.fitness_weight
         if self.fitness_weight is not None or self.adapt_fitness_weight:
             blend = w * centered_ranks(fitness) + (1 - w) * centered_ranks(novelties)
             merit = jnp.where(is_usable, blend, -jnp.inf)
         inner = tell(state.inner, population, scores._replace(fitness=merit))
 
-        key, archive = state.key, state.archive
+        key = state.key
+        archive = state.archive
         if archive is not None and scores.behavior is not None:
             key, admission_key = jax.random.split(key)
             may_enter = (
@@ -176,7 +181,7 @@ class NoveltySearch(StrategyWrapper):
         i = jnp.argmax(fitness)
         best, best_fitness = keep_if(
             fitness[i] >= state.best_fitness,
-            (self.genome(state, rows.take(population, i)), fitness[i]),
+            (self.genome(state, sharding.take(population, i)), fitness[i]),
             (state.best, state.best_fitness),
         )
         stalled = state.stalled

@@ -45,10 +45,11 @@ class NSGA3(ParetoGA):
         super().__post_init__()
         given = self.reference_directions
         if given is not None and not isinstance(given, jax.core.Tracer):
-            self._set(reference_directions=_checked(given, self.pop_size))
+            self.set_fields(reference_directions=_checked(given, self.pop_size))
 
     def init(self, key: Array, space: Space) -> ParetoState:
-        state, m = super().init(key, space), space.num_objectives
+        state = super().init(key, space)
+        m = space.num_objectives
         lines: Any = self.reference_directions
         if lines is None:
             lines = niches.directions(m, min(self.pop_size, _MAX_DIRECTIONS))
@@ -65,7 +66,8 @@ class NSGA3(ParetoGA):
         self, state: ParetoState, fitness: Array, front: Array, counts: Array
     ) -> tuple[Array, ParetoState]:
         """Algorithm 1, steps 14 to 17, for all fronts at once."""
-        (lines, frame), (key, tie_key) = state.niches, jax.random.split(state.key)
+        lines, frame = state.niches
+        key, tie_key = jax.random.split(state.key)
         losses = fitness / -4  # Quarters keep the span of any two floats in range.
         frame = niches.reframed(frame, losses, counts, counts & (front == 0))
         points = niches.normalized(losses, frame.ideal, frame.extent)
@@ -75,7 +77,7 @@ class NSGA3(ParetoGA):
         return order, state._replace(key=key, niches=Niches(lines, frame))
 
 
-def _checked(given: Any, pop_size: int) -> np.ndarray:
+def _checked(given: object, pop_size: int) -> np.ndarray:
     """Return the directions, each with a largest entry of 1."""
     lines = as_array(given, "reference_directions")
     is_table = lines.ndim == 2 and lines.size and lines.dtype.kind in "iuf"

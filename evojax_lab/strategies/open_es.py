@@ -4,8 +4,12 @@ from collections.abc import Callable
 
 from jax import Array
 
-from evojax_lab.core import checks
-from evojax_lab.strategies.gradient import SHAPINGS, GradientES, GradientState, weighted_sum
+from evojax_lab.core.space import Space
+from evojax_lab.core.strategy import Scores
+from evojax_lab.strategies import gradient
+from evojax_lab.strategies.gaussian import Gaussian, Noise, with_new_noise
+from evojax_lab.strategies.gradient import GradientES, GradientState
+from evojax_lab.strategies.operators import sigma as step_size
 
 
 class OpenES(GradientES):
@@ -36,13 +40,38 @@ class OpenES(GradientES):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.lookup("shaping", self.shaping, SHAPINGS)
+        gradient.shaping_function(self.shaping)
 
-    @property
-    def _is_mirrored(self) -> bool:
-        return self.mirrored
+    def init(self, key: Array, space: Space) -> GradientState:
+        return gradient.first_state(self, key, space)
 
-    def _sums(self, state: GradientState, z: Array, fitness: Array, is_paired: bool) -> Array:
-        """The fitness-weighted noise (algorithm 1)."""
-        weights = checks.lookup("shaping", self.shaping, SHAPINGS)(fitness)
-        return weighted_sum(z, weights.astype(z.dtype) / self.pop_size, is_paired)
+    def ask(self, state: GradientState) -> tuple[Array, GradientState]:
+        state = with_new_noise(state)
+        return self._gaussian(state).population(), state
+
+    def tell(self, state: GradientState, population: Array, scores: Scores) -> GradientState:
+        return self._learn(state, population, scores, as_asked=False)
+
+    def tell_as_asked(
+        self, state: GradientState, population: Array, scores: Scores
+    ) -> GradientState:
+        return self._learn(state, population, scores, as_asked=True)
+
+    def _learn(
+        self, state: GradientState, population: Array, scores: Scores, as_asked: bool
+    ) -> GradientState:
+        """Step the mean along the fitness-weighted noise (algorithm 1)."""
+
+        def weighted_noise(noise: Noise) -> Array:
+            weights = gradient.shaping_function(self.shaping)(noise.fitness)
+            return noise.weighted_sum(weights.astype(noise.z.dtype) / self.pop_size)
+
+        fitness = gradient.fitness_for(self.shaping, scores)
+        direction = self._gaussian(state).estimate(weighted_noise, population, fitness, as_asked)
+        units = gradient.units_for(self, gradient.parameter_size(self, state))
+        slope = direction / state.sigma * (units.gradient / state.scale)
+        state = gradient.ascend(self, state, slope, units)
+        return state._replace(sigma=step_size.decayed(self, state.sigma, state.scale))
+
+    def _gaussian(self, state: GradientState) -> Gaussian:
+        return gradient.distribution(state, state.sigma * state.scale, self.pop_size, self.mirrored)

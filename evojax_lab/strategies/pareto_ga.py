@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from evojax_lab.accel import rows
+from evojax_lab.accel import sharding
 from evojax_lab.core import checks, constraints
 from evojax_lab.core.node import DefaultSize
 from evojax_lab.core.space import Space
@@ -53,7 +53,7 @@ class ParetoGA(Strategy):
     permutation_mutation: str | Callable[..., Array] | None = None
 
     def __post_init__(self) -> None:
-        self._set(
+        self.set_fields(
             pop_size=checks.count("pop_size", self.pop_size, minimum=2),
             crossover_eta=checks.real("crossover_eta", self.crossover_eta, minimum=0),
             mutation_eta=checks.real("mutation_eta", self.mutation_eta, minimum=0),
@@ -61,9 +61,9 @@ class ParetoGA(Strategy):
         )
         if (chance := self.mutation_probability) is not None:
             chance = checks.real("mutation_probability", chance, minimum=0, maximum=1)
-            self._set(mutation_probability=chance)
+            self.set_fields(mutation_probability=chance)
         if self.sigma is not None:
-            self._set(sigma=checks.scales("sigma", self.sigma))
+            self.set_fields(sigma=checks.scales("sigma", self.sigma))
         variation.check(self)
         self._operators()
 
@@ -82,19 +82,21 @@ class ParetoGA(Strategy):
         )
         unscored = jnp.full((self.pop_size, space.num_objectives), no_score())
         box = _just_inside(*space.finite_bounds(sigma), sigma)
-        size, is_first = jnp.int32(0), jnp.array(True)
+        size = jnp.int32(0)
+        is_first = jnp.array(True)
         return ParetoState(key, members, unscored, size, sigma, box, is_first, space.variables)
 
     def ask(self, state: ParetoState) -> tuple[Array, ParetoState]:
         cross, mutate = self._operators()
-        state = state._replace(members=rows.whole(state.members))
+        state = state._replace(members=sharding.whole(state.members))
         key, mating_key, crossover_key, mutation_key = jax.random.split(state.key, 4)
         # The members are in the order of their ranking, so a place is a fitness.
         is_scored = state.fitness[:, 0] > jnp.finfo(state.fitness.dtype).min
         standing = jnp.where(is_scored, -jnp.arange(self.pop_size), -jnp.inf)
         choose = partial(operators.tournament, fitness=standing, size=2)
         couples = jax.vmap(choose)(jax.random.split(mating_key))
-        parents, variables = gather(state.members, couples), state.variables
+        parents = gather(state.members, couples)
+        variables = state.variables
         children = variation.crossed(self, variables, cross, crossover_key, *parents)
 
         given = self.mutation_probability
@@ -118,8 +120,8 @@ class ParetoGA(Strategy):
         kept = order[: self.pop_size]
         survives = jnp.zeros(len(fitness), bool).at[kept].set(True)[: self.pop_size]
         return state._replace(
-            members=rows.whole(
-                jnp.concatenate([rows.only(population, survives), state.members])[kept]
+            members=sharding.whole(
+                jnp.concatenate([sharding.only(population, survives), state.members])[kept]
             ),
             fitness=fitness[kept],
             front_size=jnp.sum(front[kept] == 0, dtype=jnp.int32),
@@ -191,6 +193,7 @@ def _just_inside(lower: Array, upper: Array, sigma: Array) -> tuple[Array, Array
     On a bound, a factor that should vanish may round to the wrong sign: in float32, cos(pi / 2) is
     below 0. The worse such a member is, the better that objective, so that nothing dominates it.
     """
-    eps, most = jnp.finfo(lower.dtype).eps, upper / 1024 - lower / 1024
+    eps = jnp.finfo(lower.dtype).eps
+    most = upper / 1024 - lower / 1024
     low, high = (jnp.minimum(eps * (jnp.abs(x) + eps * sigma), most) for x in (lower, upper))
     return lower + low, upper - high

@@ -1,7 +1,7 @@
 """Policy gradients with parameter-based exploration (Sehnke et al. 2010)."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import optax
@@ -9,24 +9,26 @@ from jax import Array
 
 from evojax_lab.core import checks
 from evojax_lab.core.algebra import in_units
-from evojax_lab.core.bounds import Box
-from evojax_lab.core.space import Space, Structure
-from evojax_lab.strategies import operators
-from evojax_lab.strategies.gradient import SHAPINGS, GradientES, SeesTree, weighted_sum
+from evojax_lab.core.bounds import Bounds
+from evojax_lab.core.space import Space
+from evojax_lab.core.strategy import Scores
+from evojax_lab.core.structure import Structure
+from evojax_lab.strategies import gradient, operators
+from evojax_lab.strategies.gaussian import Gaussian, Noise, with_new_noise
+from evojax_lab.strategies.gradient import GradientES
 from evojax_lab.strategies.operators import sigma as step_size
 
 
 class PGPEState(NamedTuple):
     key: Array
+    noise_key: Array  # of the last `ask`
     mean: Array  # [dim]
     sigma: Array  # [dim], in the parameters' own units
-    optimizer_state: optax.OptState
-    limits: step_size.Limits
-    noise_key: Array
     scale: Array
-    box: Box | None
+    optimizer_state: optax.OptState
+    box: Bounds | None
     structure: Structure
-    sees_tree: SeesTree
+    limits: step_size.Limits
 
 
 class PGPE(GradientES):
@@ -54,48 +56,58 @@ class PGPE(GradientES):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.lookup("shaping", self.shaping, SHAPINGS)
-        self._set(
-            sigma_learning_rate=checks.real(
-                "sigma_learning_rate", self.sigma_learning_rate, minimum=0
-            ),
-            sigma_max_change=checks.real(
-                "sigma_max_change", self.sigma_max_change, above=0, maximum=1
-            ),
-        )
+        gradient.shaping_function(self.shaping)
+        rate = checks.real("sigma_learning_rate", self.sigma_learning_rate, minimum=0)
+        max_change = checks.real("sigma_max_change", self.sigma_max_change, above=0, maximum=1)
+        self.set_fields(sigma_learning_rate=rate, sigma_max_change=max_change)
 
     def init(self, key: Array, space: Space) -> PGPEState:
         sigma, limits = step_size.Limits.of(self, space)
-        return PGPEState(**self._start(key, space), limits=limits)._replace(sigma=sigma)
+        shared = gradient.first_state(self, key, space)._replace(sigma=sigma)
+        return PGPEState(*shared, limits)
 
-    def _sums(self, state: PGPEState, z: Array, fitness: Array, is_paired: bool) -> Any:
-        """The gradients of symmetric sampling. Shaping subtracts the baseline."""
-        rewards = checks.lookup("shaping", self.shaping, SHAPINGS)(fitness)
-        count = self.pop_size // 2 * 2
-        direction = weighted_sum(z, rewards.astype(z.dtype) / count, is_paired)
-        # Sigma has no optimiser to undo the rewards' scale, so it sees them standardised.
-        weights = operators.standardized(rewards).astype(z.dtype) / count
-        if not is_paired:  # The last of an odd population is the mean, and no sample of the noise.
-            weights *= jnp.any(z != 0, axis=1)
-        return direction, weighted_sum(z**2 - 1, weights, is_paired, is_even=True)
+    def ask(self, state: PGPEState) -> tuple[Array, PGPEState]:
+        state = with_new_noise(state)
+        return self._gaussian(state).population(), state
 
-    def _update(self, state: PGPEState, sums: tuple[Array, Array]) -> PGPEState:
-        direction, spread = sums
+    def tell(self, state: PGPEState, population: Array, scores: Scores) -> PGPEState:
+        return self._learn(state, population, scores, as_asked=False)
+
+    def tell_as_asked(self, state: PGPEState, population: Array, scores: Scores) -> PGPEState:
+        return self._learn(state, population, scores, as_asked=True)
+
+    def _learn(
+        self, state: PGPEState, population: Array, scores: Scores, as_asked: bool
+    ) -> PGPEState:
+        fitness = gradient.fitness_for(self.shaping, scores)
+        gaussian = self._gaussian(state)
+        direction, spread = gaussian.estimate(self._gradients, population, fitness, as_asked)
+
         change = self.sigma_learning_rate * spread
         sigma = state.sigma * (1 + jnp.clip(change, -self.sigma_max_change, self.sigma_max_change))
         sigma = jnp.maximum(sigma, jnp.minimum(self.sigma_min, state.sigma))
         sigma = step_size.decayed(self, sigma / state.scale, state.scale) * state.scale
-        state = self._ascend(state, direction)
+
+        units = gradient.units_for(self, gradient.parameter_size(self, state))
+        slope = in_units(state.sigma, units.gradient) * direction
+        state = gradient.ascend(self, state, slope, units)
         return state._replace(sigma=state.limits.apply(sigma, state.mean))
+
+    def _gradients(self, noise: Noise) -> tuple[Array, Array]:
+        """Return those of the mean and of sigma. Shaping subtracts the baseline."""
+        dtype = noise.z.dtype
+        rewards = gradient.shaping_function(self.shaping)(noise.fitness)
+        count = self.pop_size // 2 * 2
+        direction = noise.weighted_sum(rewards.astype(dtype) / count)
+        # Sigma has no optimiser to undo the rewards' scale, so it sees them standardised.
+        spread = noise.weighted_spread(operators.standardized(rewards).astype(dtype) / count)
+        return direction, spread
+
+    def _gaussian(self, state: PGPEState) -> Gaussian:
+        return gradient.distribution(state, state.sigma, self.pop_size)
 
     def metrics(self, state: PGPEState) -> dict[str, Array]:
         return {"sigma": state.sigma.mean()}
 
     def converged(self, state: PGPEState) -> Array:
         return state.limits.has_collapsed(state.sigma, state.mean)
-
-    def _sigma(self, state: PGPEState) -> Array:
-        return state.sigma
-
-    def _gradient(self, state: PGPEState, direction: Array, unit: Array) -> Array:
-        return in_units(state.sigma, unit) * direction

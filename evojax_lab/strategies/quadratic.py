@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 from evojax_lab.core.algebra import dot
-from evojax_lab.core.bounds import Box
+from evojax_lab.core.bounds import Bounds
 from evojax_lab.core.lapack import unbatched_on_cpu
 
 MAX_FULL_DIM = 50  # A fit's time grows with the sixth power of the dimension.
@@ -47,15 +47,18 @@ class Quadratic(NamedTuple):
 
         `weights` `[n]` multiply the residuals.
         """
-        info, dim = jnp.finfo(y.dtype), x.shape[1]
-        center, offset = x[0], y[0]
+        info = jnp.finfo(y.dtype)
+        dim = x.shape[1]
+        center = x[0]
+        offset = y[0]
         weights = weights[:, None] / jnp.maximum(jnp.linalg.norm(weights), info.tiny)
         x, y = (jnp.where(weights > 0, a, 0) for a in (x - center, y - offset))
         axes, inverse = _frame(weights * x, is_rotated=num_terms > sizes(dim)[1])
         unit = jnp.maximum(jnp.abs(y).max(axis=0), info.tiny / info.eps)
         terms = _terms(dot(x, inverse))
         terms = jnp.where(jnp.arange(terms.shape[1]) < num_terms, terms, 0)
-        a, b = weights * terms, weights * (y / unit)
+        a = weights * terms
+        b = weights * (y / unit)
         coefficients = _least_squares(a, b)
         error = jnp.linalg.norm(dot(a, coefficients) - b, axis=0)
         return cls(center, axes, inverse, coefficients, error, offset, unit)
@@ -69,14 +72,15 @@ class Quadratic(NamedTuple):
         """Return the model of one of the outputs."""
         return Quadratic(*self[:3], *(x[..., output, None] for x in self[3:]))
 
-    def minimum(self, box: Box | None) -> Array:
+    def minimum(self, box: Bounds | None) -> Array:
         """Return where in the box the first output is least, with all others at most 0.
 
         Each step linearises the limits, guesses which are active, and solves for those as
         equalities (Hintermüller et al. 2002). The result is a proposal: it may miss them.
         """
         constant, gradient, hessian = self._derivatives()
-        dim, count = len(self.center), len(constant) - 1
+        dim = len(self.center)
+        count = len(constant) - 1
         if box is None and not count:
             u = -dot(_inverse(hessian[0], gradient[0]), gradient[0])
             return self.center + dot(u, self.axes)
@@ -87,14 +91,16 @@ class Quadratic(NamedTuple):
             u, multipliers = last
             bend = dot(hessian, u)
             # The limits are `normals @ u + levels <= 0`.
-            normals, levels = (gradient + bend)[1:], (constant - dot(bend, u) / 2)[1:]
+            normals = (gradient + bend)[1:]
+            levels = (constant - dot(bend, u) / 2)[1:]
             if box is not None:
                 normals = jnp.concatenate([normals, -self.axes.T, self.axes.T])
                 levels = jnp.concatenate([levels, box[0] - self.center, self.center - box[1]])
             shares = jnp.append(1, jnp.maximum(multipliers[:count], 0))  # in the Lagrangian
             slope = gradient[0] - dot(shares[1:], bend[1:])
             inverse = _inverse(jnp.tensordot(shares, hessian, 1, precision="highest"), slope)
-            free, pushes = -dot(inverse, slope), dot(normals, inverse)
+            free = -dot(inverse, slope)
+            pushes = dot(normals, inverse)
             is_active = (multipliers > 0) | ((multipliers == 0) & (dot(normals, u) + levels > 0))
             excess = dot(normals, free) + levels
             multipliers = _solve_among(is_active, dot(pushes, normals.T), excess)
@@ -107,7 +113,8 @@ class Quadratic(NamedTuple):
 
     def _derivatives(self) -> tuple[Array, Array, Array]:
         """Return each output's value, gradient and Hessian at `u = 0`, in units."""
-        dim, each = len(self.center), self.coefficients.T
+        dim = len(self.center)
+        each = self.coefficients.T
         half = jnp.zeros((len(each), dim, dim), each.dtype)
         half = half.at[:, *_pairs(dim)].set(each[:, dim + 1 :])
         return each[:, 0], each[:, 1 : dim + 1], half + half.mT
@@ -129,10 +136,12 @@ def _frame(x: Array, is_rotated: Array) -> tuple[Array, Array]:
 
     Only a full model is the same in any frame; a diagonal one keeps the parameters' own axes.
     """
-    eps, largest = jnp.finfo(x.dtype).eps, jnp.abs(x).max(axis=0)
+    eps = jnp.finfo(x.dtype).eps
+    largest = jnp.abs(x).max(axis=0)
     x /= jnp.where(largest > 0, largest, 1)
     gram = dot(x.T, x)
-    variances, vectors = jnp.diag(gram), jnp.eye(len(gram), dtype=x.dtype)
+    variances = jnp.diag(gram)
+    vectors = jnp.eye(len(gram), dtype=x.dtype)
     if len(gram) <= MAX_FULL_DIM:
         rotated = _eigh(gram)
         variances = jnp.where(is_rotated, rotated[0], variances)

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
-from evojax_lab.accel import rows
 from evojax_lab.core import bounds, checks, constraints, random
 from evojax_lab.core.node import Default, DefaultSize, keep_if, static
 from evojax_lab.core.space import Space
@@ -19,27 +19,17 @@ from evojax_lab.core.strategy import (
     needs_behavior,
     no_score,
 )
+from evojax_lab.core.types import Numbers
 from evojax_lab.core.variables import Variables
+from evojax_lab.strategies import cells as table
 from evojax_lab.strategies.archives import Archive, CVTArchive, GridArchive
+from evojax_lab.strategies.cells import Cells, locate
 from evojax_lab.strategies.operators import sigma as step_size
 from evojax_lab.strategies.operators.start import INITIALIZERS, first_population
-from evojax_lab.strategies.rescoring import DEPTH, Tally
+from evojax_lab.strategies.tally import DEPTH, Tally
 
 _MAX_GRID_AXES = 4  # A default grid over more would have under four cells on each.
 _FENCE = 10  # times as far below the best fitness as the upper quartile, and it is an outlier
-_MARGIN = 0.25  # of a range's width, added to a side that it has outgrown
-
-
-class Cells(NamedTuple):
-    """A row for each cell; or, with a `Tally`, for each of its places."""
-
-    genome: Array  # [cells, dim]
-    fitness: Array  # [cells]; the lowest float where there is no elite
-    behavior: Array  # [cells, b]
-    filled: Array  # [cells], of which the first `size` are the cells that have one
-    size: Array
-    range: Array  # [2, b]
-    layout: Any
 
 
 class QDState(NamedTuple):
@@ -67,7 +57,7 @@ class QualityDiversity(Strategy):
     rescore_fraction: float = static(default=0.25)
 
     def __post_init__(self) -> None:
-        self._set(
+        self.set_fields(
             pop_size=checks.count("pop_size", self.pop_size, minimum=2),
             sigma=checks.scales("sigma", self.sigma),
             initializer=checks.one_of("initializer", self.initializer, INITIALIZERS),
@@ -79,7 +69,7 @@ class QualityDiversity(Strategy):
             example = "GridArchive(shape=(50, 50), lower=-1, upper=1) or CVTArchive(num_cells=500)"
             checks.instance("archive", self.archive, Archive, example)
         if self.min_fitness is not None:
-            self._set(min_fitness=checks.real("min_fitness", self.min_fitness))
+            self.set_fields(min_fitness=checks.real("min_fitness", self.min_fitness))
 
     def recommend(self, state: QDState) -> Array:
         return jnp.clip(state.cells.genome[jnp.argmax(state.cells.fitness)], *state.box)
@@ -90,24 +80,29 @@ class QualityDiversity(Strategy):
 
     def elites(self, state: QDState) -> tuple[Any, Scores]:
         """Return the elite of each cell that has one, the fittest first."""
-        (genome, fitness, behavior), best = jax.device_get(state.cells[:3]), _elite_rows(state)
+        genome, fitness, behavior = jax.device_get(state.cells[:3])
+        best = _elite_rows(state)
         return genome[best], Scores(fitness[best], behavior[best])
 
     def elite_cells(self, state: QDState, scores: Scores) -> np.ndarray | None:
         """Return the cell that each behaviour falls in; see `Elites.cell`."""
         if scores.behavior is None:  # A wrapper may report elites of its own.
             return None
-        behavior, best = np.asarray(scores.behavior), _elite_rows(state)
-        if np.array_equal(behavior, np.asarray(state.cells.behavior)[best]):  # Nothing compiles.
+        behavior = np.asarray(scores.behavior)
+        best = _elite_rows(state)
+        if np.array_equal(behavior, np.asarray(state.cells.behavior)[best]):
+            # These are the archive's own elites, whose cells are known without compiling a search.
             cell = best if state.tally is None else np.asarray(state.tally.cell)[best]
         else:
             cell = self._located(state, behavior)
-        return self._archive(size := behavior.shape[1])._indices(cell.astype(np.intp), size)
+        size = behavior.shape[1]
+        return self._archive(size)._indices(cell.astype(np.intp), size)
 
     def keep_elites(self, state: QDState, scores: Scores) -> tuple[Any, dict[str, Any]]:
         """Keep the fittest for each cell that their mean behaviours fall in."""
         fitness, behavior = map(np.asarray, scores)
-        cell, order = self._located(state, behavior), np.argsort(-fitness, kind="stable")
+        cell = self._located(state, behavior)
+        order = np.argsort(-fitness, kind="stable")
         order = order[np.isfinite(fitness + behavior.sum(axis=1))[order]]
         kept = order[np.sort(np.unique(cell[order], return_index=True)[1])]
         return kept, _filling(jax.device_get(state), fitness[kept], len(kept))
@@ -132,11 +127,15 @@ class QualityDiversity(Strategy):
 
     def _start(self, key: Array, space: Space, groups: int = 1) -> QDState:
         """Return the first state, but for its `search`. Each group keeps at least two children."""
-        if (size := space.behavior_size) is None:
+        size = space.behavior_size
+        if size is None:
             raise needs_behavior(self)
-        archive, (key, start_key) = self._archive(size), jax.random.split(key)
+        archive = self._archive(size)
+        key, start_key = jax.random.split(key)
         count, layout = archive._layout(size)
-        dtype, tally, members = no_score().dtype, None, self.pop_size // groups
+        dtype = no_score().dtype
+        tally = None
+        members = self.pop_size // groups
         again = groups * min(int(self.rescore_fraction * members), members - 2)
         if space.stochastic and again:
             count *= DEPTH
@@ -161,10 +160,18 @@ class QualityDiversity(Strategy):
             sigma=step_size.first(self, space),
         ).reshape(rounds, self.pop_size, space.dim)
         floor = jnp.asarray(0 if self.min_fitness is None else self.min_fitness, dtype)
-        zero = jnp.int32(0)
-        box, scale = space.finite_bounds(self.sigma), step_size.scale(self, space)
         return QDState(
-            key, cells, starts, zero, box, floor, zero, scale, None, space.variables, tally
+            key=key,
+            cells=cells,
+            starts=starts,
+            generation=jnp.int32(0),
+            box=space.finite_bounds(self.sigma),
+            min_fitness=floor,
+            out_of_range=jnp.int32(0),
+            scale=step_size.scale(self, space),
+            search=None,
+            variables=space.variables,
+            tally=tally,
         )
 
     def _next(self, state: QDState, children: Array) -> tuple[Array, QDState]:
@@ -173,7 +180,8 @@ class QualityDiversity(Strategy):
         The last rows give way to members that are scored again.
         """
         is_starting = state.generation < len(state.starts)
-        if (tally := state.tally) is not None:
+        tally = state.tally
+        if tally is not None:
             chosen = tally.choose(
                 jax.random.fold_in(state.key, 0),
                 state.cells.fitness > no_score(state.cells.fitness.dtype),
@@ -189,7 +197,8 @@ class QualityDiversity(Strategy):
         """Return a whole population that ends on the members which the tally asks for."""
         if state.tally is None:
             return children
-        asked, genome = state.tally.asked, state.cells.genome
+        asked = state.tally.asked
+        genome = state.cells.genome
         if len(children) < self.pop_size:  # They fill in where there are too few members.
             children = jnp.resize(children, (self.pop_size, children.shape[1]))
         last = jnp.where((asked < len(genome))[:, None], genome[asked], children[-len(asked) :])
@@ -211,7 +220,7 @@ class QualityDiversity(Strategy):
         is_usable = jnp.isfinite(scores.fitness) & jnp.isfinite(behavior).all(axis=1)
         if scores.constraints is not None:
             is_usable &= constraints.is_feasible(scores.fitness)
-            cells = _seeded(cells, population, scores.fitness)
+            cells = table.seeded(cells, population, scores.fitness)
         fitness = jnp.where(is_usable, scores.fitness, -jnp.inf).astype(cells.fitness.dtype)
         behavior = jnp.where(is_usable[:, None], behavior, cells.range[0])
         floor = state.min_fitness
@@ -219,20 +228,22 @@ class QualityDiversity(Strategy):
             is_first = (cells.size == 0) & is_usable.any()
             floor = lax.cond(is_first, lambda: jnp.minimum(low_end(fitness), 0), lambda: floor)
 
-        archive, tally = self._archive(behavior.shape[1]), state.tally
+        archive = self._archive(behavior.shape[1])
+        tally = state.tally
         if archive.lower is None:
             # A range that followed ever worse members outwards would fold the good into one cell.
             counts = is_usable & ((fitness >= floor) | (cells.size == 0))
-            wanted = _widened(cells, behavior, counts)
-            cells, tally = _moved(archive, cells, tally, wanted)
-        (lower, upper), error = cells.range, _rounding(behavior, *cells.range)
+            wanted = table.widened(cells, behavior, counts)
+            cells, tally = table.with_range(archive, cells, tally, wanted)
+        lower, upper = cells.range
+        error = table.rounding(behavior, *cells.range)
         is_outside = ((behavior < lower - error) | (behavior > upper + error)).any(axis=1)
         cell = locate(archive, cells, behavior)
         if tally is None:
-            cells = _insert(cells, cell, population, fitness, behavior)
+            cells = table.insert(cells, cell, population, fitness, behavior)
         else:
             newcomers = cell, population, fitness, behavior
-            cells, tally = _insert_noisy(archive, cells, tally, *newcomers, as_asked)
+            cells, tally = table.insert_noisy(archive, cells, tally, *newcomers, as_asked)
         outside = jnp.where(is_usable.any(), is_outside.sum(dtype=jnp.int32), 0)
         state = state._replace(cells=cells, tally=tally, min_fitness=floor, out_of_range=outside)
         return state, cell, fitness
@@ -257,126 +268,17 @@ def _elite_rows(state: QDState) -> np.ndarray:
     return np.argsort(-np.asarray(state.cells.fitness), kind="stable")[: int(state.cells.size)]
 
 
-def _filling(state: QDState, fitness: Any, size: Any) -> dict[str, Any]:
+def _filling(state: QDState, fitness: Numbers, size: ArrayLike) -> dict[str, Any]:
     qd_score = (fitness - state.min_fitness).clip(min=0).sum()
     return {"coverage": size / num_cells(state), "qd_score": qd_score, "archive_size": size}
 
 
-def locate(archive: Archive, cells: Cells, behavior: Array) -> Array:
-    """Return the cell `[n]` of each of `behavior` `[n, b]`."""
-    lower, upper = cells.range / 16  # So that any span, and its reciprocal, is in range.
-    varies, behavior = upper > lower, jnp.asarray(behavior, lower.dtype)
-    span = jnp.where(varies, upper - lower, 1)
-    unit = jnp.where(varies, jnp.clip((behavior / 16 - lower) / span, 0, 1), 0.5)
-    return archive._cell(cells.layout, unit, varies, _rounding(behavior, lower, upper) / span)
-
-
-def _rounding(behavior: Array, lower: Array, upper: Array) -> Array:
-    """Return a few rounding errors `[n, b]` at the scale of the range."""
-    is_single = behavior == lax.reduce_precision(behavior, 8, 23)  # as float32 is, under x64 too
-    eps = jnp.where(is_single, 2.0**-23, float(jnp.finfo(behavior.dtype).eps))
-    return 6 * eps * jnp.maximum(-lower, upper)
-
-
 def low_end(fitness: Array) -> Array:
     """Return the lowest of the finite `fitness`, but for outliers such as a problem's penalties."""
-    ordered, count = -jnp.sort(-fitness), jnp.isfinite(fitness).sum()
-    best, quartile, worst = ordered[0], ordered[count // 4], ordered[count - 1]
+    ordered = -jnp.sort(-fitness)
+    count = jnp.isfinite(fitness).sum()
+    best = ordered[0]
+    quartile = ordered[count // 4]
+    worst = ordered[count - 1]
     fence = best - _FENCE * (best - quartile)
     return jnp.where(quartile < best, jnp.maximum(fence, worst), worst)
-
-
-def _seeded(cells: Cells, population: Array, fitness: Array) -> Cells:
-    """Have an archive that is still empty breed from the member that is nearest to feasible."""
-    is_taken = (cells.size == 0) & jnp.isfinite(fitness).any()
-    nearest = rows.take(population, jnp.argmax(fitness)).astype(cells.genome.dtype)
-    seed = jnp.where(is_taken, nearest, cells.genome[0])
-    return cells._replace(genome=cells.genome.at[0].set(seed))
-
-
-def _insert(
-    cells: Cells, cell: Array, genome: Array, fitness: Array, behavior: Array, put: Any = rows.put
-) -> Cells:
-    """Let the fittest member for each cell, and the first of equals, replace a worse elite."""
-    n, count = len(cell), len(cells.fitness)
-    held, member = cells.fitness[cell], jnp.arange(n, dtype=jnp.int32)
-    best = cells.fitness.at[cell].max(fitness)
-    is_best = (fitness == best[cell]) & (fitness > held)
-    first = jnp.full(count, n, jnp.int32).at[cell].min(jnp.where(is_best, member, n))
-    wins = first[cell] == member
-    is_new = wins & (held == jnp.finfo(held.dtype).min)
-    place = jnp.where(is_new, cells.size + jnp.cumsum(is_new, dtype=jnp.int32) - 1, count)
-    won = jnp.where(wins, cell, count)
-    return cells._replace(
-        genome=put(cells.genome, won, genome.astype(cells.genome.dtype)),
-        fitness=best,
-        behavior=rows.put_here(cells.behavior, won, behavior),
-        filled=cells.filled.at[place].set(cell, mode="drop"),
-        size=cells.size + is_new.sum(dtype=jnp.int32),
-    )
-
-
-def _insert_noisy(
-    archive: Archive,
-    cells: Cells,
-    tally: Tally,
-    cell: Array,
-    genome: Array,
-    fitness: Array,
-    behavior: Array,
-    as_asked: bool,
-) -> tuple[Cells, Tally]:
-    """Add the scores of members that were asked for again to their means, and admit the others."""
-    places, count = len(cells.fitness), len(tally.asked)
-    row, is_there = jnp.arange(len(cell) - count, len(cell)), jnp.isfinite(fitness).any()
-    if not as_asked:
-
-        def search(member: Array) -> Array:
-            is_it = jnp.all(genome == member, axis=1)
-            return jnp.where(is_it.any(), len(cell) - 1 - jnp.argmax(is_it[::-1]), len(cell))
-
-        members = cells.genome[tally.asked].astype(genome.dtype)
-        is_in_order = jnp.all((genome[row] == members) | (tally.asked == places)[:, None])
-        row = lax.cond(is_in_order, lambda: row, lambda: lax.map(search, members).astype(row.dtype))
-    asked = jnp.where(is_there & (row < len(cell)), tally.asked, places)
-    moved = cells.behavior[asked]
-    moved += (behavior[row] - moved) / (tally.visits[asked, None] + 1)
-    new = tally._replace(asked=asked).add(fitness[row])
-    new = new._replace(cell=new.cell.at[asked].set(locate(archive, cells, moved), mode="drop"))
-    fitness = fitness.at[jnp.where(asked < places, row, len(cell))].set(-jnp.inf, mode="drop")
-    new, place, is_elite = new.admit(cell, fitness)
-    after = cells._replace(
-        genome=rows.put(cells.genome, place, genome.astype(cells.genome.dtype)),
-        fitness=jnp.where(is_elite, new.fitness, no_score(fitness.dtype)),
-        behavior=rows.put_here(rows.put_here(cells.behavior, asked, moved), place, behavior),
-        filled=jnp.nonzero(is_elite, size=places)[0].astype(jnp.int32),
-        size=is_elite.sum(dtype=jnp.int32),
-    )
-    return after, keep_if(is_there, new, tally)
-
-
-def _widened(cells: Cells, behavior: Array, is_usable: Array) -> Array:
-    """Return a range that holds the behaviours."""
-    known = jnp.where(cells.size > 0, cells.range, behavior[jnp.argmax(is_usable)])
-    seen = jnp.concatenate([known, jnp.where(is_usable[:, None], behavior, known[0])])
-    low, high = seen.min(axis=0), seen.max(axis=0)
-    margin, limit = _MARGIN * high - _MARGIN * low, jnp.finfo(seen.dtype).max
-    wanted = jnp.stack([low - margin * (low < known[0]), high + margin * (high > known[1])])
-    return jnp.clip(wanted, -limit, limit)
-
-
-def _moved(archive: Archive, cells: Cells, tally: Tally | None, wanted: Array) -> tuple[Cells, Any]:
-    """Sort the members into the cells of another range."""
-
-    def move(both: tuple[Cells, Any]) -> tuple[Cells, Any]:
-        old, tally = both
-        cell = locate(archive, new := old._replace(range=wanted), old.behavior)
-        if tally is not None:
-            return new, tally._replace(cell=cell)
-        new = new._replace(
-            fitness=jnp.full_like(old.fitness, no_score(old.fitness.dtype)), size=jnp.int32(0)
-        )
-        return _insert(new, cell, *old[:3], put=rows.put_here), None
-
-    # Unlike a `cond`, a loop that does not run copies nothing.
-    return lax.while_loop(lambda x: jnp.any(x[0].range != wanted), move, (cells, tally))

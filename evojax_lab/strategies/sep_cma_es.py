@@ -3,11 +3,16 @@
 import jax.numpy as jnp
 from jax import Array
 
+from evojax_lab.accel import sharding
 from evojax_lab.core.algebra import dot
-from evojax_lab.strategies.cma import CMA, Model, Rates, Update
+from evojax_lab.core.space import Space
+from evojax_lab.core.strategy import Scores, Traits
+from evojax_lab.strategies import adaptive, cma
+from evojax_lab.strategies.adaptive import AdaptiveES, AdaptiveState
+from evojax_lab.strategies.gaussian import Gaussian, with_new_noise
 
 
-class SepCMAES(CMA):
+class SepCMAES(AdaptiveES):
     """CMA-ES with a diagonal covariance, which is learnt `(dim + 2) / 3` times as fast.
 
     Attributes:
@@ -24,10 +29,60 @@ class SepCMAES(CMA):
     (7, 3)
     """
 
-    def _rates(self, dim: int, members: int) -> Rates:
-        return Rates.of(dim, members, active=self.active, speedup=(dim + 2) / 3)
+    active: bool = True
+    step_size: str = "auto"
 
-    def _adapt(self, model: Model, update: Update) -> tuple[Array, Model]:
-        variance = update.decay + dot(update.weights, update.z**2) + update.c_1 * model.p_c**2
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        cma.check_step_size(self.step_size, self.pop_size)
+
+    def init(self, key: Array, space: Space) -> AdaptiveState:
+        # The sigmas are the roots of C's diagonal, so no covariance is kept beside them.
+        model = cma.first_model(space, self.pop_size, self.step_size, covariance=None)
+        return adaptive.first_state(self, key, space, model)
+
+    def ask(self, state: AdaptiveState) -> tuple[Array, AdaptiveState]:
+        state = cma.keep_margin(state, self.pop_size, _spreads)
+        state = with_new_noise(state)
+        return self._gaussian(state).population(), state
+
+    def tell(self, state: AdaptiveState, population: Array, scores: Scores) -> AdaptiveState:
+        return self._learn(state, population, scores, as_asked=False)
+
+    def tell_as_asked(
+        self, state: AdaptiveState, population: Array, scores: Scores
+    ) -> AdaptiveState:
+        return self._learn(state, population, scores, as_asked=True)
+
+    def _learn(
+        self, state: AdaptiveState, population: Array, scores: Scores, as_asked: bool
+    ) -> AdaptiveState:
+        state, fitness = cma.weigh(self, state, scores)
+        samples = self._gaussian(state).samples(population, fitness, scores.noise, as_asked)
+        members, dim = population.shape
+        rates = cma.Rates.of(dim, members, active=self.active, speedup=(dim + 2) / 3)
+        state, change = cma.update(state, samples, rates)
+
+        variance = change.decay + dot(change.weights, change.z**2) + change.c_1 * change.p_c**2
         stretch = jnp.sqrt(jnp.maximum(variance, jnp.finfo(variance.dtype).eps))
-        return stretch, model.with_paths(lambda path: path / stretch)
+        model = state.model.with_paths(lambda path: path / stretch)
+        return adaptive.moved(state, state.mean, state.sigma * stretch, model)
+
+    def _gaussian(self, state: AdaptiveState) -> Gaussian:
+        def noise() -> Array:
+            return cma.noise(state, self.pop_size, sharding.spread)
+
+        return Gaussian(state.mean, state.sigma, state.box, noise)
+
+    def asked_noise(self, state: AdaptiveState) -> Array:
+        return self._gaussian(state).noise()
+
+    def converged(self, state: AdaptiveState) -> Array:
+        return cma.converged(state, self.pop_size)
+
+    def traits(self) -> Traits:
+        return Traits(handles_constraints=True)
+
+
+def _spreads(sigma: Array, partner: Array) -> Array:
+    return jnp.hypot(sigma, sigma[partner])

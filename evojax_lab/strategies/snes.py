@@ -3,12 +3,17 @@
 import math
 
 import jax.numpy as jnp
+from jax import Array
 
+from evojax_lab.accel import sharding
 from evojax_lab.core import checks
 from evojax_lab.core.algebra import dot
-from evojax_lab.strategies.adaptive import AdaptiveES, AdaptiveState, moved
+from evojax_lab.core.space import Space
+from evojax_lab.core.strategy import Scores
+from evojax_lab.strategies import adaptive
+from evojax_lab.strategies.adaptive import AdaptiveES, AdaptiveState
+from evojax_lab.strategies.gaussian import Gaussian, with_new_noise
 from evojax_lab.strategies.operators.ranks import by_rank, log_weights
-from evojax_lab.strategies.operators.told import Samples
 
 
 class SNES(AdaptiveES):
@@ -32,15 +37,45 @@ class SNES(AdaptiveES):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._set(learning_rate=checks.real("learning_rate", self.learning_rate, above=0))
-        if (rate := self.sigma_learning_rate) is not None:
-            self._set(sigma_learning_rate=checks.real("sigma_learning_rate", rate, minimum=0))
+        self.set_fields(learning_rate=checks.real("learning_rate", self.learning_rate, above=0))
+        if self.sigma_learning_rate is not None:
+            rate = checks.real("sigma_learning_rate", self.sigma_learning_rate, minimum=0)
+            self.set_fields(sigma_learning_rate=rate)
 
-    def _update(self, state: AdaptiveState, samples: Samples) -> AdaptiveState:
-        z, fitness = samples.z, samples.fitness
+    def init(self, key: Array, space: Space) -> AdaptiveState:
+        return adaptive.first_state(self, key, space, model=None)
+
+    def ask(self, state: AdaptiveState) -> tuple[Array, AdaptiveState]:
+        state = with_new_noise(state)
+        return self._gaussian(state).population(), state
+
+    def tell(self, state: AdaptiveState, population: Array, scores: Scores) -> AdaptiveState:
+        return self._learn(state, population, scores, as_asked=False)
+
+    def tell_as_asked(
+        self, state: AdaptiveState, population: Array, scores: Scores
+    ) -> AdaptiveState:
+        return self._learn(state, population, scores, as_asked=True)
+
+    def _learn(
+        self, state: AdaptiveState, population: Array, scores: Scores, as_asked: bool
+    ) -> AdaptiveState:
+        samples = self._gaussian(state).samples(population, scores.fitness, scores.noise, as_asked)
+        z = samples.z
         members, dim = z.shape
-        utility = by_rank(fitness, log_weights(members) - 1 / members, z.dtype)
+        utility = by_rank(samples.fitness, log_weights(members) - 1 / members, z.dtype)
         rate = self.sigma_learning_rate
-        rate = (3 + math.log(dim)) / (5 * math.sqrt(dim)) if rate is None else rate
+        if rate is None:
+            rate = (3 + math.log(dim)) / (5 * math.sqrt(dim))
         mean = state.mean + self.learning_rate * state.sigma * dot(utility, z)
-        return moved(state, mean, state.sigma * jnp.exp(rate / 2 * dot(utility, z**2 - 1)))
+        sigma = state.sigma * jnp.exp(rate / 2 * dot(utility, z**2 - 1))
+        return adaptive.moved(state, mean, sigma)
+
+    def _gaussian(self, state: AdaptiveState) -> Gaussian:
+        def noise() -> Array:
+            return sharding.spread(adaptive.standard_noise(state, self.pop_size))
+
+        return Gaussian(state.mean, state.sigma, state.box, noise)
+
+    def asked_noise(self, state: AdaptiveState) -> Array:
+        return self._gaussian(state).noise()

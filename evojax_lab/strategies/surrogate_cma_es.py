@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from evojax_lab.core import checks, constraints, devices
-from evojax_lab.core.bounds import Box
+from evojax_lab.core.bounds import Bounds
 from evojax_lab.core.node import Default, keep_if
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, Strategy, Traits
 from evojax_lab.core.variables import Choice, Integer, Permutation, Variables
 from evojax_lab.strategies import quadratic
+from evojax_lab.strategies.adaptive import num_members
 from evojax_lab.strategies.cma_es import CMAES
 from evojax_lab.strategies.operators.ranks import count_rivals
 from evojax_lab.strategies.quadratic import Quadratic
@@ -79,7 +81,8 @@ class Archive(NamedTuple):
         rank = jnp.arange(len(rows), dtype=self.outputs.dtype)
         weights = 1 + (_TOP_WEIGHT - 1) * (1 - rank / jnp.maximum(used - 1, 1)) ** 2
         weights = jnp.where(rank < used, weights, 0).astype(rank.dtype)
-        x, y = self.genomes[rows].astype(rank.dtype), self.outputs[rows]
+        x = self.genomes[rows].astype(rank.dtype)
+        y = self.outputs[rows]
         if y.shape[1] > 1:
             return (model := Quadratic.fit(x, y, weights, terms)), self.tau(model, tested)
         # Values that span powers of ten fit no quadratic, where their ranks may.
@@ -88,9 +91,10 @@ class Archive(NamedTuple):
         of_values, of_ranks = ((one, self.tau(one, tested)) for one in map(both.only, (0, 1)))
         return keep_if(of_values[1] >= of_ranks[1], of_values, of_ranks)
 
-    def tau(self, model: Quadratic, count: Any) -> Array:
+    def tau(self, model: Quadratic, count: ArrayLike) -> Array:
         """Return how well the model ranks the newest `count` points, by Kendall's tau."""
-        real, modelled = self.outputs, model(self.genomes)
+        real = self.outputs
+        modelled = model(self.genomes)
         is_tested = self.is_filled & (jnp.arange(len(real)) < count)
         tau = kendall_tau(real[:, 0], modelled[:, 0], is_tested)
         if real.shape[1] > 1:
@@ -104,7 +108,7 @@ class SurrogateState(NamedTuple):
     optimum: Array  # [dim], the model's
     has_optimum: Array  # whether it is to be tried
     tau: Array
-    box: Box | None
+    box: Bounds | None
     variables: Variables | None
 
 
@@ -132,13 +136,13 @@ class SurrogateCMAES(Strategy):
 
     def __post_init__(self) -> None:
         search = self._search
-        self._set(pop_size=search.pop_size, sigma=search.sigma)
-        self._set(min_batch=checks.count("min_batch", self.min_batch))
+        self.set_fields(pop_size=search.pop_size, sigma=search.sigma)
+        self.set_fields(min_batch=checks.count("min_batch", self.min_batch))
 
     @property
     def _search(self) -> CMAES:
         search = CMAES(pop_size=self.pop_size, sigma=self.sigma, active=self.active)
-        search._set(_sigma_is_default=self._is_default("sigma"))
+        search.inherit_default("sigma", self)
         return search
 
     def traits(self) -> Traits:
@@ -150,8 +154,9 @@ class SurrogateCMAES(Strategy):
                 f"SurrogateCMAES takes at most {_MAX_DIM} parameters, got {space.dim:,}. Use CMAES "
                 "or SepCMAES, or fewer parameters."
             )
-        terms, dtype = quadratic.sizes(space.dim)[2], jnp.result_type(float)
-        capacity = max(int(_ARCHIVE * terms), self._search._members(space.dim), _MIN_TESTED)
+        terms = quadratic.sizes(space.dim)[2]
+        dtype = jnp.result_type(float)
+        capacity = max(int(_ARCHIVE * terms), num_members(self.pop_size, space.dim), _MIN_TESTED)
         devices.require_memory(
             f"SurrogateCMAES with {capacity:,} points of {space.dim} parameters",
             _COPIES * capacity * (capacity + terms) * dtype.itemsize,
@@ -162,7 +167,8 @@ class SurrogateCMAES(Strategy):
             jnp.zeros((capacity, 1 + space.num_constraints), dtype),
             size=jnp.int32(0),
         )
-        search, no = self._search.init(key, space), jnp.array(False)
+        search = self._search.init(key, space)
+        no = jnp.array(False)
         return SurrogateState(
             search, archive, space.x0, no, jnp.float32(0), space.bounds, space.variables
         )
@@ -174,9 +180,11 @@ class SurrogateCMAES(Strategy):
         return population.at[-1].set(last), state
 
     def to_score(self, state: SurrogateState, population: Array, scores: Scores) -> Array:
-        points, is_scored = _points(state, population), jnp.asarray(scores.is_scored)
+        points = _points(state, population)
+        is_scored = jnp.asarray(scores.is_scored)
         archive, model, tau = self._fitted(state, points, scores)
-        done, successes = is_scored.sum(), jnp.isfinite(scores.fitness).sum()
+        done = is_scored.sum()
+        successes = jnp.isfinite(scores.fitness).sum()
         is_discrete = state.variables and state.variables.mask(Integer, Choice, Permutation).any()
         least = _MIN_TAU_DISCRETE if is_discrete else _MIN_TAU
         # The model knows nothing of failures, so it has no say where they are common.
@@ -190,7 +198,8 @@ class SurrogateCMAES(Strategy):
     def tell(self, state: SurrogateState, population: Array, scores: Scores) -> SurrogateState:
         if scores.is_scored is None:
             scores = scores._replace(is_scored=jnp.ones(len(population), bool))
-        points, is_scored = _points(state, population), jnp.asarray(scores.is_scored)
+        points = _points(state, population)
+        is_scored = jnp.asarray(scores.is_scored)
         archive, model, tau = self._fitted(state, points, scores)
         modelled = model(points)
         is_real = is_scored.all() | (is_scored & ~jnp.isfinite(scores.fitness))
@@ -252,14 +261,16 @@ def _optimum(state: SurrogateState, model: Quadratic, mean: Array) -> Array:
     """Return the model's optimum, with the choices and the orders of the search's `mean`."""
     if state.variables is None or state.box is None:
         return model.minimum(state.box).astype(mean.dtype)
-    variables, (lower, upper) = state.variables, state.box
+    variables = state.variables
+    lower, upper = state.box
 
     def fixing(is_fixed: Any, genome: Array) -> Array:
         point = variables.snap(genome)
         box = jnp.where(is_fixed, point, lower), jnp.where(is_fixed, point, upper)
         return jnp.where(is_fixed, genome, model.minimum(box).astype(mean.dtype))
 
-    is_key, is_integer = variables.mask(Choice, Permutation), variables.mask(Integer)
+    is_key = variables.mask(Choice, Permutation)
+    is_integer = variables.mask(Integer)
     optimum = fixing(is_key, mean)
     if not is_integer.any():
         return optimum

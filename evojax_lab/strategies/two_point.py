@@ -29,13 +29,15 @@ class TwoPoint(NamedTuple):
 
     def with_pair(self, z: Array) -> Array:
         """Return the noise `z` `[pop, dim]`, with the two points in its first rows."""
-        row, length = jnp.arange(len(z))[:, None], jnp.linalg.norm(self.shift)
+        row = jnp.arange(len(z))[:, None]
+        length = jnp.linalg.norm(self.shift)
         ahead = self.shift * (expected_norm(z.shape[1]) / jnp.where(length > 0, length, 1))
         return jnp.where((row < 2) & (length > 0), jnp.where(row == 0, ahead, -ahead), z)
 
     def updated(self, shift: Array, samples: Samples, otherwise: Array) -> tuple["TwoPoint", Array]:
         """Also return the change of log sigma, which is `otherwise` if the pair was replaced."""
-        (_, z, fitness, is_own), (members, dim) = samples, samples.z.shape
+        _, z, fitness, is_own = samples
+        members, dim = samples.z.shape
         rank, _ = count_rivals(fitness)
         gap = (rank[0] - rank[1]).astype(shift.dtype) / (members - 1)
         gap *= jnp.any(self.shift != 0)
@@ -44,5 +46,6 @@ class TwoPoint(NamedTuple):
         if is_own is not None:
             is_opposed = jnp.all(z[0] == -z[1]) | jnp.all(self.shift == 0)
             has_pair = is_own[0] & is_own[1] & is_opposed
-            lead, change = jnp.where(has_pair, lead, 0), jnp.where(has_pair, change, otherwise)
+            lead = jnp.where(has_pair, lead, 0)
+            change = jnp.where(has_pair, change, otherwise)
         return TwoPoint(shift, lead), change

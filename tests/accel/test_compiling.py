@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import evojax_lab as el
-from evojax_lab.accel.compiling import options
-from evojax_lab.accel.compiling.options import Use
+from evojax_lab.accel.compiling import flags
+from evojax_lab.accel.compiling.flags import Use
 from tests.helpers import KEY
 
 pytestmark = pytest.mark.default_flags
@@ -32,7 +32,7 @@ def counts(x):
 )
 def test_only_programs_that_lose_nothing_are_compiled_in_a_quicker_way(fn, is_quick):
     jaxpr = jax.make_jaxpr(fn)(np.ones((100, 100))).jaxpr
-    search, start = (options.for_cpu(jaxpr, use) for use in (Use.SEARCH, Use.START))
+    search, start = (flags.for_cpu(jaxpr, use) for use in (Use.SEARCH, Use.START))
     has_choice = jax.__version_info__ < (0, 11)
     assert ("xla_cpu_use_fusion_emitters" in search) == (is_quick and has_choice)
     assert "xla_backend_optimization_level" not in search

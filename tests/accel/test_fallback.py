@@ -10,7 +10,7 @@ import pytest
 
 import evojax_lab as el
 from evojax_lab.accel import internals, plain, programs
-from evojax_lab.accel.compiling import options
+from evojax_lab.accel.compiling import flags
 from evojax_lab.accel.episodes import rollout, tiles
 from tests.helpers import KEY, gaussian
 
@@ -93,7 +93,7 @@ def break_lowering(monkeypatch):
 
 
 def break_compiling(monkeypatch):
-    monkeypatch.setattr(options, "for_cpu", lambda *_: {"no_such_option": True})
+    monkeypatch.setattr(flags, "for_cpu", lambda *_: {"no_such_option": True})
 
 
 def break_the_kernel(monkeypatch):

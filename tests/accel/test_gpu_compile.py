@@ -11,7 +11,7 @@ from jax import lax
 import evojax_lab as el
 from evojax_lab.accel import plain
 from evojax_lab.accel.episodes import rounds, tiles
-from evojax_lab.engine.runs import blocks
+from evojax_lab.engine.drivers import compiled as compiled_driver
 
 PROGRAM = """
 %fused (p: f32[4]) -> f32[4] {
@@ -117,7 +117,9 @@ def test_the_reads_of_the_program_that_evolve_compiles(script, is_plain, reads, 
     problem = el.EnvironmentProblem(Count(), el.MLP(hidden_sizes=()), max_steps=500)
     with script.as_on(device):
         args = script.block(el.SimpleES(pop_size=4), problem, device)
-        figures = script.figures(script.compiled(blocks.advance, args, device), 500, depth=2)
+        figures = script.figures(
+            script.compiled(compiled_driver.advance, args, device), 500, depth=2
+        )
         assert script.estimate(el.SimpleES(pop_size=4), problem, device) > 0
     assert figures.reads == reads and not figures.is_fused
 

@@ -48,4 +48,4 @@ def test_whole_episodes_mostly_equal_the_plain_rollout(name, monkeypatch):
 def test_the_kernel_passes_its_trial(name):
     evaluator = el.Evaluator(el.GymnaxProblem(name, el.MLP(hidden_sizes=(16,))))
     evaluator(KEY, gaussian(300, evaluator.space.dim))
-    assert evaluator._scoring.task.traced.may_fuse
+    assert evaluator._bound.traced.may_fuse

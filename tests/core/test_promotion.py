@@ -14,6 +14,7 @@ import evojax_lab as el
 from evojax_lab.core import promotion
 from evojax_lab.core.code import is_library_code
 from evojax_lab.core.errors import warn
+from evojax_lab.core.node import Node
 from tests import tiny_models
 from tests.helpers import KEY, assert_same, gaussian
 
@@ -165,9 +166,10 @@ def public_subclasses(base):
 
 
 def test_every_public_method_of_a_strategy_or_a_problem_is_relaxed():
+    computing_nothing = vars(Node)
     for kind in public_subclasses(el.Strategy) + public_subclasses(el.Problem):
         for name, method in inspect.getmembers(kind, inspect.isfunction):
-            if not name.startswith("_") and name != "replace":
+            if not name.startswith("_") and name not in computing_nothing:
                 assert promotion.original(method) is not method, f"{kind.__name__}.{name}"
 
 

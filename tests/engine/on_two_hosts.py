@@ -51,8 +51,8 @@ def findings(me, folder):
     yield "sweep", [x.value for x in el.sweep(GA, Landscape(), seeds=3, generations=5)]
     yield "seeds", error_of(lambda: el.evolve(GA, Landscape(), generations=1, seed=me))
     yield "count", error_of(lambda: el.evolve(GA, Landscape(), generations=1, devices=1))
-    own = error_of(lambda: saved(generations=25, devices=jax.local_devices())) if me else "Orbax"
-    yield "own", "Orbax" in own
+    own = {"checkpoint_dir": f"{folder}/own_{me}", "devices": jax.local_devices()}
+    yield "own", el.evolve(GA, Landscape(), generations=2, **own).generations
     plane = el.FunctionProblem(el.functions.sphere, [1, 1], direction="minimize", behavior=abs)
     result = el.evolve(el.NoveltySearch(el.SimpleES(pop_size=20)), plane, generations=1)
     if me == 0:  # What one process does alone must not wait for the other.

@@ -1,5 +1,4 @@
 import errno
-import json
 import os
 import pathlib
 import shutil
@@ -14,7 +13,8 @@ import pytest
 
 import evojax_lab as el
 from benchmarks import kills
-from evojax_lab.io import checkpoint_files
+from evojax_lab.io import storage
+from evojax_lab.io.checkpoint_files import FORMAT
 from tests.helpers import DIM, Landscape, assert_same, sphere
 from tests.lasting import assert_resumes, whole
 
@@ -32,7 +32,7 @@ def often(folder, generations=30, callback=lambda result: None):
 
 
 def steps(folder):
-    return sorted(int(x.name.split("_")[-1]) for x in folder.glob("evojax_generation_*"))
+    return sorted(int(x.stem.split("_")[-1]) for x in folder.glob("evojax_generation_*"))
 
 
 def contents(folder):
@@ -121,44 +121,43 @@ def test_resumes_on_another_number_of_devices(counts, tmp_path):
     np.testing.assert_allclose(result.history["mean"], run(None, 14).history["mean"], rtol=1e-5)
 
 
-def flip(file):
+def flip_a_bit(file):
+    """Change a number of the population, which the manifest does not show."""
     data = bytearray(file.read_bytes())
-    data[len(data) // 2] ^= 1
+    genomes = storage.read(file, FORMAT)[0]["run"]["carry.last_population.genomes"]
+    data[data.index(genomes.tobytes()) + 100] ^= 1
     file.write_bytes(data)
 
 
-def edit_manifest(step, **changes):
-    file = step / "manifest" / "metadata"
-    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+def as_version(version, file):
+    storage.write(file, *storage.read(file, FORMAT), version, FORMAT)
 
 
 DAMAGE = {
-    "cut": lambda step: [os.truncate(x, x.stat().st_size // 2) for x in contents(step)],
-    "emptied": lambda step: [os.truncate(x, 0) for x in contents(step)],
-    "no-arrays": lambda step: shutil.rmtree(step / "arrays"),
-    "no-files": lambda step: (shutil.rmtree(step), step.mkdir()),
-    "one-bit": lambda step: [flip(x) for x in step.glob("arrays/**/d/*") if x.stat().st_size > 500],
-    "manifest": lambda step: edit_manifest(step, info={}),
+    "cut": lambda file: os.truncate(file, file.stat().st_size // 2),
+    "emptied": lambda file: os.truncate(file, 0),
+    "no-arrays": lambda file: storage.write(file, {}, storage.read(file, FORMAT)[1], 5, FORMAT),
+    "one-bit": flip_a_bit,
+    "manifest": lambda file: file.write_bytes(file.read_bytes().replace(b"stages", b"stagez")),
 }
 
 
 @pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(damage, tmp_path):
     expected = often(tmp_path)
-    damage(tmp_path / "evojax_generation_30")
+    damage(tmp_path / "evojax_generation_30.npz")
     with pytest.warns(RuntimeWarning, match="30 is damaged.*from generation 20"):
         assert_same(whole(run(tmp_path)), whole(expected))
-    assert len(list(tmp_path.glob("damaged_*/evojax_generation_30"))) == 1
+    assert len(list(tmp_path.glob("damaged_*/evojax_generation_30.npz"))) == 1
     assert_same(whole(run(tmp_path)), whole(expected))
 
 
 @pytest.mark.parametrize(
-    ("harm", "message"),
-    [(DAMAGE["cut"], "Every checkpoint"), (lambda x: edit_manifest(x, version=6), "Upgrade")],
+    ("harm", "message"), [(DAMAGE["cut"], "Every checkpoint"), (partial(as_version, 6), "Upgrade")]
 )
 def test_what_cannot_be_read_is_left_alone(harm, message, tmp_path):
     run(tmp_path)
-    harm(tmp_path / "evojax_generation_30")
+    harm(tmp_path / "evojax_generation_30.npz")
     files = contents(tmp_path)
     with pytest.raises(ValueError, match=message):
         run(tmp_path, 40)
@@ -235,7 +234,7 @@ def test_a_full_disk_loses_nothing(tmp_path, monkeypatch):
 
     run(tmp_path, 10)
     with monkeypatch.context() as patch, pytest.raises(OSError, match=r"whole.*No space") as error:
-        patch.setattr(checkpoint_files.ocp.JsonCheckpointHandler, "_save_fn", full)
+        patch.setattr(os, "fsync", full)
         run(tmp_path)
     assert error.value.result.generations == 30
     assert_same(whole(run(tmp_path)), whole(run(None)))
@@ -254,7 +253,7 @@ def test_ctrl_c_saves_and_returns(tmp_path):
 def test_sigterm_saves_and_then_takes_its_course(tmp_path):
     with pytest.raises(SystemExit) as error:
         run(tmp_path, 1000, callback=sending(signal.SIGTERM))
-    assert error.value.code == 143 and steps(tmp_path) == [20]
+    assert error.value.code == 143 and steps(tmp_path) == [10]
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
     found = []
@@ -263,7 +262,7 @@ def test_sigterm_saves_and_then_takes_its_course(tmp_path):
         assert run(tmp_path, 1000, callback=sending(signal.SIGTERM)).stop_reason == "interrupted"
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    assert found == [[20, 40]]
+    assert found == [[10, 20]]
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def test_chunks_change_nothing(monkeypatch):
 
     score, population = el.Evaluator(Spy()), gaussian(45, DIM)
     monkeypatch.setattr(
-        placement, "_chunk_bytes", lambda mesh: 5 * score._scoring.task.facts.bytes_per_member
+        placement, "_chunk_bytes", lambda mesh: 5 * score._bound.facts.bytes_per_member
     )
     scores = score(KEY, population)
     assert sizes[-1] == 5
@@ -64,11 +64,11 @@ def test_chunks_change_nothing(monkeypatch):
 def test_working_memory_does_not_grow_with_the_population():
     x = gaussian(5000, 2)
     score = el.Evaluator(el.SupervisedProblem(el.MLP((64,)), x, x[:, 0], loss="mse"))
-    task = score._scoring.task
-    population = jax.ShapeDtypeStruct((20_000, task.layout.dim), np.float32)
+    bound = score._bound
+    population = jax.ShapeDtypeStruct((20_000, bound.layout.dim), np.float32)
     program = jax.jit(score).lower(KEY, population).compile()
     # All hidden activations at once would take 25 GB.
-    assert program.memory_analysis().temp_size_in_bytes < 4 * placement._chunk_bytes(task.mesh)
+    assert program.memory_analysis().temp_size_in_bytes < 4 * placement._chunk_bytes(bound.mesh)
 
 
 def test_evaluate_draws_a_fresh_key_for_each_repeat():

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import evojax_lab as el
+from evojax_lab.engine.binding import bind
 from evojax_lab.engine.runs import stopping
-from evojax_lab.engine.scoring import Scoring
 from tests.helpers import DIM, Landscape, assert_same, sphere
 
 GA, ES = el.GA(pop_size=21), el.OpenES(pop_size=21)
@@ -253,7 +253,7 @@ def test_only_work_that_is_worth_it_is_shared_between_cores():
 
     def cores(fn, pop_size, devices=None):
         problem = el.FunctionProblem(fn, np.zeros(100), direction="minimize")
-        return Scoring(problem, devices, pop_size).task.mesh.size
+        return bind(problem, devices, pop_size=pop_size).mesh.size
 
     assert cores(sphere, 100) == 1
     assert el.evolve(ES, Landscape(), generations=1).state.mean.devices() == set(jax.devices())

@@ -7,8 +7,8 @@ import pytest
 
 import evojax_lab as el
 from benchmarks.collectives import received
-from evojax_lab.accel import placement, rows
-from evojax_lab.engine.runs import blocks
+from evojax_lab.accel import placement, sharding
+from evojax_lab.engine.drivers import compiled as compiled_driver
 from tests.helpers import gaussian, new_run, numbers
 
 GRID = el.GridArchive(shape=8)
@@ -16,7 +16,7 @@ GRID = el.GridArchive(shape=8)
 
 @pytest.fixture(autouse=True)
 def split_small_populations(monkeypatch):
-    monkeypatch.setattr(rows, "_SMALL_BYTES", 2**12)
+    monkeypatch.setattr(sharding, "_SMALL_BYTES", 2**12)
 
 
 @pytest.mark.parametrize(
@@ -38,15 +38,17 @@ def test_a_population_is_not_sent_and_the_search_is_that_of_one_device(strategy,
     problem = el.FunctionProblem(
         lambda x: x[0], np.zeros(dim), direction="maximize", behavior=lambda x: x[1:3]
     )
-    run = new_run(strategy, problem, devices=jax.devices("cpu"))
-    args = run.blocks.setup, run.carry, np.int32([3, 0, 0])
-    whole = run.carry.generation.sharding
-    block = jax.jit(lambda *x: blocks.advance(*x), out_shardings=whole).lower(*args).compile()
+    driver, state = new_run(strategy, problem, devices=jax.devices("cpu"))
+    args = driver.setup, state.carry, np.int32([3, 0, 0])
+    whole = state.carry.generation.sharding
+    block = (
+        jax.jit(lambda *x: compiled_driver.advance(*x), out_shardings=whole).lower(*args).compile()
+    )
     sizes, half = received(block.as_text(), 2), 4 * strategy.pop_size * dim / 2
     assert 0 < sizes[2] < half / 4  # in every generation
     assert sizes[3] < half / 10  # in each round of winners
 
-    state = jax.device_put(run.carry.state, jax.devices("cpu")[0])
+    state = jax.device_put(state.carry.state, jax.devices("cpu")[0])
     for _ in range(3):
         population, state = strategy.ask(state)
         state = strategy.tell_as_asked(
@@ -69,8 +71,8 @@ def test_rows_travel_in_as_many_rounds_as_the_busiest_device_needs(monkeypatch):
 
     @jax.jit
     def merge(new, is_wanted):
-        with rows.spread_over(mesh):
-            return rows.only(new, is_wanted, jnp.asarray(old))
+        with sharding.spread_over(mesh):
+            return sharding.only(new, is_wanted, jnp.asarray(old))
 
     # A device holds 35 rows, and sends 3 in a round.
     for wanted, rounds in ([], 0), ([0, 34, 68], 1), ([1, 2, 3, 4, 40], 2), (range(69), 12):

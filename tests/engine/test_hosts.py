@@ -47,7 +47,8 @@ def test_two_processes_share_a_run_and_its_checkpoints(tmp_path, pytestconfig, q
     assert first["repeated"]
     assert first["devices"] == "2 x cpu in 2 processes"
     assert "seed is 0 on process 0, but 1 on process 1" in first["seeds"]
-    assert "leaves out some" in first["count"] and first["own"]
+    assert "leaves out some" in first["count"]
+    assert first["own"] == 2 and len(list(tmp_path.glob("own_*/*_2.npz"))) == 2
     assert (tmp_path / "plane.png").exists()
     alone = el.evolve(GA, Landscape(), generations=25)
     np.testing.assert_allclose(first["resumed"], alone.history["mean"], rtol=1e-5)
@@ -56,6 +57,6 @@ def test_two_processes_share_a_run_and_its_checkpoints(tmp_path, pytestconfig, q
     assert first["sweep"] == pytest.approx(values, rel=1e-5)
 
     # What SIGTERM saved there goes on in one process.
-    assert (tmp_path / "evojax_generation_40").exists()
+    assert (tmp_path / "evojax_generation_30.npz").exists()
     longer = el.evolve(GA, Landscape(), generations=41, checkpoint_dir=tmp_path)
     assert longer.history["mean"][:25].tolist() == first["resumed"]

@@ -10,7 +10,7 @@ import pytest
 import evojax_lab as el
 from evojax_lab.accel import placement
 from evojax_lab.core import devices
-from evojax_lab.engine.scoring import Scoring
+from evojax_lab.engine.binding import bind
 from tests.helpers import KEY, gaussian
 
 SIDE = 256
@@ -49,10 +49,10 @@ def temporary(fn, *args):
 
 
 def planned_and_compiled(problem, count):
-    task = Scoring(problem, jax.devices("cpu")[:1]).task
-    members = task.members(jnp.ones((count, task.layout.dim)))
-    compiled = temporary(lambda task, *args: task.scorer()(*args, None), task, KEY, members)
-    return task.scorer().plan(KEY, members, None), compiled
+    bound = bind(problem, jax.devices("cpu")[:1])
+    members = bound.members(jnp.ones((count, bound.layout.dim)))
+    compiled = temporary(lambda bound, *args: bound.scorer()(*args, None), bound, KEY, members)
+    return bound.scorer().plan(KEY, members, None), compiled
 
 
 @pytest.fixture
@@ -111,11 +111,11 @@ def test_members_that_fit_only_one_at_a_time_are_refused_on_two_cores(monkeypatc
 
 def test_candidates_that_do_not_fit_together_are_scored_in_turn(monkeypatch):
     monkeypatch.setattr(devices, "device_memory", lambda: 48 * MATRIX)
-    task = Scoring(el.FunctionProblem(matrix_power, np.ones(1), direction="minimize"), 1).task
+    bound = bind(el.FunctionProblem(matrix_power, np.ones(1), direction="minimize"), 1)
     rows = jnp.asarray(gaussian(40, 1))
 
     def repeat(rows):
-        return task.scorer().repeat(KEY[None], task.members(rows), None)[0]
+        return bound.scorer().repeat(KEY[None], bound.members(rows), None).value
 
     assert temporary(repeat, rows) < 8 * MATRIX
     np.testing.assert_allclose(repeat(rows)[-1], matrix_power(rows[-1]), atol=1e-4)
@@ -129,7 +129,7 @@ def test_the_cores_of_a_cpu_share_one_copy_of_the_data():
     x, cpus = gaussian(2**16, 8), jax.devices("cpu")
     with jax.default_device(cpus[0]):
         problem = el.SupervisedProblem(el.MLP(), x, x[:, 0], loss="mse", batch_size=4)
-    held = Scoring(problem, cpus).task.problem.x
+    held = bind(problem, cpus).traced.get().x
     assert len(held.addressable_shards) == 2
     assert buffers(held) == buffers(problem.x)
 

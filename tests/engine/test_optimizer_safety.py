@@ -130,7 +130,8 @@ def test_another_space_in_like_is_refused(change):
 
 def test_ctrl_c_waits_for_the_end_of_a_change(monkeypatch):
     def interrupted(search, row):
-        signal.raise_signal(signal.SIGINT)
+        if row.trial == 3:
+            signal.raise_signal(signal.SIGINT)
         add(search, row)
 
     add = Search.add

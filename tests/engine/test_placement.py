@@ -8,7 +8,7 @@ import pytest
 
 import evojax_lab as el
 from evojax_lab.core import devices
-from evojax_lab.engine import stepper
+from evojax_lab.engine.generation import step
 from tests.helpers import Landscape, gaussian, new_run, sphere
 from tests.lasting import assert_lowers
 
@@ -19,13 +19,11 @@ COLLECTIVE = r"= (\(.*?\)|\S+) (?:all-\w+|collective-\w+|reduce-scatter)(?:-star
 
 def generation(strategy, count):
     """Return a generation's next mean, and its compiled program."""
-    run = new_run(strategy, LARGE, devices=jax.devices("cpu")[:count])
+    driver, state = new_run(strategy, LARGE, devices=jax.devices("cpu")[:count])
     # One this small is kept for the result, and so gathered when a block ends.
-    args, whole = (run.blocks.setup, run.carry._replace(latest=None)), run.carry.generation.sharding
-    step = jax.jit(
-        lambda x, carry: stepper.generation(x, carry, x.task.scorer()), out_shardings=whole
-    )
-    program = step.lower(*args).compile()
+    args = driver.setup, state.carry._replace(last_population=None)
+    jitted = jax.jit(lambda *args: step(*args), out_shardings=state.carry.generation.sharding)
+    program = jitted.lower(*args).compile()
     return strategy.recommend(program(*args)[0].state), program
 
 

@@ -31,7 +31,11 @@ from tests.problems.test_host_failures import scored
 
 def saved_calls(folder):
     saved = Directory(folder).read()
-    return (0, [0]) if saved is None else (len(saved.arrays["scorer.outputs"]), saved.info["calls"])
+    return (
+        (0, [0])
+        if saved is None
+        else (len(saved.memory["outputs"]), saved.arrays["runs['calls']"].tolist())
+    )
 
 
 def test_a_call_is_on_disk_before_the_next_begins(tmp_path):
@@ -46,8 +50,8 @@ def test_a_call_is_on_disk_before_the_next_begins(tmp_path):
 
 
 def test_a_call_does_not_wait_for_a_slower_one_to_be_saved(tmp_path, monkeypatch):
-    def write(directory, step, arrays, info):
-        if len(arrays["scorer.outputs"]) == 5:
+    def write(directory, step, arrays, memory, info):
+        if len(memory["outputs"]) == 5:
             others_are_saved.set()
 
     def fn(x):

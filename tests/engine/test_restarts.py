@@ -4,6 +4,7 @@ import pytest
 
 import evojax_lab as el
 from evojax_lab.engine import restarts
+from evojax_lab.engine.observers.stagnation import Stagnation, is_at_rounding
 from evojax_lab.engine.restarts import Stage
 from evojax_lab.engine.runs import stopping
 from tests.helpers import Landscape, assert_same
@@ -140,7 +141,7 @@ def test_stalls_are_found_at_any_scale(fitness, is_rounded, generations, scale):
 @pytest.mark.parametrize(("spread", "is_rounded"), [(0, False), (1e-6, True), (1e-5, False)])
 def test_one_parameter_at_its_rounding_error_is_noticed(spread, is_rounded):
     population = np.float32([[0, -300], [1, -300 * (1 + spread)]])
-    assert restarts.is_at_rounding(population) == is_rounded
+    assert is_at_rounding(population) == is_rounded
 
 
 @jax.jit
@@ -149,7 +150,7 @@ def watched(values, is_rounded):
         watch = watch.observe(x, x, np.False_, is_rounded, wait=1)
         return watch, watch.is_stalled
 
-    return jax.lax.scan(step, restarts.StagnationState.begin(), values)[1]
+    return jax.lax.scan(step, Stagnation.begin(), values)[1]
 
 
 @pytest.mark.parametrize("kind", [el.SNES, el.PGPE, el.DifferentialEvolution])

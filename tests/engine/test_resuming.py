@@ -237,7 +237,7 @@ def released_bounded():
     return problem, {"init": np.linspace(0, 1, 7)}
 
 
-def test_version_1_keeps_its_defaults_and_checksums_through_later_saves(tmp_path):
+def test_version_1_keeps_its_sigma_and_checksums_through_later_saves(tmp_path):
     shutil.copytree(FIXTURE.with_name("checkpoint-v1-bounded"), tmp_path, dirs_exist_ok=True)
     problem, options = released_bounded()
     with pytest.raises(ValueError, match=r"init was of shape \(1, 7\) and checksum"):
@@ -251,20 +251,19 @@ def test_version_1_keeps_its_defaults_and_checksums_through_later_saves(tmp_path
     assert today.history["sigma"][-1] > 2 * result.history["sigma"][-1]
 
 
-def test_the_later_groups_of_a_released_sweep_get_its_defaults(tmp_path):
-    shutil.copytree(FIXTURE.with_name("checkpoint-v1-bounded"), tmp_path / "group_0")
-    manifest = Directory(tmp_path / "group_0")
-    saved, (problem, options) = manifest.read(), released_bounded()
-    options |= {"generations": 14, "restarts": el.IPOP()}
-    saved.info["identity"].pop("restarts")
-    manifest.write(saved.step, saved.arrays, saved.info)
-    results = el.sweep(el.GA(pop_size=6), problem, seeds=2, checkpoint_dir=tmp_path, **options)
-    assert [x.history["sigma"][0] for x in results] == pytest.approx([0.1, 0.1])
+def test_a_released_sweep_goes_on_and_its_later_groups_begin_under_todays_rules(tmp_path):
+    shutil.copytree(FIXTURE, tmp_path / "group_0")
+    strategy = el.NoveltySearch(el.CMAES(pop_size=6), archive_capacity=8, num_neighbors=2)
+    options = {"generations": 14, "restarts": el.IPOP()}
+    old, new = el.sweep(strategy, Landscape(), seeds=2, checkpoint_dir=tmp_path, **options)
+    past = Directory(FIXTURE).read().arrays["history['mean']"][:, 0]
+    assert_same(old.history["mean"][:12], past)
+    assert_same(whole(new), whole(el.evolve(strategy, Landscape(), seed=1, **options)))
 
 
 def test_version_2_resumes_with_its_finished_calls(tmp_path):
     shutil.copytree(FIXTURE.with_name("checkpoint-v2"), tmp_path, dirs_exist_ok=True)
-    assert Directory(tmp_path).read().arrays["scorer.outputs"].shape == (14, 1)
+    assert Directory(tmp_path).read().memory["outputs"].shape == (14, 1)
     fn, expected = Simulator(), run(host(Simulator()), None, 3)
     result = run(host(fn), tmp_path, 3)
     np.testing.assert_allclose(result.history["mean"], expected.history["mean"], rtol=1e-5)

@@ -1,7 +1,6 @@
 """A user's own scorer, the plain paths, and what `explain` says of them."""
 
 import copy
-import dataclasses
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,8 @@ import pytest
 
 import evojax_lab as el
 from evojax_lab.engine.runs import stopping
-from tests.helpers import DIM, KEY, Landscape, gaussian, new_run, sphere
+from evojax_lab.engine.runs.signals import Signals
+from tests.helpers import DIM, KEY, Landscape, arguments, gaussian, new_run, sphere
 from tests.lasting import assert_resumes
 
 GA = el.GA(pop_size=21)
@@ -78,29 +78,23 @@ def test_a_compiled_scorer_can_wrap_the_default_one():
     assert "has a scorer of its own" in el.explain(el.LowRankES(), Shrunk())
 
 
-def test_other_things_under_the_new_names_are_left_alone():
+def test_something_else_under_the_name_scorer_is_refused():
     class Metric(Landscape):
-        policy = "greedy"
-
         def scorer(self, y, predicted):
             return y - predicted
 
-    class OnHost(el.HostProblem):
-        def scorer(self, x):
-            return float(x[0])
-
-    @dataclasses.dataclass
-    class Fields(Landscape):
-        policy: object
-        numbers: jax.Array
-
     held = Landscape()
-    others = OnHost(np.sum, [0], direction="minimize"), Fields(None, held.numbers)
-    others[1].direction = "minimize"
-    assert Landscape().policy is None and copy.deepcopy(el.Evaluator(held)).space.dim == DIM
-    held.scorer, held.policy = np.mean, el.MLP()
-    for problem in Metric(), held, *others:
-        assert el.evolve(GA, problem, generations=1).solution.network is None
+    assert held.policy is None and copy.deepcopy(el.Evaluator(held)).space.dim == DIM
+    held.scorer = "accuracy"
+    for problem in Metric(), held:
+        with pytest.raises(TypeError, match=r"\.scorer must be a method.*rename it"):
+            el.evolve(GA, problem, generations=1)
+
+
+def test_something_else_under_the_name_policy_is_no_network():
+    problem = Landscape()
+    problem.policy = "greedy"
+    assert el.evolve(GA, problem, generations=1).solution.network is None
 
 
 def test_a_scorer_that_returns_too_few_values():
@@ -179,10 +173,11 @@ def with_callback(x):
     ],
 )
 def test_blocks_are_short_where_generations_may_grow_slower(make, longest):
-    run = new_run(el.SimpleES(pop_size=64), make(), generations=10**6, devices=1)
-    budget = stopping.Budget(run.options, run.scoring.processes)
-    budget.record(1000, run.pop_size, seconds=1e-3)
-    assert budget.next_stop(run) == longest
+    driver, state = new_run(el.SimpleES(pop_size=64), make(), devices=1)
+    budget = stopping.Budget(arguments(generations=10**6), driver, began=0)
+    budget.time_block(1000, state.pop_size)
+    budget.seconds_per_generation = 1e-6
+    assert budget.next_stop(state, Signals()).generation == longest
 
 
 def test_running_out_of_memory_names_the_fix():

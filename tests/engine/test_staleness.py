@@ -89,7 +89,7 @@ def test_callbacks_that_each_trace_makes_anew_are_told_apart_only_if_they_differ
             return el.Evaluation(value)
 
     def traced(problem):
-        return el.Evaluator(problem)._scoring.task.traced.static.fingerprint
+        return el.Evaluator(problem)._bound.traced.static.fingerprint
 
     problem = Outside()
     problem.shift = 1

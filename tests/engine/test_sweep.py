@@ -6,10 +6,9 @@ import pandas as pd
 import pytest
 
 import evojax_lab as el
-from evojax_lab.engine.options import Options
-from evojax_lab.engine.runs.run import Entry
+from evojax_lab.engine.drivers.base import Entry
 from evojax_lab.engine.sweep import _groups
-from tests.helpers import DIM, Landscape, assert_same, numbers
+from tests.helpers import DIM, Landscape, arguments, assert_same, numbers
 from tests.lasting import whole
 
 GA = el.GA(pop_size=21)
@@ -146,9 +145,7 @@ def test_whole_numbers_beside_fractions_and_array_fields():
 def test_time_is_for_the_whole_sweep():
     assert {x.stop_reason for x in small(generations=None, max_seconds=0.01)} == {"time"}
     entries = [Entry(GA.replace(pop_size=n), 0, {}) for n in (4, 5, 4)]
-    options = el.evolve.__kwdefaults__ | {"max_seconds": 1e6}
-    del options["seed"]
-    groups = _groups(entries, Options(**options), is_stacked=True)
+    groups = _groups(entries, arguments(max_seconds=1e6), is_stacked=True)
     # The first is not run here, so it leaves its half to the second.
     assert [own.max_seconds for *_, own in groups] == pytest.approx([5e5, 1e6], rel=1e-3)
 

@@ -51,12 +51,14 @@ def test_no_point_is_called_twice_and_memory_is_bounded(monkeypatch):
     result = el.evolve(el.GA(pop_size=6, num_elites=3), problem, generations=25)
     assert len(calls) == len(set(calls)) == 6 + 24 * 3 and result.evaluations == 25 * 6
 
-    monkeypatch.setattr(memory, "_MEMORY_BYTES", 20 * 208)
+    monkeypatch.setattr(
+        memory, "_MEMORY_BYTES", 20 * (memory._BYTES_PER_CALL + memory._BYTES_PER_NUMBER)
+    )
     scorer, calls = problem.scorer(), []
     scorer.restore(scorer.save())
     for i in range(50):
         rows = np.float32([[0, 0], [1, i]])
-        scorer(KEY, el.Evaluator(problem)._scoring.task.members(rows), None)
+        scorer(KEY, el.Evaluator(problem)._bound.members(rows), None)
     assert len(calls) == 51 and len(scorer.save()["points"]) == 20
 
 

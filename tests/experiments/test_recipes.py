@@ -172,8 +172,8 @@ def test_the_command_resumes_from_its_checkpoints(tmp_path, monkeypatch):
         recipe.options.update(generations=generations)
         assert "ran on: 1 x " in command(*words).stdout
     assert {x.name for x in saved.glob("regression/seed-0/evo*")} == {
-        "evojax_generation_4",
-        "evojax_generation_6",
+        "evojax_generation_4.npz",
+        "evojax_generation_6.npz",
     }
     recipe.options.update(validate_every=3)
     assert "validate_every was 2, and is now 3" in command(*words).stderr

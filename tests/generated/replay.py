@@ -1,7 +1,7 @@
 """Scores the first generation of a run again, by `init`, `ask` and an `Evaluator`.
 
 Running `evolve` again would also compile `tell` and validation, which first scores do not need.
-The start and the keys of a run are not public, so this derives them as the engine's stepper does.
+The start and the keys of a run are not public, so this derives them as the engine does.
 """
 
 import jax
@@ -16,19 +16,19 @@ def first_values(problem, results) -> list[np.ndarray]:
     from evojax_lab.core.random import Stream, as_key, stream_keys
 
     evaluator = el.Evaluator(problem)
-    task = evaluator._scoring.task  # The public `evaluator.space` has only the start of seed 0.
+    bound = evaluator._bound  # The public `evaluator.space` has only the start of seed 0.
     signs = np.where(np.asarray(problem.direction) == "maximize", 1, -1)
 
     @jax.jit
-    def ask(strategy, task, keys):
-        space = task.space(task.draw(as_key(keys[Stream.PARAMS])))
+    def ask(strategy, bound, keys):
+        space = bound.space(bound.draw(as_key(keys[Stream.PARAMS])))
         state = strategy.init(as_key(keys[Stream.STRATEGY]), space)
         population, state = strategy.ask(state)
         return population, state, jax.random.fold_in(as_key(keys[Stream.SEARCH]), 0)
 
     values = []
     for result in results:
-        population, state, key = ask(result.strategy, task, stream_keys(result.seed))
+        population, state, key = ask(result.strategy, bound, stream_keys(result.seed))
         fitness = np.asarray(evaluator(key, population, asked=(result.strategy, state)).fitness)
         values.append(np.where(np.isfinite(fitness), signs * fitness, np.nan))
     return values

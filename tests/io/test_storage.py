@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import evojax_lab as el
-from evojax_lab.io.history import write_csv
+from evojax_lab.io.csv_file import write_csv
 
 FIXTURES = pathlib.Path(__file__).parents[1] / "fixtures"
 

@@ -121,7 +121,9 @@ def test_version_3_opens_whole():
 
 def described(variable):
     problem = el.HostProblem(len, x0 := {"a": variable}, direction="minimize")
-    return identity.describe(identity.of_variables(Layout.on_host(x0)), problem, identity.summary)
+    return identity.describe(
+        identity.of_variables(Layout.on_host(x0)) | identity.of_problem(problem)
+    )
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from flax import nnx
 
 import evojax_lab as el
 from evojax_lab.accel.replay import equations
-from evojax_lab.engine.runs import blocks
+from evojax_lab.engine.drivers import compiled as compiled_driver
 from evojax_lab.networks.weights import by_path
 from tests import lasting
 from tests.helpers import KEY, assert_same, gaussian, new_run
@@ -118,10 +118,10 @@ class Wrapper(nn.Module):
     "build", [linen, flax_nnx, equinox, lambda seed: (None, Wrapper(equinox(seed)[1]))]
 )
 def test_frozen_weights_are_one_argument_and_no_constant(build):
-    run = new_run(el.OpenES(pop_size=4), fit(build(0)[1]))
-    args = run.blocks.setup, run.carry, np.zeros(3, np.int32)
+    driver, state = new_run(el.OpenES(pop_size=4), fit(build(0)[1]))
+    args = driver.setup, state.carry, np.zeros(3, np.int32)
     assert [x.size for x in jax.tree.leaves(args)].count(2 * WIDTH) == 1
-    closed = jax.make_jaxpr(lambda *args: blocks.advance(*args))(*args)
+    closed = jax.make_jaxpr(lambda *args: compiled_driver.advance(*args))(*args)
     inner = (x for eqn in equations(closed.jaxpr) for x in eqn.params.values())
     constants = [x for trace in (closed, *inner) for x in getattr(trace, "consts", ())]
     assert 2 * WIDTH not in map(np.size, constants)

@@ -107,8 +107,8 @@ def test_calls_that_never_return_fail_and_those_that_waited_do_not(workers):
 
 def test_a_call_that_never_returns_lets_python_exit_and_workers_load_no_jax():
     script = (
-        "import sys, threading; from evojax_lab.problems.host.worker import Call\n"
-        "print(Call(threading.Event().wait, None, 0.01, True, False)([], None).summary)\n"
+        "import sys, threading; from evojax_lab.problems.host.worker import Objective\n"
+        "print(Objective(threading.Event().wait, None, 0.01, True, False)([], None).summary)\n"
         "assert 'jax' not in sys.modules"
     )
     assert b"TimeoutError" in subprocess.check_output([sys.executable, "-c", script], timeout=60)

@@ -108,7 +108,7 @@ def test_each_episode_has_a_carry_of_its_own():
 def test_subclasses_keep_their_own_attributes_and_curricula():
     class Own(el.EnvironmentProblem):
         def __init__(self):
-            self.policy = "mine"
+            self.note = "mine"
             super().__init__(Walk(), LINEAR)
 
         def score_batch(self, key, params, stats):
@@ -118,7 +118,7 @@ def test_subclasses_keep_their_own_attributes_and_curricula():
             return stats
 
     problem = Own()
-    assert problem.policy == "mine" and problem.stats_move_objective and problem.stochastic
+    assert problem.note == "mine" and problem.stats_move_objective and problem.stochastic
     solution = el.Evaluator(problem).solution([9, 0])
     assert solution(0.0) == 3 and el.evaluate(problem, solution, repeats=2)[0] == -6
 

@@ -81,15 +81,11 @@ def test_an_edited_curriculum_is_seen():
         assert el.evolve(el.GA(), problem, generations=1).history["best"][0] > 2 * level - 1
 
 
-def test_a_curriculum_that_grows_harder_is_not_stuck_and_a_subclass_keeps_its_own():
+def test_a_curriculum_that_grows_harder_is_not_stuck():
     problem = wage(curriculum=lambda key, generation: {"wage": -1.0 * generation})
     assert el.evolve(el.GA(), problem, generations=20).history["best"][-1] < -37  # with no warning
-
-    class Own(el.EnvironmentProblem):
-        curriculum = 1, 2, 3
-
-    own = Own(Wage(), el.MLP(()))
-    assert own.curriculum == (1, 2, 3) and own.in_search(0) is own
+    plain = wage()
+    assert plain.in_search(0) is plain and problem.in_search(0) is not problem
 
 
 class Ladder(el.Problem):

@@ -9,7 +9,7 @@ from sklearn.metrics import log_loss, mean_absolute_error, mean_squared_error
 
 import evojax_lab as el
 from evojax_lab.accel import placement, programs
-from evojax_lab.engine.scoring import _score
+from evojax_lab.engine.bound_problem import score_rows
 from tests.helpers import KEY, assert_same, gaussian
 
 X, LINEAR = gaussian(30, 2), el.MLP(hidden_sizes=())
@@ -77,12 +77,12 @@ def test_new_data_of_the_same_shape_compiles_nothing(compilations):
 def test_the_data_goes_to_the_device_once_and_stays_out_of_the_program():
     x = gaussian(20_000, 8)
     evaluator = el.Evaluator(el.SupervisedProblem(LINEAR, x, x[:, 0], loss="mse", batch_size=4))
-    task = evaluator._scoring.task
-    key, rows = placement.replicate((KEY, gaussian(2, task.layout.dim)), task.mesh)
-    assert len(jax.jit(_score).lower(task, key, rows, None, {}).as_text()) < x.nbytes / 8
+    bound = evaluator._bound
+    key, rows = placement.replicate((KEY, gaussian(2, bound.layout.dim)), bound.mesh)
+    assert len(jax.jit(score_rows).lower(bound, key, rows, None, {}).as_text()) < x.nbytes / 8
     first = evaluator(key, rows).fitness
     with jax.transfer_guard("disallow_explicit"):
-        again = programs.Programs(task.mesh)(_score, task, key, rows, None, {})[0].fitness
+        again = programs.Programs(bound.mesh)(score_rows, bound, key, rows, None, {})[0].fitness
     np.testing.assert_array_equal(first, again)
 
 

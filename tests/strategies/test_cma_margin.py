@@ -100,7 +100,7 @@ def test_a_checkpoint_of_version_3_resumes(tmp_path):
     result = fenced_run(max_calls=2000, checkpoint_dir=tmp_path, callback=seen.append)
     assert result.value == pytest.approx(0.04, abs=1e-4) and result.calls <= 2000
     # It keeps its own past, and goes on from there under today's rules for constraints.
-    past = Directory(FIXTURE).read().arrays["history['mean']"]
+    past = Directory(FIXTURE).read().arrays["history['mean']"][:, 0]
     np.testing.assert_array_equal(seen[0].history["mean"][:3], past)
     assert past[0] == pytest.approx(fenced_run(generations=1).history["mean"][0], 1e-4)
     assert seen[0].history["mean"][3] == pytest.approx(6.555782, 1e-4)  # drawn from its state

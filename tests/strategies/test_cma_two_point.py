@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import evojax_lab as el
-from evojax_lab.io import migration
+from evojax_lab.io import older_files
 from evojax_lab.strategies.operators.told import Samples
 from tests.helpers import DIM, KEY, gaussian
 
@@ -88,6 +88,8 @@ def test_a_released_checkpoint_goes_on_cumulatively_and_a_new_run_gets_further(t
 
 
 def test_version_2_changes_only_the_default_step_size():
-    wrapped = migration.with_defaults(el.NoveltySearch(el.CMAES()), 2)
-    assert wrapped.inner.step_size == "cumulative" and wrapped.inner._is_default("sigma")
-    assert migration.with_defaults(PAIRED, 2) is PAIRED
+    wrapped, paired = older_files.strategies_as_they_began(
+        [el.NoveltySearch(el.CMAES()), PAIRED], 2
+    )
+    assert wrapped.inner.step_size == "cumulative" and wrapped.inner.is_default("sigma")
+    assert paired is PAIRED

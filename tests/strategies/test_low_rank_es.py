@@ -65,7 +65,7 @@ PROBLEMS = {
 def test_scores_equal_those_of_the_members_built_in_full(name, rank):
     evaluator = el.Evaluator(PROBLEMS[name]())
     strategy = el.LowRankES(pop_size=5, rank=rank, sigma=0.2)
-    space = jax.eval_shape(lambda: evaluator._scoring.task.space(evaluator._scoring.task.draw(KEY)))
+    space = jax.eval_shape(lambda: evaluator._bound.space(evaluator._bound.draw(KEY)))
     x0 = np.abs(gaussian(space.dim)) / 40 if name == "bounds" else gaussian(space.dim) / 3
     rows, state = strategy.ask(strategy.init(KEY, el.Space(x0, shapes=space.shapes)))
     genomes = jax.jit(jax.vmap(strategy.genome, (None, 0)))(state, rows)
@@ -99,9 +99,7 @@ def test_the_update_is_the_true_gradient(rank):
     )
     rows, state = strategy.ask(strategy.init(KEY, evaluator.space))
     told = strategy.tell(state, rows, evaluator(KEY, rows, asked=(strategy, state)))
-    loss = jax.grad(
-        lambda x: problem.score(KEY, evaluator._scoring.task.layout.unflatten(x), {}).value
-    )
+    loss = jax.grad(lambda x: problem.score(KEY, evaluator._bound.layout.unflatten(x), {}).value)
     gradient = jax.jit(loss)(state.mean)
     assert np.linalg.norm(told.mean - state.mean + gradient) < 0.1 * np.linalg.norm(gradient)
 
@@ -115,8 +113,10 @@ def test_chunks_share_one_product_and_the_run_learns(monkeypatch):
     assert el.accuracy(problem, result, x, x[:, 0] > 0) > 0.95
 
     rows, state = strategy.ask(result.state)
-    task = evaluator._scoring.task
-    traced = jax.make_jaxpr(task.scorer())(KEY, task.asked(strategy, state, rows), {}).jaxpr
+    bound = evaluator._bound
+    traced = jax.make_jaxpr(bound.scorer())(
+        KEY, bound.members_asked(strategy, state, rows), {}
+    ).jaxpr
     names = [(eqn.primitive.name, eqn.outvars[0].aval.shape) for eqn in traced.eqns]
     assert ("dot_general", (32, 13)) in names and "scan" in dict(names)
     with pytest.raises(ValueError, match=r"asked=\(strategy, state\)"):

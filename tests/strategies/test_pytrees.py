@@ -10,6 +10,7 @@ import optax
 import pytest
 
 import evojax_lab as el
+from evojax_lab.io.checkpoint_files import Directory
 from tests.helpers import KEY, assert_same, gaussian, sphere
 from tests.strategies.test_contract import ONE_OF_EACH, STRATEGIES
 
@@ -52,11 +53,11 @@ def test_the_built_in_optimisers_lose_nothing_by_a_vector(space):
         np.testing.assert_allclose(a, b, atol=1e-6)
 
 
-def test_an_optimiser_for_a_vector_keeps_one_and_a_wrong_mask_is_refused(space):
+def test_an_optimiser_for_a_vector_needs_flatten_and_a_wrong_mask_is_refused(space):
     first = optax.stateless(lambda gradient, _: gradient * (jnp.arange(30) == 0))
-    with pytest.warns(RuntimeWarning, match="gets one vector"):
-        step = stepped(el.OpenES(pop_size=8, optimizer=first), space)
-    assert_same(step, stepped(el.OpenES(pop_size=8, optimizer=optax.flatten(first)), space))
+    with pytest.raises(TypeError, match=r"pass optax\.flatten"):
+        stepped(el.OpenES(pop_size=8, optimizer=first), space)
+    step = stepped(el.OpenES(pop_size=8, optimizer=optax.flatten(first)), space)
     assert np.flatnonzero(space.flatten(step)).tolist() == [0]
     with pytest.raises(ValueError, match="gets params of shapes"):
         el.OpenES(optimizer=optax.masked(optax.adam(0.1), {"haed": True})).init(KEY, space)
@@ -139,8 +140,14 @@ def older(folder, generations):
     return el.evolve(strategy, problem, generations=generations, checkpoint_dir=folder)
 
 
-def test_an_older_checkpoint_goes_on_with_a_vector(tmp_path):
+def test_an_older_checkpoint_keeps_the_moments_of_its_vector(tmp_path):
     fixture = pathlib.Path(__file__).parents[1] / "fixtures/checkpoint-v2-lamb"
-    result = older(shutil.copytree(fixture, tmp_path / "run"), 12)
-    assert result.history["mean"][-1] == pytest.approx(235.2215, rel=1e-5)
+    saved = Directory(fixture).read().arrays
+    as_saved = older(shutil.copytree(fixture, tmp_path / "run"), 5)
+    moments = jax.tree.leaves(as_saved.state.optimizer_state[0].mu)
+    assert [x.shape for x in moments] == [(2, 8, 2, 4), (3,)]
+    assert_same(
+        np.concatenate([x.ravel() for x in moments]), saved["carry.state.optimizer_state[0].mu"]
+    )
+    assert older(tmp_path / "run", 12).value < as_saved.value
     assert older(tmp_path / "run", 13).generations == 13

@@ -84,7 +84,7 @@ def test_crfmnes_equals_its_authors_package_on_the_same_noise(monkeypatch):
     peer.D /= root
     for _ in range(25):
         population, state = es.ask(state)
-        noise = np.asarray(es._noise(state), float)[::2].T
+        noise = np.asarray(es.asked_noise(state), float)[::2].T
         monkeypatch.setattr(np.random, "randn", lambda *_, z=noise: z)
         peer.one_iteration()
         state = es.tell(state, population, [-loss(x) for x in np.asarray(population)])

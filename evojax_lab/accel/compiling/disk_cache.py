@@ -73,7 +73,8 @@ class Files:
         with contextlib.suppress(OSError):
             if _is_ours(path.lstat()):
                 content = path.read_bytes()
-                digest, program = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
+                digest = content[:_DIGEST_BYTES]
+                program = content[_DIGEST_BYTES:]
                 if digest == _digest(path, program):
                     with contextlib.suppress(OSError):  # The folder may be read-only.
                         os.utime(path)
@@ -118,7 +119,8 @@ class _Lender:
     """Stands in for JAX's one store while we compile. Other threads find nothing in it."""
 
     def __init__(self) -> None:
-        self._lock, self._files = threading.Lock(), dict[int, Files]()
+        self._lock = threading.Lock()
+        self._files = dict[int, Files]()
 
     @contextlib.contextmanager
     def lend(self, files: Files) -> Iterator[None]:

@@ -46,7 +46,7 @@ def _constants(trace: Any) -> Iterator[Any]:
                     yield from _constants(inner)
 
 
-def _is_stock(x: Any, depth: int) -> bool:
+def _is_stock(x: object, depth: int) -> bool:
     """Whether `x` holds nothing but plain values, and the libraries' own code and simulators."""
     if isinstance(x, _VALUES | jax.tree_util.PyTreeDef):
         return True
@@ -63,19 +63,19 @@ def _is_stock(x: Any, depth: int) -> bool:
     return all(_is_stock(part, depth - 1) for part in _parts(x))
 
 
-def _package(x: Any) -> str:
+def _package(x: object) -> str:
     if isinstance(x, types.FunctionType):  # `functools.wraps` may have changed its `__module__`.
         return str(x.__globals__.get("__name__")).partition(".")[0]
     kind = x if isinstance(x, type) else type(x)
     return kind.__module__.partition(".")[0]
 
 
-def _is_action_head(x: Any) -> bool:
+def _is_action_head(x: object) -> bool:
     """Its arrays are the limits of an environment's spaces."""
     return type(x).__module__ == "evojax_lab.policy.spaces"
 
 
-def _parts(x: Any) -> list[Any]:
+def _parts(x: object) -> list[Any]:
     if isinstance(x, dict):
         return list(x.values())
     if isinstance(x, list | tuple):

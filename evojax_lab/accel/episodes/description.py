@@ -1,14 +1,13 @@
 """Says in words how the episodes of a rollout are laid out, for `explain`."""
 
-from typing import Any
-
+from jax import Device
 from jax.extend import core
 
 from evojax_lab.accel.episodes import lanes, layouts, rounds
 from evojax_lab.accel.episodes.grid import Episodes
 
 
-def describe(eqn: core.JaxprEqn, device: Any) -> str:
+def describe(eqn: core.JaxprEqn, device: Device) -> str:
     """Say which layout a rollout's episodes get on a device, why, and what would be faster.
 
     Given only a platform's name, such as `"gpu"`, it says what an exported program does.

@@ -211,7 +211,8 @@ def _argmax(eqn: core.JaxprEqn, x: Array) -> Array:
     for i, row in enumerate(others, start=1):
         # As in `jnp.argmax`, the first of equals wins, and so does the first NaN.
         wins = ~(row <= best) & (best == best)
-        best, index = jnp.where(wins, row, best), jnp.where(wins, i, index)
+        best = jnp.where(wins, row, best)
+        index = jnp.where(wins, i, index)
     return index
 
 

@@ -48,7 +48,7 @@ class Kind(enum.Enum):
     VMAP = enum.auto()  # the episodes in front of every array
 
 
-class Layout(NamedTuple):
+class EpisodeLayout(NamedTuple):
     """How a CPU plays a grid.
 
     Attributes:
@@ -63,7 +63,7 @@ class Layout(NamedTuple):
     member_axes: tuple[int, ...]
 
 
-def choose(episodes: Episodes) -> Layout:
+def choose(episodes: Episodes) -> EpisodeLayout:
     every_axis = tuple(range(len(episodes.shape)))
     total = max(episodes.total, 1)
     member_axes = _axes_of_weights(episodes) if episodes.total else every_axis
@@ -75,7 +75,7 @@ def choose(episodes: Episodes) -> Layout:
     is_wasteful = group_size > 1 and _own_bytes(episodes) > _MAX_COPIED_BYTES
     fits_lanes = lanes.obstacle(episodes.step.jaxpr) is None and _has_tiny_network(episodes)
     if fits_lanes and not is_wasteful:
-        return Layout(Kind.LANES, min(_LANES, total + -total % units.VECTOR), 1, every_axis)
+        return EpisodeLayout(Kind.LANES, min(_LANES, total + -total % units.VECTOR), 1, every_axis)
 
     kind, limits = _kind_and_limits(episodes, group_size)
     fitting = limits.bytes // group_bytes(episodes, member_axes, group_size)
@@ -86,7 +86,7 @@ def choose(episodes: Episodes) -> Layout:
         # little padding.
         whole = 2 ** (most_groups.bit_length() - 1)
         tile = whole if -groups % whole <= groups / 6 else tile
-    return Layout(kind, tile, group_size, member_axes)
+    return EpisodeLayout(kind, tile, group_size, member_axes)
 
 
 def _kind_and_limits(episodes: Episodes, group_size: int) -> tuple[Kind, _Limits]:

@@ -20,6 +20,7 @@ from evojax_lab.accel import internals, plain, replay
 from evojax_lab.accel.episodes import rounds, tiles
 from evojax_lab.accel.episodes.grid import Episodes, primitive
 from evojax_lab.core import lapack, promotion
+from evojax_lab.core.types import PyTree
 
 Carry = TypeVar("Carry")
 
@@ -84,7 +85,7 @@ def play(
     return rounds.play(episodes, operands)
 
 
-def _rollout(is_running: Callable[[Any], Any], step: Callable[[Any], Any], carry: Any) -> Any:
+def _rollout(is_running: Callable[[Any], Any], step: Callable[[Any], Any], carry: PyTree) -> Any:
     traced, carry = _trace(is_running, step, carry)
     leaves, treedef = jax.tree.flatten(carry)
     starts = jnp.asarray(is_running(carry))
@@ -106,7 +107,7 @@ def _rollout(is_running: Callable[[Any], Any], step: Callable[[Any], Any], carry
 
 
 def _trace(
-    is_running: Callable[[Any], Any], step: Callable[[Any], Any], carry: Any
+    is_running: Callable[[Any], Any], step: Callable[[Any], Any], carry: PyTree
 ) -> tuple[core.ClosedJaxpr, Any]:
     """Trace a step and the test after it, and give the carry the types that stepping leads to."""
     paths, treedef = jax.tree.flatten_with_path(carry)

@@ -94,7 +94,10 @@ class _Table:
         return [jnp.concatenate(words, axis=1), *others]
 
     def unpacked(self, packed: list[Array]) -> list[Array]:
-        words, others, leaves, start = packed[0], iter(packed[1:]), [], 0
+        words = packed[0]
+        others = iter(packed[1:])
+        leaves = []
+        start = 0
         for (shape, dtype), fits in zip(self._types, self._fits, strict=True):
             if fits:
                 own = lax.slice_in_dim(words, start, start := start + math.prod(shape), axis=1)

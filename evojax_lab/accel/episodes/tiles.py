@@ -16,7 +16,7 @@ from jax import Array, lax
 from evojax_lab.accel import internals, small_matrices
 from evojax_lab.accel.episodes import lanes, layouts, survivors, units
 from evojax_lab.accel.episodes.grid import Episodes, Step, key_data, with_type_of
-from evojax_lab.accel.episodes.layouts import Kind, Layout
+from evojax_lab.accel.episodes.layouts import EpisodeLayout, Kind
 from evojax_lab.accel.episodes.units import Rows, Shared
 from evojax_lab.core import lapack
 
@@ -55,7 +55,7 @@ def play(episodes: Episodes, operands: Sequence[Array]) -> list[Array]:
 class _Groups:
     """Arranges a grid as `[groups, group_size]`, where each group belongs to one member."""
 
-    def __init__(self, grid: tuple[int, ...], layout: Layout) -> None:
+    def __init__(self, grid: tuple[int, ...], layout: EpisodeLayout) -> None:
         others = [axis for axis in range(len(grid)) if axis not in layout.member_axes]
         self._grid = grid
         self._order = [*layout.member_axes, *others]

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from jax.core import ShapedArray
@@ -33,7 +34,7 @@ def translate(graph: Graph, traced: ClosedJaxpr, args: Sequence[Operand]) -> lis
     return list(map(_operand, outputs, traced.out_avals))
 
 
-def _operand(x: object, aval: ShapedArray) -> Operand:
+def _operand(x: Any, aval: ShapedArray) -> Operand:
     return x if isinstance(x, Value) else np.asarray(x, aval.dtype)
 
 

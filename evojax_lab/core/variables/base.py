@@ -10,6 +10,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from evojax_lab.core.types import Numbers
+
 
 class Variable(abc.ABC):
     """A leaf of `x0` with a type and a range, which the genome holds as `size` genes in [-1, 1].
@@ -38,7 +40,7 @@ class Variable(abc.ABC):
         """The number of its values: an int, or infinity."""
 
     @abc.abstractmethod
-    def decode(self, genes: Any) -> Any:
+    def decode(self, genes: Numbers) -> Any:
         """Return the values `[..., *shape]` of `genes` `[..., size]`; for a choice, its index."""
 
     @abc.abstractmethod
@@ -50,7 +52,7 @@ class Variable(abc.ABC):
         """Return the fields in a hashable form, or raise a `ValueError` that names the fix."""
 
     @abc.abstractmethod
-    def _read(self, given: Any) -> np.ndarray:
+    def _read(self, given: object) -> np.ndarray:
         """Return a user's value, or a stack of them, as `encode` takes it; or say what is wrong."""
 
     @abc.abstractmethod
@@ -62,11 +64,11 @@ class Variable(abc.ABC):
         """Return the `k` bases of the digits that number its values, if they can be counted."""
 
     @abc.abstractmethod
-    def _digits(self, genes: Any) -> Any:
+    def _digits(self, genes: Numbers) -> Any:
         """Return the digits `[..., k]` of a value."""
 
     @abc.abstractmethod
-    def _from_digits(self, digits: Any) -> Any:
+    def _from_digits(self, digits: Numbers) -> Any:
         """Return the genes `[..., size]` of the value with these digits."""
 
     @property
@@ -74,7 +76,7 @@ class Variable(abc.ABC):
         """The scale of noise, a number or `[size]`, that often changes its value wherever it is."""
         return 0.0
 
-    def _given(self, genes: Any) -> Any:
+    def _given(self, genes: Numbers) -> Any:
         """Return what an objective gets for `genes`."""
         return self.decode(genes)
 
@@ -92,17 +94,17 @@ class Variable(abc.ABC):
             raise ValueError(f"{where} {verb} {self!r}. {error}") from None
 
     def __repr__(self) -> str:
-        fields = dataclasses.fields(self)  # type: ignore[arg-type]
-        values = [(field, getattr(self, field.name)) for field in fields]
-        words = [
-            f"{field.name}=" * bool(field.kw_only) + reprlib.repr(x)
-            for field, x in values
-            if type(x) is not type(field.default) or x != field.default
-        ]
+        words = []
+        for field in dataclasses.fields(self):  # type: ignore[arg-type]
+            value = getattr(self, field.name)
+            if type(value) is type(field.default) and value == field.default:
+                continue
+            text = reprlib.repr(value)
+            words.append(f"{field.name}={text}" if field.kw_only else text)
         return f"{type(self).__name__}({', '.join(words)})"
 
 
-def arrays_for(x: Any) -> tuple[Any, Any]:
+def arrays_for(x: object) -> tuple[Any, Any]:
     """Return the library that computes on `x`, and `x` as that takes it."""
     if isinstance(x, jnp.ndarray):
         return jnp, x
@@ -110,12 +112,12 @@ def arrays_for(x: Any) -> tuple[Any, Any]:
     return np, x.astype(float) if x.dtype.kind == "f" else x
 
 
-def integers_like(genes: Any) -> Any:
+def integers_like(genes: Numbers) -> Any:
     """Return the type of decoded integers. It follows the genes, whatever JAX is set to now."""
     return np.int64 if genes.dtype == np.float64 else np.int32
 
 
-def finite(name: str, x: Any, *, whole: bool = False) -> np.ndarray:
+def finite(name: str, x: object, *, whole: bool = False) -> np.ndarray:
     """Return `x` as finite float64, or raise a `ValueError`."""
     try:
         array = np.asarray(x)
@@ -130,7 +132,7 @@ def finite(name: str, x: Any, *, whole: bool = False) -> np.ndarray:
     return array
 
 
-def as_tuples(x: Any) -> Any:
+def as_tuples(x: object) -> Any:
     """Return an array as a Python number or as nested tuples, which can be hashed."""
     x = x.tolist() if isinstance(x, np.ndarray) else x
     return tuple(map(as_tuples, x)) if isinstance(x, list) else x

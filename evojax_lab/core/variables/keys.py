@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from evojax_lab.core import checks, promotion
+from evojax_lab.core.types import Numbers
 from evojax_lab.core.variables.base import Variable, arrays_for, as_tuples, finite, integers_like
 
 _LEAD = 0.25  # A chosen option's key; the others get its negative, from where noise can lift them.
@@ -53,7 +54,7 @@ class Choice(Variable):
     def count(self) -> float:
         return self.size
 
-    def decode(self, genes: Any) -> Any:
+    def decode(self, genes: Numbers) -> Any:
         xp, genes = arrays_for(genes)
         return xp.argmax(genes, axis=-1).astype(integers_like(genes))
 
@@ -61,7 +62,7 @@ class Choice(Variable):
         xp, values = arrays_for(values)
         return xp.where(values[..., None] == np.arange(self.size), _LEAD, -_LEAD)
 
-    def __eq__(self, other: Any) -> bool:
+    def __eq__(self, other: object) -> bool:
         """Compiled programs are found by this, and hand back the options that they were made with.
 
         So an option that could change, such as a list, equals only itself.
@@ -98,7 +99,7 @@ class Choice(Variable):
             raise ValueError("Its start is none of its options.")
         return {}
 
-    def _find(self, given: Any) -> int | None:
+    def _find(self, given: object) -> int | None:
         """Return the index of the option that `given` is, or failing that equals."""
         for strictly in (True, False):
             for index, option in enumerate(self.options):
@@ -128,10 +129,10 @@ class Choice(Variable):
     def _bases(self) -> list[int]:
         return [self.size]
 
-    def _digits(self, genes: Any) -> Any:
+    def _digits(self, genes: Numbers) -> Any:
         return self.decode(genes)[..., None]
 
-    def _from_digits(self, digits: Any) -> Any:
+    def _from_digits(self, digits: Numbers) -> Any:
         return self.encode(digits[..., 0])
 
     def _given(self, genes: Any) -> Any:
@@ -159,7 +160,8 @@ class Choice(Variable):
 
     def _require_precision(self, dtype: np.dtype, is_traced: bool) -> None:
         if is_traced and all(map(_is_number, self.options)):
-            got, exact = self._numbers(dtype), np.array(self.options, float)
+            got = self._numbers(dtype)
+            exact = np.array(self.options, float)
             if len(set(got.tolist())) < self.size or not np.allclose(got, exact, 1e-6, 0):
                 raise ValueError(
                     f"A traced function would get these options as {got.tolist()}, in {got.dtype}. "
@@ -197,7 +199,7 @@ class Permutation(Variable):
     def count(self) -> float:
         return math.factorial(self.n)
 
-    def decode(self, genes: Any) -> Any:
+    def decode(self, genes: Numbers) -> Any:
         xp, genes = arrays_for(genes)
         return xp.argsort(genes, axis=-1, stable=True).astype(integers_like(genes))
 
@@ -212,7 +214,7 @@ class Permutation(Variable):
             raise ValueError(f"start must be one order, got shape {start.shape}.")
         return {"start": as_tuples(start)}
 
-    def _read(self, given: Any, name: str = "It") -> np.ndarray:
+    def _read(self, given: object, name: str = "It") -> np.ndarray:
         order = finite(name, given)
         if order.shape[-1:] != self.shape or (np.sort(order) != np.arange(self.n)).any():
             raise ValueError(
@@ -230,23 +232,24 @@ class Permutation(Variable):
     def _bases(self) -> list[int]:
         return list(range(self.n, 0, -1))
 
-    def _digits(self, genes: Any) -> Any:
+    def _digits(self, genes: Numbers) -> Any:
         """Lehmer's code: for each item, how many of the later ones sort before it."""
         xp, genes = arrays_for(genes)
         return xp.triu(genes[..., :, None] > genes[..., None, :]).sum(axis=-1)
 
-    def _from_digits(self, digits: Any) -> Any:
-        ranks, items = digits, np.arange(self.n)
+    def _from_digits(self, digits: Numbers) -> Any:
+        ranks = digits
+        items = np.arange(self.n)
         for item in items[::-1]:
             ranks = ranks + ((items > item) & (ranks >= ranks[..., item, None]))
         return (2 * ranks + 1) / self.n - 1
 
 
-def _is_number(x: Any) -> bool:
+def _is_number(x: object) -> bool:
     return isinstance(x, numbers.Real | np.bool_)
 
 
-def is_same(a: Any, b: Any, strictly: bool) -> bool:
+def is_same(a: object, b: object, strictly: bool) -> bool:
     """Whether two objects are the same option. Taken `strictly`, 1 is neither 1.0 nor True."""
     if a is b:
         return True
@@ -265,7 +268,7 @@ def is_same(a: Any, b: Any, strictly: bool) -> bool:
         return False
 
 
-def _is_interchangeable(a: Any, b: Any) -> bool:
+def _is_interchangeable(a: object, b: object) -> bool:
     if type(a) is tuple and type(b) is tuple:
         return len(a) == len(b) and all(map(_is_interchangeable, a, b))
     return a is b or (type(a) is type(b) and type(a) in (int, float, str) and a == b)

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from evojax_lab.core import checks, promotion
+from evojax_lab.core.types import Numbers
 from evojax_lab.core.variables.base import Variable, arrays_for, as_tuples, finite, integers_like
 
 # The narrowest cell of an integer, in a gene's roundings. Traced arithmetic adds more of them.
-_HOST_ROUNDINGS, _TRACED_ROUNDINGS = 1, 16
+_HOST_ROUNDINGS = 1
+_TRACED_ROUNDINGS = 16
 _USE_X64 = 'or call jax.config.update("jax_enable_x64", True) first'
 
 
@@ -52,7 +54,7 @@ class _Range(Variable):
         cleaned = {name: as_tuples(x.astype(int) if is_whole else x) for name, x in given.items()}
         return cleaned | {"shape": shape, "log": bool(self.log)}
 
-    def _read(self, given: Any) -> np.ndarray:
+    def _read(self, given: object) -> np.ndarray:
         values = finite("It", given, whole=isinstance(self, Integer))
         if values.shape[max(values.ndim - len(self.shape), 0) :] != self.shape:
             raise ValueError(f"It must have shape {self.shape}, got {values.shape}.")
@@ -70,10 +72,10 @@ class _Range(Variable):
     def _ends(self) -> tuple[np.ndarray, np.ndarray]:
         return np.asarray(self.lower, float), np.asarray(self.upper, float)
 
-    def _shaped(self, genes: Any) -> Any:
+    def _shaped(self, genes: Numbers) -> Any:
         return genes.reshape(genes.shape[:-1] + self.shape)
 
-    def _flat(self, x: Any) -> Any:
+    def _flat(self, x: Numbers) -> Any:
         return x.reshape(*x.shape[: x.ndim - len(self.shape)], self.size)
 
     def _axis(self, lower: np.ndarray, upper: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -103,7 +105,7 @@ class Real(_Range):
     def count(self) -> float:
         return 1 if np.all(np.equal(*self._ends())) else math.inf
 
-    def decode(self, genes: Any) -> Any:
+    def decode(self, genes: Numbers) -> Any:
         xp, x = arrays_for(genes)
         x = self._shaped(x)
         middle, half = (y.astype(x.dtype) for y in self._axis(*self._ends()))
@@ -122,12 +124,14 @@ class Real(_Range):
         values = self.decode(genes)
         if not isinstance(genes, np.ndarray):
             return values
-        (lower, upper), shaped = self._ends(), self._shaped(genes)
+        lower, upper = self._ends()
+        shaped = self._shaped(genes)
         with np.errstate(all="ignore"):
             step = self._axis(lower, upper)[1] * np.spacing(np.abs(shaped))
             step = np.maximum(step * values if self.log else step, 1e-15 * np.abs(values))
             places = np.floor(-np.log10(step))
-            up, down = 10 ** np.maximum(places, 0), 10 ** np.maximum(-places, 0)
+            up = 10 ** np.maximum(places, 0)
+            down = 10 ** np.maximum(-places, 0)
             short = (np.round(values * up / down) * down / up).clip(lower, upper)
             is_same = self._shaped(self.encode(short)).astype(genes.dtype) == shaped
         return np.where(is_same & (np.abs(shaped) < 1), short, values)
@@ -135,22 +139,25 @@ class Real(_Range):
     def _bases(self) -> list[int]:
         return [1] * self.size
 
-    def _digits(self, genes: Any) -> Any:
+    def _digits(self, genes: Numbers) -> Any:
         return arrays_for(genes)[0].zeros(genes.shape, np.int32)
 
-    def _from_digits(self, digits: Any) -> Any:
+    def _from_digits(self, digits: Numbers) -> Any:
         return 0.0 * digits
 
     def _ends_in(self, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
         """Return the outermost numbers of `dtype` in the range, or the nearest if there is none."""
-        (lower, upper), far = self._ends(), np.array(np.inf, dtype)
-        low, high = lower.astype(dtype), upper.astype(dtype)
+        lower, upper = self._ends()
+        far = np.array(np.inf, dtype)
+        low = lower.astype(dtype)
+        high = upper.astype(dtype)
         first = np.where(low < lower, np.nextafter(low, far), low)
         last = np.where(high > upper, np.nextafter(high, -far), high)
         return np.where(first > last, low, first), np.where(first > last, low, last)
 
     def _require_precision(self, dtype: np.dtype, is_traced: bool) -> None:
-        (lower, upper), info = self._ends(), np.finfo(dtype)
+        lower, upper = self._ends()
+        info = np.finfo(dtype)
         size = np.maximum(np.abs(lower), np.abs(upper))
         is_narrow = (lower < upper) & (upper / 2 - lower / 2 < 8 * float(info.eps) * size)
         is_beyond = (size > float(info.max)) | (self.log & (lower < float(info.tiny)))
@@ -186,9 +193,11 @@ class Integer(_Range):
     def count(self) -> float:
         return math.prod(self.counts.tolist())
 
-    def decode(self, genes: Any) -> Any:
+    def decode(self, genes: Numbers) -> Any:
         xp, x = arrays_for(genes)
-        x, (lower, upper), whole = self._shaped(x), self._ends(), integers_like(x)
+        whole = integers_like(x)
+        x = self._shaped(x)
+        lower, upper = self._ends()
         if self.log:
             middle, half = (y.astype(x.dtype) for y in self._axis(lower - 0.5, upper + 0.5))
             steps = xp.round(middle * xp.exp(half * x)) - lower.astype(x.dtype)
@@ -201,13 +210,13 @@ class Integer(_Range):
         below, above = self._edges(values)
         return (below + above) / 2
 
-    def cell(self, genes: Any) -> tuple[Any, Any]:
+    def cell(self, genes: Numbers) -> tuple[Any, Any]:
         """Return the edges `[..., size]` between which each gene keeps its value; -1, 1 at ends."""
         genes = arrays_for(genes)[1]
         below, above = self._edges(self.decode(genes))
         return below.astype(genes.dtype), above.astype(genes.dtype)
 
-    def _edges(self, values: Any) -> tuple[Any, Any]:
+    def _edges(self, values: Numbers) -> tuple[Any, Any]:
         xp, values = arrays_for(values)
         lower, upper = self._ends()
         steps = values - lower.astype(int)
@@ -216,7 +225,8 @@ class Integer(_Range):
             below, above = (xp.log((values + x) / middle) / half for x in (-0.5, 0.5))
         else:
             below, above = (2 * (steps + x) / (upper - lower + 1) - 1 for x in (0, 1))
-        below, above = xp.where(steps <= 0, -1, below), xp.where(steps >= upper - lower, 1, above)
+        below = xp.where(steps <= 0, -1, below)
+        above = xp.where(steps >= upper - lower, 1, above)
         return self._flat(below), self._flat(above)
 
     def _start(self) -> np.ndarray:

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from evojax_lab.core import promotion
+from evojax_lab.core.types import Numbers
 from evojax_lab.core.variables.base import Variable, arrays_for
 from evojax_lab.core.variables.keys import Choice
 from evojax_lab.core.variables.ranges import Integer, Real
@@ -39,7 +40,8 @@ class Variables:
     @classmethod
     def of(cls, leaves: Sequence[Variable | int]) -> "Variables":
         """Lay out a genome in which each leaf is a variable, or a number of plain floats."""
-        parts, dim = [], 0
+        parts = []
+        dim = 0
         for leaf in leaves:
             if isinstance(leaf, Variable):
                 parts.append((Choice(range(leaf.size)) if isinstance(leaf, Choice) else leaf, dim))
@@ -89,15 +91,16 @@ class Variables:
         above = _with(xp.full_like(genomes, 1), [(at, edges[1]) for at, edges in cells])
         return xp.where(below <= -1, -np.inf, below), xp.where(above >= 1, np.inf, above)
 
-    def index(self, genomes: Any) -> Any:
+    def index(self, genomes: Numbers) -> Any:
         """Return each point's own int32 `[...]` from 0 to `count - 1`, if `count` is below 2^31."""
         weights = self._places()[0]
         digits = [variable._digits(genomes[..., genes]) for variable, genes in self]
         return (arrays_for(genomes)[0].concatenate(digits, -1) * weights).sum(-1).astype(np.int32)
 
-    def at(self, indices: Any) -> Any:
+    def at(self, indices: Numbers) -> Any:
         """Return the genomes `[..., dim]` that have these indices, as `snap` writes them."""
-        (xp, indices), (weights, bases) = arrays_for(indices), self._places()
+        xp, indices = arrays_for(indices)
+        weights, bases = self._places()
         ends = np.cumsum([len(variable._bases()) for variable, _ in self])
         digits = xp.split(indices[..., None] // weights % bases, ends[:-1], axis=-1)
         genes = [x._from_digits(own) for (x, _), own in zip(self, digits, strict=True)]
@@ -111,7 +114,7 @@ class Variables:
         return (np.cumprod(bases) // bases).astype(np.int32), bases
 
 
-def _with(genomes: Any, parts: Sequence[tuple[slice, Any]]) -> Any:
+def _with(genomes: Numbers, parts: Sequence[tuple[slice, Any]]) -> Any:
     """Return a copy of `genomes` with other genes in some slices, which are in order."""
     pieces: list[Any] = []
     done = 0

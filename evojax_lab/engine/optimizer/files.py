@@ -1,50 +1,59 @@
 """An `Optimizer` in a file: its arguments, its run, and its trials."""
 
 import dataclasses
-import math
 from typing import Any
 
 import jax
 import numpy as np
 
-from evojax_lab.core.bounds import box_of
 from evojax_lab.core.genome import Layout
 from evojax_lab.core.strategy import Strategy
-from evojax_lab.engine.optimizer.search import Progress, Row, Search
+from evojax_lab.core.types import PyTree
+from evojax_lab.engine import record
+from evojax_lab.engine.optimizer.search import Position, Row, Search
 from evojax_lab.engine.optimizer.trials import Ledger
-from evojax_lab.io import identity, locks, migration, settings, snapshot, storage, variables
+from evojax_lab.io import (
+    checkpoint_files,
+    identity,
+    locks,
+    older_files,
+    settings,
+    storage,
+    variables,
+)
 from evojax_lab.io.storage import Path
 
 FORMAT = storage.Format("optimizer", version=2)
 _STATES = "pending", "complete", "failed"
 
 
-def write(path: Path, search: Search, pending: list[Row], idle: int) -> None:
-    run, ledger = search.run, search.ledger
-    problem: Any = run.scoring.problem
-    layout, taken, (entry,) = problem._layout, run.snapshot(), run.entries
-    leaves = zip(layout.treedef.flatten_up_to(problem.x0), layout.kinds, layout.dtypes, strict=True)
+def write(path: Path, search: Search, ledger: Ledger, pending: list[Row], idle: int) -> None:
+    space = ledger.space
+    layout = space.points.layout
+    run_settings = search.driver.settings
+    (entry,) = run_settings.entries
+    run = record.to_stored(search.state)
+    leaves = zip(layout.treedef.flatten_up_to(space.x0), layout.kinds, layout.dtypes, strict=True)
     trees = {
         "x0": layout.treedef.unflatten(kind or np.asarray(x, dtype) for x, kind, dtype in leaves),
-        "bounds": None if problem.bounds is None else box_of(problem.bounds, layout),
-        "init": run.given[0],
-        "run": snapshot.to_arrays(taken.trees),
+        "bounds": None if space.bounds is None else space.points.box,
+        "init": None if run_settings.given is None else run_settings.given.genomes,
+        "run": run.arrays,
         **_trials(ledger),
         "offered": _stacked(search.offered),
         "ready": _stacked(search.ready),
         "pending": _stacked(pending),
     }
     info = {
-        "direction": problem.direction,
+        "direction": space.direction,
         "seed": entry.seed,
         "strategy": settings.to_json(entry.strategy),
-        "restarts": settings.to_json(run.options.restarts),
-        "identity": _identity(search),
-        "defaults": run.options.inherited["defaults"],
-        "run": taken.info,
+        "restarts": settings.to_json(run_settings.restarts),
+        "identity": _identity(entry.strategy),
+        "run": run.info,
         "behavior_size": ledger.reader.behavior_size,
         "constraints": ledger.reader.num_constraints,
-        "progress": dataclasses.asdict(search.progress),
+        "progress": dataclasses.asdict(search.position),
         "idle": idle,
     }
     with locks.beside(path):
@@ -53,11 +62,14 @@ def write(path: Path, search: Search, pending: list[Row], idle: int) -> None:
 
 
 def _trials(ledger: Ledger) -> dict[str, np.ndarray]:
-    return {
-        "points": np.array(ledger.points),
-        "states": np.array([_STATES.index(x.state) for x in ledger.trials], np.int8),
-        "outputs": np.array([row for _, row in sorted(ledger.outputs.items())]),
-    }
+    states = np.full(len(ledger.points), _STATES.index("pending"), np.int8)
+    outputs = []
+    for number, outcome in sorted(ledger.outcomes.items()):
+        states[number] = _STATES.index("failed" if outcome is None else "complete")
+        if outcome is not None:
+            outputs.append(outcome)
+    points = np.array([point.genome for point in ledger.points])
+    return {"points": points, "states": states, "outputs": np.array(outputs)}
 
 
 def _require_nothing_lost(path: Path, own: dict[str, Any]) -> None:
@@ -85,64 +97,79 @@ def _require_nothing_lost(path: Path, own: dict[str, Any]) -> None:
         )
 
 
-class Saved:
-    def __init__(self, path: Path) -> None:
-        self._path, (self._trees, self._info) = path, storage.read(path, FORMAT)
+class OptimizerFile:
+    """What `write` has stored, in any version."""
 
-    def arguments(self, strategy: Strategy | None, like: Any) -> dict[str, Any]:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._trees, self._info = storage.read(path, FORMAT)
+        self._run_version = checkpoint_files.FORMAT.version  # whose record it holds
+        if storage.version_of(path, FORMAT) == 1:
+            self._trees, self._info = older_files.upgraded_optimizer(self._trees, self._info)
+            self._run_version = older_files.LAST_ORBAX_VERSION
+
+    def arguments(self, strategy: Strategy | None, like: PyTree) -> dict[str, Any]:
         """Return those that make the optimizer as it began."""
-        trees, info, path = self._trees, self._info, self._path
+        trees = self._trees
+        info = self._info
         if strategy is None and info["strategy"] is None:
             raise ValueError(
-                f"The {info['identity']['strategy']} in {path} has a class or a function that a "
-                "file cannot hold. Pass it as strategy=."
+                f"The {info['identity']['strategy']} in {self._path} has a class or a function "
+                "that a file cannot hold. Pass it as strategy=."
             )
-        strategy = settings.from_json(info["strategy"]) if strategy is None else strategy
-        x0 = variables.restored(trees["x0"], like, path)
-        layout, direction = Layout.on_host(x0), info["direction"]
-        box, init = trees["bounds"], trees["init"]
+        x0 = variables.restored(trees["x0"], like, self._path)
+        layout = Layout.on_host(x0)
+        direction = info["direction"]
+        box = trees["bounds"]
         return {
-            "strategy": migration.with_defaults(strategy, info["defaults"]),
+            "strategy": settings.from_json(info["strategy"]) if strategy is None else strategy,
             "x0": x0,
             "direction": direction if isinstance(direction, str) else tuple(direction),
             "bounds": None if box is None else tuple(_side(x, layout) for x in box),
             "seed": info["seed"],
-            "init": None if init is None else layout.unflatten(init),
+            "init": None if trees["init"] is None else layout.unflatten(trees["init"]),
             "restarts": settings.from_json(info["restarts"]),
-            "defaults": info["defaults"],
         }
 
-    def restore(self, search: Search) -> tuple[list[Row], int]:
+    def restore(self, search: Search, ledger: Ledger) -> tuple[list[Row], int]:
         """Put a new search where the saved one was. Also return its pending rows and `idle`."""
-        trees, info, ledger = self._trees, self._info, search.ledger
-        if difference := identity.differences(info["identity"], _identity(search)):
+        trees = self._trees
+        info = self._info
+        driver = search.driver
+        own_identity = _identity(driver.settings.entries[0].strategy)
+        if difference := identity.differences(info["identity"], own_identity):
             raise ValueError(f"{self._path} holds another search: {difference}. Undo that.")
-        if info["constraints"] is not None:
-            search.shape(info["behavior_size"], info["constraints"])
+
         ledger.reader.behavior_size = info["behavior_size"]
         ledger.reader.num_constraints = info["constraints"]
+        if len(trees["points"]):
+            _restore_trials(ledger, trees)
+
+        if ledger.has_success:
+            search.make_room(info["constraints"], info["behavior_size"])
         try:
-            search.run.restore(trees["run"], info["run"], search.run.carry, may_lack=False)
+            run = record.StoredRun(trees["run"], info["run"])
+            search.state = driver.resume(search.state, run, self._run_version)
         except LookupError as error:
             raise ValueError(f"{self._path} holds another search: {error.args[0]}.") from None
-        outputs = iter(trees["outputs"])
-        for point, state in zip(trees["points"], trees["states"], strict=True):
-            trial = ledger.open(point)
-            if _STATES[state] != "pending":
-                ledger.close(trial.id, next(outputs) if _STATES[state] == "complete" else None)
-        search.offered, search.ready = _rows(trees["offered"]), _rows(trees["ready"])
-        search.progress = Progress(**info["progress"])
+        if offered := _rows(trees["offered"]):
+            search.offer(offered, trees["offered"]["genome"])
+        search.restore(_rows(trees["ready"]), Position(**info["progress"]))
         return _rows(trees["pending"]), info["idle"]
 
 
-def _identity(search: Search) -> identity.Identity:
-    run = search.run
-    named = {
-        "strategy": run.entries[0].strategy,
-        "jax_enable_x64": jax.config.read("jax_enable_x64"),
-    }
-    lines = identity.describe(named, run.scoring.problem, identity.summary)
-    return {name: line for name, line in lines.items() if not name.startswith("problem")}
+def _restore_trials(ledger: Ledger, trees: dict[str, Any]) -> None:
+    outputs = map(tuple, trees["outputs"].tolist())
+    for point, state in zip(ledger.decode(trees["points"]), trees["states"], strict=True):
+        number = ledger.open(point).id
+        if _STATES[state] != "pending":
+            ledger.outcomes[number] = next(outputs) if _STATES[state] == "complete" else None
+            ledger.settle(number)
+
+
+def _identity(strategy: Strategy) -> identity.Identity:
+    has_x64 = jax.config.read("jax_enable_x64")
+    return identity.describe({"strategy": strategy, "jax_enable_x64": has_x64})
 
 
 def _stacked(rows: list[Row]) -> dict[str, np.ndarray]:
@@ -158,6 +185,5 @@ def _rows(columns: dict[str, np.ndarray]) -> list[Row]:
 
 def _side(flat: np.ndarray, layout: Layout) -> Any:
     """Return a bound on the genome in the shape of `x0`, with None for each variable."""
-    parts = np.split(flat, np.cumsum([math.prod(shape) for shape in layout.shapes])[:-1])
-    leaves = zip(parts, layout.shapes, layout.kinds, strict=True)
-    return layout.treedef.unflatten(None if kind else x.reshape(shape) for x, shape, kind in leaves)
+    leaves = zip(layout.split(flat), layout.kinds, strict=True)
+    return layout.treedef.unflatten(None if kind else x for x, kind in leaves)

@@ -1,31 +1,34 @@
 """Ask and tell in the user's own terms."""
 
 import contextlib
+import itertools
 import threading
 from collections.abc import Iterator
 from typing import Any, Self
 
 import jax
-import numpy as np
 
 from evojax_lab.core import checks, promotion
 from evojax_lab.core.errors import warn
 from evojax_lab.core.genome import Params
 from evojax_lab.core.process import uninterrupted
 from evojax_lab.core.strategy import Strategy
-from evojax_lab.engine.evolve import default_options
+from evojax_lab.core.types import PyTree
+from evojax_lab.engine import binding
+from evojax_lab.engine.drivers.base import Entry, RunSettings
+from evojax_lab.engine.drivers.step import StepDriver
+from evojax_lab.engine.given import given_members
 from evojax_lab.engine.optimizer import files
 from evojax_lab.engine.optimizer.search import Row, Search
-from evojax_lab.engine.optimizer.trials import ToldProblem, Trial
-from evojax_lab.engine.options import Options
+from evojax_lab.engine.optimizer.trials import Ledger, LookUpScorer, Point, SearchSpace, Trial
 from evojax_lab.engine.restarts import IPOP, check_restarts
-from evojax_lab.engine.runs.run import Entry
-from evojax_lab.io import migration
+from evojax_lab.engine.schedule import NEVER, Schedule
 from evojax_lab.io.result import Result
 from evojax_lab.io.storage import Path
-from evojax_lab.problems.host.output import Outputs
+from evojax_lab.problems.host.output import OutputReader
 
 _MAX_TRIALS = 2**20  # in one call of `ask`
+_VALIDATE_EVERY = 10
 _PATIENCE = 20  # generations of known points alone, after which they are handed out again
 
 
@@ -50,7 +53,7 @@ class Optimizer:
     def __init__(
         self,
         strategy: Strategy,
-        x0: Any,
+        x0: PyTree,
         *,
         direction: str | tuple[str, ...],
         bounds: Any = None,
@@ -58,38 +61,17 @@ class Optimizer:
         init: Any = None,
         restarts: IPOP | None = None,
     ) -> None:
-        self._begin(strategy, x0, direction, bounds, seed, init, restarts, migration.DEFAULTS)
-
-    def _begin(
-        self,
-        strategy: Strategy,
-        x0: Any,
-        direction: str | tuple[str, ...],
-        bounds: Any,
-        seed: int,
-        init: Any,
-        restarts: IPOP | None,
-        defaults: int,
-    ) -> None:
-        """`defaults` is the version under which the search began, which shapes its state."""
         checks.instance("strategy", strategy, Strategy, "CMAES()")
         check_restarts(restarts, strategy)
         entry = Entry(strategy, checks.count("seed", seed, minimum=0), {})
         traits = strategy.traits()
-        # The budget is never read. Among several processes, each has an optimizer of its own.
-        settings = default_options()
-        settings.update(
-            generations=1, init=init, restarts=restarts, devices=jax.local_devices()[:1]
-        )
-        options = Options(**settings, inherited={"defaults": defaults})
-        problem = ToldProblem(x0, direction, bounds, traits.behavior_size)
-        # Until the first result tells the length of a behaviour, any will do.
-        size = (traits.behavior_size or 1) if traits.needs_behavior else None
-        self._search = Search(entry, problem, options, size)
-        self._ledger = problem.ledger
-        self._pending: dict[int, Row] = {}
-        self._idle = 0  # rows in a row that were known
-        self._unsaid, self._lock = dict(traits.warnings), threading.RLock()
+        self._ledger = Ledger(SearchSpace(x0, direction, bounds), traits.behavior_size)
+        self._search = Search(_new_driver(entry, self._ledger, init, restarts), self._ledger)
+        self._pending: dict[int, Row] = {}  # by their trials' ids, until they are learnt from
+        self._num_learnt = 0  # of the ledger's outcomes, which are in the order that they came
+        self._idle = 0  # how many rows in a row were known points
+        self._unsaid = dict(traits.warnings)
+        self._lock = threading.RLock()
         self._result: Result | None = None
 
     def ask(self, n: int | None = None) -> list[Trial]:
@@ -106,10 +88,11 @@ class Optimizer:
             search.follow_batch(count or 0)
             trials = []
             for _ in range(search.num_wanted() if count is None else count):
-                row = search.next_row() if count is None else self._new_row()
-                trials.append(trial := self._ledger.open(row.genome))
-                self._pending[trial.id] = row._replace(trial=trial.id)
-            search.progress.burst += len(trials)
+                row, point = search.next_row() if count is None else self._new_row()
+                trial = self._ledger.open(point)
+                self._pending[trial.id] = row.of_trial(trial.id)
+                trials.append(trial)
+            search.position.burst += len(trials)
             return trials
 
     def tell(
@@ -127,16 +110,23 @@ class Optimizer:
             ValueError: for an unknown id, for params that are not those that were handed out under
                 that id, or for a result that differs from the trial's first.
         """
-        with self._changing():
+        with self._lock:
             ledger = self._ledger
             number = ledger.id_of(trial)
             ledger.require_unchanged(number, trial)
-            output, reader = ledger.read(value, constraints, behavior)
-            if not ledger.is_repeated(number, output):
-                self._prepare_for(output, reader)
-                ledger.close(number, output)
-                self._search.follow_pace(number)
-                self._learn(self._pending.pop(number))
+            outcome, reader = ledger.read(value, constraints, behavior)
+            if ledger.is_repeated(number, outcome):
+                return
+            if reader is ledger.reader:
+                ledger.outcomes[number] = outcome
+            else:  # This is the first success.
+                with self._changing():
+                    self._adopt(reader)
+                    ledger.outcomes[number] = outcome
+            # Keeping Ctrl-C out takes longer than the rest of this method. So the search gets the
+            # results together, once they can complete a generation or something else is asked.
+            if self._search.may_learn_from(len(ledger.outcomes) - self._num_learnt):
+                self._catch_up()
 
     def add(
         self, params: Params, value: Any, *, constraints: Any = None, behavior: Any = None
@@ -152,18 +142,21 @@ class Optimizer:
         with self._changing():
             ledger = self._ledger
             genome = ledger.genome_of(params)
-            output, reader = ledger.read(value, constraints, behavior)
+            outcome, reader = ledger.read(value, constraints, behavior)
             self._search.require_genome_rows()
-            self._prepare_for(output, reader)
-            number = ledger.open(genome).id
-            ledger.close(number, output)
-            self._learn(self._search.foreign_row(genome, number))
-            return ledger.trials[number]
+            if reader is not ledger.reader:
+                self._adopt(reader)
+            row = self._search.foreign_row(genome)
+            number = ledger.open(*ledger.decode(genome[None])).id
+            ledger.outcomes[number] = outcome
+            self._learn(row.of_trial(number))
+            return ledger.trial(number)
 
     @property
     def result(self) -> Result:
         """The run so far. Its winner is the best trial told; until one is, its value is NaN."""
         with self._lock:
+            self._catch_up()
             self._result = self._result or self._search.result()
             return self._result
 
@@ -171,7 +164,7 @@ class Optimizer:
     def trials(self) -> list[Trial]:
         """Every trial as it stands, by id. `pandas.DataFrame` takes the list."""
         with self._lock:
-            return list(self._ledger.trials)
+            return list(map(self._ledger.trial, range(len(self._ledger.points))))
 
     def save(self, path: Path) -> None:
         """Write one file, with the pending trials. It appears whole or not at all.
@@ -180,10 +173,11 @@ class Optimizer:
             FileExistsError: if the file holds trials or results that this optimizer lacks.
         """
         with self._lock:
-            files.write(path, self._search, list(self._pending.values()), self._idle)
+            self._catch_up()
+            files.write(path, self._search, self._ledger, list(self._pending.values()), self._idle)
 
     @classmethod
-    def load(cls, path: Path, *, strategy: Strategy | None = None, like: Any = None) -> Self:
+    def load(cls, path: Path, *, strategy: Strategy | None = None, like: PyTree = None) -> Self:
         """Return the optimizer that was saved. It goes on as that would have.
 
         Args:
@@ -191,49 +185,87 @@ class Optimizer:
             strategy: the one that it was made with, if that has a class or a function of your own.
             like: its `x0`, if that has options or containers that a file cannot hold.
         """
-        saved = files.Saved(path)
+        file = files.OptimizerFile(path)
         optimizer = cls.__new__(cls)
-        optimizer._begin(**saved.arguments(strategy, like))
-        pending, optimizer._idle = saved.restore(optimizer._search)
+        Optimizer.__init__(optimizer, **file.arguments(strategy, like))
+        pending, optimizer._idle = file.restore(optimizer._search, optimizer._ledger)
         optimizer._pending = {row.trial: row for row in pending}
+        optimizer._num_learnt = len(optimizer._ledger.outcomes)
         return optimizer
 
     def __repr__(self) -> str:
-        name, count = type(self._search.run.strategy).__name__, len(self._ledger.trials)
-        return f"Optimizer({name}, trials={count}, pending={len(self._pending)})"
+        name = type(self._search.driver.strategies[0]).__name__
+        count = len(self._ledger.points)
+        return f"Optimizer({name}, trials={count}, pending={count - len(self._ledger.outcomes)})"
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:
         """Keep other threads and Ctrl-C out, so that nobody sees a change that is half made."""
         with self._lock, uninterrupted():
             self._result = None
+            self._learn_outcomes()
             yield
 
-    def _prepare_for(self, output: np.ndarray | None, reader: Outputs) -> None:
-        """Let the first success shape the search, as it tells of behaviours and constraints."""
-        search = self._search
-        if output is not None and not self._ledger.outputs:
-            if search.run.strategy.traits().needs_behavior and not reader.behavior_size:
-                name = type(search.run.strategy).__name__
-                raise ValueError(f"{name} needs behaviours. Pass behavior= to tell.")
-            search.shape(reader.behavior_size, reader.num_constraints or 0)
+    def _catch_up(self) -> None:
+        if len(self._ledger.outcomes) > self._num_learnt:
+            with uninterrupted():
+                self._result = None
+                self._learn_outcomes()
+
+    def _learn_outcomes(self) -> None:
+        """Give the search the results that it has not got yet, in the order that they came."""
+        outcomes = self._ledger.outcomes
+        newest_first = list(itertools.islice(reversed(outcomes), len(outcomes) - self._num_learnt))
+        for number in reversed(newest_first):
+            self._search.follow_pace(number)
+            self._learn(self._pending.pop(number))
+
+    def _adopt(self, reader: OutputReader) -> None:
+        """Take the form of the first success as that of all results."""
+        strategy = self._search.driver.strategies[0]
+        if strategy.traits().needs_behavior and not reader.behavior_size:
+            raise ValueError(f"{type(strategy).__name__} needs behaviours. Pass behavior= to tell.")
+        self._search.make_room(reader.num_constraints or 0, reader.behavior_size)
         self._ledger.reader = reader
 
     def _learn(self, row: Row) -> None:
-        search = self._search
-        search.add(row)
-        history = search.run.history()
-        for name in [x for x in self._unsaid if np.any(history.get(x, [0])[-1:])]:
-            warn(self._unsaid.pop(name))
+        self._num_learnt += 1
+        self._ledger.settle(row.trial)
+        self._search.add(row)
+        for name in list(self._unsaid):
+            state = self._search.state
+            if state.history.has_any(name, state.generation - 1, state.generation):
+                warn(self._unsaid.pop(name))
 
-    def _new_row(self) -> Row:
+    def _new_row(self) -> tuple[Row, Point]:
         """Return a row whose point is new. Those on the way get the results that are known."""
-        search, ledger = self._search, self._ledger
-        while (known := ledger.find((row := search.next_row()).genome)) is not None:
-            if ledger.has_all_points() or self._idle >= _PATIENCE * search.run.pop_size:
-                return row
+        search = self._search
+        while True:
+            row, point = search.next_row()
+            known = self._ledger.find(point)
+            if known is None:
+                self._idle = 0
+                return row, point
+            if self._ledger.has_all_points() or self._idle >= _PATIENCE * search.pop_size:
+                return row, point
             self._idle += 1
             if known not in self._pending:
-                search.add(row._replace(trial=known))
-        self._idle = 0
-        return row
+                search.add(row.of_trial(known))
+
+
+def _new_driver(entry: Entry, ledger: Ledger, init: Any, restarts: IPOP | None) -> StepDriver:
+    traits = entry.strategy.traits()
+    # Until the first success tells a behaviour's length, any will do.
+    scorer = LookUpScorer(ledger, (traits.behavior_size or 1) if traits.needs_behavior else None)
+    # Among several processes, each has an optimizer of its own.
+    problem = binding.bind_for(entry.strategy, ledger.space, jax.local_devices()[:1], scorer=scorer)
+    given = None
+    if init is not None:
+        given = given_members(problem, init, "init")
+        problem = binding.starting_at(problem, given.genomes[0])
+    # A validation can only look up what was told, which shows nothing new for one objective. For
+    # several, it gives the history the value of the recommended member.
+    validate_every = _VALIDATE_EVERY if problem.value_shape else NEVER
+    schedule = Schedule(validate_every, repeats=1)
+    settings = RunSettings([entry], schedule, given, restarts=restarts)
+    return StepDriver(problem, settings, keeps_noise=True)

@@ -1,27 +1,26 @@
-"""The engine's stepper, for scores that come late: a generation is whichever rows are ready.
+"""Feeds a `StepDriver` with scores that come late: a generation is whichever rows are ready.
 
 Rows are handed out from the newest proposal, and when that runs out the strategy is asked again.
 So no generation waits for a particular row, and no row that comes back is dropped.
 """
 
-import copy
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from evojax_lab.core.node import carried_over
-from evojax_lab.core.random import Stream
-from evojax_lab.engine import sizes, stepper
-from evojax_lab.engine.optimizer.trials import Ledger, ToldProblem
-from evojax_lab.engine.options import Options
-from evojax_lab.engine.runs.host_blocks import HostBlocks
-from evojax_lab.engine.runs.run import Entry, Run
-from evojax_lab.engine.stepper import Carry, Log, Proposal, Setup
+from evojax_lab.core.scorer import Evaluation
+from evojax_lab.engine import generation, sizes
+from evojax_lab.engine.drivers.step import StepDriver, Steps
+from evojax_lab.engine.generation import Asked
+from evojax_lab.engine.optimizer.trials import Ledger, Point
+from evojax_lab.engine.record import RunState
+from evojax_lab.engine.results import results_of
 from evojax_lab.io.result import Result
+
+NO_TRIAL = -1
 
 
 class TakesNoForeignPoints(ValueError):
@@ -38,15 +37,18 @@ class Row(NamedTuple):
     genome: np.ndarray
     noise: np.ndarray  # empty if the strategy gives none
     is_added: bool
-    trial: int = -1  # the one whose result counts for it
+    trial: int = NO_TRIAL  # the one whose result counts for it
+
+    def of_trial(self, trial: int) -> "Row":
+        return Row(*self[:-1], trial)
 
 
 @dataclasses.dataclass
-class Progress:
+class Position:
     """Where a search is within a generation."""
 
-    stage: int = 0
-    proposals: int = 0
+    stage: int = 0  # the restarts so far
+    proposals: int = 0  # so far; the newest has this number
     left: list[int] = dataclasses.field(default_factory=list)  # places, in the order to hand out
     wanted: int = 0  # how many of the first of those the strategy has asked to have scored
     due: int = 1  # the results at which it is consulted again
@@ -56,64 +58,144 @@ class Progress:
     busiest: int = 0  # the most of those that have
 
 
-class Batch(NamedTuple):
-    """A population's worth of rows, as `stepper.absorb` takes them."""
+class Generation(NamedTuple):
+    """A population's worth of results, as `StepDriver.tell` takes them."""
 
-    proposal: Proposal
-    evaluation: Any
+    evaluation: Evaluation
     is_scored: np.ndarray
-    noise: np.ndarray | None
-    is_late: bool
-
-
-class _Blocks(HostBlocks):
-    batch: Batch  # the next generation
-
-    def step(self, fn: Any, *args: Any) -> Any:
-        return self._call(fn, self.setup, *args)
-
-    def _prepare(self, carry: Carry) -> None:
-        self._programs.prepare(_propose, self.setup, carry)
-
-    def _generation(self, carry: Carry, room: float) -> tuple[Carry, Log]:
-        if self.batch.is_late:
-            return self.step(_absorb_late, carry, *self.batch[:4])
-        proposal, evaluation, is_scored, *_ = self.batch
-        mask = [is_scored] if self.setup.strategy.traits().chooses_rows else []
-        return self.step(stepper.absorb, carry, proposal, evaluation, *mask)
+    rows: Asked
 
 
 class Search:
-    """Hands out rows, takes them back with their trials, and advances a `Run` when it can.
+    """Hands out rows, takes them back with their trials, and tells the driver when it can.
 
     Attributes:
+        steps: how far the run has come.
         offered: the rows of the newest proposal, until the strategy is told.
         ready: rows with results, which it has not been told yet.
     """
 
-    def __init__(self, entry: Entry, problem: ToldProblem, options: Options, size: int | None):
-        self.ledger: Ledger = problem.ledger
-        self._entry, self._problem, self._options = entry, problem, options
-        self.run, self.progress = self._new_run(size), Progress()
+    def __init__(self, driver: StepDriver, ledger: Ledger) -> None:
+        self.driver = driver
+        self.steps = Steps.after(driver.start())
+        self.position = Position()
         self.offered: list[Row] = []
         self.ready: list[Row] = []
+        self._ledger = ledger
+        self._points: list[Point] = []  # those of the offered rows
+        self._has_old_rows = False  # whether any ready row may be from before a restart
 
-    def next_row(self) -> Row:
-        progress = self.progress
-        if not progress.left:
-            self._propose()
-        if not progress.wanted:
-            self._consult(counts_pending=True)
-        progress.wanted = max(progress.wanted - 1, 0)
-        return self.offered[progress.left.pop(0)]
+    @property
+    def state(self) -> RunState:
+        """The run's record."""
+        self.steps = Steps.after(self.driver.record(self.steps))
+        return self.steps.before
+
+    @state.setter
+    def state(self, state: RunState) -> None:
+        self.steps = Steps.after(state)
+
+    @property
+    def pop_size(self) -> int:
+        return self.steps.before.pop_size
+
+    # Handing out rows
 
     def num_wanted(self) -> int:
         """Return the size of a generation, or for a strategy that chooses rows, of a round."""
-        if not self.run.chooses_rows:
-            return self.run.pop_size
-        if not self.progress.left:
+        if not self.driver.chooses_rows:
+            return self.pop_size
+        if not self.position.left:
             self._propose()
-        return max(self.progress.wanted, 1)
+        return max(self.position.wanted, 1)
+
+    def next_row(self) -> tuple[Row, Point]:
+        position = self.position
+        if not position.left:
+            self._propose()
+        if not position.wanted:
+            self._consult(counts_pending=True)
+        position.wanted = max(position.wanted - 1, 0)
+        place = position.left.pop(0)
+        return self.offered[place], self._points[place]
+
+    def offer(self, rows: list[Row], genomes: np.ndarray) -> None:
+        """Make these the rows of the newest proposal."""
+        self.offered = rows
+        self._points = self._ledger.decode(genomes)
+
+    def require_genome_rows(self) -> None:
+        if not self._rows_are_genomes:
+            raise TakesNoForeignPoints(
+                f"{type(self.driver.strategies[0]).__name__} cannot learn from a point that it has "
+                "not proposed. Use another strategy, such as CMAES or OpenES, or pass the point as "
+                "init=."
+            )
+
+    def foreign_row(self, genome: np.ndarray) -> Row:
+        """Return a row for a point that the strategy has not asked for."""
+        if not self.offered:
+            self._propose()
+        like = self.offered[0]
+        noise = np.full_like(like.noise, np.nan)
+        genome = genome.astype(like.genome.dtype)
+        return Row(like.stage, -1, len(self.offered), genome, genome, noise, False)
+
+    # Taking them back
+
+    def make_room(self, num_constraints: int, behavior_size: int | None) -> None:
+        """Shape the run by the first success, which tells these lengths."""
+        problem = self.driver.problem
+        if (num_constraints, behavior_size) != (problem.num_constraints, problem.behavior_size):
+            self.state = self.driver.make_room(self.state, num_constraints, behavior_size)
+
+    def may_learn_from(self, count: int) -> bool:
+        """Whether so many more results could complete a generation."""
+        return len(self.ready) + count >= min(self.position.due, self.pop_size)
+
+    def add(self, row: Row) -> None:
+        """Take a row whose trial has been told, and run any generations that this completes."""
+        self.position.evaluations += 1
+        self.ready.append(row)
+        self._has_old_rows |= row.stage < self.position.stage
+        while (
+            self.ready and self._ledger.has_success
+        ):  # Before a success there is nothing to learn.
+            if not self.offered:
+                self._propose()
+            if self._has_old_rows:
+                self._note_old_rows()
+            elif len(self.ready) >= self.pop_size or self._is_content():
+                self._tell()
+            else:
+                return
+
+    def restore(self, ready: list[Row], position: Position) -> None:
+        """Go on from what a file held."""
+        self.ready = ready
+        self.position = position
+        self._has_old_rows = True
+
+    def result(self) -> Result:
+        """Return the run so far. Rows that are ready count for its winner and its elites."""
+        (result,) = results_of(self.driver, self.state)
+        has_front = bool(self.driver.problem.value_shape)
+        if self._ledger.has_success and (self.ready or has_front):
+            state = self._preview(self.ready) if self.ready else self.state
+            if has_front:  # The winner of a front is whatever a validation finds recommended.
+                state = self.driver.validate_now(state)
+            (previewed,) = results_of(self.driver, state)
+            result = dataclasses.replace(
+                previewed, state=result.state, population=result.population
+            )
+        return dataclasses.replace(
+            result,
+            evaluations=self.position.evaluations,
+            calls=len(self._ledger.outcomes),
+            stop_reason="exhausted" if self._ledger.has_all_points(told=True) else None,
+        )
+
+    # The size of a population that the user has left to its default
 
     def follow_batch(self, count: int) -> None:
         """Let a default population grow to a batch of trials that is twice as large, or more.
@@ -121,211 +203,173 @@ class Search:
         All of a batch is drawn around one mean. Told as many generations, it would have the search
         step again and again on what it knew before the first.
         """
-        run = self.run
-        if count < 2 * run.pop_size or not self._may_resize:
+        if count < 2 * self.pop_size or not self._may_resize:
             return
-        has_learnt = run.generation > 0 or run.given[0] is not None
-        if not (has_learnt and self._state_depends_on_size):
+        has_learnt = self.steps.generation > 0 or self.driver.settings.given is not None
+        if not (has_learnt and self._size_shapes_state):
             self._resize(range(count, 2 * count))
 
     def follow_pace(self, trial: int) -> None:
         """Fit a default population to how many trials run at a time, as this one's result shows."""
-        progress = self.progress
-        burst = progress.burst
+        position = self.position
+        burst = position.burst
         if not burst:
             return
-        progress.burst = 0
+        position.burst = 0
         self.follow_batch(burst)  # They may have been asked for one at a time.
-        handed_out_since = len(self.ledger.trials) - trial
-        progress.busiest = max(progress.busiest, burst, handed_out_since)
-        progress.calm += burst
-        wanted = max(progress.busiest, self.run.unresized_pop_size)
-        is_busy = 2 * wanted > self.run.pop_size
-        if is_busy or progress.calm >= 2 * wanted:
-            progress.busiest = progress.calm = 0
-            if not is_busy and not self._state_depends_on_size:
+        handed_out_since = len(self._ledger.points) - trial
+        position.busiest = max(position.busiest, burst, handed_out_since)
+        position.calm += burst
+        own_size = next(x.pop_size for x in reversed(self.steps.before.stages) if not x.is_resized)
+        wanted = max(position.busiest, own_size)
+        is_busy = 2 * wanted > self.pop_size
+        if is_busy or position.calm >= 2 * wanted:
+            position.busiest = position.calm = 0
+            if not is_busy and not self._size_shapes_state:
                 self._shrink(wanted)
 
-    def require_genome_rows(self) -> None:
-        strategy = self.run.strategy
-        if self._has_own_rows:
-            raise TakesNoForeignPoints(
-                f"{type(strategy).__name__} cannot learn from a point that it has not proposed. "
-                "Use another strategy, such as CMAES or OpenES, or pass the point as init=."
-            )
-
-    def foreign_row(self, genome: np.ndarray, trial: int) -> Row:
-        """Return a row for a point that the strategy has not asked for."""
-        if not self.offered:
-            self._propose()
-        like = self.offered[0]
-        noise = np.full_like(like.noise, np.nan)
-        genome = genome.astype(like.genome.dtype)
-        return Row(like.stage, -1, len(self.offered), genome, genome, noise, False, trial)
-
-    def shape(self, behavior_size: int | None, num_constraints: int) -> None:
-        """Make room for what the first success brings. Nothing has been learnt until then."""
-        run, old = self.run, self.run.carry
-        if behavior_size != run.task.facts.behavior_size:
-            run = self._new_run(behavior_size)
-            if run.pop_size != self.run.pop_size:
-                run.resize(self.run.pop_size)
-        carry = carried_over(old, run.carry)
-        if num_constraints:
-            carry = self._blocks(run).constrain(carry, num_constraints)
-        run.adopt(carry)
-        self.run = run
-
-    def add(self, row: Row) -> None:
-        """Take a row whose trial has been told, and run any generations that this completes."""
-        self.progress.evaluations += 1
-        self.ready.append(row)
-        while self.ready and self.ledger.outputs:
+    def _shrink(self, pop_size: int) -> None:
+        # What is left of a large batch was drawn around one mean, so it makes one generation.
+        if len(self.ready) > 2 * pop_size and self._ledger.has_success:
             if not self.offered:
                 self._propose()
-            if old := [x for x in self.ready if x.stage < self.progress.stage][: self.run.pop_size]:
-                # They would draw a restarted search back to where the last one ended.
-                after = self._tried(old)
-                carry = self.run.carry
-                self.run.adopt(carry._replace(validation=after.validation, coverage=after.coverage))
-                self.ready = [x for x in self.ready if not any(x is y for y in old)]
-            elif len(self.ready) >= self.run.pop_size or self._is_content():
-                self._advance()
-            else:
-                return
+            self._tell()
+        self._resize(range(pop_size, self.pop_size))
 
-    def result(self) -> Result:
-        """Return the run so far. Rows that are ready count for its winner and its elites."""
-        run = self.run
-        (result,) = run.so_far()
-        if self.ledger.outputs and (self.ready or run.task.value_shape):
-            run, carry = copy.copy(run), self._tried(self.ready) if self.ready else run.carry
-            if run.task.value_shape:
-                carry = run.blocks.validate(carry, Stream.VALIDATION)
-            run.adopt(carry._replace(generation=self.run.carry.generation))
-            kept: dict[str, Any] = {"state": result.state, "population": result.population}
-            result = dataclasses.replace(run.so_far()[0], **kept)
-        return dataclasses.replace(
-            result,
-            evaluations=self.progress.evaluations,
-            calls=self.ledger.num_told,
-            stop_reason="exhausted" if self.ledger.has_all_points(told=True) else None,
-        )
+    def _resize(self, choices: range) -> None:
+        pop_size = sizes.first_valid(self.driver.strategies[0], choices)
+        if pop_size is not None:
+            self._withdraw_offer()
+            self.state = self.driver.resize(self.state, pop_size)
 
-    def _new_run(self, behavior_size: int | None) -> Run:
-        self.ledger.behavior_size = behavior_size
-        return Run([self._entry], self._problem, self._options, host_kind=_Blocks)
+    @functools.cached_property
+    def _may_resize(self) -> bool:
+        strategy = self.driver.settings.entries[0].strategy
+        return sizes.is_default(strategy) and not self.driver.chooses_rows
 
-    def _blocks(self, run: Run | None = None) -> Any:
-        return (run or self.run).blocks
+    @functools.cached_property
+    def _size_shapes_state(self) -> bool:
+        driver = self.driver
+        return sizes.shapes_state(driver.strategies[0], driver.problem, self.pop_size)
+
+    # Asking and telling the driver
+
+    @functools.cached_property
+    def _rows_are_genomes(self) -> bool:
+        with self.driver.precision():
+            return generation.rows_are_genomes(self.driver.strategies[0], self.state.carry.state)
+
+    def _withdraw_offer(self) -> None:
+        if self.offered:
+            self.steps = self.driver.drop_proposal(self.steps)
+        self.offered = []
+        self.position.left = []
 
     def _propose(self) -> None:
-        run, progress = self.run, self.progress
-        proposal, noise = self._blocks().step(_propose, run.carry)
-        size = len(proposal.population)
-        is_added = np.zeros(size, bool) if proposal.is_added is None else proposal.is_added
-        noise = np.zeros((size, 0), np.float32) if noise is None else noise
-        columns = jax.device_get((proposal.population, proposal.members.rows, noise, is_added))
-        run.carry = run.carry._replace(state=proposal.state)
-        progress.proposals += 1
-        self.offered = [
-            Row(progress.stage, progress.proposals, place, *parts)
-            for place, parts in enumerate(zip(*columns, strict=True))
+        position = self.position
+        self._withdraw_offer()
+        self.steps, asked = self.driver.ask(self.steps)
+        size = len(asked.population)
+        genomes = np.asarray(asked.members.rows)
+        noise = np.zeros((size, 0), np.float32) if asked.noise is None else np.asarray(asked.noise)
+        is_added = [False] * size if asked.is_added is None else asked.is_added.tolist()
+        position.proposals += 1
+        columns = zip(np.asarray(asked.population), genomes, noise, is_added, strict=True)
+        rows = [
+            Row(position.stage, position.proposals, i, *parts) for i, parts in enumerate(columns)
         ]
-        progress.left, progress.wanted, progress.due = list(range(size)), size, size
-        if run.chooses_rows:
+        self.offer(rows, genomes)
+        position.left = list(range(size))
+        position.wanted = size
+        position.due = size
+        if self.driver.chooses_rows:
             self._consult(counts_pending=False)
 
     def _is_content(self) -> bool:
         """Whether the strategy needs no more results in this generation."""
-        return len(self.ready) >= self.progress.due and not self._consult(counts_pending=False)
+        return len(self.ready) >= self.position.due and not self._consult(counts_pending=False)
 
     def _consult(self, counts_pending: bool) -> int:
         """Put the rows that the strategy wants scored next in front, and return their number."""
-        progress, size = self.progress, self.run.pop_size
-        rows = [x for x in self.ready if x.stage == progress.stage][:size]
-        proposal, evaluation, is_scored, *_ = self._batch(rows if self.ledger.outputs else [])
+        position = self.position
+        size = self.pop_size
+        rows = [row for row in self.ready if row.stage == position.stage][:size]
+        evaluation, is_scored, asked = self._generation_of(rows if self._ledger.has_success else [])
         if counts_pending:
-            is_scored = is_scored | ~np.isin(np.arange(size), progress.left)
-        is_wanted = np.asarray(self._blocks().step(stepper.choose, proposal, evaluation, is_scored))
-        progress.left.sort(key=lambda place: not is_wanted[place])
-        progress.wanted = int(is_wanted[progress.left].sum())
+            is_scored = is_scored | ~np.isin(np.arange(size), position.left)
+        is_wanted = self.driver.choose(self.steps, evaluation, is_scored, asked)
+        position.left.sort(key=lambda place: not is_wanted[place])
+        position.wanted = int(is_wanted[position.left].sum())
         if not counts_pending:
-            progress.due = max(len(rows) + int(is_wanted.sum()), 1)
+            position.due = max(len(rows) + int(is_wanted.sum()), 1)
         return int(is_wanted.sum())
 
-    def _advance(self) -> None:
-        run, size = self.run, self.run.pop_size
-        batch = self._batch(self.ready[:size])
-        is_short = len(self.ready) < size and not run.chooses_rows
-        self._blocks().batch = batch._replace(is_late=batch.is_late or is_short)
-        run.advance(run.generation + 1)
-        self.ready, self.offered, self.progress.left = self.ready[size:], [], []
-        if (stage := run.next_stage()) is not None:
-            run.restart(stage)
-            self.progress.stage += 1
+    def _tell(self) -> None:
+        """Run a generation on the first of the ready rows, and restart if that is due."""
+        driver = self.driver
+        size = self.pop_size
+        rows = self.ready[:size]
+        is_newest = all(row.proposal == self.position.proposals for row in rows)
+        if is_newest and (len(rows) == size or driver.chooses_rows):
+            trials = np.full(size, NO_TRIAL)
+            for row in rows:
+                trials[row.place] = row.trial
+            is_scored = trials != NO_TRIAL if driver.chooses_rows else None
+            self.steps = driver.tell(
+                self.steps, self._ledger.evaluation(trials.tolist()), is_scored
+            )
+        else:
+            self.steps = driver.tell(self.steps, *self._generation_of(rows))
+        self.ready = self.ready[size:]
+        self.offered = []
+        self.position.left = []
+        if driver.may_restart(self.steps) and (stage := driver.next_stage(self.state)):
+            self.state = driver.restart(self.state, stage)
+            self.position.stage += 1
+            self._has_old_rows = True
 
-    def _shrink(self, pop_size: int) -> None:
-        # What is left of a large batch was drawn around one mean, so it makes one generation.
-        if len(self.ready) > 2 * pop_size and self.ledger.outputs:
-            if not self.offered:
-                self._propose()
-            self._advance()
-        self._resize(range(pop_size, self.run.pop_size))
+    def _note_old_rows(self) -> None:
+        """Let rows from before a restart compete for the winner, but keep them from the strategy.
 
-    def _resize(self, choices: range) -> None:
-        if pop_size := sizes.first_valid(self.run.strategy, choices):
-            self.run.resize(pop_size)
-            self.offered = []
-            self.progress.left = []
+        They would draw the new search back to where the last one ended.
+        """
+        old = [row for row in self.ready if row.stage < self.position.stage][: self.pop_size]
+        self._has_old_rows = bool(old)
+        if not old:
+            return
+        after = self._preview(old).carry
+        carry = self.state.carry._replace(validation=after.validation, coverage=after.coverage)
+        self.state = self.driver.with_carry(self.state, carry)
+        noted = set(map(id, old))
+        self.ready = [row for row in self.ready if id(row) not in noted]
 
-    @functools.cached_property
-    def _has_own_rows(self) -> bool:
-        with self.run.blocks.precision():
-            return not stepper.rows_are_genomes(self.run.strategy, self.run.carry.state)
+    def _preview(self, rows: Sequence[Row]) -> RunState:
+        return self.driver.preview(self.steps, *self._generation_of(rows))
 
-    @functools.cached_property
-    def _may_resize(self) -> bool:
-        return sizes.is_default(self._entry.strategy) and not self.run.chooses_rows
-
-    @functools.cached_property
-    def _state_depends_on_size(self) -> bool:
-        return self.run.state_depends_on_size()
-
-    def _tried(self, rows: Sequence[Row]) -> Carry:
-        """Return the carry as it would be, were the generation to end with these rows."""
-        return self._blocks().step(_absorb_late, self.run.carry, *self._batch(rows)[:4])[0]
-
-    def _batch(self, rows: Sequence[Row]) -> Batch:
+    def _generation_of(self, rows: Sequence[Row]) -> Generation:
         """Return the newest proposal, with `rows` in their own places as far as can be."""
-        run, newest, placed, others = self.run, self.progress.proposals, list(self.offered), []
-        for row in sorted(rows, key=lambda x: (-x.proposal, x.place)):
+        placed = list(self.offered)
+        others = []
+        for row in sorted(rows, key=lambda row: (-row.proposal, row.place)):
             # A strategy that chooses may have put its best guess anywhere, so that place stays.
-            may_stay = row.proposal == newest or not run.chooses_rows
-            if may_stay and row.place < len(placed) and placed[row.place].trial < 0:
+            may_stay = row.proposal == self.position.proposals or not self.driver.chooses_rows
+            if may_stay and row.place < len(placed) and placed[row.place].trial == NO_TRIAL:
                 placed[row.place] = row
             else:
                 others.append(row)
-        free = [place for place, row in enumerate(placed) if row.trial < 0]
+        free = [place for place, row in enumerate(placed) if row.trial == NO_TRIAL]
         for place, row in zip(free, others, strict=False):
             placed[place] = row
-        columns = Row(*map(np.array, zip(*placed, strict=True)))  # type: ignore[arg-type]
-        is_added: Any = columns.is_added
-        members = run.task.members(columns.genome).replace(_box=None)
-        added = None if run.carry.coverage is None else is_added
-        return Batch(
-            Proposal(columns.numbers, run.carry.state, members, added),  # type: ignore[arg-type]
-            self.ledger.evaluation([row.trial for row in placed]),
-            np.asarray(columns.trial) >= 0,
-            np.where(is_added[:, None], np.nan, columns.noise) if columns.noise.size else None,
-            is_late=any(row.proposal != newest for row in rows),
+
+        _, asked = self.driver.ask(self.steps)
+        is_added = np.array([row.is_added for row in placed])
+        noise = np.array([row.noise for row in placed])
+        noise[is_added] = np.nan  # The strategy has not drawn those.
+        asked = asked._replace(
+            population=np.array([row.numbers for row in placed]),
+            members=asked.members.replace(rows=np.array([row.genome for row in placed])),
+            is_added=None if asked.is_added is None else is_added,
+            noise=noise if noise.size else None,
         )
-
-
-def _propose(setup: Setup, carry: Carry) -> tuple[Proposal, Any]:
-    proposal, _ = stepper.propose(setup, carry)
-    return proposal, setup.strategy.asked_noise(proposal.state)
-
-
-def _absorb_late(setup: Setup, *args: Any) -> tuple[Carry, Log]:
-    return stepper.absorb(setup, *args, as_asked=False)
+        trials = [row.trial for row in placed]
+        return Generation(self._ledger.evaluation(trials), np.not_equal(trials, NO_TRIAL), asked)

@@ -4,20 +4,25 @@ import copy
 import dataclasses
 import numbers
 import reprlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
-from evojax_lab.core.bounds import box_of, check_inside
-from evojax_lab.core.genome import Params
-from evojax_lab.core.problem import value_shape
+from evojax_lab.core.bounds import check_inside
+from evojax_lab.core.genome import Layout, Params
+from evojax_lab.core.problem import Problem, value_shape
 from evojax_lab.core.scorer import Evaluation, Members, Scorer, Stats
+from evojax_lab.core.types import PyTree
 from evojax_lab.core.variables.keys import is_same
-from evojax_lab.problems.host.output import BadOutput, Outputs
-from evojax_lab.problems.host.problem import HostProblem, HostScorer
+from evojax_lab.problems.function import checked_start
+from evojax_lab.problems.host.output import BadOutput, Output, OutputReader
+from evojax_lab.problems.host.points import Points
+
+# What was told of a trial: its output, or None for a failure.
+Outcome = Output | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,100 +47,144 @@ class Trial:
     constraints: np.ndarray | None = None
     behavior: np.ndarray | None = None
 
-    def __eq__(self, other: Any) -> bool:
+    def __eq__(self, other: object) -> bool:
         return isinstance(other, Trial) and is_same(vars(self), vars(other), strictly=False)
 
     def __hash__(self) -> int:
         return self.id
 
 
-class Ledger(Scorer):
-    """All trials, by their ids. As a scorer, it gives what was told of a point, or else NaN.
+class SearchSpace(Problem):
+    """All that an `Optimizer` knows of its problem. The user does the scoring."""
+
+    stochastic = False
+
+    def __init__(self, x0: PyTree, direction: str | tuple[str, ...], bounds: Any) -> None:
+        self.x0, self.bounds = checked_start(x0, direction, bounds)
+        self.direction = direction
+        self.points = Points(Layout.on_host(x0), self.bounds)
+
+    def init(self, key: Array) -> Params:
+        return self.x0
+
+
+class Point(NamedTuple):
+    """A genome, decoded together with the others of its batch, as that is far quicker."""
+
+    genome: np.ndarray  # so written that equal points are equal
+    batch: Callable[[int], Params]  # gives a copy of the params in a row of the batch
+    row: int
+
+
+class Ledger:
+    """All trials, by their ids.
 
     Attributes:
-        points: each trial's genome, so written that equal points are equal.
-        outputs: the row that `reader` made of each complete trial's result.
+        reader: turns what is told into an outcome, once it has learnt their form.
+        points: each trial's.
+        outcomes: those of the trials that have been told. One assignment adds a result, so
+            Ctrl-C cannot leave one half told.
     """
 
-    def __init__(self, problem: HostProblem, behavior_size: int | None) -> None:
-        self._host, self._layout = HostScorer(problem), problem._layout
-        self._box = box_of(problem.bounds, self._layout)
-        self.reader = Outputs(value_shape(problem.direction), behavior_size, "tell needs")
-        self.trials: list[Trial] = []
-        self.points: list[np.ndarray] = []
-        self.outputs: dict[int, np.ndarray] = {}
-        self.num_told = 0
-        self._handed_out: dict[int, Trial] = {}  # the user's own copies of the pending trials
-        self._decoded: dict[int, Params] = {}  # their params, stacked, from which copies are made
+    def __init__(self, space: SearchSpace, behavior_size: int | None) -> None:
+        self.space = space
+        self.reader = OutputReader(value_shape(space.direction), behavior_size, "tell needs")
+        self.points: list[Point] = []
+        self.outcomes: dict[int, Outcome] = {}
+        self._layout = space.points.layout
+        # A user may write to the params of any `Trial`, so `tell` compares them with the point.
+        self._handed_out: dict[int, Trial] = {}  # what `open` gave, until it is settled
+        self._shown: dict[int, Trial] = {}  # what `trial` gave last
+        # These two know only the results that have been settled.
         self._by_point: dict[bytes, int] = {}
         self._told_points: set[bytes] = set()
 
-    def __call__(self, key: Array, members: Members, stats: Stats) -> Evaluation:
-        return self.evaluation([self.find(genome) for genome in members.genomes()])
-
-    def params(self, members: Members) -> Params:
-        return self._host.params(members)
-
-    def has_all_points(self, *, told: bool = False) -> bool:
-        """Whether each point of a finite space has been handed out, or even `told`."""
-        variables, seen = self._layout.variables, self._told_points if told else self._by_point
-        return variables is not None and len(seen) >= variables.count
-
-    def find(self, genome: np.ndarray) -> int | None:
-        """Return the id of a trial of that point: one that is complete, if any is."""
-        return self._by_point.get(self._host.points(genome).tobytes())
+    @property
+    def has_success(self) -> bool:
+        return self.reader.num_constraints is not None
 
     def evaluation(self, ids: Sequence[int | None]) -> Evaluation:
         """Return the results of trials, with NaN for any that has none."""
-        rows = np.full((len(ids), self.reader.width + (self.reader.num_constraints or 0)), np.nan)
-        for row, number in zip(rows, ids, strict=True):
-            row[:] = np.nan if number is None else self.outputs.get(number, np.nan)
-        return self.reader.split(rows)
+        blank = (np.nan,) * (self.reader.width + (self.reader.num_constraints or 0))
+        outcomes = (None if i is None else self.outcomes.get(i) for i in ids)
+        return self.reader.split(np.array([blank if x is None else x for x in outcomes]))
 
-    def open(self, genome: np.ndarray) -> Trial:
-        """Add a trial. The params that are returned are a copy."""
-        point, number = self._host.points(genome), len(self.trials)
-        stacked = self._layout.unflatten(point[None])
-        kept, given = (Trial(number, self._layout.member(stacked, 0)) for _ in range(2))
-        self.trials.append(kept)
-        self._handed_out[number] = given
-        self._decoded[number] = stacked
+    # Points
+
+    def decode(self, genomes: np.ndarray) -> list[Point]:
+        canonical = self.space.points.canonical(genomes)
+        batch = self._layout.members_of(self._layout.unflatten(canonical))
+        return [Point(genome, batch, row) for row, genome in enumerate(canonical)]
+
+    def genome_of(self, params: Params) -> np.ndarray:
+        """Return the genome of one point that a user gives, if that lies in the space."""
+        genomes = self._layout.read(params, "params")
+        if len(genomes) != 1:
+            raise ValueError(f"params must be one point, got {len(genomes)}. Add each on its own.")
+        if self.space.points.box is not None:
+            check_inside("params", genomes, *self.space.points.box, self._layout)
+        return genomes[0]
+
+    def find(self, point: Point) -> int | None:
+        """Return the id of a trial of that point: one that is complete, if any is."""
+        return self._by_point.get(point.genome.tobytes())
+
+    def has_all_points(self, *, told: bool = False) -> bool:
+        """Whether each point of a finite space has been handed out, or even `told`."""
+        variables = self._layout.variables
+        seen = self._told_points if told else self._by_point
+        return variables is not None and len(seen) >= variables.count
+
+    # Trials
+
+    def open(self, point: Point) -> Trial:
+        """Add a trial, and return the user's copy of it."""
+        number = len(self.points)
         self.points.append(point)
-        self._by_point.setdefault(point.tobytes(), number)
-        return given
+        self._by_point.setdefault(point.genome.tobytes(), number)
+        trial = self._handed_out[number] = Trial(number, self._params_of(number))
+        return trial
+
+    def settle(self, number: int) -> None:
+        """Enter a trial's outcome under its point too."""
+        point = self.points[number].genome.tobytes()
+        self._told_points.add(point)
+        if self.outcomes[number] is not None:
+            self._by_point[point] = number
+        del self._handed_out[number]
+
+    def trial(self, number: int) -> Trial:
+        """Return a trial as it stands."""
+        shown = self._shown.get(number)
+        if shown is None or (shown.state == "pending" and number in self.outcomes):
+            shown = self._shown[number] = self._new_trial(number)
+        return shown
 
     def id_of(self, trial: Any) -> int:
+        """Return the id that a user means by a trial or a number."""
         number = trial.id if isinstance(trial, Trial) else trial
-        is_number = isinstance(number, numbers.Real) and not isinstance(number, bool)
-        if not is_number or not 0 <= number < len(self.trials) or number % 1:
-            known = f"those from 0 to {len(self.trials) - 1}" if self.trials else "none"
+        is_whole = type(number) is int or (
+            isinstance(number, numbers.Real) and not isinstance(number, bool) and number % 1 == 0
+        )
+        if not is_whole or not 0 <= number < len(self.points):
+            known = f"those from 0 to {len(self.points) - 1}" if self.points else "none"
             raise ValueError(
                 f"Unknown trial id {number!r}: this optimizer has handed out {known}. Tell a trial "
                 "from ask, or its id. If it was loaded, the trial may be newer than its file."
             )
         return int(number)
 
-    def genome_of(self, params: Params) -> np.ndarray:
-        """Return the genome of one point that a user gives, if that lies in the space."""
-        layout = self._layout
-        genomes = layout.read(params, "params")
-        if len(genomes) != 1:
-            raise ValueError(f"params must be one point, got {len(genomes)}. Add each on its own.")
-        if self._box is not None:
-            check_inside("params", genomes, *self._box, layout)
-        return genomes[0]
-
-    def require_unchanged(self, number: int, trial: Any) -> None:
+    def require_unchanged(self, number: int, trial: object) -> None:
         """Refuse a result that may belong to other params than those of the trial of that id."""
         if isinstance(trial, Trial):
-            held = [trial]
-        elif number in self._handed_out:
-            held = [self._handed_out[number], self.trials[number]]
-        else:
+            copies = [trial]
+        elif number in self.outcomes:
             return
+        else:
+            copies = [self._handed_out[number], *filter(None, [self._shown.get(number)])]
         true_params = self._params_of(number)
-        for copy_ in held:
-            if change := _first_change(true_params, copy_.params):
+        for held in copies:
+            if change := _first_change(true_params, held.params):
                 raise ValueError(
                     f"Trial {number} was handed out with params{change}. Either they were edited, "
                     "or the trial is newer than the file that this optimizer was loaded from. If "
@@ -144,61 +193,82 @@ class Ledger(Scorer):
                     f"tell(optimizer.trials[{number}], value)."
                 )
 
-    def _params_of(self, number: int) -> Params:
-        stacked = self._decoded.get(number)
-        if stacked is None:
-            stacked = self._layout.unflatten(self.points[number][None])
-        return self._layout.member(stacked, 0)
-
-    def read(
-        self, value: Any, constraints: Any, behavior: Any
-    ) -> tuple[np.ndarray | None, Outputs]:
-        """Return a result's row, or None for a failure, and the reader that has learnt its form."""
-        reader, given = copy.copy(self.reader), Evaluation(value, behavior)
+    def read(self, value: object, constraints: Any, behavior: Any) -> tuple[Outcome, OutputReader]:
+        """Return a result's outcome, and the reader that has learnt its form. Nothing changes."""
+        output = value
         if isinstance(value, Evaluation):
-            given = value if behavior is None else value._replace(behavior=behavior)
-        if given.value is None:
+            behavior = value.behavior if behavior is None else behavior
+            output = value._replace(behavior=behavior)
+            value = value.value
+        elif behavior is not None or self.reader.behavior_size:
+            output = Evaluation(value, behavior)
+        if value is None:
             return None, self.reader
-        if given.behavior is not None and not reader.behavior_size:
-            if self.outputs:
-                raise BadOutput("Earlier trials had no behavior. Tell one for all, or for none.")
-            reader.behavior_size = np.size(given.behavior)
-        row = reader.read(given, () if constraints is None else constraints)
-        return (row, reader) if reader.is_success(row) else (None, self.reader)
 
-    def is_repeated(self, number: int, row: np.ndarray | None) -> bool:
-        """Whether the trial has this result already. If it has another, that is an error."""
-        trial, old = self.trials[number], self.outputs.get(number)
-        if trial.state == "pending":
+        reader = self.reader if self.has_success else copy.copy(self.reader)
+        if behavior is not None and not reader.behavior_size:
+            if self.has_success:
+                raise BadOutput("Earlier trials had no behavior. Tell one for all, or for none.")
+            reader.behavior_size = np.size(behavior)
+        outcome = reader.read(output, constraints)
+        return (outcome, reader) if reader.is_success(outcome) else (None, self.reader)
+
+    def is_repeated(self, number: int, outcome: Outcome) -> bool:
+        """Whether the trial has this outcome already. If it has another, that is an error."""
+        if number not in self.outcomes:
             return False
-        if old is row if old is None or row is None else np.array_equal(old, row, equal_nan=True):
+        old = self.outcomes[number]
+        if old is None or outcome is None:
+            is_same_outcome = old is outcome
+        else:
+            is_same_outcome = np.array_equal(old, outcome, equal_nan=True)
+        if is_same_outcome:
             return True
-        was = "a failure" if old is None else f"the value {trial.value}"
+        was = "a failure" if old is None else f"the value {self.trial(number).value}"
         raise ValueError(
             f"Trial {number} was told {was} before, and this result differs. The first one stands. "
             "To retry a job that fails, tell nothing until it has succeeded or you give up."
         )
 
-    def close(self, number: int, row: np.ndarray | None) -> None:
-        fields: dict[str, Any] = {"state": "failed"}
-        if row is not None:
-            self.outputs[number], self._by_point[self.points[number].tobytes()] = row, number
-            told = self.reader.split(row.copy())
-            fields = {"state": "complete", "behavior": told.behavior}
-            fields["value"] = told.value if told.value.ndim else float(told.value)
-            fields["constraints"] = told.constraints
-        self.trials[number] = Trial(number, self._params_of(number), **fields)
-        del self._handed_out[number], self._decoded[number]
-        self._told_points.add(self.points[number].tobytes())
-        self.num_told += 1
+    def _params_of(self, number: int) -> Params:
+        point = self.points[number]
+        return point.batch(point.row)
+
+    def _new_trial(self, number: int) -> Trial:
+        params = self._params_of(number)
+        if number not in self.outcomes:
+            return Trial(number, params)
+        outcome = self.outcomes[number]
+        if outcome is None:
+            return Trial(number, params, "failed")
+        told = self.reader.split(np.array(outcome))
+        value = told.value if told.value.ndim else float(told.value)
+        return Trial(number, params, "complete", value, told.constraints, told.behavior)
 
 
-def _first_change(old: Any, new: Any, path: str = "") -> str:
+class LookUpScorer(Scorer):
+    """Gives what was told of a point, or else NaN. The engine's validation asks it."""
+
+    def __init__(self, ledger: Ledger, behavior_size: int | None) -> None:
+        self._ledger = ledger
+        self.behavior_size = behavior_size
+
+    def __call__(self, key: Array, members: Members, stats: Stats) -> Evaluation:
+        ledger = self._ledger
+        return ledger.evaluation([ledger.find(x) for x in ledger.decode(members.genomes())])
+
+    def params(self, members: Members) -> Params:
+        return self._ledger.space.points.params(members.genomes())
+
+
+def _first_change(old: object, new: object, path: str = "") -> str:
     """Say where `new` has another value than `old`, if it has.
 
     Entries that were popped from a dict or added to it are no change, and neither is a trip through
     JSON or pickle.
     """
+    if type(old) is type(new) is np.ndarray and _are_same_bits(old, new):
+        return ""
     if isinstance(old, dict) and isinstance(new, dict):
         pairs = [(f"[{key!r}]", old[key], new[key]) for key in old if key in new]
     elif isinstance(old, list | tuple) and isinstance(new, list | tuple) and len(old) == len(new):
@@ -215,12 +285,5 @@ def _first_change(old: Any, new: Any, path: str = "") -> str:
     return next(filter(None, changes), "")
 
 
-class ToldProblem(HostProblem):
-    """A problem with no function: its values are those in its `ledger`."""
-
-    def __init__(self, x0: Any, direction: Any, bounds: Any, behavior_size: int | None) -> None:
-        super().__init__(len, x0, direction=direction, bounds=bounds)
-        self.ledger = Ledger(self, behavior_size)
-
-    def scorer(self) -> Scorer:
-        return self.ledger
+def _are_same_bits(a: np.ndarray, b: np.ndarray) -> bool:
+    return (a.shape, a.dtype) == (b.shape, b.dtype) and a.tobytes() == b.tobytes()

@@ -1,1 +1,1 @@
-"""Runs, seen from the host: their blocks, budgets and checkpoints."""
+"""The loop of `evolve` and `sweep`, and all that it does between two blocks of generations."""

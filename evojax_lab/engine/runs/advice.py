@@ -7,10 +7,11 @@ import jax
 import numpy as np
 
 from evojax_lab.accel import full_rank, scorers
-from evojax_lab.engine.runs.run import Run
+from evojax_lab.core.scorer import Members
+from evojax_lab.core.strategy import State
+from evojax_lab.engine.drivers.base import Driver
+from evojax_lab.engine.record import RunState
 from evojax_lab.io.result import Result
-
-FIRST_SECONDS = 60.0  # A long run is looked at then, and whenever its time has doubled.
 
 _LEAST_FLAT = 10  # generations
 _LEAST_STUCK = 20
@@ -25,26 +26,23 @@ _EXPLORE = (
 _AVERAGE = "Average each score over more episodes, such as episodes=16."
 
 
-def on_full_rank(run: Run) -> str:
+def on_full_rank(driver: Driver, state: RunState) -> str:
     """Return a warning of the leaves that are built for each low-rank member, or nothing."""
-    strategy, task = run.strategy, run.task
-    if not full_rank.matters(task.layout):  # Most runs are spared the traces below.
+    strategy = driver.strategies[0]
+    problem = driver.problem
+    if not full_rank.matters(problem.layout):  # Most runs are spared the traces below.
+        return ""
+    search, stats = driver.types_of_one((state.carry.state, state.carry.stats))
+    if jax.eval_shape(lambda search: strategy.low_rank_center(search), search) is None:
         return ""
 
-    def typed(x: Any) -> jax.ShapeDtypeStruct:
-        dtype = jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
-        return jax.ShapeDtypeStruct(x.shape[run.is_stacked :], dtype)
+    def members_asked(search: State) -> Members:
+        population, search = strategy.ask(search)
+        members = problem.members_asked(strategy, search, population)
+        return members.replace(generation=np.int32(0))
 
-    def asked(state: Any) -> Any:
-        population, state = strategy.ask(state)
-        return task.asked(strategy, state, population).replace(generation=np.int32(0))
-
-    state, stats = jax.tree.map(typed, (run.carry.state, run.carry.stats))
-    if jax.eval_shape(lambda state: strategy.low_rank_center(state), state) is None:
-        return ""
-    return scorers.what_is_built(
-        task.traced, run.scoring.scorer, jax.eval_shape(asked, state), stats
-    )
+    members = jax.eval_shape(members_asked, search)
+    return scorers.what_is_built(problem.traced, problem.host.scorer, members, stats)
 
 
 def on_progress(results: Sequence[Result], init: Any, is_one_task: bool) -> str:
@@ -52,9 +50,14 @@ def on_progress(results: Sequence[Result], init: Any, is_one_task: bool) -> str:
 
     Generations compare only if the search `is_one_task`, which with a curriculum it is not.
     """
-    found = [x for result in results if init is None and (x := _diagnosis(result, is_one_task))]
-    runs = f"In {len(found)} of {len(results)} runs, t" if len(results) > 1 else "T"
-    return f"{runs}he scores are {found[0]}" if found else ""
+    if init is not None:
+        return ""
+    found = [text for result in results if (text := _diagnosis(result, is_one_task))]
+    if not found:
+        return ""
+    if len(results) == 1:
+        return f"The scores are {found[0]}"
+    return f"In {len(found)} of {len(results)} runs, the scores are {found[0]}"
 
 
 class _Curves(NamedTuple):
@@ -67,7 +70,8 @@ class _Curves(NamedTuple):
 
     @classmethod
     def of(cls, result: Result) -> "_Curves":
-        best, mean = result.history["best"], result.history["mean"]
+        best = result.history["best"]
+        mean = result.history["mean"]
         sign = -1.0 if np.nansum(best - mean) < 0 else 1.0
         validated = result.history.get("value", np.zeros(0))
         validated = validated[np.isfinite(validated)]
@@ -94,7 +98,8 @@ class _Curves(NamedTuple):
 
 
 def _diagnosis(result: Result, is_one_task: bool) -> str:
-    history, count = result.history, result.generations
+    history = result.history
+    count = result.generations
     if "steps" not in history or history["best"].ndim > 1 or result.stop_reason == "target":
         return ""
     if count < _LEAST_FLAT or result.strategy.traits().needs_behavior:

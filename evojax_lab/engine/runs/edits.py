@@ -10,36 +10,45 @@ import jax
 import numpy as np
 
 from evojax_lab.accel import analysis, plain
-from evojax_lab.core.problem import Problem
-from evojax_lab.core.scorer import Scorer
+from evojax_lab.engine.bound_problem import BoundProblem
 
 _RUN_PER_CHECK = 20  # So tracing again takes at most 5% of the time.
-_DEPTH, _WIDTH = 4, 64  # of what is looked at around a function on the host
+_DEPTH = 4  # references that `reachable` follows
+_WIDTH = 64  # entries, beyond which it does not look into a container
 
 
-class Edits:
-    """Compares a problem with what was compiled of it."""
+class CompiledEdits:
+    """Compares a problem with what was compiled of it: its settings, and any trace of its code."""
 
-    def __init__(self, problem: Problem, scorer: Scorer, traced: analysis.TracedProblem) -> None:
-        self._problem, self._scorer, self._pop_size = problem, scorer, traced.static.pop_size
-        self._is_plain = traced.static.is_plain
-        self._first = self._summary(traced)
-        self._attributes, self._due_at = self._leaves(), time.monotonic() + 1
+    def __init__(self, bound: BoundProblem) -> None:
+        self._problem = bound.host.problem
+        self._scorer = bound.host.scorer
+        self._static = bound.traced.static
+        self._first = self._summary(bound.traced)
+        self._attributes = self._present_attributes()
+        self._trace_at = time.monotonic() + 1
 
-    def found(self, is_due: bool) -> bool:
-        """Only a trace shows a changed global. That takes time, so it waits unless it `is_due`."""
-        old, new, began = self._attributes, self._leaves(), time.monotonic()
-        if not is_due and began < self._due_at and list(map(id, old)) == list(map(id, new)):
+    def found(self, may_postpone: bool) -> bool:
+        """Whether the problem was edited.
+
+        A changed attribute is seen at once. Only a new trace shows a changed global, and tracing
+        takes time, so a check that the caller `may_postpone` does that only now and then.
+        """
+        began = time.monotonic()
+        attributes = self._present_attributes()
+        are_same = list(map(id, attributes)) == list(map(id, self._attributes))
+        if may_postpone and are_same and began < self._trace_at:
             return False
         now = self._summary()
-        self._attributes, self._due_at = new, began + _RUN_PER_CHECK * (time.monotonic() - began)
+        self._attributes = attributes
+        self._trace_at = began + _RUN_PER_CHECK * (time.monotonic() - began)
         if now == self._first:
             return False
         # What differs in each trace, such as NumPy's draws or a new closure, was not edited.
         parts = zip(self._first, now, self._summary(), strict=True)
-        return any(first != now and now == again for first, now, again in parts)
+        return any(first != second and second == third for first, second, third in parts)
 
-    def _leaves(self) -> list[Any]:
+    def _present_attributes(self) -> list[Any]:
         return jax.tree.leaves(vars(self._problem)) if self._scorer.is_compiled else []
 
     def _summary(self, traced: analysis.TracedProblem | None = None) -> list[Any]:
@@ -48,12 +57,13 @@ class Edits:
         settings = problem.direction, bool(problem.stochastic), bounds
         if not self._scorer.is_compiled:
             return [settings]
-        with plain.forced(self._is_plain):  # Only traces of the same path can be compared.
-            digest = (traced or analysis.trace(problem, self._scorer, self._pop_size)).digest()
+        with plain.forced(self._static.is_plain):  # Only traces of the same path can be compared.
+            traced = traced or analysis.trace(problem, self._scorer, self._static.pop_size)
+            digest = traced.digest()
         return [settings, digest.code, digest.data, digest]
 
 
-def reachable(x: Any, depth: int = _DEPTH) -> Any:
+def reachable(x: object, depth: int = _DEPTH) -> Any:
     """Return what plain Python can read near `x`: attributes, methods, closures and globals."""
     if isinstance(x, float | np.generic):
         return repr(x)

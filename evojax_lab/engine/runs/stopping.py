@@ -1,188 +1,224 @@
-"""When a run must stop: its budgets, the length of its next block, and signals."""
+"""When a run is over, and how far its next block may go.
 
-import contextlib
+To add a rule for stopping, give `stop_reason` a line. It is asked between blocks, so a rule that
+must hold at an exact generation also needs one of two things. If that generation is known ahead,
+`Budget.last_generation` must not pass it. If it depends on the scores, it belongs in
+`generation.status`, which ends a block on the device, with its name in `record.STOP_REASONS`.
+"""
+
 import math
-import os
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
-from types import FrameType
-from typing import Any
 
-import jax
-
-from evojax_lab.accel.distributed import Processes
 from evojax_lab.core.errors import warn
-from evojax_lab.engine.options import Options
-from evojax_lab.engine.runs.blocks import MAX_BLOCK
-from evojax_lab.engine.runs.run import Run
+from evojax_lab.engine.arguments import Arguments
+from evojax_lab.engine.drivers.base import Driver, Stop
+from evojax_lab.engine.drivers.compiled import MAX_BLOCK
+from evojax_lab.engine.record import RunState
+from evojax_lab.engine.runs import retest
+from evojax_lab.engine.runs.signals import Signals
 
 # Each block maps its working memory afresh, which for a large population takes as long as a
 # generation. Longer blocks hide that; shorter ones keep the bar and Ctrl-C responsive.
 _BLOCK_SECONDS = 1.0
 # A block cannot be cut short, so it is brief where a generation may be far slower than the last.
-_UNSTEADY_SECONDS, _UNSTEADY_BLOCK = 0.1, 8
+_UNSTEADY_SECONDS = 0.1
+_UNSTEADY_BLOCK = 8
+_PYTHON_SECONDS = 0.02  # A block in Python ends with the first generation that passes this time.
+_GROWTH = 16  # A block is at most so many times as long as the one that was timed.
 _MAX_GENERATIONS = 2**31 - 1
 _IDLE = 1000  # generations of remembered calls alone, after which nothing is left to try
 
 
+def stop_reason(state: RunState, budget: "Budget", signals: Signals) -> str | None:
+    """Return why the runs are over, or None if they go on. Nothing else decides that.
+
+    A run of a sweep can end before the others, and then has its reason in `state.own_reasons`.
+    """
+    if state.generation == 0:
+        return None  # The first generation always runs, so that there is a winner.
+    if not state.is_live:
+        return state.own_reasons[0]
+    if signals.share(budget.processes):
+        return "interrupted"
+    if budget.is_idle(state):
+        return "exhausted"
+    if state.generation >= budget.generations:
+        return "generations"
+    if limit := budget.limit_in_the_way(state):
+        return limit
+    if budget.is_out_of_time():
+        return "time"
+    return None
+
+
 class Budget:
-    """Limits on generations, evaluations, calls and time. The clock starts when it is made."""
+    """The limits on generations, evaluations, calls and time. A limit that is not set is infinite.
 
-    def __init__(self, options: Options, processes: Processes) -> None:
-        self._began, self._processes = time.monotonic(), processes
-        self._generations = options.generations or math.inf
-        self._evaluations = options.max_evaluations or math.inf
-        self._calls = options.max_calls or math.inf
-        self._needs_new_calls = options.needs_new_calls
-        self._last_call = -1, 0  # the count, and the generation that reached it
-        self._seconds = options.max_seconds or math.inf
-        self._last_block = self._last_pop_size = 0
+    Args:
+        arguments, driver: the run's.
+        began: when the clock started, by `time.monotonic`.
+    """
+
+    def __init__(self, arguments: Arguments, driver: Driver, began: float) -> None:
+        self.generations = min(arguments.generations or math.inf, _MAX_GENERATIONS)
+        self.max_calls = arguments.max_calls
+        self.processes = driver.problem.host.processes
         self.seconds_per_generation = math.nan
+        self._arguments = arguments
+        self._driver = driver
+        self._began = began
+        self._evaluations = arguments.max_evaluations or math.inf
+        self._seconds = arguments.max_seconds or math.inf
+        self._idle_limit = _IDLE if arguments.needs_new_calls else math.inf
+        self._timed_generations = 0  # those of the last block
+        self._timed_pop_size = 0
+        self._block_began = began
 
-    def last_generation(self, run: Run) -> float:
-        """Return the most generations that the counted limits allow, at the present size."""
-        size, most = run.pop_size, [self._generations]
-        if run.chooses_rows:  # Only an estimate, but such a run stops after each generation.
-            size = max(run.evaluations // max(run.generation, 1), 1)
-        if self._evaluations < math.inf:
-            most.append(run.generation + (self._evaluations - run.evaluations) // size)
-        if self._calls < math.inf:
-            left, each = self._search_calls(run), size + run.cost.full / run.schedule.every
-            least = 1 if run.may_cut_generation else size
-            most.append(run.generation + int(max((left - run.cost.full) // each, left >= least)))
-        return min(most)
+    # Before the first block
 
-    def room(self, run: Run) -> float:
-        """Return the most members that the next generation may score."""
-        room = min(self._evaluations - run.evaluations, self._search_calls(run))
-        return room if run.chooses_rows or room < run.pop_size else math.inf
-
-    def lacks(self, run: Run, pop_size: int, extra_calls: int = 0) -> str | None:
-        """Return which limit forbids a generation of that size, if any."""
-        least = 1 if run.chooses_rows else pop_size
-        if run.evaluations + least > self._evaluations:
-            return "evaluations"
-        least = 1 if run.may_cut_generation else pop_size
-        is_short = least + extra_calls > self._search_calls(run)
-        return "calls" if is_short or run.blocks.is_cut else None
-
-    def spent(self, run: Run) -> str | None:
-        """Return which limit has been reached, if any. The first generation always runs."""
-        if run.calls != self._last_call[0]:
-            self._last_call = run.calls, run.generation
-        if self._needs_new_calls and run.generation >= self._last_call[1] + _IDLE:
-            return "exhausted"
-        if run.generation >= min(self._generations, _MAX_GENERATIONS):
-            return "generations"
-        if (limit := self.lacks(run, run.pop_size)) is None:
-            is_late = any(self._processes.gather(lambda: self.elapsed() >= self._seconds))
-            return "time" if self._last_block and is_late else None
-        if run.generation == 0 and limit == "evaluations":
-            require_one_generation(self._evaluations, run.pop_size)
-        if run.generation == 0:
-            least = (1 if run.may_cut_generation else run.pop_size) + run.calls + run.reserved_calls
+    def require_one_generation(self, state: RunState) -> None:
+        """Refuse a budget that does not pay for the first generation, before any call is made."""
+        driver = self._driver
+        if not driver.chooses_rows:
+            require_evaluations(self._arguments.max_evaluations, state.pop_size)
+        max_calls = self.max_calls
+        if max_calls is None:
+            return
+        needed = state.calls + driver.cost.one_candidate  # The start is validated first.
+        needed += 1 if driver.may_cut_generation else state.pop_size
+        needed += self._reserved_calls(state, max_calls)
+        if needed > max_calls:
             raise ValueError(
-                f"max_calls={self._calls} is less than the {least} that one generation and its "
+                f"max_calls={max_calls} is less than the {needed} that one generation and its "
                 "validation take. Raise it, or lower pop_size."
             )
-        return limit
 
-    def warn_if_overspent(self, run: Run) -> None:
-        if run.generation > self._generations or run.evaluations > self._evaluations:
+    def warn_if_overspent(self, state: RunState) -> None:
+        if state.generation > self.generations or state.evaluations > self._evaluations:
             warn(
-                f"The checkpoint is past this budget, at {run.generation} generations and "
-                f"{run.evaluations} evaluations. The result is that of the longer run."
+                f"The checkpoint is past this budget, at {state.generation} generations and "
+                f"{state.evaluations} evaluations. The result is that of the longer run."
             )
 
-    def next_stop(self, run: Run) -> int:
-        """Return the generation at which the next block ends."""
-        length, facts = 1.0, run.task.facts
-        is_known = self.seconds_per_generation > 0 and run.pop_size <= self._last_pop_size
-        if is_known and not facts.has_callbacks:
-            seconds, limit = _BLOCK_SECONDS, MAX_BLOCK
-            if facts.time_varies:
-                seconds, limit = _UNSTEADY_SECONDS, min(_UNSTEADY_BLOCK, limit)
-            seconds = min(seconds, self._seconds - self.elapsed())
-            length = min(seconds / self.seconds_per_generation, 16 * self._last_block, limit)
-        stop = run.generation + max(min(self._processes.gather(lambda: length)), 1)
-        return int(min(stop, self.last_generation(run), _MAX_GENERATIONS))
+    # The rules of `stop_reason`
 
-    def record(self, generations: int, pop_size: int, seconds: float) -> None:
-        """Note the speed of a block. The first includes any compilation, and so errs slow."""
-        self.seconds_per_generation, self._last_block = seconds / generations, generations
-        self._last_pop_size = pop_size
+    def is_idle(self, state: RunState) -> bool:
+        """Whether the run only meets remembered values, and so would never spend its budget."""
+        return self._idle_limit <= self._driver.idle_generations
 
-    def seconds_left(self, run: Run) -> float:
-        """Estimate the time to the nearest limit; infinite with none. Call after `record`."""
-        counted = (self.last_generation(run) - run.generation) * self.seconds_per_generation
+    def limit_in_the_way(self, state: RunState) -> str | None:
+        """Return the limit on evaluations or on calls that forbids the next generation, if any."""
+        if state.is_cut:
+            return self._limit_for(state, state.pop_size) or "calls"
+        limit = self._limit_for(state, state.pop_size)
+        if limit is None and (stage := self._driver.next_stage(state)):
+            # A restart validates the search that has ended, and may enlarge the population.
+            return self._limit_for(state, stage.pop_size, self._driver.cost.all_candidates)
+        return limit
+
+    def is_out_of_time(self) -> bool:
+        """Whether any process is late. Even a resumed run gets one block first."""
+        if self._seconds == math.inf:
+            return False
+        is_late = any(self.processes.gather(lambda: self.elapsed() >= self._seconds))
+        return is_late and self._timed_generations > 0
+
+    # The length of blocks
+
+    def next_stop(self, state: RunState, signals: Signals) -> Stop:
+        """Return how far the next block may go, and start timing it."""
+        length = min(self.processes.gather(lambda: self._block_length(state)))
+        if not self._driver.problem.facts.is_compiled:
+            length = min(length, self._idle_limit - self._driver.idle_generations)
+        end = min(state.generation + max(length, 1), self.last_generation(state), self.generations)
+        if self._arguments.callback is not None:
+            every = self._arguments.validate_every
+            end = min(end, (state.generation // every + 1) * every)
+        room = min(self._evaluations - state.evaluations, self._search_calls(state))
+        if room >= state.pop_size and not self._driver.chooses_rows:
+            room = math.inf
+        self._block_began = time.monotonic()
+        deadline = self._block_began + _PYTHON_SECONDS
+
+        def is_urgent() -> bool:
+            # Processes that share a run must agree on when it stops, so they do after each step.
+            is_shared = self.processes.count > 1
+            return is_shared or bool(signals.received) or time.monotonic() > deadline
+
+        return Stop(int(end), room, is_urgent)
+
+    def time_block(self, generations: int, pop_size: int) -> None:
+        """Note the speed of the block just run. The first includes compiling, and so errs slow."""
+        self.seconds_per_generation = (time.monotonic() - self._block_began) / max(generations, 1)
+        self._timed_generations = generations
+        self._timed_pop_size = pop_size
+
+    def last_generation(self, state: RunState) -> float:
+        """Return the most generations that the counted limits allow, at the present size."""
+        driver = self._driver
+        size = state.pop_size
+        if driver.chooses_rows:  # Only an estimate, but such a run stops after each generation.
+            size = max(state.evaluations // max(state.generation, 1), 1)
+        last = self._arguments.generations or math.inf
+        if self._evaluations < math.inf:
+            last = min(last, state.generation + (self._evaluations - state.evaluations) // size)
+        if self.max_calls is not None:
+            left = self._search_calls(state)
+            validation = driver.cost.all_candidates
+            each = size + validation / state.schedule.validate_every
+            has_one_more = left >= (1 if driver.may_cut_generation else size)
+            last = min(last, state.generation + max((left - validation) // each, has_one_more))
+        return last if last == math.inf else int(last)
+
+    def seconds_left(self, state: RunState) -> float:
+        """Estimate the time to the nearest limit; infinite with none."""
+        counted = (self.last_generation(state) - state.generation) * self.seconds_per_generation
         return max(min(self._seconds - self.elapsed(), counted), 0)
 
     def elapsed(self) -> float:
         return time.monotonic() - self._began
 
-    def _search_calls(self, run: Run) -> float:
-        if self._calls == math.inf:
+    def _block_length(self, state: RunState) -> float:
+        facts = self._driver.problem.facts
+        is_speed_known = self.seconds_per_generation > 0 and state.pop_size <= self._timed_pop_size
+        if not is_speed_known or facts.has_callbacks:
+            return 1
+        if self.max_calls is not None and retest.is_needed(self._driver, state):
+            return 1  # The calls that are reserved for the elites grow with their number.
+        seconds = _UNSTEADY_SECONDS if facts.time_varies else _BLOCK_SECONDS
+        longest = min(_UNSTEADY_BLOCK, MAX_BLOCK) if facts.time_varies else MAX_BLOCK
+        seconds = min(seconds, self._seconds - self.elapsed())
+        return min(
+            seconds / self.seconds_per_generation, _GROWTH * self._timed_generations, longest
+        )
+
+    def _limit_for(self, state: RunState, pop_size: int, extra_calls: int = 0) -> str | None:
+        least_evaluations = 1 if self._driver.chooses_rows else pop_size
+        if state.evaluations + least_evaluations > self._evaluations:
+            return "evaluations"
+        least_calls = 1 if self._driver.may_cut_generation else pop_size
+        if least_calls + extra_calls > self._search_calls(state):
+            return "calls"
+        return None
+
+    def _search_calls(self, state: RunState) -> float:
+        """Return the calls that are left for generations."""
+        max_calls = self.max_calls
+        if max_calls is None:
             return math.inf
-        return self._calls - run.calls - run.reserved_calls
+        return max_calls - state.calls - self._reserved_calls(state, max_calls)
+
+    def _reserved_calls(self, state: RunState, max_calls: int) -> int:
+        """Return the most calls that ending the run takes."""
+        driver = self._driver
+        final_retest = driver.cost.one_candidate if driver.problem.stochastic else 0
+        elites = retest.reserved_calls(driver, state, max_calls)
+        return driver.cost.all_candidates + final_retest + elites
 
 
-def require_one_generation(max_evaluations: float | None, pop_size: int | None) -> None:
+def require_evaluations(max_evaluations: int | None, pop_size: int | None) -> None:
     if max_evaluations and pop_size and max_evaluations < pop_size:
         raise ValueError(
             f"max_evaluations={max_evaluations} is less than one generation of {pop_size} members. "
             "Raise it, or lower pop_size."
         )
-
-
-class Signals(set[int]):
-    """The signals that have come.
-
-    Attributes:
-        on_sigterm: called at once, wherever the run is, as SIGKILL may follow within seconds.
-    """
-
-    on_sigterm: Callable[[], None] | None = None
-
-
-@contextlib.contextmanager
-def deferred_signals(options: Options) -> Iterator[Signals]:
-    """Note signals until the end of a block. SIGTERM takes its course on leaving.
-
-    A bare KeyboardInterrupt could land inside JAX's garbage-collection hook, and be swallowed. So
-    only a second Ctrl-C raises one.
-    """
-    # JAX's own handler, for processes that share a run, would swallow SIGTERM.
-    with_sigterm = options.checkpoint_dir is not None or jax.distributed.is_initialized()
-    received = Signals()
-    before: dict[int, Any] = {x: signal.getsignal(x) for x in (signal.SIGINT, signal.SIGTERM)}
-    if before[signal.SIGINT] is not signal.default_int_handler:
-        del before[signal.SIGINT]
-    if not with_sigterm or before[signal.SIGTERM] in (signal.SIG_IGN, None):
-        del before[signal.SIGTERM]
-    if threading.current_thread() is not threading.main_thread():
-        before.clear()
-    owner = os.getpid()
-
-    def on_signal(number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGTERM and os.getpid() != owner:  # A pool's worker, forked meanwhile.
-            signal.signal(number, before[number])
-            signal.raise_signal(number)
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        received.add(number)
-        if number == signal.SIGTERM and received.on_sigterm is not None:
-            received.on_sigterm()
-
-    for number in before:
-        signal.signal(number, on_signal)
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-        if signal.SIGTERM in received:
-            if not callable(before.get(signal.SIGTERM)):
-                raise SystemExit(128 + signal.SIGTERM)
-            signal.raise_signal(signal.SIGTERM)

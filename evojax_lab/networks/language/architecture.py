@@ -96,14 +96,16 @@ class Architecture:
 
     def layer_shapes(self) -> Shapes:
         """Return those of one layer. A Llama's matrices are `[out, in]`, GPT-2's the reverse."""
-        width, hidden = self.width, self.hidden_size
+        width = self.width
+        hidden = self.hidden_size
         if self.is_gpt2:
             parts: Shapes = {"ln_1": (width,), "ln_2": (width,)}
             parts |= {"attn/c_attn": (width, 3 * width), "attn/c_proj": (width, width)}
             parts |= {"mlp/c_fc": (width, hidden), "mlp/c_proj": (hidden, width)}
             biases = {f"{name}/bias": shape[-1:] for name, shape in parts.items()}
         else:
-            queries, keys = self.num_heads * self.head_size, self.num_key_heads * self.head_size
+            queries = self.num_heads * self.head_size
+            keys = self.num_key_heads * self.head_size
             parts = {"input_layernorm": (width,), "post_attention_layernorm": (width,)}
             parts |= {"self_attn/q_proj": (queries, width), "self_attn/o_proj": (width, queries)}
             parts |= {f"self_attn/{x}_proj": (keys, width) for x in "kv"}
@@ -161,7 +163,8 @@ def _gpt2(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _llama(config: dict[str, Any]) -> dict[str, Any]:
-    heads, is_qwen = config["num_attention_heads"], config["model_type"] == "qwen2"
+    heads = config["num_attention_heads"]
+    is_qwen = config["model_type"] == "qwen2"
     size = config.get("head_dim", config["hidden_size"] // heads)
     max_positions = config.get("max_position_embeddings", 32768 if is_qwen else 2048)
     in_attention = "qkv" if is_qwen else "qkvo" * config.get("attention_bias", False)

@@ -36,7 +36,9 @@ class Decoder(NamedTuple):
 
         Slots that are not real are padding, which has no position, and which nothing sees.
         """
-        a, w, slots = self.architecture, self.weights, slot + jnp.arange(len(tokens))
+        a = self.architecture
+        w = self.weights
+        slots = slot + jnp.arange(len(tokens))
         positions = jnp.maximum(jnp.cumsum(is_real) - 1, 0)[slots]
         is_visible = is_real & (jnp.arange(len(is_real)) <= slots[:, None])
         x = w[a.embedding][tokens] + (w["transformer/wpe/weight"][positions] if a.is_gpt2 else 0)
@@ -44,7 +46,8 @@ class Decoder(NamedTuple):
         turn = jnp.cos(angles), jnp.sin(angles)
 
         def layer(carry: tuple[Array, Cache], step: Any) -> Any:
-            (x, cache), (index, weights) = carry, step
+            x, cache = carry
+            index, weights = step
 
             def attend(*projected: Array) -> Array:
                 nonlocal cache
@@ -104,7 +107,8 @@ def _gpt2_layer(w: Arrays, x: Array, attend: Attend, epsilon: float) -> Array:
 
 def _norm(w: Arrays, name: str, x: Array, epsilon: float) -> Array:
     """LayerNorm if it has a bias, and else RMSNorm."""
-    y, bias = x.astype(np.float32), w.get(f"{name}/bias")
+    y = x.astype(np.float32)
+    bias = w.get(f"{name}/bias")
     y = y if bias is None else y - y.mean(-1, keepdims=True)
     y = (y * lax.rsqrt(jnp.mean(y * y, -1, keepdims=True) + epsilon)).astype(x.dtype)
     return y * w[f"{name}/weight"] + (0 if bias is None else bias)
@@ -117,7 +121,8 @@ def _rotated(x: Array, cos: Array, sin: Array) -> Array:
 
 def _attention(q: Array, keys: Array, values: Array, is_visible: Array) -> Array:
     """Each head of `keys` and `values` serves a group of those of `q` `[tokens, heads, size]`."""
-    count, size = len(q), q.shape[-1]
+    count = len(q)
+    size = q.shape[-1]
     q = q.reshape(count, len(keys), -1, size)
     scores = jnp.einsum("tkgd,ksd->kgts", q, keys, preferred_element_type=np.float32) / size**0.5
     weights = jax.nn.softmax(jnp.where(is_visible, scores, np.finfo(np.float32).min))

@@ -24,7 +24,8 @@ from evojax_lab.networks.weights import Trainable, chosen
 Source = str | os.PathLike[str]  # a folder, or a repository on the Hub
 
 ADAPTER = "adapter_config.json"
-WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+WHOLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 _SETTINGS = (
     "config.json",
     "generation_config.json",

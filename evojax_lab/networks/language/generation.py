@@ -49,8 +49,10 @@ def rounded_up(count: int, least: int = 1) -> int:
 
 def replies(params: Arrays, frozen: Arrays, architecture: Architecture, batch: Batch) -> Array:
     """Return the new tokens `[prompts, max_new_tokens]`."""
-    decoder, start = Decoder.of(architecture, params | frozen), len(batch.shared)
-    first, count = start + batch.tokens.shape[1], batch.max_new_tokens
+    decoder = Decoder.of(architecture, params | frozen)
+    start = len(batch.shared)
+    first = start + batch.tokens.shape[1]
+    count = batch.max_new_tokens
     decoding = architecture.decoding
     slots = jnp.arange(first + count - 1)
     cache = decoder.empty_cache(len(slots))

@@ -67,7 +67,8 @@ class LanguageModel:
         name = checks.one_of("dtype", name, ("float32", "bfloat16"))
         texts = folder.read_texts(folder.find(name_or_folder, revision, folder.TEXTS))
         # What is not supported is refused before its weights are downloaded.
-        architecture, text = _architecture(texts, name), Text(texts)
+        architecture = _architecture(texts, name)
+        text = Text(texts)
         with folder.open_weights(name_or_folder, revision) as tensors:
             if architecture.is_tied and tensors.has_own_head(architecture):
                 architecture = dataclasses.replace(architecture, is_tied=False)
@@ -118,11 +119,13 @@ class LanguageModel:
         At a `temperature` of 0 each token is the likeliest; otherwise it is drawn, by `seed`. The
         model's `generation_config.json` applies too, such as its repetition penalty.
         """
-        count, is_one = checks.count("max_new_tokens", max_new_tokens), is_prompt(prompts)
+        count = checks.count("max_new_tokens", max_new_tokens)
+        is_one = is_prompt(prompts)
         temperature = checks.real("temperature", temperature, minimum=0)
         prompts = [prompts] if is_one else as_list("prompts", prompts)
         encoded = self._prepared(prompts, chat, count, temperature)
-        keys, texts = sampling_keys(stream_key(seed, Stream.EVALUATE), len(encoded)), list[str]()
+        keys = sampling_keys(stream_key(seed, Stream.EVALUATE), len(encoded))
+        texts = list[str]()
         size = min(generation.rounded_up(len(encoded)), BATCH)
         for start in range(0, len(encoded), size):
             rows = np.minimum(np.arange(start, start + size), len(encoded) - 1)
@@ -158,7 +161,8 @@ class LanguageModel:
         """Return the cross-entropy on plain `text`, in nats a token, read in windows of 512."""
         if len(tokens := np.array(self.encode(text, chat=False))) < 2:
             raise ValueError(f"The loss needs a text of two tokens or more, got {text!r}.")
-        total, size = 0.0, min(_WINDOW, self._architecture.max_positions)
+        total = 0.0
+        size = min(_WINDOW, self._architecture.max_positions)
         for start in range(0, len(tokens) - 1, size):
             window = tokens[start : start + size + 1]
             losses = optax.softmax_cross_entropy_with_integer_labels
@@ -246,5 +250,6 @@ _replies = jax.jit(generation.replies)
 @jax.jit
 def _logits(params: Arrays, frozen: Arrays, architecture: Architecture, tokens: Array) -> Array:
     decoder = Decoder.of(architecture, params | frozen)
-    is_real, cache = jnp.ones(len(tokens), bool), decoder.empty_cache(len(tokens))
+    is_real = jnp.ones(len(tokens), bool)
+    cache = decoder.empty_cache(len(tokens))
     return decoder.logits(decoder.read(tokens, 0, is_real, cache)[0])

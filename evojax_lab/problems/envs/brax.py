@@ -198,7 +198,8 @@ def _for_one_episode(env: Any) -> Any:
     inner = vars(env).get("env")
     if not is_environment(inner):
         return env
-    inner, kind = _for_one_episode(inner), type(env)
+    inner = _for_one_episode(inner)
+    kind = type(env)
     is_stock = kind.__module__.startswith(("brax.", "mujoco_playground."))
     if is_stock and kind.__name__ in ("AutoResetWrapper", "BraxAutoResetWrapper", "VmapWrapper"):
         return inner
@@ -228,7 +229,8 @@ def _change(env: Any, name: str, value: Any) -> None:
         fields = (
             [x.name for x in dataclasses.fields(part)] if dataclasses.is_dataclass(part) else []
         )
-        part, others = getattr(part, checks.one_of("key of env_params", word, fields + others)), []
+        part = getattr(part, checks.one_of("key of env_params", word, fields + others))
+        others = []
     with contextlib.suppress(AttributeError):
         value = jnp.broadcast_to(jnp.asarray(value, part.dtype), part.shape)
     vars(env)[holder] = model.tree_replace({name: value})

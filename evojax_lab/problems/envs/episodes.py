@@ -1,8 +1,7 @@
 """What the problems that play episodes share, whichever simulator plays them."""
 
 import copy
-from collections.abc import Callable, Mapping
-from types import MappingProxyType
+from collections.abc import Callable
 from typing import Any, Self
 
 import flax.linen as nn
@@ -25,10 +24,8 @@ class EpisodeProblem(NetworkProblem):
     """Maximises the mean return of a policy. `EnvironmentProblem` documents the arguments."""
 
     direction = "maximize"
-    # Not under their own names, which a user's subclass may have taken.
-    search_options: Mapping[str, Any] = MappingProxyType(
-        {"curriculum": None, "reward_shaping": None}
-    )
+    curriculum: Callable[[Array, Any], Any] | None = None
+    reward_shaping: Callable[..., Any] | None = None
     env_param_changes: tuple[Any, ...] = ()  # in the order in which they are made
     _generation: Any = None  # in the search
 
@@ -53,10 +50,13 @@ class EpisodeProblem(NetworkProblem):
         checks.takes("env_params", env_params if callable(env_params) else None, "key")
         checks.takes("curriculum", curriculum, "key", "generation")
         checks.takes("reward_shaping", reward_shaping, "reward", "observation", "action")
-        self.env, self.env_params = env, env_params if callable(env_params) else copied(env_params)
+        self.env = env
+        self.env_params = env_params if callable(env_params) else copied(env_params)
         self.episodes = checks.count("episodes", episodes)
-        self.behavior, self.normalize_obs = behavior, normalize_obs
-        self.search_options = {"curriculum": curriculum, "reward_shaping": reward_shaping}
+        self.behavior = behavior
+        self.normalize_obs = normalize_obs
+        self.curriculum = curriculum
+        self.reward_shaping = reward_shaping
         self.env_param_changes = ()
 
     def with_env_params(self, env_params: Any) -> Self:
@@ -69,7 +69,7 @@ class EpisodeProblem(NetworkProblem):
         return problem
 
     def in_search(self, generation: Array) -> Self:
-        if all(x is None for x in self.search_options.values()):
+        if self.curriculum is None and self.reward_shaping is None:
             return self
         problem = copy.copy(self)
         problem._generation = generation
@@ -77,15 +77,13 @@ class EpisodeProblem(NetworkProblem):
 
     @property
     def _shaping(self) -> Callable[..., Any] | None:
-        return None if self._generation is None else self.search_options["reward_shaping"]
+        return None if self._generation is None else self.reward_shaping
 
     @property
     def _layers(self) -> list[Any]:
         """The params and their changes, each of which may be a function of an episode's key."""
-        layers, curriculum = (
-            [self.env_params, *self.env_param_changes],
-            self.search_options["curriculum"],
-        )
+        layers = [self.env_params, *self.env_param_changes]
+        curriculum = self.curriculum
         if curriculum is not None and self._generation is not None:
             layers.append(lambda key: curriculum(key, self._generation))
         return [x for x in layers if x is not None]

@@ -131,7 +131,8 @@ class GymnaxProblem(EnvironmentProblem):
         return functools.reduce(_changed, layers, None if is_fixed else self.env.default_params)
 
     def _changed_names(self, key: Array) -> list[str]:
-        params, defaults = self._params(key), self.env.default_params
+        params = self._params(key)
+        defaults = self.env.default_params
         if type(params) is not type(defaults) or not dataclasses.is_dataclass(params):
             return []  # The environment has no params of this class to compare them with.
         fields = [field.name for field in dataclasses.fields(params) if field.name != _LIMIT]
@@ -199,7 +200,8 @@ class _Adapter(Environment):
         return (self.env.reset if owner is None else owner.reset_env)(key, self.params)
 
     def step(self, key: Array, state: Any, action: Array) -> tuple[Any, Any, Any, Any]:
-        arguments, owner = (key, state, action, self.params), _owner(self.env, "step")
+        arguments = (key, state, action, self.params)
+        owner = _owner(self.env, "step")
         if owner is not None:  # This skips the reset that `step` computes on every call.
             observation, state, reward, terminated, truncated, _ = _step_only(owner, *arguments)
             return observation, state, reward, jnp.logical_or(terminated, truncated)
@@ -268,7 +270,8 @@ def _final_observation(env: Any, arguments: tuple[Any, ...], observation: Any, i
     """
     from gymnax.environments.environment import Environment
 
-    layer, resets = env, []
+    layer = env
+    resets = []
     while type(layer).__module__.startswith("gymnax."):
         layer = _wrapped(layer)
     if layer is not None:

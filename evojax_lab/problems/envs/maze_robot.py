@@ -12,7 +12,8 @@ from jax import Array
 
 from evojax_lab.core import promotion
 
-RADIUS, GOAL_RADIUS = 8.0, 5.0
+RADIUS = 8.0
+GOAL_RADIUS = 5.0
 _RAYS = np.radians([-90, -45, 0, 45, 90, 180]).astype(np.float32)
 
 
@@ -77,22 +78,27 @@ class Maze(environment.Environment):
 
     def get_obs(self, state: MazeState, params: MazeParams, key: Array | None = None) -> Array:
         angle = jnp.radians(state.heading)
-        cos, sin = jnp.cos(angle), jnp.sin(angle)
+        cos = jnp.cos(angle)
+        sin = jnp.sin(angle)
         x1, y1, x2, y2 = jnp.asarray(params.walls, jnp.float32).T[:, :, None]
-        dx, dy = (
-            cos * np.cos(_RAYS) - sin * np.sin(_RAYS),
-            sin * np.cos(_RAYS) + cos * np.sin(_RAYS),
-        )
+        dx = cos * np.cos(_RAYS) - sin * np.sin(_RAYS)
+        dy = sin * np.cos(_RAYS) + cos * np.sin(_RAYS)
         # Where `position + t ray` is `first end + u wall`; a parallel ray gives no finite `u`.
-        ax, ay, wx, wy = x1 - state.position[0], y1 - state.position[1], x2 - x1, y2 - y1
+        ax = x1 - state.position[0]
+        ay = y1 - state.position[1]
+        wx = x2 - x1
+        wy = y2 - y1
         inverse = 1 / (dx * wy - dy * wx)
-        t, u = (ax * wy - ay * wx) * inverse, (ax * dy - ay * dx) * inverse
+        t = (ax * wy - ay * wx) * inverse
+        u = (ax * dy - ay * dx) * inverse
         hits = jnp.where((t >= 0) & (u >= 0) & (u <= 1), t, jnp.inf)
         ranges = jnp.minimum(hits.min(axis=0) / params.sensor_range, 1)
 
         gx, gy = jnp.asarray(params.goal, jnp.float32) - state.position
-        ahead, left = gx * cos + gy * sin, gy * cos - gx * sin
-        a, b = ahead >= left, ahead >= -left
+        ahead = gx * cos + gy * sin
+        left = gy * cos - gx * sin
+        a = ahead >= left
+        b = ahead >= -left
         return jnp.concatenate([ranges, jnp.stack([a & b, ~a & b, ~a & ~b, a & ~b])])
 
     def is_terminated(self, state: MazeState, params: MazeParams) -> Array:
@@ -129,7 +135,8 @@ class Maze(environment.Environment):
         figure = Figure(figsize=(4.5, 4.5), dpi=80)
         axes = figure.subplots()
         self.draw(axes, params)
-        (x, y), angle = np.asarray(state.position), math.radians(state.heading)
+        x, y = np.asarray(state.position)
+        angle = math.radians(state.heading)
         axes.add_patch(Circle((x, y), params.radius))
         nose = x + params.radius * math.cos(angle), y + params.radius * math.sin(angle)
         axes.plot([x, nose[0]], [y, nose[1]], color="white")
@@ -147,7 +154,10 @@ class Maze(environment.Environment):
 def clearance(walls: Any, point: Any, xp: Any = jnp) -> Any:
     """Return the squared distance from `point` to the nearest of `walls` `[4, n]`."""
     x1, y1, x2, y2 = walls
-    ax, ay, wx, wy = point[0] - x1, point[1] - y1, x2 - x1, y2 - y1
+    ax = point[0] - x1
+    ay = point[1] - y1
+    wx = x2 - x1
+    wy = y2 - y1
     along = xp.clip((ax * wx + ay * wy) / xp.maximum(wx**2 + wy**2, 1e-12), 0, 1)
     return ((ax - along * wx) ** 2 + (ay - along * wy) ** 2).min()
 

@@ -64,7 +64,8 @@ def maze(walls: Any = "hard", *, start: Any = None, goal: Any = None) -> Any:
 
     if isinstance(walls, str):
         walls, *own = _MAZES[checks.one_of("maze", walls, _MAZES)]
-        start, goal = own[0] if start is None else start, own[1] if goal is None else goal
+        start = own[0] if start is None else start
+        goal = own[1] if goal is None else goal
     walls = _coordinates("walls", walls, 4, "rows of (x1, y1, x2, y2)")
     start, goal = (_coordinates(k, v, 2, "(x, y)") for k, v in (("start", start), ("goal", goal)))
     if len(start) > 1 or len(goal) > 1:

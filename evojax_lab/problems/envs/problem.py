@@ -143,7 +143,8 @@ class EnvironmentProblem(EpisodeProblem):
             return True  # A subclass may draw numbers of its own.
         if any(map(callable, self._layers)):
             return True
-        env, policy = self._environment(), self._acting
+        env = self._environment()
+        policy = self.policy
 
         def first_step(key: Array) -> Any:
             return _step(env, key, _reset(env, jax.random.key(0))[1], policy.head.idle())
@@ -288,7 +289,8 @@ class Player:
 
     @classmethod
     def of(cls, problem: EnvironmentProblem, params: Params, stats: Stats, key: Array) -> "Player":
-        policy, env = problem._acting, problem._environment(key)
+        policy = problem.policy
+        env = problem._environment(key)
         stats = stats if jax.tree.leaves(stats) else policy.init_stats()
         return cls(
             env, policy, params, stats, problem.max_steps, problem.behavior, problem._shaping
@@ -309,7 +311,8 @@ class Player:
         )
 
     def step(self, episode: _Episode) -> _Episode:
-        policy, steps = self.policy, episode.steps
+        policy = self.policy
+        steps = episode.steps
         carry, action = policy.step(self.params, self.stats, episode.carry, episode.observation)
         key = jax.random.fold_in(as_key(episode.key), steps + 1)
         observation, state, reward, done = _step(self.env, key, episode.state, action)
@@ -348,7 +351,8 @@ class Player:
 
     def watch(self, key: Array) -> Iterator[tuple[Any, Any]]:
         """Yield the state and the return so far at each step of an episode."""
-        step, episode = jax.jit(self.step), self.start(key)
+        step = jax.jit(self.step)
+        episode = self.start(key)
         while True:
             yield jax.device_get((episode.state, episode.total_reward))
             if not episode.is_running:
@@ -397,7 +401,8 @@ def _require_steady(name: str, before: Any, after: Any) -> None:
     for (path, x), y in zip(
         jax.tree.leaves_with_path(before), jax.tree.leaves(after), strict=False
     ):
-        old, new = jnp.shape(x), jnp.shape(y)
+        old = jnp.shape(x)
+        new = jnp.shape(y)
         if not (_broadcasts(old, new) or _broadcasts(new, old)):
             raise ValueError(
                 f"The environment's {name}{jax.tree_util.keystr(path)} changes from shape {old} to "

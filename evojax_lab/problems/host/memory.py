@@ -2,30 +2,33 @@
 
 import collections
 import hashlib
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
+from evojax_lab.problems.host.output import Output
+
 _MEMORY_BYTES = 2**24
 _BYTES_PER_CALL = 200  # beside its numbers: its digest, and Python's own
+_BYTES_PER_NUMBER = 32
 _DIGEST_BYTES = 16
 _ROUNDING = 16 * np.finfo(float).eps
 
 
-class Job(NamedTuple):
-    digest: bytes  # of the two others
-    point: np.ndarray
-    seed: int
-
-    @classmethod
-    def of(cls, point: np.ndarray, seed: int) -> "Job":
-        digest = hashlib.blake2b(point.tobytes(), digest_size=_DIGEST_BYTES, salt=seed.to_bytes(4))
-        return cls(digest.digest(), point, seed)
+def digests_of(points: np.ndarray, seed: int) -> list[bytes]:
+    """Return the name under which the call of each point `[n, dim]` is remembered."""
+    salted = hashlib.blake2b(digest_size=_DIGEST_BYTES, salt=seed.to_bytes(4))
+    digests = []
+    for point in points:
+        hasher = salted.copy()
+        hasher.update(point.tobytes())
+        digests.append(hasher.digest())
+    return digests
 
 
 class Memory:
-    """The outputs of the latest calls, by their jobs' digests.
+    """The outputs of the latest calls, by their digests.
 
     An output is `width` numbers, the values and then a behaviour. If the call succeeded, its
     constraints follow.
@@ -36,66 +39,75 @@ class Memory:
     """
 
     def __init__(self, width: int, best: np.ndarray) -> None:
-        self.outputs: collections.OrderedDict[bytes, np.ndarray] = collections.OrderedDict()
-        self._width, self.best = width, best
+        self.outputs: collections.OrderedDict[bytes, Output] = collections.OrderedDict()
         self.unused: set[bytes] = set()
+        self.best = best
+        self._best_digests = digests_of(best, seed=0)
+        self._width = width
 
-    def __contains__(self, job: Job) -> bool:
-        return job.digest in self.outputs
-
-    def add(self, job: Job, output: np.ndarray) -> None:
-        self.outputs[job.digest] = output
-        self.unused.add(job.digest)
+    def add(self, digest: bytes, output: Output) -> None:
+        self.outputs[digest] = output
+        self.unused.add(digest)
 
     def forget_used(self) -> None:
         """Keep only the successes of an unfinished batch, and the best point, to test them by."""
-        kept = self.unused | {job.digest for job in self.best_jobs()}
+        kept = self.unused.union(self._best_digests)
         for digest, output in list(self.outputs.items()):
-            if digest not in kept or not np.isfinite(output[0]):
+            if digest not in kept or not math.isfinite(output[0]):
                 del self.outputs[digest]
 
-    def recall(self, jobs: Sequence[Job], num_constraints: int) -> np.ndarray:
+    def recall(self, digests: Sequence[bytes], num_constraints: int) -> np.ndarray:
         """Return their outputs as rows, filled up with NaN, and forget the oldest of the others."""
-        rows = np.full((len(jobs), self._width + num_constraints), np.nan)
-        for row, job in zip(rows, jobs, strict=True):
-            self.outputs.move_to_end(job.digest)
-            self.unused.discard(job.digest)
-            output = self.outputs[job.digest]
-            row[: len(output)] = output
-        room = _MEMORY_BYTES // (_BYTES_PER_CALL + 8 * rows.shape[1])
-        while len(self.outputs) > max(room, 2 * len(jobs)):
-            self.outputs.popitem(last=False)
-        return rows
+        outputs = self.outputs
+        width = self._width + num_constraints
+        for digest in digests:
+            outputs.move_to_end(digest)
+        rows = [outputs[digest] for digest in digests]
+        if num_constraints:
+            rows = [row + (math.nan,) * (width - len(row)) for row in rows]
+        self.unused.difference_update(digests)
+        room = _MEMORY_BYTES // (_BYTES_PER_CALL + _BYTES_PER_NUMBER * width)
+        for _ in range(len(outputs) - max(room, 2 * len(digests))):
+            outputs.popitem(last=False)
+        return np.array(rows, float).reshape(len(digests), width)
 
-    def best_jobs(self) -> list[Job]:
-        return [Job.of(point, 0) for point in self.best]
-
-    def note_best(self, jobs: Sequence[Job], sign: int) -> None:
+    def note_best(self, points: np.ndarray, digests: Sequence[bytes], sign: int) -> None:
         """Keep the point with the least violation, and of those the best value."""
-        known = [(self.outputs[x.digest], x.point) for x in [*self.best_jobs(), *jobs] if x in self]
+        candidates = [*self._best_digests, *digests]
+        best = None
+        best_rank = (-math.inf, -math.inf)
+        for i, digest in enumerate(candidates):
+            output = self.outputs.get(digest)
+            if output is None or not math.isfinite(output[0]):
+                continue
+            violation = 0.0
+            if len(output) > self._width:
+                violation = sum(x for x in output[self._width :] if x > 0)
+            rank = (-violation, sign * output[0])
+            if rank > best_rank:
+                best = i
+                best_rank = rank
+        if best is not None and best >= len(self.best):
+            self.best = points[best - len(self.best), None].copy()
+            self._best_digests = [candidates[best]]
 
-        def standing(pair: tuple[np.ndarray, np.ndarray]) -> tuple[float, float]:
-            output = pair[0].tolist()
-            return -sum(x for x in output[self._width :] if x > 0), sign * output[0]
-
-        if finite := [pair for pair in known if np.isfinite(pair[0][0])]:
-            self.best = max(finite, key=standing)[1][None].copy()
-
-    def agrees(self, other: "Memory", job: Job) -> bool:
-        old, new = self.outputs[job.digest], other.outputs[job.digest]
+    def agrees(self, other: "Memory", digest: bytes) -> bool:
+        old = self.outputs[digest]
+        new = other.outputs[digest]
         return len(old) == len(new) and np.allclose(new, old, _ROUNDING, 0, equal_nan=True)
 
     def save(self) -> dict[str, np.ndarray]:
         """Constraints are flat, so that they join those of a process that has had no success."""
-        width, outputs = self._width, self.outputs
-        longer = {digest: x[width:] for digest, x in outputs.items() if len(x) > width}
+        width = self._width
+        outputs = self.outputs
+        constraints = {digest: x[width:] for digest, x in outputs.items() if len(x) > width}
         return {
             "points": _as_rows(b"".join(outputs)),
             "outputs": np.array([x[:width] for x in outputs.values()], float).reshape(-1, width),
             "best": self.best,
             "unused": _as_rows(b"".join(sorted(self.unused))),
-            "constrained": _as_rows(b"".join(longer)),
-            "constraints": np.concatenate([np.zeros(0), *longer.values()]),
+            "constrained": _as_rows(b"".join(constraints)),
+            "constraints": np.array([x for row in constraints.values() for x in row], float),
         }
 
     @classmethod
@@ -103,12 +115,13 @@ class Memory:
         memory = cls(width, saved["best"])
         memory.unused = {digest.tobytes() for digest in saved.get("unused", ())}
         outputs = memory.outputs
-        outputs.update(zip((x.tobytes() for x in saved["points"]), saved["outputs"], strict=True))
-        if len(digests := saved.get("constrained", np.zeros(0))):
-            for digest, row in zip(
-                digests, saved["constraints"].reshape(len(digests), -1), strict=True
-            ):
-                outputs[digest.tobytes()] = np.append(outputs[digest.tobytes()][:width], row)
+        for digest, output in zip(saved["points"], saved["outputs"].tolist(), strict=True):
+            outputs[digest.tobytes()] = tuple(output)
+        constrained = saved.get("constrained", ())
+        if len(constrained):
+            rows = saved["constraints"].reshape(len(constrained), -1).tolist()
+            for digest, row in zip(constrained, rows, strict=True):
+                outputs[digest.tobytes()] = (*outputs[digest.tobytes()][:width], *row)
         return memory
 
 

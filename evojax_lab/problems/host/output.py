@@ -14,8 +14,12 @@ class BadOutput(EvolutionError, ValueError):
     """The function returned something other than numbers of the right shape."""
 
 
-class Outputs:
-    """Turns each into a row: the values, the behaviour, and for a success the constraints.
+# What one call gave: the values, the behaviour, and for a success the constraints.
+Output = tuple[float, ...]
+
+
+class OutputReader:
+    """Turns what a function returns into an `Output`, and holds all to the same lengths.
 
     Attributes:
         num_constraints: None until a call has succeeded.
@@ -27,31 +31,40 @@ class Outputs:
         behavior_size: int | None,
         demand: str = "fn must return",
     ) -> None:
-        self._value_shape, self.behavior_size, self._demand = value_shape, behavior_size, demand
+        self.behavior_size = behavior_size
         self.num_values = sum(value_shape) or 1
         self.num_constraints: int | None = None
+        self._value_shape = value_shape
+        self._demand = demand
 
     @property
     def width(self) -> int:
-        """That of a row without its constraints."""
+        """That of an output without its constraints."""
         return self.num_values + (self.behavior_size or 0)
 
-    def is_success(self, row: np.ndarray) -> bool:
-        return bool(np.isfinite(row[: self.num_values]).all())
+    def is_success(self, output: Output) -> bool:
+        return all(map(math.isfinite, output[: self.num_values]))
 
-    def read(self, output: Any, constraints: Any) -> np.ndarray:
-        value, behavior, own = self._parts(output)
+    def read(self, returned: Any, constraints: Any = None) -> Output:
+        """`constraints` is what a separate function for them has returned."""
+        is_one_number = (
+            self.num_constraints == 0 and self.num_values == 1 and not self.behavior_size
+        )
+        if is_one_number and isinstance(returned, float) and constraints is None:
+            return (float(returned),)  # The usual case needs none of the checks below.
+
+        value, behavior, own_constraints = self._parts(returned)
         if _is_failure(value) and behavior is None:
-            return np.where(np.arange(self.width) < self.num_values, float(value), np.nan)
-        row = np.ravel(self._numbers("value", value, self._value_shape))
-        if size := self.behavior_size:
-            row = np.append(row, self._numbers("behavior", np.ravel(behavior), (size,)))
-        if not self.is_success(row):
-            return row
-        limits = [*_constraints(() if own is None else own), *_constraints(constraints)]
+            return (float(value),) * self.num_values + (math.nan,) * (self.behavior_size or 0)
+        output = self._numbers("value", value, self._value_shape)
+        if self.behavior_size:
+            output += self._numbers("behavior", np.ravel(behavior), (self.behavior_size,))
+        if not self.is_success(output):
+            return output
+
+        limits = _constraints([x for x in (own_constraints, constraints) if x is not None])
         if not all(x < math.inf for x in limits):
-            row[: self.num_values] = np.nan
-            return row
+            return (math.nan,) * self.num_values + output[self.num_values :]
         if self.num_constraints not in (None, len(limits)):
             raise BadOutput(
                 f"A call gave {len(limits)} constraint(s), but earlier ones gave "
@@ -59,14 +72,14 @@ class Outputs:
                 "does not apply, or NaN for a member that fails."
             )
         self.num_constraints = len(limits)
-        return np.append(row, limits) if limits else row
+        return (*output, *limits)
 
-    def split(self, rows: np.ndarray) -> Evaluation:
-        """Return the parts of `rows` `[..., columns]`."""
-        values, *others = np.split(rows, [self.num_values, self.width], axis=-1)
-        behavior, constraints = (x if x.shape[-1] else None for x in others)
-        values = values.reshape((*rows.shape[:-1], *self._value_shape))
-        return Evaluation(values, behavior, constraints=constraints)
+    def split(self, outputs: np.ndarray) -> Evaluation:
+        """Return the parts of `outputs` `[..., columns]`."""
+        value = outputs[..., : self.num_values] if self._value_shape else outputs[..., 0]
+        behavior = outputs[..., self.num_values : self.width] if self.behavior_size else None
+        constraints = outputs[..., self.width :] if outputs.shape[-1] > self.width else None
+        return Evaluation(value, behavior, constraints=constraints)
 
     def _parts(self, output: Any) -> tuple[Any, Any, Any]:
         """Return the value, the behaviour and the constraints in what `fn` returned."""
@@ -80,9 +93,9 @@ class Outputs:
             )
         return output[0], output[1], None
 
-    def _numbers(self, name: str, x: Any, shape: tuple[int, ...]) -> Any:
+    def _numbers(self, name: str, x: Any, shape: tuple[int, ...]) -> Output:
         if isinstance(x, float) and not shape:
-            return x
+            return (float(x),)
         if np.ma.isMaskedArray(x):
             x = np.ma.filled(x.astype(float), np.nan)
         # A ragged sequence has no shape, and NumPy would read None as NaN and text as a number.
@@ -93,7 +106,7 @@ class Outputs:
                 f"shape {array.shape}. Sum or squeeze what is left over, or give NaN for a member "
                 "that fails."
             )
-        return array.astype(float)
+        return tuple(array.astype(float).ravel().tolist())
 
 
 def _constraints(x: Any) -> list[float]:

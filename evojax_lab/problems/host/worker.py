@@ -1,6 +1,5 @@
 """One call of a plain Python objective, where it runs. Workers import this, so it loads no JAX."""
 
-import dataclasses
 import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -19,8 +18,7 @@ class Failure(NamedTuple):
         return cls(f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error)))
 
 
-@dataclasses.dataclass(frozen=True)
-class Call:
+class Objective(NamedTuple):
     """Returns what `fn` and `constraints` give for a member; or a `Failure`, if it `catches`."""
 
     fn: Callable[..., Any]
@@ -30,12 +28,17 @@ class Call:
     owns_process: bool  # whether it runs in a pool's process, which may be ended
     may_overlap: bool = False  # whether it shares its process with other calls
 
+    @property
+    def is_bare(self) -> bool:
+        """Whether calling this would do no more than calling `fn`."""
+        return self.constraints is None and self.timeout is None and not self.catches
+
     def __call__(self, arguments: list[Any], params: Any) -> tuple[Any, Any] | Failure:
         """`params` is a copy for the constraints, as `fn` may write to its own."""
 
         def both() -> tuple[Any, Any]:
             output = self.fn(*arguments)
-            return output, () if self.constraints is None else self.constraints(params)
+            return output, None if self.constraints is None else [self.constraints(params)]
 
         try:
             if self.timeout is None:

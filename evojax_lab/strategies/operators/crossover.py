@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from evojax_lab.accel import rows
+from evojax_lab.accel import sharding
 from evojax_lab.core import promotion, random
 
 
@@ -39,7 +39,7 @@ def uniform(key: Array, mothers: Array, fathers: Array) -> Array:
     >>> el.operators.uniform(jax.random.key(0), np.zeros((4, 3)), np.ones((4, 3))).shape
     (4, 3)
     """
-    return jnp.where(_coins(key, mothers.shape, rows.is_small(mothers)), mothers, fathers)
+    return jnp.where(_coins(key, mothers.shape, sharding.is_small(mothers)), mothers, fathers)
 
 
 @partial(jax.jit, static_argnums=(1, 2))
@@ -48,7 +48,7 @@ def _coins(key: Array, shape: tuple[int, ...], is_small: bool) -> Array:
         return random.uniform(key, shape) <= 0.5
 
     # Fused into an update in place, a small population's cipher would run scalar.
-    return rows.apart(tossed, key) if is_small else tossed(key)
+    return sharding.apart(tossed, key) if is_small else tossed(key)
 
 
 def no_crossover(key: Array, mothers: Array, fathers: Array) -> Array:
@@ -78,7 +78,8 @@ def simulated_binary(key: Array, mothers: Array, fathers: Array, *, eta: ArrayLi
     (4, 3)
     """
     spread_key, side_key = jax.random.split(key)
-    u, side = random.uniform(spread_key, mothers.shape), random.uniform(side_key, mothers.shape)
+    u = random.uniform(spread_key, mothers.shape)
+    side = random.uniform(side_key, mothers.shape)
     # The child's distance from the parents' midpoint, over theirs. `u` can be 1, but not 0.
     beta = jnp.where(u > 0.5, jnp.maximum(2 * u - 1, 1e-7), 0.5 / u) ** (1 / (eta + 1))
     beta = jnp.where(side > 0.75, -beta, beta).astype(mothers.dtype)

@@ -9,19 +9,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from evojax_lab.accel import rows
+from evojax_lab.accel import sharding
 from evojax_lab.core import random
 
 
 def normal(key: Array, shape: tuple[int, int], dtype: Any, scales: Array | None = None) -> Array:
     """Draw the pairs. `scales` `[2, dim]` takes the place of their two signs."""
-    (count, dim), scales = shape, jnp.array([[1], [-1]], dtype) if scales is None else scales
+    count, dim = shape
+    scales = jnp.array([[1], [-1]], dtype) if scales is None else scales
     if _keeps_pairs(jax.ShapeDtypeStruct(shape, dtype)):
         z = random.normal(key, (count // 2, dim), dtype)
-        return rows.spread(unpaired(z[:, None] * scales, count))
+        return sharding.spread(unpaired(z[:, None] * scales, count))
     row = jnp.arange(count)[:, None]
     scale = jnp.where(row % 2, scales[1], scales[0]) * (row < count // 2 * 2)
-    return rows.spread(random.normal(key, shape, dtype, copies=2) * scale)
+    return sharding.spread(random.normal(key, shape, dtype, copies=2) * scale)
 
 
 def pairs(x: Array) -> tuple[Array, Array]:
@@ -51,7 +52,7 @@ def aligned(weights: Array, z: Array) -> Array:
 
 
 def _keeps_pairs(population: Any) -> bool:
-    shares = rows.num_shares(population)
+    shares = sharding.num_shares(population)
     return shares == 1 or population.shape[0] % (2 * shares) == 0
 
 

@@ -34,7 +34,8 @@ def novelty(behavior: Array, *, num_neighbors: int, archive: Array | None = None
     # If all behaviours are tiny or all are huge, their squares would leave the range of floats.
     sizes = jnp.abs(points[: len(behavior)].astype(jnp.result_type(points, float))).max(axis=1)
     counts = jnp.isfinite(sizes) & (sizes > 0)
-    least, most = sizes.min(where=counts, initial=2.0**100), sizes.max(where=counts, initial=0)
+    least = sizes.min(where=counts, initial=2.0**100)
+    most = sizes.max(where=counts, initial=0)
     unit = jnp.where(
         counts.any(), jnp.select([most < 2**-30, least > 2.0**30], [most, least], 1), 1
     )

@@ -117,7 +117,8 @@ def associate(points: Array, lines: Array) -> tuple[Array, Array]:
 
     def nearest(x: Array) -> Array:
         # Two plain reductions are vectorised, and so several times as fast as an argmax.
-        lengths, index = dot(lines, x), jnp.arange(len(lines), dtype=x.dtype)
+        lengths = dot(lines, x)
+        index = jnp.arange(len(lines), dtype=x.dtype)
         return jnp.where(lengths == lengths.max(), index, 0).max().astype(jnp.int32)
 
     niche = lax.map(nearest, points, batch_size=max(_PAIRS // len(lines), 1))

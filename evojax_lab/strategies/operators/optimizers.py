@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from evojax_lab.core import promotion
+from evojax_lab.core.types import PyTree
 
 if TYPE_CHECKING:
     import optax
@@ -26,7 +27,7 @@ def clipup(
     limit = 2 * learning_rate if max_speed is None else max_speed
 
     @promotion.relaxed
-    def update(gradient: Any, velocity: Any, params: Any = None) -> tuple[Any, Any]:
+    def update(gradient: Any, velocity: Any, params: PyTree = None) -> tuple[Any, Any]:
         length = optax.tree.norm(gradient)
         push = learning_rate / jnp.where(length > 0, length, 1)
         velocity = jax.tree.map(lambda v, g: momentum * v - push * g, velocity, gradient)

@@ -14,7 +14,8 @@ def fronts(fitness: Array) -> Array:
     `n` more. In lexicographic order, a member's dominators come before it. So one pass settles
     every front, with no table of all pairs.
     """
-    n, place = len(fitness), jnp.arange(len(fitness))
+    n = len(fitness)
+    place = jnp.arange(len(fitness))
     *losses, order = lax.sort((*-fitness.T, place), num_keys=fitness.shape[1])
     is_twin = reduce(jnp.logical_and, (x == jnp.roll(x, 1) for x in losses), place > 0)
 

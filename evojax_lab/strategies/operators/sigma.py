@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from evojax_lab.core import checks
 from evojax_lab.core.space import Space
@@ -21,7 +22,7 @@ def checked_schedule(strategy: Any) -> dict[str, Any]:
     }
 
 
-def initial(sigma: Any, space: Space) -> Array:
+def initial(sigma: ArrayLike, space: Space) -> Array:
     """Return `sigma`, a scalar or `[dim]`, in the genome's dtype."""
     return space.flatten(sigma, "sigma")
 
@@ -31,7 +32,7 @@ def scale(strategy: Any, space: Space) -> Array:
     one = jnp.ones((), space.x0.dtype)
     if space.lower is None and not space.starts_large:
         return one
-    unit = jnp.where(strategy._is_default("sigma"), space.scale, one)
+    unit = jnp.where(strategy.is_default("sigma"), space.scale, one)
     if not space.starts_large:
         return unit
     # Noise that is lost in rounding would never move the start, and would pass for convergence.
@@ -45,7 +46,7 @@ def fixed_scale(strategy: Any, space: Space) -> Array:
     if space.variables is None:
         return unit
     least = jnp.asarray(space.variables.least_sigma() / initial(strategy.sigma, space), unit.dtype)
-    return jnp.where(strategy._is_default("sigma"), jnp.maximum(unit, least), unit)
+    return jnp.where(strategy.is_default("sigma"), jnp.maximum(unit, least), unit)
 
 
 def first(strategy: Any, space: Space) -> Array:
@@ -76,7 +77,8 @@ class Limits(NamedTuple):
     @classmethod
     def of(cls, strategy: Any, space: Space) -> tuple[Array, "Limits"]:
         """Return the first sigma `[dim]`, and its limits."""
-        sigma, info = first(strategy, space), jnp.finfo(space.x0.dtype)
+        sigma = first(strategy, space)
+        info = jnp.finfo(space.x0.dtype)
         widest = jnp.asarray(info.max * info.eps)  # It leaves room for a long run down a slope.
         if space.lower is not None and space.upper is not None:
             # Wider noise, mirrored back into the box, would say nothing about the mean.

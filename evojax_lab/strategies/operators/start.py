@@ -31,7 +31,8 @@ def first_population(
             f"{len(given)} starting members do not fit in pop_size={pop_size}. "
             "Raise pop_size, or give fewer."
         )
-    shape, dtype = (pop_size - len(given), space.dim), space.x0.dtype
+    shape = (pop_size - len(given), space.dim)
+    dtype = space.x0.dtype
     if initializer == "problem":
         drawn = jax.vmap(lambda k: space.sample(k, sigma))(jax.random.split(key, shape[0]))
     elif initializer == "zeros":

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from evojax_lab.accel import rows
+from evojax_lab.accel import sharding
 from evojax_lab.core import bounds, random
 from evojax_lab.core.algebra import dot
-from evojax_lab.core.bounds import Box
+from evojax_lab.core.bounds import Bounds
 
 _LONGEST = 1e9  # sigmas; the square of a step that is longer could overflow
 _SAME = 1e-5  # sigmas
@@ -37,7 +37,7 @@ def samples(
     population: Array,
     mean: Array,
     sigma: Array,
-    box: Box | None,
+    box: Bounds | None,
     unshape: Callable[[Array], Array] = lambda y: y,
 ) -> Samples:
     """Return what was `drawn`, for a `population` and a fitness that may differ from it.
@@ -55,7 +55,7 @@ def late(
     population: Array,
     mean: Array,
     sigma: Array,
-    box: Box | None,
+    box: Bounds | None,
     unshape: Callable[[Array], Array],
 ) -> Samples:
     """Return the samples for rows of earlier generations, whose noise has been drawn `again`.
@@ -101,9 +101,10 @@ def in_order(asked: Array, population: Array, fitness: Array) -> tuple[Array, Ar
     A row and a place match if each is the other's nearest, and the rest fill up in their order.
     Rows that are split over devices stay where they are.
     """
-    if rows.num_shares(population) > 1:
+    if sharding.num_shares(population) > 1:
         return population, fitness
-    span, index = jnp.ptp(asked, axis=0), jnp.arange(len(asked))
+    span = jnp.ptp(asked, axis=0)
+    index = jnp.arange(len(asked))
     axes = random.normal(random.as_key(np.zeros(2, np.uint32)), (len(span), _AXES), span.dtype)
 
     def projected(x: Array) -> Array:
@@ -112,7 +113,8 @@ def in_order(asked: Array, population: Array, fitness: Array) -> tuple[Array, Ar
 
     def nearest(points: Array, among: Array) -> Array:
         """Look only at the neighbours along the first axis, among which a twin must be."""
-        order, width = jnp.argsort(among[:, 0]), min(_WINDOW, len(among))
+        order = jnp.argsort(among[:, 0])
+        width = min(_WINDOW, len(among))
         among = among[order]
         starts = jnp.searchsorted(among[:, 0], points[:, 0]) - width // 2
 
@@ -123,15 +125,18 @@ def in_order(asked: Array, population: Array, fitness: Array) -> tuple[Array, Ar
         starts = starts.clip(0, len(among) - width)
         return lax.map(lambda x: of_one(*x), (points, starts), batch_size=2**20 // width)
 
-    places, given = projected(asked), projected(population)
-    row, place = nearest(places, given), nearest(given, places)
-    is_vacant, spare = place[row] != index, jnp.argsort(row[place] == index)
+    places = projected(asked)
+    given = projected(population)
+    row = nearest(places, given)
+    place = nearest(given, places)
+    is_vacant = place[row] != index
+    spare = jnp.argsort(row[place] == index)
     order = jnp.where(is_vacant, spare[jnp.cumsum(is_vacant) - 1], row)
     return population[order], fitness[order]
 
 
 def unmirrored(
-    drawn: Array, asked: Array, x: Array, mean: Array, sigma: Array, box: Box | None
+    drawn: Array, asked: Array, x: Array, mean: Array, sigma: Array, box: Bounds | None
 ) -> tuple[Array, Array]:
     """Return `x` as the search sees it, and which rows `[..., 1]` are those that it drew.
 

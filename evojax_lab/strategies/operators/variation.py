@@ -105,7 +105,8 @@ def mutated(
         )
         mutants = _with_values(groups, mutants, values)
     if is_built_in and (groups := _groups(variables, Choice)):
-        counts, values = _each(groups, lambda x: x.size), _values(groups, genomes)
+        counts = _each(groups, lambda x: x.size)
+        values = _values(groups, genomes)
         values = discrete.random_reset(choice_key, values, num_options=counts, probability=chance)
         mutants = _with_values(groups, mutants, values)
     if (mutate := _on_orders(strategy, "mutation")) is not None:
@@ -117,7 +118,8 @@ def mutated(
 
 def _on_orders(strategy: Any, step: str) -> Callable[..., Array] | None:
     """Return the operator for permutations, or None if the strategy's own is to keep them."""
-    name, table = f"permutation_{step}", _ON_ORDERS[step]
+    name = f"permutation_{step}"
+    table = _ON_ORDERS[step]
     if (given := getattr(strategy, name)) is not None:
         return checks.lookup(name, given, table)
     general = getattr(strategy, step, "")

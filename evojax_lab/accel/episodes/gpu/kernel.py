@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array, Device, lax
 from jax.extend import core
 
 from evojax_lab.accel.episodes.gpu.scalars import BOOL, F32
@@ -28,7 +28,7 @@ _MAX_REGISTERS = 240  # of a thread's 255; steps first spilled at an estimate ab
 _MAX_INSTRUCTIONS = 4000  # More take too long to compile.
 
 
-def device_obstacle(device: Any) -> str | None:
+def device_obstacle(device: Device) -> str | None:
     """Say why a device cannot run the kernel, if it cannot."""
     if str(getattr(device, "compute_capability", "")).split(".")[0] not in _GENERATIONS:
         return (
@@ -155,7 +155,8 @@ def _play_block(code: Code, block: Array, table: Any, ended: Any) -> None:
     zero = loaded[0] ^ loaded[0]
 
     def step(state: list[Array]) -> list[Array]:
-        inputs, values = loaded | dict(enumerate(state)), list[Array]()
+        inputs = loaded | dict(enumerate(state))
+        values = list[Array]()
         for instruction in code.instructions:
             values.append(_emit(instruction, values, inputs, zero))
         goes_on, *carry = (values[place] for place in code.results)

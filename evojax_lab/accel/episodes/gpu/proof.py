@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array, Device, lax
 from jax.extend import core
 
 from evojax_lab.accel import internals
@@ -19,6 +19,7 @@ from evojax_lab.accel.episodes.grid import Episodes, is_rollout, key_data
 from evojax_lab.accel.replay import equations, replay
 from evojax_lab.core import errors
 from evojax_lab.core.scorer import Evaluation
+from evojax_lab.core.types import Numbers
 
 _STEPS = 20  # after which every number of the carry is compared
 _TOLERANCE = 1e-3
@@ -48,7 +49,7 @@ def plan(episodes: Episodes, devices: Sequence[Any]) -> Code:
     return kernel.code_of(episodes.step)
 
 
-def passes(score: Callable[[Any], Evaluation], members: Any, device: Any) -> bool:
+def passes(score: Callable[[Any], Evaluation], members: Numbers, device: Device) -> bool:
     """Whether `score(members)` comes out the same with its rollouts in the kernel as without."""
     try:
         # The NaNs of members that fail are compared too, and the verdict is read on the host.
@@ -80,7 +81,9 @@ def _give_up(what: str) -> None:
 
 def _compare(score: Callable[[Any], Evaluation], members: Any) -> Comparison:
     traced, shapes = jax.make_jaxpr(score, return_shape=True)(members)
-    different, informative, longest = list[Array](), list[Array](), list[Array]()
+    different = list[Array]()
+    informative = list[Array]()
+    longest = list[Array]()
 
     def evaluated(play: Callable[[Episodes, list[Array]], list[Array]]) -> Evaluation:
         def rule(eqn: core.JaxprEqn, inputs: list[Any]) -> list[Any]:
@@ -164,7 +167,8 @@ def _has_same_mean(ours: Array | None, expected: Array | None) -> Array:
     """Whether the members' values differ by no more than chance and rounding explain."""
     if ours is None or expected is None:  # A problem need not report its steps.
         return jnp.array(True)
-    ours, expected = ours.astype(jnp.float32), expected.astype(jnp.float32)
+    ours = ours.astype(jnp.float32)
+    expected = expected.astype(jnp.float32)
     fails_alike = jnp.mean(jnp.isfinite(ours) != jnp.isfinite(expected)) <= _MAX_DIFFERENT
     is_finite = jnp.isfinite(ours) & jnp.isfinite(expected)
     gaps = jnp.where(is_finite, ours - expected, 0)

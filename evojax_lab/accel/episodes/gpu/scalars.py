@@ -31,7 +31,10 @@ class Scalar:
     __slots__ = "args", "dtype", "name", "serial", "value"
 
     def __init__(self, name: str, dtype: np.dtype, *args: "Scalar", value: Any = None) -> None:
-        self.name, self.dtype, self.args, self.value = name, dtype, args, value
+        self.name = name
+        self.dtype = dtype
+        self.args = args
+        self.value = value
         self.serial = next(_serial)
 
     def __add__(self, other: Any) -> "Scalar":
@@ -118,7 +121,8 @@ def convert(x: Scalar, dtype: np.dtype) -> Scalar:
     cast = Scalar("convert_element_type", dtype, x)
     if x.dtype != F32:
         return cast
-    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    low = np.iinfo(dtype).min
+    high = np.iinfo(dtype).max
     inside = where(x > low, cast, where(x.equals(x), constant(low, dtype), 0))
     return where(apply("ge", x, high + 1), high, inside)
 
@@ -134,12 +138,14 @@ def bitcast(x: Scalar, dtype: np.dtype) -> Scalar:
 def threefry(key: Any, count: Scalar) -> list[Scalar]:
     """Return the two words of Threefry-2x32 (Salmon et al. 2011) for the counter `(0, count)`."""
     keys = key[0], key[1], key[0] ^ key[1] ^ 0x1BD11BDA
-    x, y = keys[0], count + keys[1]
+    x = keys[0]
+    y = count + keys[1]
     for i in range(1, 6):
         for bits in (13, 15, 26, 6) if i % 2 else (17, 29, 16, 24):
             x = x + y
             y = x ^ (apply("shift_left", y, bits) | apply("shift_right_logical", y, 32 - bits))
-        x, y = x + keys[i % 3], y + keys[(i + 1) % 3] + i
+        x = x + keys[i % 3]
+        y = y + keys[(i + 1) % 3] + i
     return [x, y]
 
 
@@ -185,7 +191,8 @@ def _divide(name: str, x: Scalar, y: Scalar) -> Scalar:
 
 def _fmod(x: Scalar, y: Scalar) -> Scalar:
     """Exact while `x / y < 2**33`: long division, in digits so short that no product rounds."""
-    rest, y = abs(x), abs(y)
+    rest = abs(x)
+    y = abs(y)
     for scale in 2**22, 2**11, 1:
         divisor = y * scale
         high = bitcast(bitcast(divisor, U32) & 0xFFFFF000, F32)

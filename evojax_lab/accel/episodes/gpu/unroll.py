@@ -50,7 +50,9 @@ def unroll(step: core.ClosedJaxpr) -> Code:
     """Return the code of a step, with nothing in it twice and nothing unused."""
     if obstacle := lanes.obstacle(step.jaxpr):
         raise Declined(obstacle)
-    evaluator, args, count = _Evaluator(), [], 0
+    evaluator = _Evaluator()
+    args = []
+    count = 0
     evaluator.admit(step.in_avals)
     for shape, dtype in map(stored_as, step.in_avals):
         places = count + np.arange(math.prod(shape)).reshape(shape)
@@ -61,7 +63,8 @@ def unroll(step: core.ClosedJaxpr) -> Code:
         for output in evaluator.run(step, args)
         for x in output.flat
     ]
-    used, waiting = set(), list(results)
+    used = set()
+    waiting = list(results)
     while waiting:
         if (x := waiting.pop()) not in used:
             used.add(x)
@@ -128,7 +131,8 @@ class _Evaluator:
         return read(traced.jaxpr.outvars)
 
     def _apply(self, eqn: core.JaxprEqn, inputs: list[np.ndarray]) -> Any:
-        name, params = eqn.primitive.name, eqn.params
+        name = eqn.primitive.name
+        params = eqn.params
         shape, dtype = stored_as(eqn.outvars[0].aval)
         if name in CALLS:
             return self.run(params[CALLS[name]], inputs)
@@ -197,7 +201,8 @@ def _dynamic_slice(x: Any, *starts: Any, slice_sizes: Any, **_: Any) -> Any:
 
 
 def _gather(x: Any, indices: Any, *, out: Any, dtype: np.dtype, **params: Any) -> Any:
-    dims, sizes = params["dimension_numbers"], params["slice_sizes"]
+    dims = params["dimension_numbers"]
+    sizes = params["slice_sizes"]
     if x.ndim != len(sizes) and params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
         raise Declined("the step takes keys from an array with mode='fill'")
     if math.prod(indices.shape[:-1]) * x.size > _MAX_NUMBERS:

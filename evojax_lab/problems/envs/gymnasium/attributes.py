@@ -41,7 +41,8 @@ def changed(env: gymnasium.Env, env_params: Changes, held: Held) -> Iterator[Non
             owner = old = env.unwrapped
             for name in str(path).split("."):
                 public = (x for x in dir(old) if x[0] != "_" or x == name)
-                owner, old = old, getattr(old, checks.one_of("key of env_params", name, public))
+                owner = old
+                old = getattr(old, checks.one_of("key of env_params", name, public))
             _, other = held.setdefault((id(owner), name), (owner, value))
             if other is not value and not np.array_equal(other, value):
                 raise ValueError(

@@ -81,7 +81,8 @@ class GymnasiumProblem(EpisodeProblem):
         )
         checks.executor(executor)
         checks.instance("env_kwargs", env_kwargs or {}, Mapping, "{'g': 5.0}")
-        self.env_kwargs, self.executor = dict(env_kwargs or {}), executor
+        self.env_kwargs = dict(env_kwargs or {})
+        self.executor = executor
         self.max_steps = None if max_steps is None else checks.count("max_steps", max_steps)
         limit = self.env_kwargs.get("max_episode_steps", max_steps)
         if max_steps is not None and limit != max_steps and not callable(env):
@@ -171,7 +172,7 @@ class GymnasiumProblem(EpisodeProblem):
             self._mask_in_info,
             worker.as_vector if isinstance(behavior, str) else behavior,
             reduce,
-            self.search_options["reward_shaping"],
+            self.reward_shaping,
         )
 
     def _require_in_space(self, observation: Any) -> None:
@@ -195,11 +196,9 @@ class GymnasiumProblem(EpisodeProblem):
         """Return the length of a behaviour. Only the user's own functions need a step for that."""
         episode = self._first_episode()
         with attributes.changed(env, episode.env_params, {}):
-            lane = worker.Lane(self._around([]), env, episode, is_search=True)
-            self._require_in_space(lane.seen)
-            if self.search_options["reward_shaping"] is not None or not isinstance(
-                self.behavior, str | None
-            ):
-                action = self._policy.head.idle(self._policy._allowed(lane.seen))
-                lane.step(np.asarray(action).astype(env.action_space.dtype)[()])
-            return len(lane.describe())
+            live = worker.LiveEpisode(self._around([]), env, episode, is_search=True)
+            self._require_in_space(live.seen)
+            if self.reward_shaping is not None or not isinstance(self.behavior, str | None):
+                action = self._policy.head.idle(self._policy._allowed(live.seen))
+                live.step(np.asarray(action).astype(env.action_space.dtype)[()])
+            return len(live.describe())

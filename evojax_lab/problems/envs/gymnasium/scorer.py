@@ -20,7 +20,7 @@ from evojax_lab.core.errors import EvolutionError
 from evojax_lab.core.random import as_key
 from evojax_lab.core.scorer import Evaluation, Members, Scorer, Stats
 from evojax_lab.problems.envs.env_params import merged
-from evojax_lab.problems.envs.gymnasium import pool, programs, trial, worker
+from evojax_lab.problems.envs.gymnasium import exporting, pool, trial, worker
 from evojax_lab.problems.envs.gymnasium.parcel import Parcel
 from evojax_lab.problems.envs.gymnasium.worker import Episode, Job, Outcome
 
@@ -37,19 +37,21 @@ class GymnasiumScorer(Scorer):
     """Scores a `GymnasiumProblem`. An episode's result is the same whichever worker plays it."""
 
     def __init__(self, problem: Any) -> None:
-        self._problem, self.behavior_size = problem, problem._behavior_size
+        self._problem = problem
+        self.behavior_size = problem._behavior_size
         self._executor, self._workers = _workers(problem.executor)
         where = f"{self._workers} worker process(es)" if self._executor is None else "the executor"
         self.summary = (
             f"Episodes run on {where}, each of which steps several environments together."
         )
-        self._seconds, self._are_even = math.inf, False  # of the last episodes
+        self._seconds = math.inf  # of the last episodes
+        self._are_even = False  # whether those were of about one length
         self.restore({})
 
     def restore(self, saved: dict[str, np.ndarray]) -> None:
         """The environment or the policy may have been edited, so both are sent anew."""
         self._simulator: Any = None
-        self._programs: Any = None
+        self._exported: Any = None
 
     def __call__(self, key: Array, members: Members, stats: Stats) -> Evaluation:
         stats = jax.tree.map(lambda x: np.broadcast_to(x, (len(members), *np.shape(x))), stats)
@@ -60,16 +62,17 @@ class GymnasiumScorer(Scorer):
 
     def job(self, keys: Array, members: Members, stats: Stats) -> Job:
         """Return every episode `[keys, members, episodes]`, for `_simulator` to be filled in."""
-        problem, count = self._problem, len(members)
-        policy = problem._acting
+        problem = self._problem
+        count = len(members)
+        policy = problem.policy
         if not jax.tree.leaves(stats):
             stats = jax.tree.map(lambda x: np.stack([x] * count), policy.init_stats())
         weights = members.params(), stats
-        if self._programs is None:
+        if self._exported is None:
             width = problem._num_envs or int(
                 np.clip(_WEIGHTS_IN_CACHE // members.rows.shape[1], 1, _MAX_WIDTH)
             )
-            self._programs = programs.exported(policy, weights, problem._observation, width)
+            self._exported = exporting.exported(policy, weights, problem._observation, width)
         is_search = members.generation is not None
         problem = problem.in_search(int(members.generation)) if is_search else problem
         episodes = []
@@ -77,10 +80,11 @@ class GymnasiumScorer(Scorer):
             starts = [start(problem, key, i) for i in range(problem.episodes)]
             episodes += [Episode(member, *x) for member in range(count) for x in starts]
         leaves = [np.asarray(x) for x in jax.tree.leaves(weights)]
-        return Job(None, self._programs, leaves, episodes, is_search)
+        return Job(None, self._exported, leaves, episodes, is_search)
 
     def _score(self, keys: Array, members: Members, stats: Stats) -> Evaluation:
-        job, began = self.job(keys, members, stats), time.perf_counter()
+        job = self.job(keys, members, stats)
+        began = time.perf_counter()
         outcomes = self._play(job)
         shape = -1, len(members), self._problem.episodes
         total, steps, behavior, observed = (
@@ -93,7 +97,7 @@ class GymnasiumScorer(Scorer):
         return Evaluation(
             total.mean(axis=2),
             behavior.mean(axis=2) if self.behavior_size else None,
-            programs.moments(self._problem._acting, observed),
+            exporting.moments(self._problem.policy, observed),
             steps=steps.sum(axis=2),
         )
 
@@ -148,7 +152,8 @@ class GymnasiumScorer(Scorer):
 
     def _shares(self, count: int) -> Iterator[slice]:
         """Yield jobs that shrink, so that workers end together (Polychronopoulos and Kuck 1987)."""
-        least, start = math.ceil(_LEAST_SECONDS / self._seconds) or 1, 0
+        least = math.ceil(_LEAST_SECONDS / self._seconds) or 1
+        start = 0
         even = math.ceil(count / self._workers)
         while start < count:
             guided = math.ceil((count - start) / (2 * self._workers))

@@ -14,7 +14,7 @@ import gymnasium
 import numpy as np
 
 from evojax_lab.problems.envs.gymnasium import attributes, factories, worker
-from evojax_lab.problems.envs.gymnasium.worker import Episode, Job, Lane, Simulator
+from evojax_lab.problems.envs.gymnasium.worker import Episode, Job, LiveEpisode, Simulator
 
 Record = np.ndarray  # every number that an episode gave
 
@@ -110,13 +110,13 @@ def _record(simulator: Simulator, env: Any, episode: Episode) -> Record:
     actions = copy.deepcopy(env.action_space)
     actions.seed(episode.seed)
     with _global_generators(episode.seed), attributes.changed(env, episode.env_params, {}):
-        lane = Lane(simulator, env, episode, is_search=False)
+        live = LiveEpisode(simulator, env, episode, is_search=False)
         numbers = []
         for _ in range(_STEPS):
             # No policy acts on the last observation, in which some wrappers leave old frames.
-            numbers.append(worker.as_vector(lane.seen))
-            is_over = lane.step(actions.sample())
-            numbers.append(np.array([lane.total_reward]))
+            numbers.append(worker.as_vector(live.seen))
+            is_over = live.step(actions.sample())
+            numbers.append(np.array([live.total_reward]))
             if is_over:
                 break
     return np.concatenate(numbers)

@@ -29,7 +29,7 @@ _IMPORTED_BY = os.getpid()
 _COMBINE = {"mean": np.add, "sum": np.add, "min": np.minimum, "max": np.maximum}
 
 
-class Programs(NamedTuple):
+class ExportedPolicy(NamedTuple):
     """A policy for `width` episodes at once, as `jax.export` has serialised it.
 
     `begin(keys)` gives the state, and `act(weights, state, observation)` the next and the actions.
@@ -109,7 +109,7 @@ def _close(envs: list[Any]) -> None:
 
 class Job(NamedTuple):
     simulator: Any  # a `Simulator`, or a `Parcel` of one
-    programs: Programs
+    policy: ExportedPolicy
     weights: list[np.ndarray]  # the members' params and stats, stacked
     episodes: list[Episode]
     is_search: bool
@@ -142,59 +142,60 @@ def opened(job: Job) -> Iterator[Simulator]:
     is_packed = isinstance(job.simulator, Parcel)
     simulator = _simulator_in(job.simulator) if is_packed else job.simulator
     with (
-        jax.enable_x64(job.programs.has_x64),
+        jax.enable_x64(job.policy.has_x64),
         jax.default_device(jax.local_devices(backend="cpu")[0]),
     ):
         yield simulator
 
 
-def play(job: Job, watch: Callable[["Lane", bool], None] | None = None) -> list[Outcome]:
-    """Play a job's episodes. `watch(lane, is_over)` follows each reset and step."""
-    width = job.programs.width
+def play(job: Job, watch: Callable[["LiveEpisode", bool], None] | None = None) -> list[Outcome]:
+    """Play a job's episodes. `watch(live, is_over)` follows each reset and step."""
+    width = job.policy.width
     outcomes = []
     with opened(job) as simulator:
         for start in range(0, len(job.episodes), width):
             with contextlib.ExitStack() as stack:
-                lanes, held = [], dict[Any, Any]()
+                under_way = []
+                held = dict[Any, Any]()
                 for episode in job.episodes[start : start + width]:
                     env = stack.enter_context(simulator.environment())
                     stack.enter_context(attributes.changed(env, episode.env_params, held))
-                    lanes.append(Lane(simulator, env, episode, job.is_search))
-                outcomes += _in_step(lanes, job, watch)
+                    under_way.append(LiveEpisode(simulator, env, episode, job.is_search))
+                outcomes += _in_step(under_way, job, watch)
     return outcomes
 
 
-def _in_step(lanes: list["Lane"], job: Job, watch: Any) -> list[Outcome]:
-    programs, dtype = job.programs, lanes[0].env.action_space.dtype
+def _in_step(under_way: list["LiveEpisode"], job: Job, watch: Any) -> list[Outcome]:
+    policy = job.policy
+    dtype = under_way[0].env.action_space.dtype
     # Spare rows repeat others: one program, whatever the job, rounds an episode in one way.
-    episodes = [lanes[i % len(lanes)].episode for i in range(programs.width)]
+    episodes = [under_way[i % len(under_way)].episode for i in range(policy.width)]
     weights = jax.device_put([x[[episode.member for episode in episodes]] for x in job.weights])
-    act, state = (
-        _compiled(programs.act),
-        _compiled(programs.begin)(np.stack([x.key for x in episodes])),
-    )
-    inputs = [np.zeros((programs.width, *shape), kind) for _, shape, kind in programs.inputs]
-    parts = [(x, path) for x, (path, *_) in zip(inputs, programs.inputs, strict=True)]
-    running, outcomes = list(enumerate(lanes)), {}
+    act = _compiled(policy.act)
+    state = _compiled(policy.begin)(np.stack([x.key for x in episodes]))
+    inputs = [np.zeros((policy.width, *shape), kind) for _, shape, kind in policy.inputs]
+    parts = [(x, path) for x, (path, *_) in zip(inputs, policy.inputs, strict=True)]
+    running = list(enumerate(under_way))
+    outcomes = {}
     while running:
-        for i, lane in running:
+        for i, live in running:
             for column, path in parts:
-                column[i] = part = functools.reduce(operator.getitem, path, lane.seen)
+                column[i] = part = functools.reduce(operator.getitem, path, live.seen)
                 if column.dtype.kind != "f":
                     _require_whole(part, column[i])
             if watch is not None:
-                watch(lane, False)
+                watch(live, False)
         *state, actions = act(*weights, *state, *inputs)
         actions = np.asarray(actions).astype(dtype)
-        if ended := [(i, lane) for i, lane in running if lane.step(actions[i])]:
+        if ended := [(i, live) for i, live in running if live.step(actions[i])]:
             summary = np.array(state[0])
-            for i, lane in ended:
-                total = np.nan if summary[i, 0] else lane.total_reward
-                outcomes[i] = Outcome(total, lane.steps, lane.describe(), summary[i, 1:])
+            for i, live in ended:
+                total = np.nan if summary[i, 0] else live.total_reward
+                outcomes[i] = Outcome(total, live.steps, live.describe(), summary[i, 1:])
                 if watch is not None:
-                    watch(lane, True)
+                    watch(live, True)
             running = [x for x in running if x[0] not in outcomes]
-    return [outcomes[i] for i in range(len(lanes))]
+    return [outcomes[i] for i in range(len(under_way))]
 
 
 def _require_whole(given: Any, stored: np.ndarray) -> None:
@@ -208,12 +209,15 @@ def _require_whole(given: Any, stored: np.ndarray) -> None:
         )
 
 
-class Lane:
+class LiveEpisode:
     """One episode under way."""
 
     def __init__(self, simulator: Simulator, env: Any, episode: Episode, is_search: bool) -> None:
-        self.env, self.episode, self._simulator = env, episode, simulator
-        self.total_reward, self.steps = 0.0, 0
+        self.env = env
+        self.episode = episode
+        self._simulator = simulator
+        self.total_reward = 0.0
+        self.steps = 0
         self._accumulated: Any = None
         self._limit = simulator.max_steps or MAX_ENDLESS
         self._shaping = self._bound(simulator.reward_shaping if is_search else None)
@@ -236,7 +240,8 @@ class Lane:
         self.total_reward += reward if isinstance(reward, float) else np.asarray(reward).item()
         self.steps += 1
         if simulator.reduce is not None:
-            x, total = as_vector(self._behavior(observation, action)), self._accumulated
+            x = as_vector(self._behavior(observation, action))
+            total = self._accumulated
             self._accumulated = x if total is None else _COMBINE[simulator.reduce](total, x)
         if terminated or truncated:
             return True

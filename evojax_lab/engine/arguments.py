@@ -1,0 +1,66 @@
+"""The arguments that `evolve` and `sweep` share, checked once."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from evojax_lab.core import checks
+from evojax_lab.engine.binding import Devices
+from evojax_lab.engine.restarts import IPOP
+from evojax_lab.io.result import Result
+from evojax_lab.io.storage import Path
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Arguments:
+    """`evolve` documents each."""
+
+    generations: int | None
+    max_evaluations: int | None
+    max_calls: int | None
+    max_seconds: float | None
+    target: float | None
+    init: Any
+    restarts: IPOP | None
+    validate_every: int
+    repeats: int
+    checkpoint_dir: Path | None
+    checkpoint_seconds: float | None
+    callback: Callable[[Result], bool | None] | None
+    show_progress: bool | None
+    devices: Devices
+
+    def __post_init__(self) -> None:
+        budgets = self.generations, self.max_evaluations, self.max_calls, self.max_seconds
+        if all(x is None for x in (*budgets, self.target)):
+            raise ValueError(
+                "A run needs a budget: generations, max_evaluations, max_calls, max_seconds or "
+                "target."
+            )
+        if self.callback is not None and not callable(self.callback):
+            raise TypeError(
+                f"callback must be a function of the result so far, got {self.callback!r}."
+            )
+        if self.checkpoint_dir is None and self.checkpoint_seconds is not None:
+            raise ValueError("checkpoint_seconds needs a checkpoint_dir to save to.")
+        self._clean("validate_every", checks.count, maximum=2**30)
+        self._clean("repeats", checks.count, maximum=2**20)
+        self._clean_if_given("generations", checks.count)
+        self._clean_if_given("max_evaluations", checks.count)
+        self._clean_if_given("max_calls", checks.count)
+        self._clean_if_given("max_seconds", checks.real, above=0)
+        self._clean_if_given("checkpoint_seconds", checks.real, minimum=0)
+
+    @property
+    def needs_new_calls(self) -> bool:
+        """Whether generations that call nothing new would bring the run no nearer to its end."""
+        counts_generations = self.generations is not None or self.max_evaluations is not None
+        return self.max_calls is not None or not counts_generations
+
+    def _clean(self, name: str, check: Callable[..., float], **limits: float) -> None:
+        """Replace a field by the plain number that the check makes of it."""
+        vars(self)[name] = check(name, getattr(self, name), **limits)
+
+    def _clean_if_given(self, name: str, check: Callable[..., float], **limits: float) -> None:
+        if getattr(self, name) is not None:
+            self._clean(name, check, **limits)

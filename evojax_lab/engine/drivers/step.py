@@ -1,0 +1,388 @@
+"""Advances a run one generation at a time: `ask` gives rows, and `tell` takes their scores.
+
+It serves whatever is scored from Python: a problem on the host, a strategy that chooses its rows,
+and an `Optimizer`. The scorer is called in the caller's thread, so it may use JAX itself, and
+debuggers and Ctrl-C reach it.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+from jax import Array
+
+from evojax_lab.accel.packing import Packed, pack, unpack_all
+from evojax_lab.core.node import carried_over
+from evojax_lab.core.random import Stream, as_key
+from evojax_lab.core.scorer import Evaluation
+from evojax_lab.engine import history, sizes
+from evojax_lab.engine.bound_problem import BoundProblem
+from evojax_lab.engine.drivers import step_programs as programs
+from evojax_lab.engine.drivers.base import Driver, RunSettings, Standing, Stop
+from evojax_lab.engine.generation import Asked, Carry, Log, Status
+from evojax_lab.engine.record import PackedProposal, Progress, RunState, StoredRun
+from evojax_lab.io import named_arrays
+
+T = TypeVar("T")
+
+_MAX_UNLOGGED = 64  # generations
+
+
+class Steps(NamedTuple):
+    """A record, and the generations that have been told since. `StepDriver.record` joins them.
+
+    Making a record takes longer than a small generation does, so `ask` and `tell` pass this on.
+    """
+
+    before: RunState
+    carry: Packed[Carry]
+    proposal: PackedProposal | None
+    reports: tuple[Packed[tuple[Log, Standing]], ...]  # one for each of those generations
+    status: int
+
+    @classmethod
+    def after(cls, state: RunState) -> "Steps":
+        assert isinstance(state.stored_carry, Packed)
+        return cls(state, state.stored_carry, state.proposal, (), state.runs[0].status)
+
+    @property
+    def generation(self) -> int:
+        return self.before.runs[0].generation + len(self.reports)
+
+
+class StepDriver(Driver):
+    """One run, whose carry and proposal are packed.
+
+    Args:
+        problem, settings: as for any driver.
+        keeps_noise: whether `ask` gives the rows' noise too, so that they can be told late.
+    """
+
+    def __init__(
+        self, problem: BoundProblem, settings: RunSettings, keeps_noise: bool = False
+    ) -> None:
+        self._keeps_noise = keeps_noise
+        self._scorer = problem.host.divided_scorer
+        self._earlier_calls = 0  # those that a checkpoint has counted
+        self._under_way: Steps | None = None  # how far `advance` has come, until it returns
+        # For a deterministic problem, whose programs give no keys.
+        self._any_key = as_key(np.zeros(2, np.uint32))
+        self._any_keys = as_key(np.zeros((1, 2), np.uint32))
+        super().__init__(problem, settings)
+
+    def start(self) -> RunState:
+        state = super().start()
+        facts = self.problem.facts
+        takes_any_number = not (facts.needs_population or facts.maps_members or self.has_stats)
+        # A user who has given a `pop_size` gets whole generations of it.
+        is_default_size = sizes.is_default(self.settings.entries[0].strategy)
+        self.may_cut_generation = self.chooses_rows or (takes_any_number and is_default_size)
+        return state
+
+    def advance(self, state: RunState, stop: Stop) -> RunState:
+        steps = Steps.after(state)
+        end = self._end_of_block(state, stop)
+        is_cut = False
+        while True:
+            calls_before = self._scorer.calls
+            steps, asked = self.ask(steps)
+            if stop.room < math.inf or self.chooses_rows:
+                steps, is_cut = self._score_in_rounds(steps, asked, stop.room)
+                end = steps.generation  # The next generation has other room.
+            else:
+                stats = steps.carry.unpack().stats if self.has_stats else self._empty_stats
+                steps = self.tell(steps, self._scorer(self._key_of(asked), asked.members, stats))
+            self.idle_generations += 1
+            if self._scorer.calls != calls_before:
+                self.idle_generations = 0
+            if state.doubts.has_old_calls:
+                # Only the unfinished generation could use the calls from before an edit.
+                self.problem.host.scorer.forget()
+                end = steps.generation
+            if steps.generation >= end or steps.status != Status.RUNNING or stop.is_urgent():
+                break
+            self._under_way = steps
+        self._under_way = None
+        return self.record(steps).replace(
+            is_cut=is_cut,
+            closing=state.closing if is_cut else None,
+            doubts=state.doubts._replace(has_old_calls=False),
+        )
+
+    def so_far(self, state: RunState) -> RunState:
+        steps = self._under_way
+        return super().so_far(state if steps is None else self.record(steps))
+
+    # Asking and telling
+
+    def ask(self, steps: Steps) -> tuple[Steps, Asked]:
+        """Return the rows of the next generation, and the steps to pass to `tell`."""
+        proposal = steps.proposal
+        if proposal is None:
+            proposal = self._call(programs.propose, steps.carry)
+            steps = steps._replace(proposal=proposal)
+        return steps, proposal.asked.unpack()
+
+    def tell(
+        self,
+        steps: Steps,
+        evaluation: Evaluation,
+        is_scored: np.ndarray | None = None,
+        late: Asked | None = None,
+    ) -> Steps:
+        """Finish a generation, with its validation if one is due.
+
+        Args:
+            steps: what `ask` gave.
+            evaluation: a row for each member, with NaN for one that was not scored.
+            is_scored: which were scored, if not all.
+            late: the rows that were scored, if they are not those of the last `ask`.
+        """
+        steps = self._with_room_for(steps, evaluation)
+        told = self._absorb(steps, evaluation, is_scored, late)
+        if steps.reports and steps.reports[0].contents is not told.report.contents:
+            steps = Steps.after(self.record(steps))  # Another program's log has other columns.
+        reports = (*steps.reports, told.report)
+        steps = Steps(
+            steps.before, told.carry, told.proposal, reports, int(np.asarray(told.status))
+        )
+        validates = steps.generation % steps.before.schedule.validate_every == 0
+        if validates or len(reports) >= _MAX_UNLOGGED:
+            return Steps.after(self.record(steps, validates))
+        return steps
+
+    def record(self, steps: Steps, validates: bool = False) -> RunState:
+        """Return the record after the steps, whose generations this adds to the history."""
+        before = steps.before
+        state = before.replace(stored_carry=steps.carry, proposal=steps.proposal)
+        if not steps.reports:
+            return state
+        rows, standings = unpack_all(steps.reports)
+        log: dict[str, Any] = rows
+        standing = Standing(*(column[-1] for column in standings))
+        if validates:
+            state, standing = self._validated(state, Stream.VALIDATION, [True])
+            log[history.VALUE] = np.concatenate([log[history.VALUE][:-1], standing.value[None]])
+        return state.replace(runs=self._log_block(before, standing, log))
+
+    def may_restart(self, steps: Steps) -> bool:
+        """Whether `next_stage` could give one. That needs a record, and this does not."""
+        is_limited = steps.before.stages[-1].max_evaluations < math.inf
+        return self.setup.has_restarts and (steps.status != Status.RUNNING or is_limited)
+
+    def choose(
+        self, steps: Steps, evaluation: Evaluation, is_scored: np.ndarray, late: Asked | None = None
+    ) -> np.ndarray:
+        """Return which rows the strategy wants scored next. The arguments are those of `tell`."""
+        proposal = self._proposal_with(steps, late)
+        return np.asarray(self._call(programs.choose, proposal, evaluation, is_scored))
+
+    def drop_proposal(self, steps: Steps) -> Steps:
+        """Go on as if the rows of `ask` had never come back, so that the next ones are others."""
+        assert steps.proposal is not None
+        carry = steps.carry.unpack()._replace(state=steps.proposal.state.unpack())
+        return steps._replace(carry=self._packed(carry), proposal=None)
+
+    def preview(
+        self, steps: Steps, evaluation: Evaluation, is_scored: np.ndarray, late: Asked
+    ) -> RunState:
+        """Return the record with the carry that `tell` would lead to, and all else as it is."""
+        told = self._absorb(steps, evaluation, is_scored, late)
+        return self.record(steps).replace(stored_carry=told.carry)
+
+    def validate_now(self, state: RunState) -> RunState:
+        """As `preview`, for a validation."""
+        return self._validated(state, Stream.VALIDATION, [True])[0]
+
+    def _absorb(
+        self, steps: Steps, evaluation: Evaluation, is_scored: np.ndarray | None, late: Asked | None
+    ) -> programs.Told:
+        program = programs.tell if late is None else programs.tell_late
+        proposal = self._proposal_with(steps, late)
+        return self._call(program, steps.carry, proposal, evaluation, is_scored)
+
+    def _key_of(self, asked: Asked) -> Array:
+        return self._any_key if asked.key is None else asked.key
+
+    def _proposal_with(self, steps: Steps, late: Asked | None) -> PackedProposal:
+        assert steps.proposal is not None
+        if late is None:
+            return steps.proposal
+        return steps.proposal._replace(asked=self._packed(late))
+
+    def _score_in_rounds(self, steps: Steps, asked: Asked, room: float) -> tuple[Steps, bool]:
+        """Score the rows that the strategy asks for, until it wants no more or `room` is used.
+
+        A strategy that does not choose its rows comes here only for the last of `max_calls`. A row
+        whose value is remembered then takes no room. Also return whether the room ran out.
+        """
+        members = jax.tree.map(np.asarray, asked.members)
+        calls_before = self._scorer.calls
+        is_scored = np.zeros(len(members), bool)
+        whole = self._scorer.blank(len(members))
+        if self.problem.behavior_size:
+            whole = whole._replace(
+                behavior=np.full((len(members), self.problem.behavior_size), np.nan)
+            )
+        is_cut = False
+        while not is_scored.all():
+            wanted = np.flatnonzero(self.choose(steps, whole, is_scored))
+            if not is_scored.any() and not wanted.size:
+                wanted = np.arange(1)  # No budget would end a run that scores nothing.
+            used = is_scored.sum() if self.chooses_rows else self._scorer.calls - calls_before
+            rows = wanted[: int(np.clip(room - used, 0, len(wanted)))]
+            is_cut = len(rows) < len(wanted)
+            if not rows.size:
+                break
+            part = self._scorer(self._key_of(asked), members[rows], self._empty_stats)
+            steps = self._with_room_for(steps, part)
+            whole = _with_part(whole, rows, part)
+            is_scored = _with_rows(is_scored, rows, True)
+            if is_cut and self.chooses_rows:
+                break
+        return self.tell(steps, whole, is_scored), is_cut
+
+    # Changing the shapes of a run
+
+    def make_room(
+        self, state: RunState, num_constraints: int, behavior_size: int | None
+    ) -> RunState:
+        """Give the carry places for constraints and behaviours of these lengths.
+
+        Python code tells them only by succeeding. Until then the search has learnt nothing, so
+        those parts of the carry that depend on the lengths can simply begin anew.
+        """
+        if np.isfinite(state.carry.validation.incumbent.fitness).any():
+            raise ValueError(
+                f"The problem gave no constraints before, and now gives {num_constraints}. Give "
+                "the same number for every member, with 0 for one that does not apply."
+            )
+        self.problem = self.problem.replace(
+            num_constraints=num_constraints, behavior_size=behavior_size
+        )
+        self._scorer.num_constraints = num_constraints
+        self._set_up()
+        fresh = self._call_once(programs.start, self._packed_setup, self._given)[0].unpack()
+        proposal = state.proposal
+        if proposal is not None:
+            after_ask = carried_over(proposal.state.unpack(), fresh.state)
+            proposal = proposal._replace(state=self._packed(after_ask))
+        return state.replace(
+            stored_carry=self._packed(carried_over(state.carry, fresh)),
+            proposal=proposal,
+            num_constraints=num_constraints,
+        )
+
+    def resize(self, state: RunState, pop_size: int) -> RunState:
+        """Go on with another population size.
+
+        A state whose shapes depend on the size begins anew, so the caller resizes such a strategy
+        only before its first generation.
+        """
+        old = state.carry
+        *earlier, stage = state.spent_stages()
+        resized = stage._replace(pop_size=pop_size, evaluations=0, generations=0, is_resized=True)
+        state = self._begin_stage(state, (*earlier, stage, resized))
+        if sizes.shapes(old.state) != sizes.shapes(state.carry.state):
+            return state
+        carry = state.carry._replace(state=old.state, stagnation=old.stagnation)
+        return self.with_carry(state, carry)
+
+    def _with_room_for(self, steps: Steps, evaluation: Evaluation) -> Steps:
+        if evaluation.constraints is None or steps.before.num_constraints:
+            return steps
+        count = evaluation.constraints.shape[-1]
+        return Steps.after(self.make_room(self.record(steps), count, self.problem.behavior_size))
+
+    def _with_room(self, state: RunState) -> RunState:
+        if state.num_constraints == self.problem.num_constraints:
+            return state
+        return self.make_room(state, state.num_constraints, self.problem.behavior_size)
+
+    # What every driver has
+
+    def precision(self) -> contextlib.AbstractContextManager[Any]:
+        # Values stay float64, whatever the genomes are: float32 cannot rank 1000 + 1e-5.
+        return jax.enable_x64(True)
+
+    def split(self, tree: T) -> list[T]:
+        return [self.place(tree)]  # A strategy's methods expect JAX's arrays, not NumPy's.
+
+    def _first_carry(self) -> tuple[Any, int]:
+        setup = self._packed_setup
+        with self.precision():
+            # The next programs are traced now, and compile in other threads, while `start` does.
+            carry_type, _ = self._start_programs.prepare(programs.start, setup, self._given)
+            self._programs.prepare(programs.propose, setup, carry_type)
+        carry, rows = self._call_once(programs.start, setup, self._given)
+        self._empty_stats = carry.unpack().stats
+        return carry, len(rows)
+
+    def _validated(
+        self, state: RunState, stream: Stream, is_due: Sequence[bool]
+    ) -> tuple[RunState, Standing]:
+        nomination = self._call(programs.nominate, state.stored_carry, np.int32(stream))
+        candidates, members, keys, is_wanted = nomination.unpack()
+        keys = self._any_keys if keys is None else keys
+        fresh = self._scorer.validate(keys, members, candidates.stats, is_wanted)
+        if fresh.constraints is not None and not state.num_constraints:
+            state = self.make_room(state, fresh.constraints.shape[-1], self.problem.behavior_size)
+        carry, standing = self._call(programs.judge, state.stored_carry, nomination, fresh)
+        return state.replace(stored_carry=carry), standing.unpack()
+
+    def _holding(self, state: RunState, carry: Carry) -> tuple[RunState, Standing]:
+        packed = self._packed(carry)
+        standing = self._call_once(programs.standing_of, self._packed_setup, packed)
+        return state.replace(stored_carry=packed), standing.unpack()
+
+    def _calls_after(self, run: Progress, planned: int) -> int:
+        # The scorer counts for itself, as a remembered value costs no call.
+        return self._earlier_calls + self._scorer.calls
+
+    def resume(self, first: RunState, stored: StoredRun, version: int) -> RunState:
+        self._earlier_calls = int(stored.arrays["runs['calls']"][0])
+        return super().resume(first, stored, version)
+
+    def _resumed(self, state: RunState, arrays: named_arrays.Arrays) -> RunState:
+        state = super()._resumed(state, arrays)
+        if not any(name.startswith("proposal") for name in arrays):
+            return state
+        # Drawn again by another program, the rows might round differently. The run would then
+        # differ from an unbroken one, and the calls made for those rows would be lost.
+        like = self._call(programs.propose, state.stored_carry).unpack()
+        arrays = named_arrays.to_arrays({"proposal": like}) | arrays
+        proposal = named_arrays.from_arrays(arrays, "proposal", like)
+        return state.replace(proposal=PackedProposal(*map(self._packed, proposal)))
+
+    def _set_up(self) -> None:
+        super()._set_up()
+        self.setup = self.setup.replace(keeps_noise=self._keeps_noise)
+        self._packed_setup = self._packed(self.setup)
+
+    def _packed(self, tree: T) -> Packed[T]:
+        return self.place(self.problem.host.fallback.attempt(lambda: pack(tree)))
+
+    def _call(self, program: Callable[..., T], *args: Any) -> T:
+        with self.precision():
+            return self._programs(program, self._packed_setup, *args)
+
+
+def _with_part(whole: Evaluation, rows: np.ndarray, part: Evaluation) -> Evaluation:
+    """Return a generation's evaluation with that of some of its rows filled in."""
+    count = len(whole.value)
+    if part.steps is not None and whole.steps is None:
+        whole = whole._replace(steps=np.zeros(count, part.steps.dtype))
+    if part.constraints is not None and whole.constraints is None:
+        whole = whole._replace(constraints=np.full((count, part.constraints.shape[1]), np.nan))
+    behavior = None if whole.behavior is None else part.behavior
+    part = part._replace(behavior=behavior, observed=None)
+    return jax.tree.map(lambda old, new: _with_rows(old, rows, new), whole, part)
+
+
+def _with_rows(x: np.ndarray, rows: np.ndarray, new: np.ndarray | bool) -> np.ndarray:
+    x = x.copy()  # A program may still be reading the old array.
+    x[rows] = new
+    return x

@@ -1,0 +1,114 @@
+"""The programs of the `StepDriver`: the functions of `generation`, between unpacking and packing.
+
+A call of a compiled program takes longer than a small strategy's arithmetic. So these take and give
+few arrays, and `tell` also draws the next generation's rows, which leaves one call a generation.
+"""
+
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+from jax import Array
+
+from evojax_lab.accel import packing, plain
+from evojax_lab.accel.packing import Packed, pack
+from evojax_lab.core import devices
+from evojax_lab.core.node import with_fixed_dtype
+from evojax_lab.core.scorer import Evaluation
+from evojax_lab.engine import generation
+from evojax_lab.engine.drivers import base
+from evojax_lab.engine.drivers.base import Standing
+from evojax_lab.engine.generation import Carry, Log, Nomination, Setup
+from evojax_lab.engine.given import Given
+from evojax_lab.engine.record import PackedProposal
+
+T = TypeVar("T")
+
+# Drawing ahead holds two proposals at once, and adds one to each checkpoint. Beyond this size that
+# costs more than the call which it saves.
+_AHEAD_BYTES = 8 * packing.SMALL_BYTES
+
+
+class Told(NamedTuple):
+    carry: Packed[Carry]
+    proposal: PackedProposal | None  # that of the next generation, if it is drawn ahead
+    report: Packed[tuple[Log, Standing]]  # with a first axis of one run
+    status: Array  # as in the report; it is all that Python needs at once
+
+
+def start(setup: Packed[Setup], given: Given | None) -> tuple[Packed[Carry], Array]:
+    carry, rows = base.start(setup.unpack(), given)
+    return pack(carry), rows
+
+
+def propose(setup: Packed[Setup], carry: Packed[Carry]) -> PackedProposal:
+    return _proposal(setup.unpack(), carry.unpack())
+
+
+def choose(
+    setup: Packed[Setup], proposal: PackedProposal, evaluation: Evaluation, is_scored: Array
+) -> Array:
+    return generation.choose(setup.unpack(), proposal.unpack(), evaluation, is_scored)
+
+
+def tell(
+    packed_setup: Packed[Setup],
+    packed_carry: Packed[Carry],
+    packed_proposal: PackedProposal,
+    evaluation: Evaluation,
+    is_scored: Array | None,
+    is_late: bool = False,
+) -> Told:
+    setup = packed_setup.unpack()
+    proposal = packed_proposal.unpack()
+    carry, log = generation.absorb(
+        setup, packed_carry.unpack(), proposal, evaluation, is_scored, is_late
+    )
+    upcoming = None
+    if devices.size_in_bytes(proposal) <= _AHEAD_BYTES and not plain.is_on():
+        upcoming = _proposal(setup, carry)
+    standing = Standing.of(setup, carry)
+    return Told(pack(carry), upcoming, pack(_of_one_run((log, standing))), standing.status)
+
+
+def tell_late(*args: Any) -> Told:
+    return tell(*args, is_late=True)  # type: ignore[misc]
+
+
+def nominate(
+    packed_setup: Packed[Setup], carry: Packed[Carry], stream: Array
+) -> Packed[Nomination]:
+    setup = packed_setup.unpack()
+    nomination = generation.nominate(setup, carry.unpack(), stream)
+    return pack(nomination._replace(keys=_if_needed(setup, nomination.keys)))
+
+
+def judge(
+    packed_setup: Packed[Setup],
+    packed_carry: Packed[Carry],
+    nomination: Packed[Nomination],
+    fresh: Evaluation,
+) -> tuple[Packed[Carry], Packed[Standing]]:
+    setup = packed_setup.unpack()
+    carry = packed_carry.unpack()
+    judged = generation.judge(setup, carry, nomination.unpack().candidates, fresh)
+    carry = carry._replace(validation=judged)
+    return pack(carry), pack(_of_one_run(Standing.of(setup, carry, is_just_validated=True)))
+
+
+def standing_of(setup: Packed[Setup], carry: Packed[Carry]) -> Packed[Standing]:
+    return pack(_of_one_run(Standing.of(setup.unpack(), carry.unpack())))
+
+
+def _proposal(setup: Setup, carry: Carry) -> PackedProposal:
+    state, asked = generation.propose(setup, carry)
+    return PackedProposal(pack(state), pack(asked._replace(key=_if_needed(setup, asked.key))))
+
+
+def _if_needed(setup: Setup, keys: Array) -> Array | None:
+    """Unpacking a key in Python is slow, and a deterministic problem's scores depend on none."""
+    return keys if setup.problem.stochastic else None
+
+
+def _of_one_run(tree: T) -> T:
+    """Add a first axis of length one, and make Python's numbers arrays."""
+    return jax.tree.map(lambda x: with_fixed_dtype(x)[None], tree)

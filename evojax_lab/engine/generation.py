@@ -1,0 +1,423 @@
+"""One generation, as pure functions of the carry. Both drivers are built from these.
+
+A generation is `propose`, then scoring, then `absorb`. A validation is `nominate`, then scoring,
+then `judge`. `status` says whether the search should go on.
+"""
+
+import enum
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from evojax_lab.accel import placement, sharding
+from evojax_lab.core import constraints
+from evojax_lab.core.errors import warn
+from evojax_lab.core.node import Node
+from evojax_lab.core.random import Stream, as_key
+from evojax_lab.core.scorer import Evaluation, Members, Stats
+from evojax_lab.core.space import Space
+from evojax_lab.core.strategy import Scores, State, Strategy
+from evojax_lab.engine import history
+from evojax_lab.engine.bound_problem import BoundProblem
+from evojax_lab.engine.given import Given
+from evojax_lab.engine.observers import validation
+from evojax_lab.engine.observers.coverage import Coverage
+from evojax_lab.engine.observers.last_population import MAX_BYTES, LastPopulation
+from evojax_lab.engine.observers.stagnation import Stagnation, is_at_rounding
+from evojax_lab.engine.observers.validation import Candidates, Validation
+
+MAX_FAILED = 50  # generations in a row in which every member fails
+
+Log = dict[str, Array]  # a generation's row of the history
+
+
+class Setup(Node):
+    """What stays the same from one restart to the next."""
+
+    strategy: Strategy
+    problem: BoundProblem
+    keys: Any  # [streams, 2], the data of each stream's root key
+    target: Any  # as a fitness; infinite if there is none
+    validate_every: Any
+    repeats: int
+    has_restarts: bool
+    max_population_bytes: int = MAX_BYTES  # of the last population that the carry keeps
+    keeps_noise: bool = False  # whether `Asked` has the noise, for rows that may be told late
+
+    def key(self, stream: ArrayLike, generation: ArrayLike) -> Array:
+        return jax.random.fold_in(as_key(self.keys[stream]), generation)
+
+    def validation_keys(self, stream: ArrayLike, generation: ArrayLike) -> Array:
+        keys = jax.random.split(self.key(stream, generation), self.repeats)
+        return keys if self.problem.stochastic else keys[:1]
+
+
+class Carry(NamedTuple):
+    """All that one generation hands to the next. The last four fields are the observers'."""
+
+    generation: Array  # how many have been absorbed
+    state: State  # the strategy's
+    stats: Stats  # the problem's
+    failed_in_a_row: Array
+    validation: Validation
+    stagnation: Stagnation | None  # if the run restarts
+    coverage: Coverage | None  # if the space is small and finite
+    last_population: LastPopulation | None  # if it is small enough to keep
+
+
+class Status(enum.IntEnum):
+    """Whether the search should go on, and if not, why."""
+
+    RUNNING = 0
+    FAILED = 1  # Every member has failed for `MAX_FAILED` generations.
+    TARGET = 2  # The winner is good enough.
+    EXHAUSTED = 3  # Every point of a finite space has been scored.
+    CONVERGED = 4  # The search has nothing more to gain, and should restart.
+
+
+class Asked(NamedTuple):
+    """The rows of one generation. For a scorer on the host, its arrays are NumPy's."""
+
+    population: Any  # as the strategy's `ask` gave them
+    members: Members  # the same, as a scorer takes them
+    key: Any  # on which they are scored
+    is_added: Any  # which rows the engine put in, as the strategy had missed them; or None
+    noise: Any  # what `Strategy.asked_noise` gave, or None
+
+
+class Proposal(NamedTuple):
+    state: State  # the strategy's, after its `ask`
+    asked: Asked
+
+
+class Nomination(NamedTuple):
+    """What a validation is to score."""
+
+    candidates: Candidates
+    members: Members  # the same, as a scorer takes them
+    keys: Any
+    is_wanted: Array  # false for an empty place, which a scorer may skip
+
+
+class NewSearch(NamedTuple):
+    """The fields of the carry that a restart begins anew."""
+
+    state: State
+    failed_in_a_row: Array
+    stagnation: Stagnation | None
+    last_population: LastPopulation | None
+
+
+# Beginning a search
+
+
+def start(setup: Setup, given: Given | None) -> Carry:
+    """Return the carry before the first generation. `given` is what `init=` held."""
+    problem = setup.problem
+    space = _first_space(setup, given)
+    state = setup.strategy.init(as_key(setup.keys[Stream.STRATEGY]), space)
+    stats = problem.stats(None if given is None else given.stats)
+    is_low_rank = setup.strategy.low_rank_center(state) is not None
+    return Carry(
+        generation=jnp.int32(0),
+        stats=stats,
+        validation=validation.begin(problem, space.x0, stats, is_low_rank),
+        coverage=Coverage.begin(problem),
+        **_new_search(setup, state)._asdict(),
+    )
+
+
+def restart(
+    setup: Setup, given: Given | None, stage: Array, sigma: ArrayLike, is_drawn: Array
+) -> NewSearch:
+    """Begin the stage of that number: at a new draw of scale `sigma`, or at the run's own start."""
+    first = _first_space(setup, given)
+    drawn = first.sample(setup.key(Stream.PARAMS, stage), sigma)
+    x0 = jnp.where(is_drawn, drawn, first.x0).astype(first.x0.dtype)
+    space = setup.problem.space(x0, members=x0[None])
+    return _new_search(setup, setup.strategy.init(setup.key(Stream.STRATEGY, stage), space))
+
+
+def _first_space(setup: Setup, given: Given | None) -> Space:
+    if given is None:
+        return setup.problem.space(setup.problem.draw(as_key(setup.keys[Stream.PARAMS])))
+    genomes = jnp.asarray(given.genomes)
+    return setup.problem.space(genomes[0], genomes)
+
+
+def _new_search(setup: Setup, state: State) -> NewSearch:
+    last_population = None
+    if setup.strategy.low_rank_center(state) is None:  # Low-rank members are never built.
+        pop_size = len(population_type(setup.strategy, state))
+        last_population = LastPopulation.begin(setup.problem, pop_size, setup.max_population_bytes)
+    stagnation = Stagnation.begin() if setup.has_restarts else None
+    return NewSearch(state, jnp.int32(0), stagnation, last_population)
+
+
+# A generation
+
+
+def step(setup: Setup, carry: Carry) -> tuple[Carry, Log]:
+    """Run a whole generation, of a problem that is compiled."""
+    proposal = propose(setup, carry)
+    asked = proposal.asked
+    evaluation = setup.problem.scorer()(asked.key, asked.members, carry.stats)
+    return absorb(setup, carry, proposal, evaluation)
+
+
+def propose(setup: Setup, carry: Carry) -> Proposal:
+    """Ask the strategy for a population."""
+    strategy = setup.strategy
+    problem = setup.problem
+    key = setup.key(Stream.SEARCH, carry.generation)
+    with sharding.spread_over(problem.mesh):
+        population, state = strategy.ask(carry.state)
+
+    is_added = None
+    if carry.coverage is not None and _are_genomes(strategy, state, population):
+        missed, is_added = carry.coverage.missed(key, len(population))
+        population = jnp.where(is_added[:, None], missed.astype(population.dtype), population)
+
+    if problem.facts.is_compiled:
+        population = placement.stored_if_tiny(population)
+    population = placement.place_rows(population, problem.mesh)
+    members = problem.members_asked(strategy, state, population)
+    members = problem.for_scorer(members.replace(generation=carry.generation))
+    noise = strategy.asked_noise(state) if setup.keeps_noise else None
+    return Proposal(state, Asked(population, members, key, is_added, noise))
+
+
+def choose(setup: Setup, proposal: Proposal, evaluation: Evaluation, is_scored: Array) -> Array:
+    """Return which rows the strategy wants scored next, given those that have been."""
+    asked = proposal.asked
+    scores = _scores(setup, evaluation, is_scored)
+    is_wanted = setup.strategy.to_score(proposal.state, asked.population, scores)
+    if asked.is_added is None:
+        return is_wanted
+    return is_wanted | (asked.is_added & ~is_scored)
+
+
+def absorb(
+    setup: Setup,
+    carry: Carry,
+    proposal: Proposal,
+    evaluation: Evaluation,
+    is_scored: Array | None = None,
+    is_late: bool = False,
+) -> tuple[Carry, Log]:
+    """Tell the strategy and the observers how the members did, and log the generation.
+
+    Args:
+        setup, carry, proposal: as `propose` took and gave them.
+        evaluation: what the scorer gave, with the value NaN for a row that was not scored.
+        is_scored: which rows were scored, if not all.
+        is_late: whether some rows come from other proposals than this one.
+    """
+    problem = setup.problem
+    asked = proposal.asked
+    scores = _scores(setup, evaluation, is_scored)
+    state = _tell(setup, proposal, scores, is_late)
+    _require_steady(setup.strategy, carry.state, state)
+
+    candidates, best = validation.observe(
+        problem, carry.validation, asked.members, scores, carry.stats
+    )
+    mean, successes = _mean_fitness(scores)
+
+    stagnation = carry.stagnation
+    if stagnation is not None:
+        stagnation = _watch(setup, stagnation, state, asked.population, scores, best, mean)
+    coverage = carry.coverage
+    if coverage is not None:
+        coverage = coverage.observe(asked.members.genomes(), is_scored, asked.is_added)
+    last_population = carry.last_population
+    if last_population is not None:
+        last_population = last_population.observe(asked.members, scores)
+
+    after = Carry(
+        generation=carry.generation + 1,
+        state=state,
+        stats=problem.update_stats(carry.stats, evaluation.observed),
+        failed_in_a_row=jnp.where(successes > 0, 0, carry.failed_in_a_row + 1),
+        validation=candidates,
+        stagnation=stagnation,
+        coverage=coverage,
+        last_population=last_population,
+    )
+    log = _log(setup, state, scores, best, mean, successes)
+    log[history.VALUE] = validation.unbiased_value(problem, candidates)
+    if evaluation.steps is not None:
+        log[history.STEPS] = history.total_steps(evaluation.steps)
+    return after, log
+
+
+def _scores(setup: Setup, evaluation: Evaluation, is_scored: Array | None) -> Scores:
+    scores = setup.problem.scores(evaluation)._replace(is_scored=is_scored)
+    if setup.strategy.traits().needs_behavior and scores.behavior is not None:
+        is_finite = jnp.isfinite(scores.behavior).all(axis=1)
+        scores = scores._replace(fitness=jnp.where(is_finite, scores.fitness, -jnp.inf))
+    return scores
+
+
+def _tell(setup: Setup, proposal: Proposal, scores: Scores, is_late: bool) -> State:
+    strategy = setup.strategy
+    state, asked = proposal
+    with sharding.spread_over(setup.problem.mesh):
+        if is_late:
+            return strategy.tell(state, asked.population, scores._replace(noise=asked.noise))
+        if asked.is_added is not None:
+            return strategy.tell(state, asked.population, scores)
+        return strategy.tell_as_asked(state, asked.population, scores)
+
+
+def _mean_fitness(scores: Scores) -> tuple[Array, Array]:
+    """Return the mean fitness of the members that have not failed, and their number."""
+    if scores.fitness.ndim == 1:
+        return validation.finite_mean(scores.fitness)
+    means, counts = jax.vmap(validation.finite_mean, in_axes=1)(scores.fitness)
+    return means, counts[0]  # A member fails in all objectives or in none.
+
+
+def _watch(
+    setup: Setup,
+    stagnation: Stagnation,
+    state: State,
+    population: Array,
+    scores: Scores,
+    best: Array,
+    mean: Array,
+) -> Stagnation:
+    """Show a generation to the observer that tells when to restart."""
+    layout = setup.problem.layout
+    if scores.constraints is not None:  # Less violation is progress too.
+        best = constraints.ordered(scores).max(axis=0)
+    wait = layout.dim / len(population)
+    if setup.strategy.traits().needs_behavior:
+        wait = math.inf  # A search for novelty is not meant to improve the fitness.
+    is_rounded = is_at_rounding(population.astype(layout.dtype))
+    return stagnation.observe(best, mean, setup.strategy.converged(state), is_rounded, wait)
+
+
+def _log(
+    setup: Setup, state: State, scores: Scores, best: Array, mean: Array, successes: Array
+) -> Log:
+    """Return the engine's columns of the history, and the strategy's metrics."""
+    log = {
+        "best": setup.problem.flip(jnp.where(successes > 0, best, jnp.nan)),
+        "mean": setup.problem.flip(mean),
+        "failed": len(scores.fitness) - successes,
+    }
+    if scores.is_scored is not None:
+        log["evaluations"] = scores.is_scored.sum(dtype=jnp.int32)
+        log["failed"] = log["evaluations"] - successes
+    if scores.constraints is not None:
+        has_succeeded = jnp.isfinite(scores.fitness).reshape(len(scores.fitness), -1)[:, 0]
+        violation = jnp.where(has_succeeded, constraints.violation(scores.constraints), jnp.nan)
+        log["violation"] = jnp.nanmin(violation)
+        log["feasible"] = jnp.sum(violation == 0, dtype=jnp.int32)
+
+    metrics = setup.strategy.metrics(state)
+    taken = sorted(metrics.keys() & {*log, "evaluations"})
+    if taken:
+        name = type(setup.strategy).__name__
+        warn(f"The history has its own {taken}, so {name}'s metrics are dropped. Rename them.")
+    return {name: x for name, x in metrics.items() if name not in taken} | log
+
+
+# A validation
+
+
+def nominate(setup: Setup, carry: Carry, stream: Array) -> Nomination:
+    """Return the candidates for the winner, and fresh keys from that stream to score them on."""
+    problem = setup.problem
+    recommended = setup.strategy.recommend(carry.state).astype(problem.layout.dtype)
+    candidates = validation.challengers(carry.validation, problem.inside(recommended), carry.stats)
+    if problem.facts.stats_move:  # An early candidate must not win for having had an easier task.
+        candidates = candidates.under(carry.stats)
+    is_wanted = jnp.isfinite(candidates.fitness)
+    # The final stream measures only the winner, who is the first candidate.
+    is_wanted &= (stream != Stream.FINAL) | (jnp.arange(len(is_wanted)) == 0)
+    members = problem.members_inside(candidates.genome)
+    keys = setup.validation_keys(stream, carry.generation)
+    return Nomination(candidates, members, keys, is_wanted)
+
+
+def judge(setup: Setup, carry: Carry, candidates: Candidates, fresh: Evaluation) -> Validation:
+    """Make the candidate with the best `fresh` values `[keys, n]` the incumbent."""
+    fitness = setup.problem.flip(fresh.value)
+    return validation.judge(carry.validation, candidates, fitness, fresh.constraints)
+
+
+def validate(setup: Setup, carry: Carry, stream: Array) -> Validation:
+    """Run a whole validation, of a problem that is compiled."""
+    candidates, members, keys, is_wanted = nominate(setup, carry, stream)
+    # A low-rank candidate is built in full, which costs enough to skip the empty places.
+    is_low_rank = setup.strategy.low_rank_center(carry.state) is not None
+    scorer = setup.problem.scorer(in_turn=is_low_rank)
+    fresh = scorer.validate(keys, members, candidates.stats, is_wanted)
+    return judge(setup, carry, candidates, fresh)
+
+
+# Whether to go on
+
+
+def status(setup: Setup, carry: Carry, is_just_validated: Any = False) -> Array:
+    """Return the `Status` of the search. Where several apply, it is the first in that enum."""
+    is_at_target = validation.is_at_target(carry.validation, setup.target)
+    if setup.problem.facts.stats_move:
+        # Between validations, the incumbent's value is for stats that no longer hold.
+        is_at_target &= is_just_validated | (carry.generation % setup.validate_every == 0)
+    applies = {
+        Status.FAILED: carry.failed_in_a_row >= MAX_FAILED,
+        Status.TARGET: is_at_target,
+    }
+    if carry.coverage is not None:
+        applies[Status.EXHAUSTED] = carry.coverage.is_complete
+    if carry.stagnation is not None:
+        applies[Status.CONVERGED] = carry.stagnation.is_stalled
+
+    code = jnp.int32(Status.RUNNING)
+    for candidate in sorted(applies, reverse=True):
+        code = jnp.where(applies[candidate], jnp.int32(candidate), code)
+    # The first generation always runs, even from a start that meets the target.
+    return jnp.where(carry.generation == 0, jnp.int32(Status.RUNNING), code)
+
+
+# What tracing a strategy tells
+
+
+def population_type(strategy: Strategy, state: State) -> jax.ShapeDtypeStruct:
+    """Return the shape and dtype of what the strategy's `ask` gives."""
+    return jax.eval_shape(lambda state: strategy.ask(state), state)[0]
+
+
+def rows_are_genomes(strategy: Strategy, state: State) -> bool:
+    """Whether the rows of `ask` are genomes themselves, and not offsets or seeds."""
+    answers = []
+
+    def look(state: State) -> None:
+        population, state = strategy.ask(state)
+        answers.append(_are_genomes(strategy, state, population))
+
+    jax.eval_shape(look, state)
+    return answers[0]
+
+
+def _are_genomes(strategy: Strategy, state: State, population: Array) -> bool:
+    row = population[0]
+    return strategy.genome(state, row) is row
+
+
+def _require_steady(strategy: Strategy, before: State, after: State) -> None:
+    leaves = zip(jax.tree.leaves_with_path(before), jax.tree.leaves(after), strict=False)
+    for (path, old), new in leaves:
+        if (old.shape, old.dtype) != (new.shape, new.dtype):
+            raise TypeError(
+                f"{type(strategy).__name__}'s state{jax.tree_util.keystr(path)} changes from "
+                f"{old.dtype}{list(old.shape)} to {new.dtype}{list(new.shape)}. Give it its "
+                "lasting shape and type in init, such as 1.0 in place of 1."
+            )

@@ -1,0 +1,115 @@
+"""Keeps values from before a change of the objective out of a run's result."""
+
+from typing import NamedTuple, TypeVar
+
+import jax
+import numpy as np
+
+from evojax_lab.core import constraints
+from evojax_lab.core.errors import warn
+from evojax_lab.core.random import Stream, stream_keys
+from evojax_lab.core.scorer import Evaluation
+from evojax_lab.core.strategy import with_failures
+from evojax_lab.engine.bound_problem import BoundProblem
+from evojax_lab.engine.drivers.base import Driver
+from evojax_lab.engine.record import RunState
+from evojax_lab.engine.runs import retest
+from evojax_lab.io.result import as_text
+
+T = TypeVar("T")
+
+_ROUNDINGS = 16  # by which two programs may differ in one value
+
+
+class _Score(NamedTuple):
+    fitness: np.ndarray
+    violation: float
+    failures: int
+
+
+def doubt_old_values(driver: Driver, state: RunState, is_code_edited: bool) -> RunState:
+    """Drop what the run has remembered, or mark it to be scored again.
+
+    After an edit of the code, all remembered calls are dropped. A setting that has changed may be
+    one that the values do not depend on. Then they are dropped only where they would be reported:
+    among elites, or as proof that a finite space is exhausted.
+    """
+    has_elites = retest.num_candidates(driver, state) is not None
+    doubts = state.doubts._replace(has_old_elites=has_elites)
+    carry = state.carry._replace(last_population=_emptied(state.carry.last_population))
+    must_forget = is_code_edited or has_elites or "exhausted" in state.own_reasons
+    if must_forget and not driver.problem.facts.is_compiled:
+        driver.problem.host.scorer.forget()
+        doubts = doubts._replace(has_old_calls=True)
+        carry = carry._replace(coverage=_emptied(carry.coverage))
+    return driver.with_carry(state.replace(doubts=doubts), carry)
+
+
+def rescore_winners(driver: Driver, state: RunState, since: str) -> RunState:
+    """Score each incumbent again, on the keys of its last validation, and keep what has moved.
+
+    `since` says for a warning when the old values are from, such as "before the callback".
+    """
+    problem = driver.problem
+    problem.host.revalidate_cache()
+    validation = state.carry.validation
+    fetched = jax.tree.map(np.copy, driver.fetch(validation._replace(shortlist=None)))
+    incumbent = fetched.incumbent
+    change = ""
+    for i, generation in enumerate(state.last_validated().tolist()):
+        if not np.isfinite(incumbent.fitness[i]).all():
+            continue
+        winner = incumbent.take(i)
+        setup = driver.setup.replace(keys=stream_keys(driver.settings.entries[i].seed))
+        keys = setup.validation_keys(Stream.VALIDATION, generation)
+        fresh = problem.repeat(keys, winner.genome, winner.take(0).stats)
+        if fresh.constraints is not None and winner.violation is None:
+            raise ValueError(f"The problem had no constraints {since}. Start another run.")
+        old_violation = 0.0 if winner.violation is None else winner.violation[0]
+        old = _Score(winner.fitness[0], old_violation, fetched.failures[i])
+        new = _if_moved(problem, old, jax.tree.map(lambda x: x[:, 0], fresh))
+        if new is None:
+            continue
+        change = f"{_as_text(problem, old)} {since}, and now gets {_as_text(problem, new)}"
+        incumbent.fitness[i, 0] = new.fitness
+        fetched.failures[i] = new.failures
+        if incumbent.violation is not None:
+            incumbent.violation[i, 0] = new.violation
+    if not change:
+        return driver.so_far(state)
+
+    warn(
+        f"The winner had the value {change}. The run goes on with that, and scores any elites "
+        "again at its end. If the objective is noisy, pass stochastic=True; if it has changed, a "
+        "new run may find more."
+    )
+    validation = driver.put(fetched)._replace(shortlist=validation.shortlist)
+    carry = state.carry._replace(validation=validation, coverage=_emptied(state.carry.coverage))
+    return doubt_old_values(driver, driver.with_carry(state, carry), is_code_edited=False)
+
+
+def _if_moved(problem: BoundProblem, old: _Score, fresh: Evaluation) -> _Score | None:
+    """Return the score by `fresh` `[keys, ...]`, unless it is the old one but for rounding."""
+    fitness = with_failures(problem.flip(fresh.value), fresh.constraints)
+    has_succeeded = np.isfinite(fitness).reshape(len(fitness), -1)[:, 0]
+    if not has_succeeded.any():
+        return _Score(np.full_like(old.fitness, -np.inf), old.violation, len(fitness))
+    successes = fitness[has_succeeded]
+    rounding = _ROUNDINGS * np.finfo(fitness.dtype).eps
+    mean = successes.mean(axis=0, dtype=float)
+    is_same = np.all(np.abs(mean - old.fitness) <= rounding * np.abs(successes).max(axis=0))
+    violation = 0.0
+    if fresh.constraints is not None:
+        limits = fresh.constraints[has_succeeded]
+        violation = constraints.violation(limits.mean(axis=0, dtype=float))
+        is_same &= abs(violation - old.violation) <= rounding * np.abs(limits).max(axis=0).sum()
+    return None if is_same else _Score(mean, violation, len(fitness) - len(successes))
+
+
+def _as_text(problem: BoundProblem, score: _Score) -> str:
+    text = as_text(problem.flip(score.fitness), 9)
+    return f"{text} with a violation of {score.violation:.3g}" if score.violation else text
+
+
+def _emptied(tree: T) -> T:
+    return jax.tree.map(np.zeros_like, tree)

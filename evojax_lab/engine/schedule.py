@@ -1,0 +1,86 @@
+"""How a run fits under `max_calls`: its validations, its population and its restarts."""
+
+import math
+from typing import NamedTuple
+
+from evojax_lab.core.strategy import Strategy
+from evojax_lab.engine import restarts, sizes
+from evojax_lab.engine.arguments import Arguments
+from evojax_lab.engine.bound_problem import BoundProblem
+from evojax_lab.engine.observers.validation import MAX_CANDIDATES
+
+NEVER = 2**30  # as `validate_every`
+
+_SMALL_POPULATION = 8  # stands in for a size that follows from the dimension
+
+
+class Schedule(NamedTuple):
+    """What a run derives from its first budget, and keeps when it resumes with another.
+
+    Attributes:
+        validate_every, repeats: when it validates, and on how many keys.
+        pop_size: what replaces a default size that is too large for the budget, if anything.
+        restarts_itself: whether it restarts on converging, though it was given no `restarts`.
+    """
+
+    validate_every: int
+    repeats: int
+    pop_size: int | None = None
+    restarts_itself: bool = False
+
+
+class ValidationCost(NamedTuple):
+    """The most calls that one validation takes."""
+
+    all_candidates: int
+    one_candidate: int  # as for the start, and for the winner's final value
+
+    @classmethod
+    def of(cls, problem: BoundProblem, candidates: int, repeats: int) -> "ValidationCost":
+        keys = repeats if problem.stochastic else 1
+        if problem.facts.is_compiled:  # A compiled program scores the empty places too.
+            return cls(candidates * keys, candidates * keys)
+        return cls(candidates * keys, keys)
+
+
+def new_schedule(
+    arguments: Arguments, strategy: Strategy, problem: BoundProblem, starting_members: int
+) -> Schedule:
+    """Return the schedule of a run that begins now."""
+    validate_every = arguments.validate_every
+    repeats = arguments.repeats
+    max_calls = arguments.max_calls
+    pop_size = None
+    if max_calls is not None:
+        # Under noise, validation takes up to half of the calls.
+        search_calls = max_calls // 2 if problem.stochastic else max_calls
+        pop_size = sizes.for_budget(strategy, search_calls, starting_members)
+
+    if not problem.stochastic:
+        if strategy.traits().chooses_rows:
+            # A surrogate may make one call a generation, and there is no luck to rule out.
+            validate_every = NEVER
+        restarts_itself = _would_spin(arguments, strategy, problem)
+        return Schedule(validate_every, repeats, pop_size, restarts_itself)
+
+    if max_calls is not None:
+        # The first and the last validations together get a quarter of the calls.
+        per_key = ValidationCost.of(problem, MAX_CANDIDATES, repeats=1)
+        at_both_ends = per_key.all_candidates + 2 * per_key.one_candidate
+        repeats = min(repeats, max(max_calls // (4 * at_both_ends), 1))
+        # The others get a quarter of the rest: the search makes three calls for each of theirs.
+        members = pop_size or getattr(strategy, "pop_size", None) or _SMALL_POPULATION
+        least_gap = math.ceil(3 * per_key.all_candidates * repeats / members)
+        validate_every = max(validate_every, least_gap)
+    return Schedule(validate_every, repeats, pop_size)
+
+
+def _would_spin(arguments: Arguments, strategy: Strategy, problem: BoundProblem) -> bool:
+    """Whether a search that has converged could not spend its budget, and so should restart.
+
+    Such a search proposes points whose values are remembered, which costs generations but no calls.
+    """
+    is_on_host = not problem.facts.is_compiled
+    keeps_archive = strategy.traits().needs_behavior
+    can_restart = restarts.can_restart(strategy) and not keeps_archive
+    return is_on_host and can_restart and arguments.needs_new_calls
