@@ -79,7 +79,7 @@ def compiled_block(driver):
     state = driver.start()
     args = driver.setup, state.carry, np.int32([GENERATIONS, 0, 0])
     block = jax.jit(
-        lambda *xs: compiled_driver.advance(*xs), out_shardings=state.carry.generation.sharding
+        lambda *xs: compiled_driver.run_block(*xs), out_shardings=state.carry.generation.sharding
     )
     jax.clear_caches()
     return block.lower(*args).compile(), args

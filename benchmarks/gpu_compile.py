@@ -304,7 +304,7 @@ def as_on(device):
 
 
 def block(strategy, problem, device):
-    """Return the arguments with which `evolve`, by default, compiles `compiled_driver.advance`."""
+    """Return the arguments with which `evolve`, by default, compiles `run_block`."""
     bound = bind_for(strategy, problem, [device])
     # A device that only compiles cannot run the kernel's trial, so that is taken as passed.
     may_fuse = kernel_trial.fits(bound.traced, [device])
@@ -381,7 +381,7 @@ def measure(row, device):
         if args[0].problem.facts.has_rollout:
             fused = kernel_alone(*args[:2], device)
         with native_output():
-            ours = figures(compiled(compiled_driver.advance, args, device), length, depth=2)
+            ours = figures(compiled(compiled_driver.run_block, args, device), length, depth=2)
             estimated = estimate(strategy, problem, device, None if row.explains else ours.memory)
     if row.peer is not None:
         run, *args = row.peer(strategy, problem)

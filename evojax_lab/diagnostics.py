@@ -44,11 +44,11 @@ def explain(
     """
     checks.instance("strategy", strategy, Strategy, "GA(pop_size=128)")
     bound = bind_for(strategy, problem, devices)
-    return bound.host.fallback.attempt(lambda: _explained(strategy, bound))
+    return bound.python.fallback.attempt(lambda: _explained(strategy, bound))
 
 
 def _explained(strategy: Strategy, bound: BoundProblem) -> str:
-    problem = bound.host.problem
+    problem = bound.python.problem
     lines = {}
 
     def trace(key: jax.Array) -> None:
@@ -91,7 +91,7 @@ def compiled_bytes(strategy: Strategy, bound: BoundProblem) -> int:
     whole = NamedSharding(bound.mesh, PartitionSpec())
     args = block_arguments(strategy, bound)
     args = jax.tree.map(lambda x: x.update(sharding=whole), args)
-    program = jax.jit(lambda *args: compiled.advance(*args), out_shardings=whole).trace(*args)
+    program = jax.jit(lambda *args: compiled.run_block(*args), out_shardings=whole).trace(*args)
     memory: Any = program.lower().compile().memory_analysis()
     return memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
 
@@ -119,18 +119,18 @@ def as_table(lines: dict[str, str]) -> str:
 def _scoring(
     bound: BoundProblem, key: Any, members: Members, held: int, chooses_rows: bool
 ) -> Iterator[tuple[str, str]]:
-    mapper = bound.host.divided_scorer.mapper
-    why = "" if mapper else bound.host.why_one_device
+    mapper = bound.python.divided_scorer.mapper
+    why = "" if mapper else bound.python.why_one_device
     where = hardware.as_text(bound.mesh.devices)
     if mapper:
         where = f"up to {hardware.as_text(mapper.mesh.devices)}"
     yield "devices", f"{where}, as {why}." if why else f"{where}.{idle_cores()}"
     if not bound.facts.is_compiled:
         advice = "In JAX, whole generations would be compiled; for slow calls, use an executor."
-        advice = bound.host.scorer.summary or advice
+        advice = bound.python.scorer.summary or advice
         if chooses_rows:
             advice = "It is called only for the members that the strategy chooses."
-        yield "scoring", f"on the host, by {type(bound.host.scorer).__name__}. {advice}"
+        yield "scoring", f"on the host, by {type(bound.python.scorer).__name__}. {advice}"
         # A mapped chunk is about as large as the weights, and validation holds five copies more.
         copies = 6 if mapper and members.center is not None else 3 * len(members)
         working = copies * bound.layout.dim * bound.layout.dtype.itemsize
@@ -161,12 +161,12 @@ def _low_rank(bound: BoundProblem, members: Members) -> str:
     if members.center is None:
         is_large = any(len(x) > 1 and np.prod(x) >= 2**14 for x in bound.layout.shapes)
         return "no." + " LowRankES would score matrices of this size far faster." * is_large
-    if why := scorers.why_built(bound.host.scorer, members):
+    if why := scorers.why_built(bound.python.scorer, members):
         return f"each member is built in full, as {why}."
     factoring = members.center.factoring
     count = sum(len(factoring.sides(shape)) == 2 for shape in factoring.shapes)
     return (
         f"{count} of {len(factoring.shapes)} leaves come as factors of rank {factoring.rank}, so "
         f"a member is {factoring.width:,} numbers. "
-        + scorers.what_is_built(bound.traced, bound.host.scorer, members, bound.stats())
+        + scorers.what_is_built(bound.traced, bound.python.scorer, members, bound.stats())
     ).strip()

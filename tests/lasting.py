@@ -36,7 +36,7 @@ def assert_resumes(strategy, problem, folder, stops=(7, 23), **options):
 def assert_lowers(strategy, problem):
     """Lower a block for CUDA and TPU, along the path that the rollout takes there."""
     driver, state = new_run(strategy, problem)
-    advance = jax.jit(lambda *args: jax.tree.leaves(compiled_driver.advance(*args)))
+    advance = jax.jit(lambda *args: jax.tree.leaves(compiled_driver.run_block(*args)))
     exported = jax.export.export(advance, platforms=["cuda", "tpu"])(
         driver.setup, state.carry, np.zeros(3, np.int32)
     )

@@ -53,7 +53,10 @@ class Arguments:
 
     @property
     def needs_new_calls(self) -> bool:
-        """Whether generations that call nothing new would bring the run no nearer to its end."""
+        """Whether generations that call nothing new would bring the run no nearer to its end.
+
+        Such a run of a deterministic function on the host restarts when it has converged.
+        """
         counts_generations = self.generations is not None or self.max_evaluations is not None
         return self.max_calls is not None or not counts_generations
 

@@ -21,7 +21,7 @@ from evojax_lab.core.random import as_key
 from evojax_lab.core.scorer import Evaluation, Members, Scorer, Stats, joined
 from evojax_lab.core.space import is_large
 from evojax_lab.core.strategy import Strategy
-from evojax_lab.engine.bound_problem import BoundProblem, Host
+from evojax_lab.engine.bound_problem import BoundProblem, PythonSide
 from evojax_lab.policy.policy import policy_of
 
 Devices = int | Sequence[Any] | None
@@ -73,7 +73,7 @@ def bind(
         mesh = placement.with_float64(mesh)
 
     processes = Processes(chosen_mesh)
-    host = Host(
+    python = PythonSide(
         problem=problem,
         scorer=scorer,
         policy=policy,
@@ -93,7 +93,7 @@ def bind(
         mesh=mesh,
         behavior_size=facts.behavior_size,
         num_constraints=facts.num_constraints,
-        host=host,
+        python=python,
     )
     if not _start_is_a_guess(bound):
         return bound
@@ -149,7 +149,7 @@ def starting_at(problem: BoundProblem, start: Params) -> BoundProblem:
 def _start_is_a_guess(problem: BoundProblem) -> bool:
     """Whether the start is a user's own numbers, whose size tells the scale of each parameter."""
     facts = problem.facts
-    return problem.host.policy is None and not facts.init_is_random and not facts.starts_trained
+    return problem.python.policy is None and not facts.init_is_random and not facts.starts_trained
 
 
 def _why_one_device(facts: Facts, mesh: Mesh, is_chosen: bool, pop_size: int | None) -> str:
@@ -197,8 +197,10 @@ class OneAtATimeScorer(Scorer):
 
     def restore(self, saved: dict[str, np.ndarray]) -> None:
         """Trace the objective again, as it may have changed."""
-        host = self._bound.host
-        self._bound = bind(host.problem, list(host.chosen_mesh.devices), fallback=host.fallback)
+        python = self._bound.python
+        self._bound = bind(
+            python.problem, list(python.chosen_mesh.devices), fallback=python.fallback
+        )
 
 
 def _score_one(

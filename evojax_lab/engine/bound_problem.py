@@ -38,7 +38,7 @@ _HOST_COPIES = 3  # of a population that Python scores: on the device, on the ho
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
-class Host:
+class PythonSide:
     """The Python objects behind a bound problem, which no compiled program sees.
 
     Attributes:
@@ -61,7 +61,10 @@ class Host:
     may_fuse: bool | None = None
 
     def revalidate_cache(self) -> None:
-        """Have a scorer that remembers values test them, as the objective may have changed."""
+        """Have a scorer that remembers values test them, as the objective may have changed.
+
+        By the contract of `Scorer.restore`, that call is what starts both remembering and testing.
+        """
         self.scorer.restore(self.scorer.save())
 
 
@@ -69,7 +72,7 @@ class Host:
     jax.tree_util.register_dataclass,
     data_fields=["traced", "box"],
     meta_fields=["signs", "stochastic", "mesh", "behavior_size", "num_constraints", "starts_large"],
-    drop_fields=["host"],
+    drop_fields=["python"],
 )
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class BoundProblem:
@@ -86,7 +89,7 @@ class BoundProblem:
         behavior_size, num_constraints: the lengths of what scoring gives. For a scorer on the host
             they may be known only after its first success.
         starts_large: whether the default sigma follows the size of the start.
-        host: left out when the pytree is flattened, so that no cached program keeps a user's
+        python: left out when the pytree is flattened, so that no cached program keeps a user's
             objects alive. Inside a program it is None.
     """
 
@@ -98,7 +101,7 @@ class BoundProblem:
     behavior_size: int | None
     num_constraints: int
     starts_large: bool = False
-    host: Host = None  # type: ignore[assignment]
+    python: PythonSide = None  # type: ignore[assignment]
 
     def replace(self, **changes: Any) -> "BoundProblem":
         return dataclasses.replace(self, **changes)
@@ -226,9 +229,9 @@ class BoundProblem:
     def call(self, fn: Callable[..., T], *args: Any) -> T:
         """Return `fn(self, *args)`, compiled."""
         if programs.is_traced((self, args)):
-            return self.host.programs(fn, self, *args)
+            return self.python.programs(fn, self, *args)
         with programs.outside_trace(()):
-            return self.host.programs(fn, self, *placement.replicate(args, self.mesh))
+            return self.python.programs(fn, self, *placement.replicate(args, self.mesh))
 
     def score(
         self, key: Array, rows: Any, center: Center | None, stats: Stats, generation: Any = None
@@ -246,18 +249,18 @@ class BoundProblem:
         members, stats = self.call(_for_host, rows, center, stats)
         if programs.is_traced((key, members)):
             raise TypeError(
-                f"A {type(self.host.problem).__name__} runs plain Python, so it cannot be scored "
+                f"A {type(self.python.problem).__name__} runs plain Python, so it cannot be scored "
                 "under jit, scan or vmap. Call the evaluator from an ordinary loop."
             )
-        evaluation = self.host.divided_scorer(key, members.replace(generation=generation), stats)
-        return self.scores(evaluation), self.host.problem.update_stats(stats, evaluation.observed)
+        evaluation = self.python.divided_scorer(key, members.replace(generation=generation), stats)
+        return self.scores(evaluation), self.python.problem.update_stats(stats, evaluation.observed)
 
     def repeat(self, keys: Array, genomes: Any, stats: Stats) -> Evaluation:
         """Return the values and constraints `[keys, n, ...]` of genomes that share their stats."""
         if self.facts.is_compiled:
             return jax.tree.map(np.asarray, self.call(_repeat, keys, genomes, stats))
         members, stats = jax.device_get(self.call(_for_host, genomes, None, stats))
-        return self.host.divided_scorer.repeat(keys, members, one_for_each(stats, len(members)))
+        return self.python.divided_scorer.repeat(keys, members, one_for_each(stats, len(members)))
 
     def mean_scores(self, keys: np.ndarray, genomes: Numbers, stats: Stats) -> Scores:
         """Return the means over the keys `[n, 2]` on which each member succeeds, or else NaN."""
@@ -284,9 +287,9 @@ class BoundProblem:
 
             return kernel_trial.passes(self.traced, first, self.mesh.local_devices)
 
-        if self.host.may_fuse is None:
-            self.host.may_fuse = self.host.fallback.attempt(passes)
-        return self.replace(traced=self.traced.replace(may_fuse=self.host.may_fuse))
+        if self.python.may_fuse is None:
+            self.python.may_fuse = self.python.fallback.attempt(passes)
+        return self.replace(traced=self.traced.replace(may_fuse=self.python.may_fuse))
 
     def genomes(self, params: Params, name: str) -> np.ndarray:
         """Return a user's candidate, or a stack of them, as `[n, dim]`."""
@@ -302,16 +305,16 @@ class BoundProblem:
         if self.layout.variables is not None:
             stacked = self._typed_params(np.atleast_2d(rows))
             params = stacked if is_stack else self.layout.member(stacked, 0)
-            return Solution(params, on_device(stats), self.host.policy, self.layout)
+            return Solution(params, on_device(stats), self.python.policy, self.layout)
         if self.facts.is_compiled or self.facts.maps_members:
             params = on_device(self.layout.unflatten(rows))
         else:
             stacked = self._host_params(np.atleast_2d(rows))
             params = stacked if is_stack else jax.tree.map(lambda x: x[0], stacked)
-        return Solution(params, on_device(stats), self.host.policy)
+        return Solution(params, on_device(stats), self.python.policy)
 
     def _host_params(self, genomes: np.ndarray) -> Params:
-        return self.host.scorer.params(self.members_inside(genomes.copy()))
+        return self.python.scorer.params(self.members_inside(genomes.copy()))
 
     def _typed_params(self, genomes: np.ndarray) -> Params:
         """Return stacked params with variables, in NumPy."""

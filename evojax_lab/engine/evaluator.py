@@ -187,7 +187,7 @@ def reevaluate(
     checks.instance("elites", elites, Elites, "result.elites")
     bound = bind(older_files.problem_for(problem, elites), devices)
     stacked = elites._stacked
-    stacked._require_fit(bound.host.policy)
+    stacked._require_fit(bound.python.policy)
     genomes = jax.device_put(bound.genomes(elites.params, "elites"))
     keys = jax.device_get(jax.random.key_data(_fresh_keys(bound, repeats, seed)))
     fitness, behavior = jax.device_get(bound.mean_scores(keys, genomes, stacked.stats))

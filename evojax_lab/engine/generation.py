@@ -161,7 +161,7 @@ def _new_search(setup: Setup, state: State) -> NewSearch:
 # A generation
 
 
-def step(setup: Setup, carry: Carry) -> tuple[Carry, Log]:
+def run_generation(setup: Setup, carry: Carry) -> tuple[Carry, Log]:
     """Run a whole generation, of a problem that is compiled."""
     proposal = propose(setup, carry)
     asked = proposal.asked
@@ -223,7 +223,7 @@ def absorb(
     state = _tell(setup, proposal, scores, is_late)
     _require_steady(setup.strategy, carry.state, state)
 
-    candidates, best = validation.observe(
+    observed_validation, best = validation.observe(
         problem, carry.validation, asked.members, scores, carry.stats
     )
     mean, successes = _mean_fitness(scores)
@@ -243,13 +243,13 @@ def absorb(
         state=state,
         stats=problem.update_stats(carry.stats, evaluation.observed),
         failed_in_a_row=jnp.where(successes > 0, 0, carry.failed_in_a_row + 1),
-        validation=candidates,
+        validation=observed_validation,
         stagnation=stagnation,
         coverage=coverage,
         last_population=last_population,
     )
     log = _log(setup, state, scores, best, mean, successes)
-    log[history.VALUE] = validation.unbiased_value(problem, candidates)
+    log[history.VALUE] = validation.unbiased_value(problem, observed_validation)
     if evaluation.steps is not None:
         log[history.STEPS] = history.total_steps(evaluation.steps)
     return after, log

@@ -32,14 +32,14 @@ def given_members(problem: BoundProblem, given: Any, name: str) -> Given:
     if encoding_of(problem.layout.treedef):
         # NEAT's tables for other inputs can be just as long, so their shapes prove nothing.
         for solution in given:
-            solution._require_fit(problem.host.policy)
+            solution._require_fit(problem.python.policy)
     genomes = [problem.genomes(solution.params, name) for solution in given]
     return Given(np.concatenate(genomes), given[0].stats)
 
 
 def given_solution(problem: BoundProblem, given: object) -> Given:
     """Return one candidate, which is to act as it did when it was scored."""
-    policy = problem.host.policy
+    policy = problem.python.policy
     if isinstance(given, Result):
         given = given.solution
     if isinstance(given, Solution):

@@ -71,7 +71,7 @@ class RunState:
         history: shared with the earlier records of the same runs.
         stages: one for each search between restarts. The last is under way.
         schedule: when to validate, and what else followed from the first budget.
-        num_constraints: those that the carry has room for.
+        num_constraints: those that the carry has places for.
         doubts, closing: see their classes.
         is_cut: whether the budget cut the last generation short. Such a record is never saved.
         earlier_population: the last population before a restart, which stands in until the new
@@ -105,14 +105,14 @@ class RunState:
 
     @functools.cached_property
     def generation(self) -> int:
-        """That of the run which has the furthest to go."""
+        """The lowest generation among the live runs, or with none the highest of all."""
         pairs = zip(self.runs, self.own_reasons, strict=True)
         live = [run.generation for run, reason in pairs if reason is None]
         return min(live) if live else self.last_generation
 
     @property
     def last_generation(self) -> int:
-        """That of the run which has come the furthest."""
+        """The highest generation of any run."""
         return max(run.generation for run in self.runs)
 
     @property

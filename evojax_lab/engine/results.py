@@ -64,7 +64,7 @@ def results_of(
             seed=entry.seed,
             settings=entry.settings,
             hardware=devices.as_text(driver.problem.mesh.devices),
-            _last_failure=driver.problem.host.scorer.last_failure,
+            _last_failure=driver.problem.python.scorer.last_failure,
             _restarted=driver.settings.restarts and (entry.strategy, driver.settings.restarts),
         )
         results.append(result)

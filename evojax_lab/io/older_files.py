@@ -42,6 +42,7 @@ _FOLDER = re.compile(r"evojax_generation_(0|[1-9][0-9]*)(\.evojax-new)?")
 _ORBAX_ITEMS = "arrays", "manifest"
 _ORBAX_MARKS = "_CHECKPOINT_METADATA", "commit_success.txt"
 _MEMORY = "scorer."
+_PER_PARAMETER = ".scale", ".limits.floor", ".limits.cap"
 _RENAMED = {
     "carry.contest.": "carry.validation.",
     "carry.watch.": "carry.stagnation.",
@@ -107,17 +108,27 @@ def fitted_arrays(arrays: Arrays, carry: PyTree, version: int) -> Arrays:
     fresh = to_arrays({"carry": carry})
     arrays = _with_optimizer_trees(arrays, fresh)
     for name, new in fresh.items():
-        old = arrays.get(name)
         is_unit = name.startswith("carry.state") and name.endswith(".scale")
-        if is_unit and (old is not None or version == 1):
-            # The unit of sigma now follows the bounds and the start. The run keeps its own, which
-            # in version 1 was always 1, so that its noise does not jump.
-            unit = np.ones((), new.dtype) if old is None else old
-            is_one_for_all = unit.ndim < new.ndim
-            arrays[name] = np.broadcast_to(unit[..., None], new.shape) if is_one_for_all else unit
-        elif old is None and (version == 1 or name.startswith("carry.last_population.")):
+        if name not in arrays and version == 1:
+            # The unit of sigma was always 1. The run keeps that, so that its noise does not jump.
+            arrays[name] = np.ones_like(new) if is_unit else new
+        elif name not in arrays and name.startswith("carry.last_population."):
             arrays[name] = new
+
+    # From a large start, sigma's unit and limits were one number for all parameters.
+    for name, old in arrays.items():
+        shape = fresh.get(name.replace("proposal.state", "carry.state"), old).shape
+        if name.endswith(_PER_PARAMETER) and old.ndim < len(shape):
+            arrays[name] = np.broadcast_to(old[..., None], shape)
     return arrays
+
+
+def began_with_other_sigma(version: int, has_bounds: bool, starts_large: bool) -> bool:
+    """Whether the default sigma was another then, so that the first generation cannot be redone.
+
+    It follows the bounds since version 2, and the size of the start since version 5.
+    """
+    return (has_bounds and version == 1) or (starts_large and version <= LAST_ORBAX_VERSION)
 
 
 def own_summary(version: int) -> Callable[[np.ndarray], str] | None:

@@ -73,7 +73,7 @@ def _player(problem: EnvironmentProblem, solution: Any, seed: int) -> tuple[Play
     bound, genomes, stats, key = _cast(problem, solution, seed)
     params = bound.layout.unflatten(genomes[0])
     key = jax.random.split(key, problem.episodes)[0]
-    return Player.of(bound.host.problem, params, stats, key), key  # type: ignore[arg-type]
+    return Player.of(bound.python.problem, params, stats, key), key  # type: ignore[arg-type]
 
 
 def _film(problem: Any, solution: Any, seed: int) -> Iterator[simulators.Frame]:
@@ -92,7 +92,7 @@ def _film(problem: Any, solution: Any, seed: int) -> Iterator[simulators.Frame]:
 
 def _film_on_host(problem: Any, solution: Any, seed: int) -> Iterator[simulators.Frame]:
     bound, genomes, stats, key = _cast(problem, solution, seed)
-    scorer: Any = bound.host.scorer
+    scorer: Any = bound.python.scorer
     job = scorer.job(key, bound.members(genomes), one_for_each(stats, 1))
     return iter(simulators.of_gymnasium(problem, job._replace(episodes=job.episodes[:1])))
 

@@ -183,7 +183,9 @@ def keep_margin(
     return state._replace(mean=mean, sigma=sigma)
 
 
-def weigh(strategy: Strategy, state: AdaptiveState, scores: Scores) -> tuple[AdaptiveState, Array]:
+def fitness_to_rank(
+    strategy: Strategy, state: AdaptiveState, scores: Scores
+) -> tuple[AdaptiveState, Array]:
     """Return the state that has learnt from the constraints, and the fitness to rank by."""
     lagrangian = state.model.lagrangian
     margin = state.model.margin

@@ -66,6 +66,7 @@ class CMAES(AdaptiveES):
         return adaptive.first_state(self, key, space, model)
 
     def ask(self, state: AdaptiveState) -> tuple[Array, AdaptiveState]:
+        """Sample `x = mean + sigma * factor @ z`, with standard normal `z` (38 to 40)."""
         state = _refresh_if_due(state, self.pop_size)
         state = cma.keep_margin(state, self.pop_size, partial(_spreads, state.model.covariance))
         state = with_new_noise(state)
@@ -82,13 +83,14 @@ class CMAES(AdaptiveES):
     def _learn(
         self, state: AdaptiveState, population: Array, scores: Scores, as_asked: bool
     ) -> AdaptiveState:
-        state, fitness = cma.weigh(self, state, scores)
+        """The numbers are those of the equations in Hansen's tutorial, as in `cma.update`."""
+        state, fitness = cma.fitness_to_rank(self, state, scores)
         samples = self._gaussian(state).samples(population, fitness, scores.noise, as_asked)
         members, dim = population.shape
         state, change = cma.update(state, samples, cma.Rates.of(dim, members, active=self.active))
 
         factor, pending, age = state.model.covariance
-        pending = change.decay * pending + _outer_products(change).ravel()
+        pending = change.decay * pending + _outer_products(change).ravel()  # (47)
         model = state.model._replace(covariance=Covariance(factor, pending, age + 1))
         return adaptive.moved(state, state.mean, state.sigma, model)
 

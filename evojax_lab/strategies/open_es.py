@@ -46,6 +46,7 @@ class OpenES(GradientES):
         return gradient.first_state(self, key, space)
 
     def ask(self, state: GradientState) -> tuple[Array, GradientState]:
+        """Sample `x = mean + sigma * z`, with standard normal `z`."""
         state = with_new_noise(state)
         return self._gaussian(state).population(), state
 
@@ -60,18 +61,24 @@ class OpenES(GradientES):
     def _learn(
         self, state: GradientState, population: Array, scores: Scores, as_asked: bool
     ) -> GradientState:
-        """Step the mean along the fitness-weighted noise (algorithm 1)."""
+        """Step the mean along `g = sum_i w_i z_i / (n sigma)`, for shaped fitness `w`.
 
-        def weighted_noise(noise: Noise) -> Array:
-            weights = gradient.shaping_function(self.shaping)(noise.fitness)
-            return noise.weighted_sum(weights.astype(noise.z.dtype) / self.pop_size)
-
+        That is algorithm 1 of the paper, with an optimiser in place of its plain step.
+        """
         fitness = gradient.fitness_for(self.shaping, scores)
-        direction = self._gaussian(state).estimate(weighted_noise, population, fitness, as_asked)
+        gaussian = self._gaussian(state)
+        weighted_noise = gaussian.estimate(self._weighted_noise, population, fitness, as_asked)
+        g = weighted_noise / state.sigma
+
+        # The optimiser works in units that follow the bounds, where `g` is in those of `scale`.
         units = gradient.units_for(self, gradient.parameter_size(self, state))
-        slope = direction / state.sigma * (units.gradient / state.scale)
-        state = gradient.ascend(self, state, slope, units)
+        state = gradient.ascend(self, state, g * (units.gradient / state.scale), units)
         return state._replace(sigma=step_size.decayed(self, state.sigma, state.scale))
+
+    def _weighted_noise(self, noise: Noise) -> Array:
+        """Return `sum_i w_i z_i / n`."""
+        w = gradient.shaping_function(self.shaping)(noise.fitness)
+        return noise.weighted_sum(w.astype(noise.z.dtype) / self.pop_size)
 
     def _gaussian(self, state: GradientState) -> Gaussian:
         return gradient.distribution(state, state.sigma * state.scale, self.pop_size, self.mirrored)

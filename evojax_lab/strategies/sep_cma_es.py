@@ -57,7 +57,7 @@ class SepCMAES(AdaptiveES):
     def _learn(
         self, state: AdaptiveState, population: Array, scores: Scores, as_asked: bool
     ) -> AdaptiveState:
-        state, fitness = cma.weigh(self, state, scores)
+        state, fitness = cma.fitness_to_rank(self, state, scores)
         samples = self._gaussian(state).samples(population, fitness, scores.noise, as_asked)
         members, dim = population.shape
         rates = cma.Rates.of(dim, members, active=self.active, speedup=(dim + 2) / 3)

@@ -118,7 +118,7 @@ def test_the_reads_of_the_program_that_evolve_compiles(script, is_plain, reads, 
     with script.as_on(device):
         args = script.block(el.SimpleES(pop_size=4), problem, device)
         figures = script.figures(
-            script.compiled(compiled_driver.advance, args, device), 500, depth=2
+            script.compiled(compiled_driver.run_block, args, device), 500, depth=2
         )
         assert script.estimate(el.SimpleES(pop_size=4), problem, device) > 0
     assert figures.reads == reads and not figures.is_fused

@@ -42,7 +42,9 @@ def test_a_population_is_not_sent_and_the_search_is_that_of_one_device(strategy,
     args = driver.setup, state.carry, np.int32([3, 0, 0])
     whole = state.carry.generation.sharding
     block = (
-        jax.jit(lambda *x: compiled_driver.advance(*x), out_shardings=whole).lower(*args).compile()
+        jax.jit(lambda *x: compiled_driver.run_block(*x), out_shardings=whole)
+        .lower(*args)
+        .compile()
     )
     sizes, half = received(block.as_text(), 2), 4 * strategy.pop_size * dim / 2
     assert 0 < sizes[2] < half / 4  # in every generation

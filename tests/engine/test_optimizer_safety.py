@@ -128,6 +128,12 @@ def test_another_space_in_like_is_refused(change):
         el.Optimizer.load(FIXTURE.with_name("optimizer-v1.npz"), like=MIXED | change)
 
 
+def test_a_released_file_from_a_large_start_offers_the_rows_that_it_held():
+    optimizer = el.Optimizer.load(FIXTURE.with_name("optimizer-v1-large.npz"))
+    firsts = [trial.params[0] for trial in optimizer.ask(3)]
+    np.testing.assert_allclose(firsts, [499.72171, 500.17831, 499.91907], rtol=1e-6)
+
+
 def test_ctrl_c_waits_for_the_end_of_a_change(monkeypatch):
     def interrupted(search, row):
         if row.trial == 3:

@@ -251,6 +251,29 @@ def test_version_1_keeps_its_sigma_and_checksums_through_later_saves(tmp_path):
     assert today.history["sigma"][-1] > 2 * result.history["sigma"][-1]
 
 
+def test_a_released_run_from_a_large_start_keeps_its_sigma(tmp_path):
+    """Today's default sigma is larger there, and its limits are one for each parameter."""
+    shutil.copytree(FIXTURE.with_name("checkpoint-v4-large"), tmp_path, dirs_exist_ok=True)
+    start = np.full(3, 500.0)
+    problem = el.FunctionProblem(lambda x: ((x - 1) ** 2).sum(), start, direction="minimize")
+    for generations in 6, 8:
+        result = run(problem, tmp_path, generations, el.CMAES())
+    as_released = [740641.7, 727735.94]
+    np.testing.assert_allclose(result.history["mean"][[4, 7]], as_released, rtol=1e-5)
+
+
+def test_a_changed_objective_is_not_taken_for_stagnation(tmp_path):
+    def resumed(offset, generations):
+        problem = el.FunctionProblem(lambda x: offset(x @ x), np.ones(2), direction="minimize")
+        result = run(problem, tmp_path, generations, el.CMAES(), restarts=el.IPOP())
+        return result, Directory(tmp_path).read().arrays["carry.stagnation.record"]
+
+    resumed(lambda value: value, 12)
+    with pytest.warns(RuntimeWarning, match="The winner had the value"):
+        result, record = resumed(lambda value: jnp.maximum(value, 0.01), 13)
+    assert record[0] == pytest.approx(-result.history["best"][-1])
+
+
 def test_a_released_sweep_goes_on_and_its_later_groups_begin_under_todays_rules(tmp_path):
     shutil.copytree(FIXTURE, tmp_path / "group_0")
     strategy = el.NoveltySearch(el.CMAES(pop_size=6), archive_capacity=8, num_neighbors=2)

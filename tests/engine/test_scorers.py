@@ -138,7 +138,7 @@ def test_the_plain_switch_gives_the_same_run(
     monkeypatch.setenv("EVOJAX_LAB_PLAIN", "1")
     with compilations() as compiled:
         np.testing.assert_allclose(run(), tuned, rtol=1e-4)
-    assert any("advance" in name for name in compiled)
+    assert any("run_block" in name for name in compiled)
     now = el.explain(strategy, make(), devices=None if jax.default_backend() == "cpu" else cpus[:1])
     assert fast in said and fast not in now and plain in now and "off, as EVOJAX" in now
 
@@ -157,7 +157,7 @@ def test_explain_says_why_and_compiles_nothing(compilations):
     ]
     with compilations() as compiled:
         assert [words in el.explain(*pair) for *pair, words in cases] == [True] * len(cases)
-    assert not any("advance" in name or "start" in name for name in compiled)
+    assert not any("run_block" in name or "start" in name for name in compiled)
 
 
 def with_callback(x):

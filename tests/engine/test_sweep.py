@@ -47,7 +47,7 @@ def test_static_fields_are_grouped_and_compile_once_each(compilations):
     grid = {"inner.sigma": np.array([0.1, 0.2]), "inner.pop_size": (4, 6)}
     with compilations() as compiled:
         results = el.sweep(strategy, Landscape(), seeds=2, grid=grid, max_evaluations=24)
-    assert sum("advance" in name for name in compiled) == 2
+    assert sum("run_block" in name for name in compiled) == 2
     assert [x.generations for x in results] == [6, 6, 4, 4] * 2
     assert_as_alone(results[-1:], Landscape(), max_evaluations=24)
 

@@ -121,7 +121,7 @@ def test_frozen_weights_are_one_argument_and_no_constant(build):
     driver, state = new_run(el.OpenES(pop_size=4), fit(build(0)[1]))
     args = driver.setup, state.carry, np.zeros(3, np.int32)
     assert [x.size for x in jax.tree.leaves(args)].count(2 * WIDTH) == 1
-    closed = jax.make_jaxpr(lambda *args: compiled_driver.advance(*args))(*args)
+    closed = jax.make_jaxpr(lambda *args: compiled_driver.run_block(*args))(*args)
     inner = (x for eqn in equations(closed.jaxpr) for x in eqn.params.values())
     constants = [x for trace in (closed, *inner) for x in getattr(trace, "consts", ())]
     assert 2 * WIDTH not in map(np.size, constants)

@@ -45,7 +45,10 @@ class Entry(NamedTuple):
 
 
 class RunSettings(NamedTuple):
-    """All that decides the course of runs, beside their problem. A budget only ends them."""
+    """What the programs need to know of runs, beside their problem.
+
+    All but the `target` decides their course, and so is a part of a checkpoint's identity.
+    """
 
     entries: Sequence[Entry]
     schedule: Schedule
@@ -58,7 +61,7 @@ class Stop(NamedTuple):
     """How far `Driver.advance` may go."""
 
     generation: int
-    room: float = math.inf  # the most members that a generation may score
+    max_rows: float = math.inf  # the most that a generation may score
     # Whether to end the block early. Only a driver that is in Python between generations asks.
     is_urgent: Callable[[], bool] = lambda: False
 
@@ -153,9 +156,10 @@ class Driver(abc.ABC):
         )
         first = state.carry.validation
         self.cost = ValidationCost.of(self.problem, first.num_candidates, state.schedule.repeats)
+        # Under noise only a validation measures the winner, and then fills in the rows before it.
         self._writes_value_back = first.shortlist is not None
         self.has_stats = bool(jax.tree.leaves(state.carry.stats))
-        self.problem.host.revalidate_cache()
+        self.problem.python.revalidate_cache()
         return state
 
     def next_stage(self, state: RunState) -> Stage | None:
@@ -172,7 +176,7 @@ class Driver(abc.ABC):
         if status != Status.CONVERGED and stage.evaluations < stage.max_evaluations:
             return None
         layout = self.problem.layout
-        memory = min(self.problem.host.processes.gather(devices.device_memory))
+        memory = min(self.problem.python.processes.gather(devices.device_memory))
         most_members = memory // (_POPULATION_COPIES * layout.dim * layout.dtype.itemsize)
         entropy = [*stream_key(self.settings.entries[0].seed, Stream.STRATEGY), len(stages)]
         return self._restarts._next(stages, most_members, np.random.default_rng(entropy))
@@ -191,7 +195,7 @@ class Driver(abc.ABC):
         Raises:
             LookupError: if the carry there has other shapes than this run's. It says which.
         """
-        state = self._with_room(record.from_stored(stored, first))
+        state = self._with_places(record.from_stored(stored, first))
         if len(state.stages) > 1:
             state = self._begin_stage(state, state.stages)
         arrays = older_files.fitted_arrays(stored.arrays, state.carry, version)
@@ -254,8 +258,8 @@ class Driver(abc.ABC):
 
     def for_caller(self, tree: T) -> T:
         """Return a run's state so that it fits what an `Evaluator` gives, in dtypes and devices."""
-        host = self.problem.host
-        mesh = host.chosen_mesh if host.processes.count == 1 else self.problem.mesh
+        python = self.problem.python
+        mesh = python.chosen_mesh if python.processes.count == 1 else self.problem.mesh
         return placement.replicate(jax.tree.map(_narrowed, tree), mesh)
 
     def place(self, tree: T) -> T:
@@ -282,7 +286,7 @@ class Driver(abc.ABC):
         # A user's own strategy or operator may close over data, as an objective may.
         is_built_in = is_library_code(jax.tree.structure(self.strategies[0]))
         is_private = self.problem.facts.may_hold_data or not is_built_in
-        return Programs(self.problem.mesh, self.problem.host.fallback, use, is_private)
+        return Programs(self.problem.mesh, self.problem.python.fallback, use, is_private)
 
     def _set_up(self) -> None:
         """Make the `setup` for the present problem and strategies."""
@@ -300,8 +304,8 @@ class Driver(abc.ABC):
         with self.precision():
             return self._start_programs(fn, *args)
 
-    def _with_room(self, state: RunState) -> RunState:
-        """Return a record whose carry has room for the constraints that the record counts."""
+    def _with_places(self, state: RunState) -> RunState:
+        """Return a record whose carry has places for the constraints that the record counts."""
         return state
 
     def _resumed(self, state: RunState, arrays: named_arrays.Arrays) -> RunState:

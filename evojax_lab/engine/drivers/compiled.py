@@ -25,7 +25,11 @@ Block = tuple[Carry, Log, Standing]
 
 
 class CompiledDriver(Driver):
-    """Runs everything through one program, `advance`, so that a run compiles only once more."""
+    """Runs everything through one program, `run_block`.
+
+    A validation alone, or a look at the status, is a block that stops at 0 and so has no
+    generations. That saves compiling a program for each.
+    """
 
     def advance(self, state: RunState, stop: Stop) -> RunState:
         end = self._end_of_block(state, stop)
@@ -39,9 +43,9 @@ class CompiledDriver(Driver):
 
     def _first_carry(self) -> tuple[Carry, int]:
         self._try_gpu_kernel()
-        # `advance` is traced now, and compiles in another thread, while `start` still compiles.
+        # `run_block` is traced now, and compiles in another thread, while `start` still compiles.
         carry_type, _ = self._start_programs.prepare(base.start, self.setup, self._given)
-        self._programs.prepare(advance, self.setup, carry_type, orders_for(0))
+        self._programs.prepare(run_block, self.setup, carry_type, orders_for(0))
         carry, rows = self._call_once(base.start, self.setup, self._given)
         return carry, len(rows)
 
@@ -61,9 +65,9 @@ class CompiledDriver(Driver):
     def _run(
         self, carry: Carry, stops: Any, stream: Stream = Stream.VALIDATION, validates: Any = False
     ) -> Block:
-        """Call `advance`. `stops` and `validates` are one for all runs, or one for each."""
+        """Call `run_block`. `stops` and `validates` are one for all runs, or one for each."""
         orders = orders_for(stops, stream, validates).reshape(3)
-        return self._programs(advance, self.setup, carry, self.place(orders))
+        return self._programs(run_block, self.setup, carry, self.place(orders))
 
     def _try_gpu_kernel(self) -> None:
         """Let the run use the GPU kernel, if that matches XLA on the first population."""
@@ -78,11 +82,11 @@ class CompiledDriver(Driver):
 def orders_for(
     stops: ArrayLike, stream: Stream = Stream.VALIDATION, validates: ArrayLike = False
 ) -> np.ndarray:
-    """Return what `advance` is to do, as one array, `[..., 3]`."""
+    """Return what `run_block` is to do, as one array, `[..., 3]`."""
     return np.stack(np.broadcast_arrays(stops, stream, validates), axis=-1).astype(np.int32)
 
 
-def advance(setup: Setup, carry: Carry, orders: Array, length: int = MAX_BLOCK) -> Block:
+def run_block(setup: Setup, carry: Carry, orders: Array, length: int = MAX_BLOCK) -> Block:
     """Run a block, and log each generation in a row, from row 0.
 
     Validations fall on multiples of `validate_every`, wherever blocks begin and end.
@@ -96,8 +100,8 @@ def advance(setup: Setup, carry: Carry, orders: Array, length: int = MAX_BLOCK) 
     stop, stream, validates = orders
     first = carry.generation
     # Under `jit`, the one trace gives the log's types and then serves the loop.
-    step = jax.jit(lambda setup, carry: generation.step(setup, carry))
-    _, row_type = jax.eval_shape(step, setup, carry)
+    traced_generation = jax.jit(lambda setup, carry: generation.run_generation(setup, carry))
+    _, row_type = jax.eval_shape(traced_generation, setup, carry)
     log = jax.tree.map(lambda x: jnp.zeros((length, *x.shape), x.dtype), row_type)
 
     def goes_on(carry: Carry) -> Array:
@@ -106,7 +110,7 @@ def advance(setup: Setup, carry: Carry, orders: Array, length: int = MAX_BLOCK) 
     def one_generation(loop: tuple[Carry, Log]) -> tuple[Carry, Log]:
         carry, log = loop
         index = carry.generation - first
-        carry, row = step(setup, carry)
+        carry, row = traced_generation(setup, carry)
         return carry, jax.tree.map(lambda column, x: column.at[index].set(x), log, row)
 
     def to_next_validation(loop: tuple[Carry, Log, Array]) -> tuple[Carry, Log, Array]:

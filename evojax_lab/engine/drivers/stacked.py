@@ -83,7 +83,7 @@ class StackedDriver(CompiledDriver):
         orders = np.broadcast_to(
             compiled.orders_for(stops, stream, validates), (len(self.strategies), 3)
         )
-        return self._programs(advance_stack, self._stack, carry, self.place(orders))
+        return self._programs(run_blocks, self._stack, carry, self.place(orders))
 
     def _resumed(self, state: RunState, arrays: named_arrays.Arrays) -> RunState:
         return state  # A run that a callback has stopped stays stopped, while the others go on.
@@ -148,10 +148,10 @@ def start_stack(stack: Stack, given: Given | None) -> tuple[Carry, Array]:
     return stack.map(lambda setup, _, given: base.start(setup, given), given, size)
 
 
-def advance_stack(stack: Stack, carry: Carry, orders: Array) -> Block:
-    def advance_one(setup: Setup, run: Array, shared: tuple[Carry, Array]) -> Block:
+def run_blocks(stack: Stack, carry: Carry, orders: Array) -> Block:
+    def run_own_block(setup: Setup, run: Array, shared: tuple[Carry, Array]) -> Block:
         own_carry, own_orders = jax.tree.map(lambda x: x[run], shared)
-        return compiled.advance(setup, own_carry, own_orders, _MAX_BLOCK)
+        return compiled.run_block(setup, own_carry, own_orders, _MAX_BLOCK)
 
     facts = stack.setup.problem.facts
     one_carry = _types_of_one(carry)
@@ -161,7 +161,7 @@ def advance_stack(stack: Stack, carry: Carry, orders: Array) -> Block:
     # One run's episodes fill a core's lanes, and under `vmap` all would wait for the longest.
     if placement.is_cpu(stack.mesh) and facts.work_per_member == math.inf:
         size = placement.ONE_AT_A_TIME
-    return stack.map(advance_one, (carry, orders), size)
+    return stack.map(run_own_block, (carry, orders), size)
 
 
 def _types_of_one(tree: T) -> T:

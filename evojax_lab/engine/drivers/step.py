@@ -65,7 +65,7 @@ class StepDriver(Driver):
         self, problem: BoundProblem, settings: RunSettings, keeps_noise: bool = False
     ) -> None:
         self._keeps_noise = keeps_noise
-        self._scorer = problem.host.divided_scorer
+        self._scorer = problem.python.divided_scorer
         self._earlier_calls = 0  # those that a checkpoint has counted
         self._under_way: Steps | None = None  # how far `advance` has come, until it returns
         # For a deterministic problem, whose programs give no keys.
@@ -89,9 +89,9 @@ class StepDriver(Driver):
         while True:
             calls_before = self._scorer.calls
             steps, asked = self.ask(steps)
-            if stop.room < math.inf or self.chooses_rows:
-                steps, is_cut = self._score_in_rounds(steps, asked, stop.room)
-                end = steps.generation  # The next generation has other room.
+            if stop.max_rows < math.inf or self.chooses_rows:
+                steps, is_cut = self._score_in_rounds(steps, asked, stop.max_rows)
+                end = steps.generation  # The next generation has another limit.
             else:
                 stats = steps.carry.unpack().stats if self.has_stats else self._empty_stats
                 steps = self.tell(steps, self._scorer(self._key_of(asked), asked.members, stats))
@@ -100,7 +100,7 @@ class StepDriver(Driver):
                 self.idle_generations = 0
             if state.doubts.has_old_calls:
                 # Only the unfinished generation could use the calls from before an edit.
-                self.problem.host.scorer.forget()
+                self.problem.python.scorer.forget()
                 end = steps.generation
             if steps.generation >= end or steps.status != Status.RUNNING or stop.is_urgent():
                 break
@@ -141,7 +141,7 @@ class StepDriver(Driver):
             is_scored: which were scored, if not all.
             late: the rows that were scored, if they are not those of the last `ask`.
         """
-        steps = self._with_room_for(steps, evaluation)
+        steps = self._with_places_for(steps, evaluation)
         told = self._absorb(steps, evaluation, is_scored, late)
         if steps.reports and steps.reports[0].contents is not told.report.contents:
             steps = Steps.after(self.record(steps))  # Another program's log has other columns.
@@ -213,11 +213,11 @@ class StepDriver(Driver):
             return steps.proposal
         return steps.proposal._replace(asked=self._packed(late))
 
-    def _score_in_rounds(self, steps: Steps, asked: Asked, room: float) -> tuple[Steps, bool]:
-        """Score the rows that the strategy asks for, until it wants no more or `room` is used.
+    def _score_in_rounds(self, steps: Steps, asked: Asked, max_rows: float) -> tuple[Steps, bool]:
+        """Score the rows that the strategy asks for, until it wants no more or has `max_rows`.
 
         A strategy that does not choose its rows comes here only for the last of `max_calls`. A row
-        whose value is remembered then takes no room. Also return whether the room ran out.
+        whose value is remembered then does not count. Also return whether any were cut off.
         """
         members = jax.tree.map(np.asarray, asked.members)
         calls_before = self._scorer.calls
@@ -233,12 +233,12 @@ class StepDriver(Driver):
             if not is_scored.any() and not wanted.size:
                 wanted = np.arange(1)  # No budget would end a run that scores nothing.
             used = is_scored.sum() if self.chooses_rows else self._scorer.calls - calls_before
-            rows = wanted[: int(np.clip(room - used, 0, len(wanted)))]
+            rows = wanted[: int(np.clip(max_rows - used, 0, len(wanted)))]
             is_cut = len(rows) < len(wanted)
             if not rows.size:
                 break
             part = self._scorer(self._key_of(asked), members[rows], self._empty_stats)
-            steps = self._with_room_for(steps, part)
+            steps = self._with_places_for(steps, part)
             whole = _with_part(whole, rows, part)
             is_scored = _with_rows(is_scored, rows, True)
             if is_cut and self.chooses_rows:
@@ -247,7 +247,7 @@ class StepDriver(Driver):
 
     # Changing the shapes of a run
 
-    def make_room(
+    def make_places(
         self, state: RunState, num_constraints: int, behavior_size: int | None
     ) -> RunState:
         """Give the carry places for constraints and behaviours of these lengths.
@@ -291,16 +291,16 @@ class StepDriver(Driver):
         carry = state.carry._replace(state=old.state, stagnation=old.stagnation)
         return self.with_carry(state, carry)
 
-    def _with_room_for(self, steps: Steps, evaluation: Evaluation) -> Steps:
+    def _with_places_for(self, steps: Steps, evaluation: Evaluation) -> Steps:
         if evaluation.constraints is None or steps.before.num_constraints:
             return steps
         count = evaluation.constraints.shape[-1]
-        return Steps.after(self.make_room(self.record(steps), count, self.problem.behavior_size))
+        return Steps.after(self.make_places(self.record(steps), count, self.problem.behavior_size))
 
-    def _with_room(self, state: RunState) -> RunState:
+    def _with_places(self, state: RunState) -> RunState:
         if state.num_constraints == self.problem.num_constraints:
             return state
-        return self.make_room(state, state.num_constraints, self.problem.behavior_size)
+        return self.make_places(state, state.num_constraints, self.problem.behavior_size)
 
     # What every driver has
 
@@ -329,7 +329,7 @@ class StepDriver(Driver):
         keys = self._any_keys if keys is None else keys
         fresh = self._scorer.validate(keys, members, candidates.stats, is_wanted)
         if fresh.constraints is not None and not state.num_constraints:
-            state = self.make_room(state, fresh.constraints.shape[-1], self.problem.behavior_size)
+            state = self.make_places(state, fresh.constraints.shape[-1], self.problem.behavior_size)
         carry, standing = self._call(programs.judge, state.stored_carry, nomination, fresh)
         return state.replace(stored_carry=carry), standing.unpack()
 
@@ -363,7 +363,7 @@ class StepDriver(Driver):
         self._packed_setup = self._packed(self.setup)
 
     def _packed(self, tree: T) -> Packed[T]:
-        return self.place(self.problem.host.fallback.attempt(lambda: pack(tree)))
+        return self.place(self.problem.python.fallback.attempt(lambda: pack(tree)))
 
     def _call(self, program: Callable[..., T], *args: Any) -> T:
         with self.precision():

@@ -29,6 +29,11 @@ class Stagnation(NamedTuple):
         lowest = jnp.full(2, jnp.finfo(jnp.result_type(float)).min)
         return cls(zero, lowest, zero, lowest[0], zero, jnp.array(False))
 
+    def without_scores(self) -> "Stagnation":
+        """Return a copy to which the next scores are a record, whatever they are."""
+        record = jnp.full_like(self.record, jnp.finfo(self.record.dtype).min)
+        return self._replace(record=record, is_stalled=jnp.zeros_like(self.is_stalled))
+
     def observe(
         self, best: Array, mean: Array, converged: Array, is_rounded: Array, wait: float
     ) -> "Stagnation":

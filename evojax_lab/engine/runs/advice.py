@@ -42,7 +42,7 @@ def on_full_rank(driver: Driver, state: RunState) -> str:
         return members.replace(generation=np.int32(0))
 
     members = jax.eval_shape(members_asked, search)
-    return scorers.what_is_built(problem.traced, problem.host.scorer, members, stats)
+    return scorers.what_is_built(problem.traced, problem.python.scorer, members, stats)
 
 
 def on_progress(results: Sequence[Result], init: Any, is_one_task: bool) -> str:

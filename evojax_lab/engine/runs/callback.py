@@ -29,10 +29,10 @@ class Callback:
         self._callback = arguments.callback
         self._every = arguments.validate_every
         self._driver = driver
-        self._host = driver.problem.host
+        self._python = driver.problem.python
         if self._callback is not None:
             self._edits = edits.CompiledEdits(driver.problem)
-            self._code = host_code.digest_if_live(self._host.problem, self._host.scorer)
+            self._code = host_code.digest_if_live(self._python.problem, self._python.scorer)
 
     def is_due(self, state: RunState) -> bool:
         return self._callback is not None and state.generation % self._every == 0
@@ -48,7 +48,7 @@ class Callback:
 
         if surroundings is not None and self._on_any(surroundings != self._surroundings()):
             old_code = self._code
-            self._code = host_code.digest(self._host.problem)
+            self._code = host_code.digest(self._python.problem)
             if self._on_any(old_code != self._code):
                 state = doubts.doubt_old_values(self._driver, state, is_code_edited=False)
             state = doubts.rescore_winners(self._driver, state, since="before the callback")
@@ -68,7 +68,7 @@ class Callback:
         """Raise `ProblemEdited` if what the run has compiled is no longer the user's problem."""
         if self._callback is None:
             return
-        if not any(self._host.processes.gather(lambda: self._edits.found(may_postpone))):
+        if not any(self._python.processes.gather(lambda: self._edits.found(may_postpone))):
             return
         message = (
             "A callback has changed the problem, or something that it reads, but a run scores "
@@ -82,13 +82,15 @@ class Callback:
     def _asks_to_stop(self, result: Result) -> bool:
         callback = self._callback
         assert callback is not None
-        answers = self._host.processes.gather(lambda: bool(promotion.call_users(callback, result)))
+        answers = self._python.processes.gather(
+            lambda: bool(promotion.call_users(callback, result))
+        )
         return any(answers)
 
     def _surroundings(self) -> object:
         """Return a quick summary of what live code can read, or None for a compiled problem."""
-        return None if self._code is None else edits.reachable(self._host.problem)
+        return None if self._code is None else edits.reachable(self._python.problem)
 
     def _on_any(self, condition: bool) -> bool:
         """Whether the condition holds on any of the run's processes."""
-        return any(self._host.processes.gather(lambda: condition))
+        return any(self._python.processes.gather(lambda: condition))

@@ -107,7 +107,7 @@ class _OnDisk(Checkpoints):
             self._processes.from_leader(lambda: self._set_aside(newest))
         if not driver.problem.facts.is_compiled and self._processes.count == 1:
             # One generation of Python code can take hours, and a scheduler's SIGKILL does not wait.
-            driver.problem.host.scorer.on_finished = self._on_finished_calls
+            driver.problem.python.scorer.on_finished = self._on_finished_calls
             self._signals.on_sigterm = self._on_sigterm
         return state
 
@@ -148,7 +148,9 @@ class _OnDisk(Checkpoints):
 
     def are_processes_in_step(self) -> bool:
         """Whether an error came while the processes were exchanging, so that all have it."""
-        return self._latest is not None and self._driver.problem.host.processes.has_failed_together
+        return (
+            self._latest is not None and self._driver.problem.python.processes.has_failed_together
+        )
 
     def _wait(self, least_seconds: float, work_per_save: int) -> float:
         """Return the seconds between two saves."""
@@ -176,7 +178,7 @@ class _OnDisk(Checkpoints):
         """Return what the scorer remembers, such as the calls of an unfinished generation."""
         if self._latest is not None and self._latest.has_failed:
             return self._saved_memory  # The user will fix the objective, so its failures are void.
-        return {name: np.array(x) for name, x in self._driver.problem.host.scorer.save().items()}
+        return {name: np.array(x) for name, x in self._driver.problem.python.scorer.save().items()}
 
     def _write(self, memory: Arrays) -> None:
         """Write the latest savable record, unless the last save has all that it would hold."""

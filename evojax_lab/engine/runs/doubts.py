@@ -12,8 +12,9 @@ from evojax_lab.core.scorer import Evaluation
 from evojax_lab.core.strategy import with_failures
 from evojax_lab.engine.bound_problem import BoundProblem
 from evojax_lab.engine.drivers.base import Driver
+from evojax_lab.engine.generation import Carry
 from evojax_lab.engine.record import RunState
-from evojax_lab.engine.runs import retest
+from evojax_lab.engine.runs import elite_retest
 from evojax_lab.io.result import as_text
 
 T = TypeVar("T")
@@ -34,12 +35,12 @@ def doubt_old_values(driver: Driver, state: RunState, is_code_edited: bool) -> R
     one that the values do not depend on. Then they are dropped only where they would be reported:
     among elites, or as proof that a finite space is exhausted.
     """
-    has_elites = retest.num_candidates(driver, state) is not None
+    has_elites = elite_retest.num_candidates(driver, state) is not None
     doubts = state.doubts._replace(has_old_elites=has_elites)
     carry = state.carry._replace(last_population=_emptied(state.carry.last_population))
     must_forget = is_code_edited or has_elites or "exhausted" in state.own_reasons
     if must_forget and not driver.problem.facts.is_compiled:
-        driver.problem.host.scorer.forget()
+        driver.problem.python.scorer.forget()
         doubts = doubts._replace(has_old_calls=True)
         carry = carry._replace(coverage=_emptied(carry.coverage))
     return driver.with_carry(state.replace(doubts=doubts), carry)
@@ -51,7 +52,7 @@ def rescore_winners(driver: Driver, state: RunState, since: str) -> RunState:
     `since` says for a warning when the old values are from, such as "before the callback".
     """
     problem = driver.problem
-    problem.host.revalidate_cache()
+    problem.python.revalidate_cache()
     validation = state.carry.validation
     fetched = jax.tree.map(np.copy, driver.fetch(validation._replace(shortlist=None)))
     incumbent = fetched.incumbent
@@ -84,7 +85,8 @@ def rescore_winners(driver: Driver, state: RunState, since: str) -> RunState:
         "new run may find more."
     )
     validation = driver.put(fetched)._replace(shortlist=validation.shortlist)
-    carry = state.carry._replace(validation=validation, coverage=_emptied(state.carry.coverage))
+    with driver.precision():
+        carry = _without_old_scores(state.carry)._replace(validation=validation)
     return doubt_old_values(driver, driver.with_carry(state, carry), is_code_edited=False)
 
 
@@ -109,6 +111,14 @@ def _if_moved(problem: BoundProblem, old: _Score, fresh: Evaluation) -> _Score |
 def _as_text(problem: BoundProblem, score: _Score) -> str:
     text = as_text(problem.flip(score.fitness), 9)
     return f"{text} with a violation of {score.violation:.3g}" if score.violation else text
+
+
+def _without_old_scores(carry: Carry) -> Carry:
+    """Begin anew in each observer that would compare new scores with old ones."""
+    stagnation = carry.stagnation
+    if stagnation is not None:
+        stagnation = stagnation.without_scores()
+    return carry._replace(stagnation=stagnation, coverage=_emptied(carry.coverage))
 
 
 def _emptied(tree: T) -> T:

@@ -21,8 +21,8 @@ class CompiledEdits:
     """Compares a problem with what was compiled of it: its settings, and any trace of its code."""
 
     def __init__(self, bound: BoundProblem) -> None:
-        self._problem = bound.host.problem
-        self._scorer = bound.host.scorer
+        self._problem = bound.python.problem
+        self._scorer = bound.python.scorer
         self._static = bound.traced.static
         self._first = self._summary(bound.traced)
         self._attributes = self._present_attributes()

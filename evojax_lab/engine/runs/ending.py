@@ -5,7 +5,7 @@ import math
 from evojax_lab.engine.drivers.base import Driver
 from evojax_lab.engine.record import Closing, RunState
 from evojax_lab.engine.results import results_of
-from evojax_lab.engine.runs import retest
+from evojax_lab.engine.runs import elite_retest
 from evojax_lab.io.result import Result
 
 
@@ -47,8 +47,8 @@ def finish(driver: Driver, state: RunState, reason: str) -> list[Result]:
         spare_calls -= final_retest
     results = results_of(driver, state, reasons, retests)
 
-    if not retest.is_needed(driver, state):
+    if not elite_retest.is_needed(driver, state):
         return results
     repeats = 0 if is_interrupted else state.schedule.repeats
     is_old = state.doubts.has_old_elites
-    return [retest.retested(x, problem, repeats, spare_calls, is_old) for x in results]
+    return [elite_retest.retested(x, problem, repeats, spare_calls, is_old) for x in results]

@@ -54,7 +54,7 @@ def _is_at_edge(driver: Driver, result: Result) -> bool:
     if not (is_near or result.strategy.converged(result.state)):
         return False
     # The objective itself may have broken down, so the winner must still score.
-    problem.host.revalidate_cache()
+    problem.python.revalidate_cache()
     keys = driver.setup.validation_keys(Stream.VALIDATION, result.generations)
     return bool(np.isfinite(problem.repeat(keys[:1], winner, result.solution.stats).value).all())
 

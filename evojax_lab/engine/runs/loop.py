@@ -87,7 +87,8 @@ def _loop(
 
         callback.refuse_edits(only_warns=reason == "callback")
         state = ending.begin(driver, state, budget.max_calls)
-        checkpoints.save_at_end(state)  # That is before the last validation: a longer run has none.
+        # Saving before the last validation lets a resumed run equal one that never stopped here.
+        checkpoints.save_at_end(state)
         results = ending.finish(driver, state, reason)
         signals.share(budget.processes)
         reporter.end(state, results)

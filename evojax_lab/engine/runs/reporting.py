@@ -66,7 +66,7 @@ class Reporter:
             self._draw_at = elapsed + _DRAW_SECONDS
             self._draw_bar(state)
 
-        if self._driver.problem.host.scorer.last_failure:
+        if self._driver.problem.python.scorer.last_failure:
             # The scorer has already warned, with the real error, so skip the general warning.
             self._unsaid.pop("failed", None)
         for name in list(self._unsaid):

@@ -11,7 +11,7 @@ from evojax_lab.core.errors import warn
 from evojax_lab.engine.arguments import Arguments
 from evojax_lab.engine.drivers.base import Driver, Stop
 from evojax_lab.engine.record import RunState, StoredRun
-from evojax_lab.engine.runs import doubts, ending, retest
+from evojax_lab.engine.runs import doubts, elite_retest, ending
 from evojax_lab.io import host_code, identity, older_files
 from evojax_lab.io.checkpoint_files import FORMAT, Checkpoint
 from evojax_lab.io.result import as_text
@@ -27,12 +27,12 @@ def about(driver: Driver, arguments: Arguments, resumed: Checkpoint | None) -> A
     - `host_code`: hashes of a Python objective's code and of the settings that it reads.
     - `began_under`: the version of the format when the run began.
     """
-    host = driver.problem.host
+    python = driver.problem.python
     trace = driver.problem.traced.digest()
     return {
         "identity": _identity(driver, arguments),
         "trace": [trace.code, trace.data],
-        "host_code": host_code.digest_if_live(host.problem, host.scorer),
+        "host_code": host_code.digest_if_live(python.problem, python.scorer),
         "began_under": FORMAT.version if resumed is None else resumed.info["began_under"],
     }
 
@@ -49,13 +49,15 @@ def resumed(driver: Driver, arguments: Arguments, saved: Checkpoint, now: About)
     _refuse(saved, identity.differences(then["identity"], own_identity))
 
     # A trace shows all that a problem computes, unless that calls back into Python.
-    is_same_objective = then["trace"] == now["trace"] and facts.is_compiled
-    is_same_objective &= not facts.has_callbacks
+    is_trace_complete = facts.is_compiled and not facts.has_callbacks
+    is_same_objective = is_trace_complete and then["trace"] == now["trace"]
+    has_new_trace = then["trace"] not in (None, now["trace"])
     is_built_in = is_library_code(jax.tree.structure(driver.strategies[0]))
-    if saved.step and facts.is_compiled and not (is_same_objective and is_built_in):
-        has_new_trace = then["trace"] not in (None, now["trace"])
+    may_have_other_code = not (is_same_objective and is_built_in)
+    if may_have_other_code and _can_redo_first_generation(driver, saved):
         _compare_first_generations(driver, first, saved, with_metrics=has_new_trace)
-    if then["trace"] and then["trace"][0] == now["trace"][0] and then["trace"] != now["trace"]:
+    has_only_new_constants = has_new_trace and then["trace"][0] == now["trace"][0]
+    if has_only_new_constants:
         _refuse(saved, "a number or an array that the problem reads has changed")
 
     try:
@@ -63,7 +65,7 @@ def resumed(driver: Driver, arguments: Arguments, saved: Checkpoint, now: About)
     except LookupError as error:
         _refuse(saved, error.args[0])
     if saved.memory:
-        driver.problem.host.scorer.restore(saved.memory)
+        driver.problem.python.scorer.restore(saved.memory)
 
     if is_same_objective:
         return state
@@ -77,7 +79,7 @@ def resumed(driver: Driver, arguments: Arguments, saved: Checkpoint, now: About)
 
 def require_one_run(driver: Driver, arguments: Arguments) -> None:
     """Refuse processes that are to share a run, but were given different ones."""
-    processes = driver.problem.host.processes
+    processes = driver.problem.python.processes
     if processes.count == 1:
         return
     identities = processes.gather(lambda: _identity(driver, arguments))
@@ -106,7 +108,16 @@ def _identity(
         "validate_every": arguments.validate_every,
         "repeats": arguments.repeats,
     }
-    return identity.describe(settings | identity.of_problem(driver.problem.host.problem), summary)
+    return identity.describe(settings | identity.of_problem(driver.problem.python.problem), summary)
+
+
+def _can_redo_first_generation(driver: Driver, saved: Checkpoint) -> bool:
+    problem = driver.problem
+    if saved.step == 0 or not problem.facts.is_compiled:  # Calls on the host may be dear.
+        return False
+    version = saved.info["began_under"]
+    has_bounds = problem.box is not None
+    return not older_files.began_with_other_sigma(version, has_bounds, problem.starts_large)
 
 
 def _compare_first_generations(
@@ -141,7 +152,7 @@ def _compare_first_generations(
 def _doubt_if_edited(
     driver: Driver, state: RunState, saved: list[str] | None, now: host_code.Digest
 ) -> RunState:
-    processes = driver.problem.host.processes
+    processes = driver.problem.python.processes
     then = now if saved is None else host_code.Digest(*saved)
     if not any(processes.gather(lambda: then != now)):
         return state
@@ -154,7 +165,7 @@ def _require_calls_for_elites(
 ) -> None:
     if max_calls is None or not state.doubts.has_old_elites:
         return
-    needed = driver.cost.all_candidates + retest.reserved_calls(driver, state, max_calls)
+    needed = driver.cost.all_candidates + elite_retest.reserved_calls(driver, state, max_calls)
     missing = needed - ending.calls_left(ending.begin(driver, state, max_calls))
     if missing > 0:
         raise ValueError(

@@ -14,7 +14,7 @@ from evojax_lab.engine.arguments import Arguments
 from evojax_lab.engine.drivers.base import Driver, Stop
 from evojax_lab.engine.drivers.compiled import MAX_BLOCK
 from evojax_lab.engine.record import RunState
-from evojax_lab.engine.runs import retest
+from evojax_lab.engine.runs import elite_retest
 from evojax_lab.engine.runs.signals import Signals
 
 # Each block maps its working memory afresh, which for a large population takes as long as a
@@ -30,8 +30,9 @@ _IDLE = 1000  # generations of remembered calls alone, after which nothing is le
 
 
 def stop_reason(state: RunState, budget: "Budget", signals: Signals) -> str | None:
-    """Return why the runs are over, or None if they go on. Nothing else decides that.
+    """Return why the runs are over, or None if they go on. Nothing else ends the loop.
 
+    The last validation may still show that the target is met, which then becomes the reason.
     A run of a sweep can end before the others, and then has its reason in `state.own_reasons`.
     """
     if state.generation == 0:
@@ -62,7 +63,7 @@ class Budget:
     def __init__(self, arguments: Arguments, driver: Driver, began: float) -> None:
         self.generations = min(arguments.generations or math.inf, _MAX_GENERATIONS)
         self.max_calls = arguments.max_calls
-        self.processes = driver.problem.host.processes
+        self.processes = driver.problem.python.processes
         self.seconds_per_generation = math.nan
         self._arguments = arguments
         self._driver = driver
@@ -134,9 +135,9 @@ class Budget:
         if self._arguments.callback is not None:
             every = self._arguments.validate_every
             end = min(end, (state.generation // every + 1) * every)
-        room = min(self._evaluations - state.evaluations, self._search_calls(state))
-        if room >= state.pop_size and not self._driver.chooses_rows:
-            room = math.inf
+        max_rows = min(self._evaluations - state.evaluations, self._search_calls(state))
+        if max_rows >= state.pop_size and not self._driver.chooses_rows:
+            max_rows = math.inf
         self._block_began = time.monotonic()
         deadline = self._block_began + _PYTHON_SECONDS
 
@@ -145,7 +146,7 @@ class Budget:
             is_shared = self.processes.count > 1
             return is_shared or bool(signals.received) or time.monotonic() > deadline
 
-        return Stop(int(end), room, is_urgent)
+        return Stop(int(end), max_rows, is_urgent)
 
     def time_block(self, generations: int, pop_size: int) -> None:
         """Note the speed of the block just run. The first includes compiling, and so errs slow."""
@@ -183,7 +184,7 @@ class Budget:
         is_speed_known = self.seconds_per_generation > 0 and state.pop_size <= self._timed_pop_size
         if not is_speed_known or facts.has_callbacks:
             return 1
-        if self.max_calls is not None and retest.is_needed(self._driver, state):
+        if self.max_calls is not None and elite_retest.is_needed(self._driver, state):
             return 1  # The calls that are reserved for the elites grow with their number.
         seconds = _UNSTEADY_SECONDS if facts.time_varies else _BLOCK_SECONDS
         longest = min(_UNSTEADY_BLOCK, MAX_BLOCK) if facts.time_varies else MAX_BLOCK
@@ -212,7 +213,7 @@ class Budget:
         """Return the most calls that ending the run takes."""
         driver = self._driver
         final_retest = driver.cost.one_candidate if driver.problem.stochastic else 0
-        elites = retest.reserved_calls(driver, state, max_calls)
+        elites = elite_retest.reserved_calls(driver, state, max_calls)
         return driver.cost.all_candidates + final_retest + elites
 
 
