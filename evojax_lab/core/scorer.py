@@ -113,6 +113,7 @@ class Scorer(abc.ABC):
             members meet each other. In validation each is still scored on its own.
         maps_members: whether, though not compiled, it computes on members only by `Members.map`.
             They then stay on the device, as the strategy gave them.
+        uses_key: whether it reads its `key`. If not, and it is not compiled, any key may be given.
         summary: how it scores, for `explain`, if it is not compiled.
         behavior_size: the length of a behaviour, if it gives one and is not compiled.
         objective_calls: how often it has called the objective, if that is not once for each member
@@ -131,6 +132,7 @@ class Scorer(abc.ABC):
     is_compiled: bool = False
     needs_population: bool = False
     maps_members: bool = False
+    uses_key: bool = True
     summary: str = ""
     behavior_size: int | None = None
     objective_calls: int | None = None

@@ -47,6 +47,7 @@ class Setup(Node):
     has_restarts: bool
     max_population_bytes: int = MAX_BYTES  # of the last population that the carry keeps
     keeps_noise: bool = False  # whether `Asked` has the noise, for rows that may be told late
+    gives_keys: bool = True  # whether a scorer on the host gets its keys
 
     def key(self, stream: ArrayLike, generation: ArrayLike) -> Array:
         return jax.random.fold_in(as_key(self.keys[stream]), generation)

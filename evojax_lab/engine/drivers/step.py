@@ -22,7 +22,7 @@ from evojax_lab.engine import history, sizes
 from evojax_lab.engine.bound_problem import BoundProblem
 from evojax_lab.engine.drivers import step_programs as programs
 from evojax_lab.engine.drivers.base import Driver, RunSettings, Standing, Stop
-from evojax_lab.engine.generation import Asked, Carry, Log, Status
+from evojax_lab.engine.generation import MAX_FAILED, Asked, Carry, Log, Status
 from evojax_lab.engine.record import PackedProposal, Progress, RunState, StoredRun
 from evojax_lab.io import named_arrays
 
@@ -68,7 +68,7 @@ class StepDriver(Driver):
         self._scorer = problem.python.divided_scorer
         self._earlier_calls = 0  # those that a checkpoint has counted
         self._under_way: Steps | None = None  # how far `advance` has come, until it returns
-        # For a deterministic problem, whose programs give no keys.
+        # For a scorer that uses no key, as the programs then give none.
         self._any_key = as_key(np.zeros(2, np.uint32))
         self._any_keys = as_key(np.zeros((1, 2), np.uint32))
         super().__init__(problem, settings)
@@ -84,7 +84,7 @@ class StepDriver(Driver):
 
     def advance(self, state: RunState, stop: Stop) -> RunState:
         steps = Steps.after(state)
-        end = self._end_of_block(state, stop)
+        end = min(self._end_of_block(state, stop), _before_failing(state))
         is_cut = False
         while True:
             calls_before = self._scorer.calls
@@ -165,6 +165,8 @@ class StepDriver(Driver):
         standing = Standing(*(column[-1] for column in standings))
         if validates:
             state, standing = self._validated(state, Stream.VALIDATION, [True])
+            # Those steps lack this validation, so recording them again would undo its values.
+            self._under_way = None
             log[history.VALUE] = np.concatenate([log[history.VALUE][:-1], standing.value[None]])
         return state.replace(runs=self._log_block(before, standing, log))
 
@@ -359,7 +361,8 @@ class StepDriver(Driver):
 
     def _set_up(self) -> None:
         super()._set_up()
-        self.setup = self.setup.replace(keeps_noise=self._keeps_noise)
+        gives_keys = self.problem.python.scorer.uses_key
+        self.setup = self.setup.replace(keeps_noise=self._keeps_noise, gives_keys=gives_keys)
         self._packed_setup = self._packed(self.setup)
 
     def _packed(self, tree: T) -> Packed[T]:
@@ -368,6 +371,16 @@ class StepDriver(Driver):
     def _call(self, program: Callable[..., T], *args: Any) -> T:
         with self.precision():
             return self._programs(program, self._packed_setup, *args)
+
+
+def _before_failing(state: RunState) -> int:
+    """Return the generation after which the next could end the run as failed.
+
+    A failed run is saved as it was before its last block. That block is one generation, so that
+    what is saved does not depend on the clock.
+    """
+    sure_to_pass = MAX_FAILED - 1 - int(state.carry.failed_in_a_row)
+    return state.generation + max(sure_to_pass, 1)
 
 
 def _with_part(whole: Evaluation, rows: np.ndarray, part: Evaluation) -> Evaluation:

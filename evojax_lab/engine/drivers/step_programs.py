@@ -7,6 +7,8 @@ few arrays, and `tell` also draws the next generation's rows, which leaves one c
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from evojax_lab.accel import packing, plain
@@ -36,18 +38,18 @@ class Told(NamedTuple):
 
 
 def start(setup: Packed[Setup], given: Given | None) -> tuple[Packed[Carry], Array]:
-    carry, rows = base.start(setup.unpack(), given)
+    carry, rows = base.start(_opened(setup), given)
     return pack(carry), rows
 
 
 def propose(setup: Packed[Setup], carry: Packed[Carry]) -> PackedProposal:
-    return _proposal(setup.unpack(), carry.unpack())
+    return _proposal(_opened(setup), _opened(carry))
 
 
 def choose(
     setup: Packed[Setup], proposal: PackedProposal, evaluation: Evaluation, is_scored: Array
 ) -> Array:
-    return generation.choose(setup.unpack(), proposal.unpack(), evaluation, is_scored)
+    return generation.choose(_opened(setup), _opened(proposal), evaluation, is_scored)
 
 
 def tell(
@@ -58,10 +60,10 @@ def tell(
     is_scored: Array | None,
     is_late: bool = False,
 ) -> Told:
-    setup = packed_setup.unpack()
-    proposal = packed_proposal.unpack()
+    setup = _opened(packed_setup)
+    proposal = _opened(packed_proposal)
     carry, log = generation.absorb(
-        setup, packed_carry.unpack(), proposal, evaluation, is_scored, is_late
+        setup, _opened(packed_carry), proposal, evaluation, is_scored, is_late
     )
     upcoming = None
     if devices.size_in_bytes(proposal) <= _AHEAD_BYTES and not plain.is_on():
@@ -77,8 +79,8 @@ def tell_late(*args: Any) -> Told:
 def nominate(
     packed_setup: Packed[Setup], carry: Packed[Carry], stream: Array
 ) -> Packed[Nomination]:
-    setup = packed_setup.unpack()
-    nomination = generation.nominate(setup, carry.unpack(), stream)
+    setup = _opened(packed_setup)
+    nomination = generation.nominate(setup, _opened(carry), stream)
     return pack(nomination._replace(keys=_if_needed(setup, nomination.keys)))
 
 
@@ -88,15 +90,15 @@ def judge(
     nomination: Packed[Nomination],
     fresh: Evaluation,
 ) -> tuple[Packed[Carry], Packed[Standing]]:
-    setup = packed_setup.unpack()
-    carry = packed_carry.unpack()
-    judged = generation.judge(setup, carry, nomination.unpack().candidates, fresh)
+    setup = _opened(packed_setup)
+    carry = _opened(packed_carry)
+    judged = generation.judge(setup, carry, _opened(nomination).candidates, fresh)
     carry = carry._replace(validation=judged)
     return pack(carry), pack(_of_one_run(Standing.of(setup, carry, is_just_validated=True)))
 
 
 def standing_of(setup: Packed[Setup], carry: Packed[Carry]) -> Packed[Standing]:
-    return pack(_of_one_run(Standing.of(setup.unpack(), carry.unpack())))
+    return pack(_of_one_run(Standing.of(_opened(setup), _opened(carry))))
 
 
 def _proposal(setup: Setup, carry: Carry) -> PackedProposal:
@@ -105,8 +107,15 @@ def _proposal(setup: Setup, carry: Carry) -> PackedProposal:
 
 
 def _if_needed(setup: Setup, keys: Array) -> Array | None:
-    """Unpacking a key in Python is slow, and a deterministic problem's scores depend on none."""
-    return keys if setup.problem.stochastic else None
+    """Unpacking a key in Python is slow, so a scorer that uses none gets none."""
+    return keys if setup.gives_keys else None
+
+
+def _opened(packed: Packed[Any] | PackedProposal) -> Any:
+    """Unpack into JAX's arrays. Under `jax.disable_jit`, `unpack` alone would give NumPy's."""
+    return jax.tree.map(
+        lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, packed.unpack()
+    )
 
 
 def _of_one_run(tree: T) -> T:

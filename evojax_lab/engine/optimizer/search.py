@@ -14,10 +14,11 @@ import numpy as np
 from evojax_lab.core.scorer import Evaluation
 from evojax_lab.engine import generation, sizes
 from evojax_lab.engine.drivers.step import StepDriver, Steps
-from evojax_lab.engine.generation import Asked
+from evojax_lab.engine.generation import Asked, Status
 from evojax_lab.engine.optimizer.trials import Ledger, Point
 from evojax_lab.engine.record import RunState
 from evojax_lab.engine.results import results_of
+from evojax_lab.engine.runs.failures import reset_failures_if_converged
 from evojax_lab.io.result import Result
 
 NO_TRIAL = -1
@@ -307,6 +308,7 @@ class Search:
     def _tell(self) -> None:
         """Run a generation on the first of the ready rows, and restart if that is due."""
         driver = self.driver
+        before = self.steps.before
         size = self.pop_size
         rows = self.ready[:size]
         is_newest = all(row.proposal == self.position.proposals for row in rows)
@@ -323,6 +325,8 @@ class Search:
         self.ready = self.ready[size:]
         self.offered = []
         self.position.left = []
+        if self.steps.status == Status.FAILED:
+            self.state = reset_failures_if_converged(driver, before, self.state)
         if driver.may_restart(self.steps) and (stage := driver.next_stage(self.state)):
             self.state = driver.restart(self.state, stage)
             self.position.stage += 1

@@ -249,6 +249,8 @@ class Ledger:
 class LookUpScorer(Scorer):
     """Gives what was told of a point, or else NaN. The engine's validation asks it."""
 
+    uses_key = False
+
     def __init__(self, ledger: Ledger, behavior_size: int | None) -> None:
         self._ledger = ledger
         self.behavior_size = behavior_size

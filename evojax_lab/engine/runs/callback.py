@@ -1,6 +1,6 @@
 """Calls the user's callback, and deals with a callback that edits the problem."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from evojax_lab.core import promotion
 from evojax_lab.core.errors import EvolutionError, warn
@@ -37,13 +37,17 @@ class Callback:
     def is_due(self, state: RunState) -> bool:
         return self._callback is not None and state.generation % self._every == 0
 
-    def call(self, state: RunState) -> RunState:
-        """Show the callback each run that has come this far, and dismiss those that it stops."""
+    def call(self, state: RunState, note: Callable[[RunState], None]) -> RunState:
+        """Show the callback each run that has come this far, and dismiss those that it stops.
+
+        `note` gets the record after each answer, as the callback may raise for the next run.
+        """
         surroundings = self._surroundings()
         runs = list(state.runs)
         for i, result in enumerate(results_of(self._driver, state)):
             if state.own_reasons[i] is None and result.generations == state.generation:
                 runs[i] = runs[i]._replace(is_dismissed=self._asks_to_stop(result))
+                note(state.replace(runs=tuple(runs)))
         state = state.replace(runs=tuple(runs))
 
         if surroundings is not None and self._on_any(surroundings != self._surroundings()):

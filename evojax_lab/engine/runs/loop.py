@@ -74,7 +74,9 @@ def _loop(
             if stage := driver.next_stage(state):
                 callback.refuse_edits()  # The new stage's programs would be traced from them.
                 state = driver.restart(state, stage)
-                continue
+                # Compiling may have used up the time, but a new search still gets one generation.
+                if stop_reason(state, budget, signals) not in (None, "time"):
+                    continue
             before = state
             state = driver.advance(state, budget.next_stop(state, signals))
             budget.time_block(state.last_generation - before.last_generation, state.pop_size)
@@ -82,7 +84,7 @@ def _loop(
             checkpoints.note(state)
             reporter.show(before, state)
             if callback.is_due(state) and stop_reason(state, budget, signals) is None:
-                state = callback.call(state)
+                state = callback.call(state, checkpoints.note)
             checkpoints.save_if_due(state)
 
         callback.refuse_edits(only_warns=reason == "callback")

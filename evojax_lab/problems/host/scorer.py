@@ -39,6 +39,7 @@ class HostScorer(Scorer):
     def __init__(self, problem: Any) -> None:
         self.behavior_size = problem.behavior_size
         self.objective_calls = 0
+        self.uses_key = problem.stochastic
         self._problem = problem
         self._signs = signs(problem.direction)
         self._points = Points(problem._layout, problem.bounds)
