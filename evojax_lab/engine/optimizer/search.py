@@ -159,9 +159,8 @@ class Search:
         self.position.evaluations += 1
         self.ready.append(row)
         self._has_old_rows |= row.stage < self.position.stage
-        while (
-            self.ready and self._ledger.has_success
-        ):  # Before a success there is nothing to learn.
+        # Before a success there is nothing to learn.
+        while self.ready and self._ledger.has_success:
             if not self.offered:
                 self._propose()
             if self._has_old_rows:
