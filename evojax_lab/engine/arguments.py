@@ -52,7 +52,7 @@ class Arguments:
         self._clean_if_given("checkpoint_seconds", checks.real, minimum=0)
 
     @property
-    def needs_new_calls(self) -> bool:
+    def could_idle_forever(self) -> bool:
         """Whether generations that call nothing new would bring the run no nearer to its end.
 
         Such a run of a deterministic function on the host restarts when it has converged.

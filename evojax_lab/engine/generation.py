@@ -322,7 +322,9 @@ def _log(
         log["feasible"] = jnp.sum(violation == 0, dtype=jnp.int32)
 
     metrics = setup.strategy.metrics(state)
-    taken = sorted(metrics.keys() & {*log, "evaluations"})
+    # A driver adds these columns. A metric may be named "value" or "steps": see `History`.
+    later = ["evaluations", "restarts", "pop_size"] if setup.has_restarts else ["evaluations"]
+    taken = sorted(metrics.keys() & {*log, *later})
     if taken:
         name = type(setup.strategy).__name__
         warn(f"The history has its own {taken}, so {name}'s metrics are dropped. Rename them.")
@@ -367,7 +369,11 @@ def validate(setup: Setup, carry: Carry, stream: Array) -> Validation:
 
 
 def status(setup: Setup, carry: Carry, is_just_validated: Any = False) -> Array:
-    """Return the `Status` of the search. Where several apply, it is the first in that enum."""
+    """Return the `Status` of the search. Where several apply, it is the first in that enum.
+
+    It is also asked just after a restart, when `carry.stagnation.age` is 0 and the new search has
+    had no generation.
+    """
     is_at_target = validation.is_at_target(carry.validation, setup.target)
     if setup.problem.facts.stats_move:
         # Between validations, the incumbent's value is for stats that no longer hold.

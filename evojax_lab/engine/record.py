@@ -71,7 +71,7 @@ class RunState:
         history: shared with the earlier records of the same runs.
         stages: one for each search between restarts. The last is under way.
         schedule: when to validate, and what else followed from the first budget.
-        num_constraints: those that the carry has places for.
+        num_constraints: those that the carry has slots for.
         doubts, closing: see their classes.
         is_cut: whether the budget cut the last generation short. Such a record is never saved.
         earlier_population: the last population before a restart, which stands in until the new
@@ -108,10 +108,10 @@ class RunState:
         """The lowest generation among the live runs, or with none the highest of all."""
         pairs = zip(self.runs, self.own_reasons, strict=True)
         live = [run.generation for run, reason in pairs if reason is None]
-        return min(live) if live else self.last_generation
+        return min(live) if live else self.furthest_generation
 
     @property
-    def last_generation(self) -> int:
+    def furthest_generation(self) -> int:
         """The highest generation of any run."""
         return max(run.generation for run in self.runs)
 
@@ -171,7 +171,7 @@ class StoredRun(NamedTuple):
 
 
 def to_stored(state: RunState) -> StoredRun:
-    columns = state.history.first(state.last_generation)
+    columns = state.history.first(state.furthest_generation)
     counts = {
         name: np.array([getattr(run, name) for run in state.runs])
         for name in ("evaluations", "calls", "is_dismissed")

@@ -35,7 +35,7 @@ def results_of(
     carry = state.carry
     without_shortlist = carry.validation._replace(shortlist=None)
     of_all_runs = driver.fetch((without_shortlist, carry.last_population)), retests
-    history = state.history.first(state.last_generation)
+    history = state.history.first(state.furthest_generation)
     results = []
     for i, (search, stats) in enumerate(driver.split((carry.state, carry.stats))):
         (validation, last), retest = jax.tree.map(lambda x, i=i: x[i], of_all_runs)

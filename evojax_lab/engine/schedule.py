@@ -83,4 +83,4 @@ def _would_spin(arguments: Arguments, strategy: Strategy, problem: BoundProblem)
     is_on_host = not problem.facts.is_compiled
     keeps_archive = strategy.traits().needs_behavior
     can_restart = restarts.can_restart(strategy) and not keeps_archive
-    return is_on_host and can_restart and arguments.needs_new_calls
+    return is_on_host and can_restart and arguments.could_idle_forever

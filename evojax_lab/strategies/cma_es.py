@@ -1,4 +1,7 @@
-"""CMA-ES with a full covariance matrix, kept as a Cholesky factor (Krause et al. 2016)."""
+"""CMA-ES with a full covariance matrix, kept as a Cholesky factor (Krause et al. 2016).
+
+Numbers in brackets are those of the equations in Hansen's tutorial (2016, arXiv 1604.00772).
+"""
 
 from functools import partial
 from typing import NamedTuple
@@ -83,12 +86,13 @@ class CMAES(AdaptiveES):
     def _learn(
         self, state: AdaptiveState, population: Array, scores: Scores, as_asked: bool
     ) -> AdaptiveState:
-        """The numbers are those of the equations in Hansen's tutorial, as in `cma.update`."""
+        """Move the mean, sigma and the paths (42 to 46), and then the covariance."""
         state, fitness = cma.fitness_to_rank(self, state, scores)
         samples = self._gaussian(state).samples(population, fitness, scores.noise, as_asked)
         members, dim = population.shape
         state, change = cma.update(state, samples, cma.Rates.of(dim, members, active=self.active))
 
+        # In the coordinates of `z`, the covariance C is `pending`.
         factor, pending, age = state.model.covariance
         pending = change.decay * pending + _outer_products(change).ravel()  # (47)
         model = state.model._replace(covariance=Covariance(factor, pending, age + 1))

@@ -70,7 +70,7 @@ class OpenES(GradientES):
         weighted_noise = gaussian.estimate(self._weighted_noise, population, fitness, as_asked)
         g = weighted_noise / state.sigma
 
-        # The optimiser works in units that follow the bounds, where `g` is in those of `scale`.
+        # Convert `g` to the optimiser's units, which follow the bounds, and take its step.
         units = gradient.units_for(self, gradient.parameter_size(self, state))
         state = gradient.ascend(self, state, g * (units.gradient / state.scale), units)
         return state._replace(sigma=step_size.decayed(self, state.sigma, state.scale))

@@ -66,6 +66,15 @@ def test_a_metric_cannot_hide_the_historys_own():
     assert (history["best"][0], history["step"][0]) == (DIM - 1, pytest.approx(0.9))
 
 
+def test_a_metric_that_restarts_would_overwrite_is_dropped_with_a_warning():
+    class Counting(Climber):
+        def metrics(self, state):
+            return {"pop_size": 99}
+
+    with pytest.warns(RuntimeWarning, match=r"\['pop_size'\], so Counting's"):
+        el.evolve(Counting(), Landscape(), generations=1, restarts=el.IPOP())
+
+
 def test_a_strategy_of_several_objectives():
     class Summing(Climber):
         def fitness_shape(self, state):

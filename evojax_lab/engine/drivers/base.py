@@ -195,7 +195,7 @@ class Driver(abc.ABC):
         Raises:
             LookupError: if the carry there has other shapes than this run's. It says which.
         """
-        state = self._with_places(record.from_stored(stored, first))
+        state = self._with_constraint_slots(record.from_stored(stored, first))
         if len(state.stages) > 1:
             state = self._begin_stage(state, state.stages)
         arrays = older_files.fitted_arrays(stored.arrays, state.carry, version)
@@ -304,8 +304,8 @@ class Driver(abc.ABC):
         with self.precision():
             return self._start_programs(fn, *args)
 
-    def _with_places(self, state: RunState) -> RunState:
-        """Return a record whose carry has places for the constraints that the record counts."""
+    def _with_constraint_slots(self, state: RunState) -> RunState:
+        """Return a record whose carry has slots for the constraints that the record counts."""
         return state
 
     def _resumed(self, state: RunState, arrays: named_arrays.Arrays) -> RunState:

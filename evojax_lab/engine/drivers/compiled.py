@@ -113,14 +113,18 @@ def run_block(setup: Setup, carry: Carry, orders: Array, length: int = MAX_BLOCK
         carry, row = traced_generation(setup, carry)
         return carry, jax.tree.map(lambda column, x: column.at[index].set(x), log, row)
 
+    def has_work(loop: tuple[Carry, Log, Array]) -> Array:
+        carry, _, must_validate = loop
+        return goes_on(carry) | must_validate
+
     def to_next_validation(loop: tuple[Carry, Log, Array]) -> tuple[Carry, Log, Array]:
-        carry, log, is_ordered = loop
+        carry, log, must_validate = loop
         due = (carry.generation // setup.validate_every + 1) * setup.validate_every
         carry, log = lax.while_loop(
             lambda loop: goes_on(loop[0]) & (loop[0].generation < due), one_generation, (carry, log)
         )
         judged = lax.cond(
-            is_ordered | (carry.generation == due),
+            must_validate | (carry.generation == due),
             lambda: generation.validate(setup, carry, stream),
             lambda: carry.validation,
         )
@@ -129,9 +133,7 @@ def run_block(setup: Setup, carry: Carry, orders: Array, length: int = MAX_BLOCK
         values = log[history.VALUE].at[carry.generation - first - 1].set(value)
         return carry._replace(validation=judged), log | {history.VALUE: values}, jnp.array(False)
 
-    carry, log, _ = lax.while_loop(
-        lambda loop: goes_on(loop[0]) | loop[2], to_next_validation, (carry, log, validates != 0)
-    )
+    carry, log, _ = lax.while_loop(has_work, to_next_validation, (carry, log, validates != 0))
     return carry, log, Standing.of(setup, carry, is_just_validated=validates != 0)
 
 

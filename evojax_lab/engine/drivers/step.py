@@ -141,7 +141,7 @@ class StepDriver(Driver):
             is_scored: which were scored, if not all.
             late: the rows that were scored, if they are not those of the last `ask`.
         """
-        steps = self._with_places_for(steps, evaluation)
+        steps = self._with_slots_for(steps, evaluation)
         told = self._absorb(steps, evaluation, is_scored, late)
         if steps.reports and steps.reports[0].contents is not told.report.contents:
             steps = Steps.after(self.record(steps))  # Another program's log has other columns.
@@ -240,7 +240,7 @@ class StepDriver(Driver):
             if not rows.size:
                 break
             part = self._scorer(self._key_of(asked), members[rows], self._empty_stats)
-            steps = self._with_places_for(steps, part)
+            steps = self._with_slots_for(steps, part)
             whole = _with_part(whole, rows, part)
             is_scored = _with_rows(is_scored, rows, True)
             if is_cut and self.chooses_rows:
@@ -249,10 +249,10 @@ class StepDriver(Driver):
 
     # Changing the shapes of a run
 
-    def make_places(
+    def make_slots(
         self, state: RunState, num_constraints: int, behavior_size: int | None
     ) -> RunState:
-        """Give the carry places for constraints and behaviours of these lengths.
+        """Give the carry slots for constraints and behaviours of these lengths.
 
         Python code tells them only by succeeding. Until then the search has learnt nothing, so
         those parts of the carry that depend on the lengths can simply begin anew.
@@ -293,16 +293,16 @@ class StepDriver(Driver):
         carry = state.carry._replace(state=old.state, stagnation=old.stagnation)
         return self.with_carry(state, carry)
 
-    def _with_places_for(self, steps: Steps, evaluation: Evaluation) -> Steps:
+    def _with_slots_for(self, steps: Steps, evaluation: Evaluation) -> Steps:
         if evaluation.constraints is None or steps.before.num_constraints:
             return steps
         count = evaluation.constraints.shape[-1]
-        return Steps.after(self.make_places(self.record(steps), count, self.problem.behavior_size))
+        return Steps.after(self.make_slots(self.record(steps), count, self.problem.behavior_size))
 
-    def _with_places(self, state: RunState) -> RunState:
+    def _with_constraint_slots(self, state: RunState) -> RunState:
         if state.num_constraints == self.problem.num_constraints:
             return state
-        return self.make_places(state, state.num_constraints, self.problem.behavior_size)
+        return self.make_slots(state, state.num_constraints, self.problem.behavior_size)
 
     # What every driver has
 
@@ -331,7 +331,7 @@ class StepDriver(Driver):
         keys = self._any_keys if keys is None else keys
         fresh = self._scorer.validate(keys, members, candidates.stats, is_wanted)
         if fresh.constraints is not None and not state.num_constraints:
-            state = self.make_places(state, fresh.constraints.shape[-1], self.problem.behavior_size)
+            state = self.make_slots(state, fresh.constraints.shape[-1], self.problem.behavior_size)
         carry, standing = self._call(programs.judge, state.stored_carry, nomination, fresh)
         return state.replace(stored_carry=carry), standing.unpack()
 

@@ -146,7 +146,7 @@ class OptimizerFile:
             _restore_trials(ledger, trees)
 
         if ledger.has_success:
-            search.make_places(info["constraints"], info["behavior_size"])
+            search.make_slots(info["constraints"], info["behavior_size"])
         try:
             run = record.StoredRun(trees["run"], info["run"])
             search.state = driver.resume(search.state, run, self._run_version)

@@ -225,7 +225,7 @@ class Optimizer:
         strategy = self._search.driver.strategies[0]
         if strategy.traits().needs_behavior and not reader.behavior_size:
             raise ValueError(f"{type(strategy).__name__} needs behaviours. Pass behavior= to tell.")
-        self._search.make_places(reader.num_constraints or 0, reader.behavior_size)
+        self._search.make_slots(reader.num_constraints or 0, reader.behavior_size)
         self._ledger.reader = reader
 
     def _learn(self, row: Row) -> None:

@@ -144,11 +144,11 @@ class Search:
 
     # Taking them back
 
-    def make_places(self, num_constraints: int, behavior_size: int | None) -> None:
+    def make_slots(self, num_constraints: int, behavior_size: int | None) -> None:
         """Shape the run by the first success, which tells these lengths."""
         problem = self.driver.problem
         if (num_constraints, behavior_size) != (problem.num_constraints, problem.behavior_size):
-            self.state = self.driver.make_places(self.state, num_constraints, behavior_size)
+            self.state = self.driver.make_slots(self.state, num_constraints, behavior_size)
 
     def may_learn_from(self, count: int) -> bool:
         """Whether so many more results could complete a generation."""

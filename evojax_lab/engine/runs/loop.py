@@ -79,7 +79,9 @@ def _loop(
                     continue
             before = state
             state = driver.advance(state, budget.next_stop(state, signals))
-            budget.time_block(state.last_generation - before.last_generation, state.pop_size)
+            budget.time_block(
+                state.furthest_generation - before.furthest_generation, state.pop_size
+            )
             state = reset_failures_if_converged(driver, before, state)
             checkpoints.note(state)
             reporter.show(before, state)

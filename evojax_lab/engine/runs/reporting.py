@@ -70,7 +70,7 @@ class Reporter:
             # The scorer has already warned, with the real error, so skip the general warning.
             self._unsaid.pop("failed", None)
         for name in list(self._unsaid):
-            if state.history.has_any(name, before.generation, state.last_generation):
+            if state.history.has_any(name, before.generation, state.furthest_generation):
                 warn(self._unsaid.pop(name))
 
         if elapsed > self._advise_at and self._budget.processes.count == 1:
@@ -97,7 +97,7 @@ class Reporter:
         contents = BarContents(
             title=self._title,
             generation=state.generation,
-            last_generation=budget.last_generation(state),
+            last_generation=budget.generation_limit(state),
             best=_latest_median(state, "best"),
             mean=_latest_median(state, "mean"),
             evaluations_per_second=self._members / max(budget.seconds_per_generation, 1e-9),
@@ -109,6 +109,6 @@ class Reporter:
 
 def _latest_median(state: RunState, name: str) -> np.ndarray:
     """Return the median over the runs of each one's last entry in a column."""
-    column = state.history.first(state.last_generation)[name]
+    column = state.history.first(state.furthest_generation)[name]
     latest = column[[run.generation - 1 for run in state.runs], np.arange(len(state.runs))]
     return np.ma.filled(np.ma.median(np.ma.masked_invalid(latest), axis=0), np.nan)

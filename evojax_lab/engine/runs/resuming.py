@@ -51,14 +51,9 @@ def resumed(driver: Driver, arguments: Arguments, saved: Checkpoint, now: About)
     # A trace shows all that a problem computes, unless that calls back into Python.
     is_trace_complete = facts.is_compiled and not facts.has_callbacks
     is_same_objective = is_trace_complete and then["trace"] == now["trace"]
-    has_new_trace = then["trace"] not in (None, now["trace"])
     is_built_in = is_library_code(jax.tree.structure(driver.strategies[0]))
-    may_have_other_code = not (is_same_objective and is_built_in)
-    if may_have_other_code and _can_redo_first_generation(driver, saved):
-        _compare_first_generations(driver, first, saved, with_metrics=has_new_trace)
-    has_only_new_constants = has_new_trace and then["trace"][0] == now["trace"][0]
-    if has_only_new_constants:
-        _refuse(saved, "a number or an array that the problem reads has changed")
+    if not (is_same_objective and is_built_in):
+        _refuse_other_code(driver, first, saved, now["trace"])
 
     try:
         state = driver.resume(first, StoredRun(saved.arrays, then), saved.version)
@@ -109,6 +104,19 @@ def _identity(
         "repeats": arguments.repeats,
     }
     return identity.describe(settings | identity.of_problem(driver.problem.python.problem), summary)
+
+
+def _refuse_other_code(
+    driver: Driver, first: RunState, saved: Checkpoint, trace: list[str]
+) -> None:
+    """Refuse a problem or a strategy that now computes something else."""
+    old_code, old_data = saved.info["trace"] or trace  # The first release stored no trace.
+    code, data = trace
+    if _can_redo_first_generation(driver, saved):
+        has_new_trace = (old_code, old_data) != (code, data)
+        _compare_first_generations(driver, first, saved, with_metrics=has_new_trace)
+    if old_code == code and old_data != data:
+        _refuse(saved, "a number or an array that the problem reads has changed")
 
 
 def _can_redo_first_generation(driver: Driver, saved: Checkpoint) -> bool:

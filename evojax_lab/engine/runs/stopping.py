@@ -2,7 +2,7 @@
 
 To add a rule for stopping, give `stop_reason` a line. It is asked between blocks, so a rule that
 must hold at an exact generation also needs one of two things. If that generation is known ahead,
-`Budget.last_generation` must not pass it. If it depends on the scores, it belongs in
+`Budget.generation_limit` must not pass it. If it depends on the scores, it belongs in
 `generation.status`, which ends a block on the device, with its name in `record.STOP_REASONS`.
 """
 
@@ -70,7 +70,7 @@ class Budget:
         self._began = began
         self._evaluations = arguments.max_evaluations or math.inf
         self._seconds = arguments.max_seconds or math.inf
-        self._idle_limit = _IDLE if arguments.needs_new_calls else math.inf
+        self._idle_limit = _IDLE if arguments.could_idle_forever else math.inf
         self._timed_generations = 0  # those of the last block
         self._timed_pop_size = 0
         self._block_began = began
@@ -131,7 +131,7 @@ class Budget:
         length = min(self.processes.gather(lambda: self._block_length(state)))
         if not self._driver.problem.facts.is_compiled:
             length = min(length, self._idle_limit - self._driver.idle_generations)
-        end = min(state.generation + max(length, 1), self.last_generation(state), self.generations)
+        end = min(state.generation + max(length, 1), self.generation_limit(state), self.generations)
         if self._arguments.callback is not None:
             every = self._arguments.validate_every
             end = min(end, (state.generation // every + 1) * every)
@@ -154,7 +154,7 @@ class Budget:
         self._timed_generations = generations
         self._timed_pop_size = pop_size
 
-    def last_generation(self, state: RunState) -> float:
+    def generation_limit(self, state: RunState) -> float:
         """Return the most generations that the counted limits allow, at the present size."""
         driver = self._driver
         size = state.pop_size
@@ -173,7 +173,7 @@ class Budget:
 
     def seconds_left(self, state: RunState) -> float:
         """Estimate the time to the nearest limit; infinite with none."""
-        counted = (self.last_generation(state) - state.generation) * self.seconds_per_generation
+        counted = (self.generation_limit(state) - state.generation) * self.seconds_per_generation
         return max(min(self._seconds - self.elapsed(), counted), 0)
 
     def elapsed(self) -> float:
