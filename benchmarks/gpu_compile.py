@@ -28,7 +28,7 @@ from evojax_lab.accel.episodes.grid import is_rollout
 from evojax_lab.core import devices
 from evojax_lab.engine.binding import bind_for
 from evojax_lab.engine.drivers import compiled as compiled_driver
-from evojax_lab.engine.generation import step
+from evojax_lab.engine.generation import run_generation
 
 MEMORY = 84_942_979_072
 H100 = f"""
@@ -354,7 +354,7 @@ def read_ptxas(report, seconds):
 
 def kernel_alone(setup, carry, device):
     """Lower and compile the rollout of a generation by itself, if that is a kernel."""
-    generation = jax.make_jaxpr(lambda x, y: step(x, y))
+    generation = jax.make_jaxpr(lambda x, y: run_generation(x, y))
     eqn = next(filter(is_rollout, replay.equations(generation(setup, carry).jaxpr)))
     there = jax.sharding.SingleDeviceSharding(device)
     args = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype, sharding=there) for x in eqn.invars]

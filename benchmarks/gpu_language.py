@@ -48,9 +48,11 @@ def programs(kind, sizes, device):
     options = {"keys": None, "temperature": 0.0, "max_new_tokens": NEW}
     batch = generation.Batch.of([[0] * (SHARED + OWN)] * PROMPTS, SHARED, OWN, **options)
     mesh = placement.make_mesh([device])
-    job = mapping.Job(fn=generation.replies, mesh=mesh, members=members, args=({}, a, batch))
+    call = mapping.MappedCall(
+        fn=generation.replies, mesh=mesh, members=members, args=({}, a, batch)
+    )
     told = strategy, state, members.rows, np.zeros(MEMBERS, np.float32)
-    return layout, [(mapping.mapped, (job,)), (el.LowRankES.tell_as_asked, told)]
+    return layout, [(mapping.mapped, (call,)), (el.LowRankES.tell_as_asked, told)]
 
 
 def report(names, compiled, device):

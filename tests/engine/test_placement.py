@@ -8,7 +8,7 @@ import pytest
 
 import evojax_lab as el
 from evojax_lab.core import devices
-from evojax_lab.engine.generation import step
+from evojax_lab.engine.generation import run_generation
 from tests.helpers import Landscape, gaussian, new_run, sphere
 from tests.lasting import assert_lowers
 
@@ -22,7 +22,9 @@ def generation(strategy, count):
     driver, state = new_run(strategy, LARGE, devices=jax.devices("cpu")[:count])
     # One this small is kept for the result, and so gathered when a block ends.
     args = driver.setup, state.carry._replace(last_population=None)
-    jitted = jax.jit(lambda *args: step(*args), out_shardings=state.carry.generation.sharding)
+    jitted = jax.jit(
+        lambda *args: run_generation(*args), out_shardings=state.carry.generation.sharding
+    )
     program = jitted.lower(*args).compile()
     return strategy.recommend(program(*args)[0].state), program
 
