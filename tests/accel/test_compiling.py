@@ -39,6 +39,22 @@ def test_only_programs_that_lose_nothing_are_compiled_in_a_quicker_way(fn, is_qu
     assert ("xla_backend_optimization_level" in start) == (is_quick and fn is not counts)
 
 
+def test_a_host_runs_steps_are_compiled_in_a_quicker_way_though_they_have_a_loop(monkeypatch):
+    chosen = []
+    for_cpu = flags.for_cpu
+
+    def spy(jaxpr, use):
+        chosen.append(for_cpu(jaxpr, use))
+        return chosen[-1]
+
+    monkeypatch.setattr(flags, "for_cpu", spy)
+    # No other test has this population, so its programs are new.
+    problem = el.HostProblem(np.sum, np.zeros(3), direction="minimize")
+    el.evolve(el.CMAES(pop_size=23), problem, generations=2)
+    is_quick = {"xla_cpu_use_fusion_emitters" in options for options in chosen}
+    assert is_quick == {jax.__version_info__ < (0, 11)}
+
+
 def test_a_run_on_the_host_is_that_of_the_plain_paths(monkeypatch):
     problem = el.HostProblem(lambda x: np.sum((x - 1) ** 2), np.zeros(4), direction="minimize")
     quick = el.evolve(el.CMAES(), problem, generations=8).history

@@ -29,6 +29,7 @@ class Use(enum.Enum):
 
     SEARCH = enum.auto()
     START = enum.auto()  # It runs once in a search.
+    STEP = enum.auto()  # It does a part of one generation, and Python does the rest.
     LIGHT_STACK = enum.auto()  # It advances many runs, each with very little work.
 
 
@@ -38,14 +39,16 @@ def for_cpu(jaxpr: core.Jaxpr, use: Use) -> dict[str, Any]:
         options |= _LIGHT
 
     # Quicker ways to compile are for programs whose time goes to something that they do not touch.
-    # With small arrays, that is the call itself if there is no loop, or else a kernel of lanes.
+    # With small arrays, that is a kernel of lanes, or the call itself if it does little: if it has
+    # no loop, or is a single step.
     eqns = list(equations(jaxpr))
     shapes = (getattr(x.aval, "shape", ()) for eqn in eqns for x in eqn.outvars)
     if max(map(math.prod, shapes), default=0) > _SMALL_ARRAY:
         return options
     kinds = {layouts.choose(Episodes(**eqn.params)).kind for eqn in eqns if is_rollout(eqn)}
     has_loop = bool(kinds) or any(eqn.primitive.name in ("scan", "while") for eqn in eqns)
-    if jax.__version_info__ < (0, 11) and (not has_loop or kinds == {layouts.Kind.LANES}):
+    does_little = not has_loop or use is Use.STEP
+    if jax.__version_info__ < (0, 11) and (does_little or kinds == {layouts.Kind.LANES}):
         options |= _OLDER_EMITTERS
     if use is Use.START and not has_loop:
         options |= _UNOPTIMISED

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from evojax_lab.accel.compiling.flags import Use
 from evojax_lab.accel.packing import Packed, pack, unpack_all
 from evojax_lab.core.node import carried_over
 from evojax_lab.core.random import Stream, as_key
@@ -72,6 +73,7 @@ class StepDriver(Driver):
         self._any_key = as_key(np.zeros(2, np.uint32))
         self._any_keys = as_key(np.zeros((1, 2), np.uint32))
         super().__init__(problem, settings)
+        self._programs = self._new_programs(Use.STEP)
 
     def start(self) -> RunState:
         state = super().start()
