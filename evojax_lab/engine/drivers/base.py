@@ -89,12 +89,14 @@ class Driver(abc.ABC):
         problem, settings: what it runs.
         strategies: each run's strategy, as it is in the present stage.
         setup: what the programs of the present stage take.
+        use: what its programs are for, which decides the compiler's options.
         cost: the calls that a validation takes. `start` sets it.
         has_stats: whether the problem keeps running statistics. `start` sets it.
         may_cut_generation: whether a last generation may be scored in part, to spend `max_calls`.
         idle_generations: the latest generations in a row that met only remembered values.
     """
 
+    use = Use.SEARCH
     cost: ValidationCost
     has_stats: bool
     may_cut_generation = False
@@ -111,7 +113,7 @@ class Driver(abc.ABC):
         self._restarts = settings.restarts
         if self._restarts is None and settings.schedule.restarts_itself:
             self._restarts = IPOP(factor=1)
-        self._programs = self._new_programs(Use.SEARCH)
+        self._programs = self._new_programs(self.use)
         self._start_programs = self._new_programs(Use.START)
         self._given = self.place(settings.given)
         self._set_up()

@@ -62,6 +62,8 @@ class StepDriver(Driver):
         keeps_noise: whether `ask` gives the rows' noise too, so that they can be told late.
     """
 
+    use = Use.STEP
+
     def __init__(
         self, problem: BoundProblem, settings: RunSettings, keeps_noise: bool = False
     ) -> None:
@@ -73,7 +75,6 @@ class StepDriver(Driver):
         self._any_key = as_key(np.zeros(2, np.uint32))
         self._any_keys = as_key(np.zeros((1, 2), np.uint32))
         super().__init__(problem, settings)
-        self._programs = self._new_programs(Use.STEP)
 
     def start(self) -> RunState:
         state = super().start()
