@@ -20,6 +20,7 @@ from evojax_lab.core.strategy import Scores, Strategy
 from evojax_lab.strategies import adaptive, two_point
 from evojax_lab.strategies.adaptive import AdaptiveState, accumulate
 from evojax_lab.strategies.lagrangian import Lagrangian
+from evojax_lab.strategies.learning_rates import LearningRates
 from evojax_lab.strategies.margin import Margin
 from evojax_lab.strategies.operators.ranks import by_rank
 from evojax_lab.strategies.operators.told import Samples
@@ -62,6 +63,7 @@ class Model(NamedTuple):
     two_point: TwoPoint | None  # if that rule adapts the step size
     lagrangian: Lagrangian | None  # if there are constraints
     margin: Margin | None  # if there are discrete variables
+    learning_rates: LearningRates | None = None  # if they are adapted
 
     def with_paths(self, convert: Callable[[Array], Array]) -> "Model":
         """Return the model with its directions `[dim]` in new coordinates of the noise."""
@@ -70,13 +72,15 @@ class Model(NamedTuple):
 
 
 class CovarianceChange(NamedTuple):
-    """`C <- decay C + sum_i weights_i z_i z_i^T + c_1 p_c p_c^T`."""
+    """`C <- decay C + sum_i weights_i z_i z_i^T + c_1 p_c p_c^T`, and what changed beside C."""
 
     decay: Array
     weights: Array  # [pop]
     z: Array  # [pop, dim]
     c_1: float
     p_c: Array  # [dim]
+    shift: Array  # [dim], the mean's step
+    growth: Array  # sigma's factor
 
 
 def update(
@@ -95,6 +99,7 @@ def update(
     good = good - lost
     lost = lost.sum()
     mean = state.mean + dot(good / (1 - lost), x - state.mean)  # (42)
+    shift = dot(good / (1 - lost), z)
 
     # Step-size control. `step` is sqrt(mu_eff) <z>, for the weights as ties have left them.
     step = dot(good, z) / jnp.linalg.norm(good)
@@ -104,7 +109,8 @@ def update(
     pair = model.two_point
     if pair is not None:
         pair, log_change = pair.updated(step, samples, otherwise=log_change)
-    sigma = state.sigma * jnp.exp(log_change)
+    growth = jnp.exp(log_change)
+    sigma = state.sigma * growth
 
     # Covariance matrix adaptation.
     generation = model.generation + 1
@@ -117,7 +123,7 @@ def update(
         bad = bad * is_own
     weights = good + bad * dim / jnp.maximum(jnp.sum(z**2, axis=1), 1e-12)  # (46)
     decay = jnp.where(h_sigma, decay, decay + c_1 * c_c * (2 - c_c)).astype(z.dtype)
-    change = CovarianceChange(decay, c_mu * weights, z, c_1, p_c)  # (47)
+    change = CovarianceChange(decay, c_mu * weights, z, c_1, p_c, shift, growth)  # (47)
 
     model = model._replace(generation=generation, p_sigma=p_sigma, p_c=p_c, two_point=pair)
     return state._replace(mean=mean, sigma=sigma, model=model), change

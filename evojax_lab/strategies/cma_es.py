@@ -16,10 +16,11 @@ from evojax_lab.core.algebra import dot
 from evojax_lab.core.lapack import unbatched_on_cpu
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, Traits
-from evojax_lab.strategies import adaptive, cma
+from evojax_lab.strategies import adaptive, cma, learning_rates
 from evojax_lab.strategies.adaptive import AdaptiveES, AdaptiveState
 from evojax_lab.strategies.cma import CovarianceChange
 from evojax_lab.strategies.gaussian import Gaussian, with_new_noise
+from evojax_lab.strategies.learning_rates import LearningRates
 
 _MAX_DIM = 2**15
 _MATRICES = 8  # The state's two, before a block and after it, and those of a refresh.
@@ -46,6 +47,8 @@ class CMAES(AdaptiveES):
         active: whether the worst members shrink the variance along their steps.
         step_size: how sigma adapts: `"cumulative"`, or `"two_point"`, which reacts faster in many
             dimensions. `"auto"` takes that from 300 on.
+        adapt_learning_rate: whether it learns more slowly while its updates are mostly chance. That
+            suits noise and many local minima, and costs evaluations on easy problems.
 
     >>> strategy = el.CMAES(sigma=0.3)
     >>> population, state = strategy.ask(strategy.init(jax.random.key(0), [0, 0, 0]))
@@ -55,6 +58,7 @@ class CMAES(AdaptiveES):
 
     active: bool = True
     step_size: str = "auto"
+    adapt_learning_rate: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -66,6 +70,9 @@ class CMAES(AdaptiveES):
         identity = jnp.eye(space.dim, dtype=space.x0.dtype)
         covariance = Covariance(identity, identity.ravel(), age=jnp.int32(0))
         model = cma.first_model(space, self.pop_size, self.step_size, covariance)
+        if self.adapt_learning_rate:
+            rates = LearningRates.begin(space.x0, covariance.pending)
+            model = model._replace(learning_rates=rates)
         return adaptive.first_state(self, key, space, model)
 
     def ask(self, state: AdaptiveState) -> tuple[Array, AdaptiveState]:
@@ -90,13 +97,18 @@ class CMAES(AdaptiveES):
         state, fitness = cma.fitness_to_rank(self, state, scores)
         samples = self._gaussian(state).samples(population, fitness, scores.noise, as_asked)
         members, dim = population.shape
-        state, change = cma.update(state, samples, cma.Rates.of(dim, members, active=self.active))
+        new, change = cma.update(state, samples, cma.Rates.of(dim, members, active=self.active))
 
         # In the coordinates of `z`, the covariance C is `pending`.
-        factor, pending, age = state.model.covariance
-        pending = change.decay * pending + _outer_products(change).ravel()  # (47)
-        model = state.model._replace(covariance=Covariance(factor, pending, age + 1))
-        return adaptive.moved(state, state.mean, state.sigma, model)
+        factor, old_pending, age = state.model.covariance
+        pending = change.decay * old_pending + _outer_products(change).ravel()  # (47)
+        if self.adapt_learning_rate:
+            covariances = old_pending, pending
+            new, pending = learning_rates.slowed(
+                state, new, covariances, change.shift, change.growth
+            )
+        model = new.model._replace(covariance=Covariance(factor, pending, age + 1))
+        return adaptive.moved(new, new.mean, new.sigma, model)
 
     def _gaussian(self, state: AdaptiveState) -> Gaussian:
         factor = state.model.covariance.factor
@@ -112,6 +124,9 @@ class CMAES(AdaptiveES):
     def asked_noise(self, state: AdaptiveState) -> Array:
         return self._gaussian(state).noise()
 
+    def metrics(self, state: AdaptiveState) -> dict[str, Array]:
+        return super().metrics(state) | learning_rates.metrics(state)
+
     def converged(self, state: AdaptiveState) -> Array:
         return cma.converged(state, self.pop_size)
 
@@ -121,7 +136,7 @@ class CMAES(AdaptiveES):
 
 def _outer_products(change: CovarianceChange) -> Array:
     """Return `sum_i weights_i z_i z_i^T + c_1 p_c p_c^T`."""
-    _, weights, z, c_1, p_c = change
+    _, weights, z, c_1, p_c, *_ = change
     if sharding.num_shares(z) > 1:  # One more row would move the others between devices.
         z = _place(z)
         return dot(z.T, _place(sharding.whole(weights)[:, None] * z)) + c_1 * jnp.outer(p_c, p_c)

@@ -7,9 +7,10 @@ from evojax_lab.accel import sharding
 from evojax_lab.core.algebra import dot
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, Traits
-from evojax_lab.strategies import adaptive, cma
+from evojax_lab.strategies import adaptive, cma, learning_rates
 from evojax_lab.strategies.adaptive import AdaptiveES, AdaptiveState
 from evojax_lab.strategies.gaussian import Gaussian, with_new_noise
+from evojax_lab.strategies.learning_rates import LearningRates
 
 
 class SepCMAES(AdaptiveES):
@@ -22,6 +23,8 @@ class SepCMAES(AdaptiveES):
         active: whether the worst members shrink the variance along their steps.
         step_size: how sigma adapts: `"cumulative"`, or `"two_point"`, which reacts faster in many
             dimensions. `"auto"` takes that from 300 on.
+        adapt_learning_rate: whether it learns more slowly while its updates are mostly chance. That
+            suits noise and many local minima, and costs evaluations on easy problems.
 
     >>> strategy = el.SepCMAES(sigma=[1, 10, 100])
     >>> population, state = strategy.ask(strategy.init(jax.random.key(0), [0, 0, 0]))
@@ -31,6 +34,7 @@ class SepCMAES(AdaptiveES):
 
     active: bool = True
     step_size: str = "auto"
+    adapt_learning_rate: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -39,6 +43,8 @@ class SepCMAES(AdaptiveES):
     def init(self, key: Array, space: Space) -> AdaptiveState:
         # The sigmas are the roots of C's diagonal, so no covariance is kept beside them.
         model = cma.first_model(space, self.pop_size, self.step_size, covariance=None)
+        if self.adapt_learning_rate:
+            model = model._replace(learning_rates=LearningRates.begin(space.x0, space.x0))
         return adaptive.first_state(self, key, space, model)
 
     def ask(self, state: AdaptiveState) -> tuple[Array, AdaptiveState]:
@@ -61,12 +67,17 @@ class SepCMAES(AdaptiveES):
         samples = self._gaussian(state).samples(population, fitness, scores.noise, as_asked)
         members, dim = population.shape
         rates = cma.Rates.of(dim, members, active=self.active, speedup=(dim + 2) / 3)
-        state, change = cma.update(state, samples, rates)
+        new, change = cma.update(state, samples, rates)
 
         variance = change.decay + dot(change.weights, change.z**2) + change.c_1 * change.p_c**2
+        if self.adapt_learning_rate:
+            variances = jnp.ones_like(variance), variance
+            new, variance = learning_rates.slowed(
+                state, new, variances, change.shift, change.growth
+            )
         stretch = jnp.sqrt(jnp.maximum(variance, jnp.finfo(variance.dtype).eps))
-        model = state.model.with_paths(lambda path: path / stretch)
-        return adaptive.moved(state, state.mean, state.sigma * stretch, model)
+        model = new.model.with_paths(lambda path: path / stretch)
+        return adaptive.moved(new, new.mean, new.sigma * stretch, model)
 
     def _gaussian(self, state: AdaptiveState) -> Gaussian:
         def noise() -> Array:
@@ -76,6 +87,9 @@ class SepCMAES(AdaptiveES):
 
     def asked_noise(self, state: AdaptiveState) -> Array:
         return self._gaussian(state).noise()
+
+    def metrics(self, state: AdaptiveState) -> dict[str, Array]:
+        return super().metrics(state) | learning_rates.metrics(state)
 
     def converged(self, state: AdaptiveState) -> Array:
         return cma.converged(state, self.pop_size)

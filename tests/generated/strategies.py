@@ -90,8 +90,8 @@ KINDS = [
     Kind("el.PGPE", 2, sigma=0.2, options=('optimizer="clipup"',)),
     Kind("el.ARS", 2),
     Kind("el.LowRankES", 3, 256, 0.02, ("rank=2", "rank=4")),
-    Kind("el.CMAES", 5, 20, 0.5, ("active=False",), max_weights=400),
-    Kind("el.SepCMAES", 1.5, 40, 0.5),
+    Kind("el.CMAES", 5, 20, 0.5, ("active=False", "adapt_learning_rate=True"), max_weights=400),
+    Kind("el.SepCMAES", 1.5, 40, 0.5, ("adapt_learning_rate=True",)),
     Kind("el.SNES", 1.5, 40, 0.5),
     Kind("el.CRFMNES", 1.5, 40, 0.5),
     Kind(

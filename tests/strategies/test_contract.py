@@ -25,6 +25,7 @@ STRATEGIES = {
     "snes": el.SNES(pop_size=POP),
     "crfmnes": el.CRFMNES(pop_size=POP),
     "cma_es": el.CMAES(pop_size=POP),
+    "cma_es_slowed": el.CMAES(pop_size=POP, adapt_learning_rate=True),
     "sep_cma_es": el.SepCMAES(pop_size=POP),
     "differential_evolution": el.DifferentialEvolution(pop_size=POP),
     "novelty_ga": el.NoveltySearch(el.GA(pop_size=POP), archive_capacity=16),
