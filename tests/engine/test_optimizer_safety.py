@@ -135,10 +135,10 @@ def test_a_released_file_from_a_large_start_offers_the_rows_that_it_held():
 
 
 def test_ctrl_c_waits_for_the_end_of_a_change(monkeypatch):
-    def interrupted(search, row):
+    def interrupted(search, row, more_follow):
         if row.trial == 3:
             signal.raise_signal(signal.SIGINT)
-        add(search, row)
+        add(search, row, more_follow)
 
     add = Search.add
     optimizer = new()

@@ -46,6 +46,7 @@ def write(path: Path, search: Search, ledger: Ledger, pending: list[Row], idle: 
     }
     info = {
         "direction": space.direction,
+        "names": space.names,
         "seed": entry.seed,
         "strategy": settings.to_json(entry.strategy),
         "restarts": settings.to_json(run_settings.restarts),
@@ -140,6 +141,7 @@ class OptimizerFile:
         if difference := identity.differences(info["identity"], own_identity):
             raise ValueError(f"{self._path} holds another search: {difference}. Undo that.")
 
+        ledger.space.names = info.get("names")
         ledger.reader.behavior_size = info["behavior_size"]
         ledger.reader.num_constraints = info["constraints"]
         if len(trees["points"]):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 import jax
+import numpy as np
 
 from evojax_lab.core import checks, promotion
 from evojax_lab.core.errors import warn
@@ -18,7 +19,7 @@ from evojax_lab.engine import binding
 from evojax_lab.engine.drivers.base import Entry, RunSettings
 from evojax_lab.engine.drivers.step import StepDriver
 from evojax_lab.engine.given import given_members
-from evojax_lab.engine.optimizer import files
+from evojax_lab.engine.optimizer import added, files
 from evojax_lab.engine.optimizer.search import Row, Search
 from evojax_lab.engine.optimizer.trials import Ledger, LookUpScorer, Point, SearchSpace, Trial
 from evojax_lab.engine.restarts import IPOP, check_restarts
@@ -130,27 +131,47 @@ class Optimizer:
 
     def add(
         self, params: Params, value: Any, *, constraints: Any = None, behavior: Any = None
-    ) -> Trial:
-        """Give the result of a point that was not asked for, and return it as a new trial.
+    ) -> Trial | list[Trial]:
+        """Give the result of a point that was not asked for, or a table of such results.
 
-        It informs the search, and competes for the winner.
+        They inform the search, and compete for the winner. With one objective and no `init`, a
+        table that comes before any trial also makes the search start at its best row.
 
         Args:
-            params: any point in the space, in the shape of `x0`.
-            value, constraints, behavior: as in `tell`.
+            params: any point in the space, in the shape of `x0`. Or a table of points: a
+                DataFrame, a list of points, a dict of columns or an array of rows.
+            value, constraints, behavior: as in `tell`. For a table, each has a row for each point.
+
+        Returns:
+            The new trial, or for a table a list of them.
+
+        Raises:
+            ValueError: for a point outside the space, or a result of the wrong form. It names the
+                row and the column, and nothing is added.
         """
+        is_table = added.is_table(self._ledger.space, params, value)
+        read = added.read_table if is_table else added.read_point
         with self._changing():
             ledger = self._ledger
-            genome = ledger.genome_of(params)
-            outcome, reader = ledger.read(value, constraints, behavior)
+            genomes, outcomes, reader = read(ledger, params, value, constraints, behavior)
             self._search.require_genome_rows()
+            if not outcomes:
+                return []
+            order = ledger.worst_first(outcomes, reader)
             if reader is not ledger.reader:
+                self._require_behaviors(reader)
+                if is_table:
+                    self._start_at(genomes[order[-1]])
                 self._adopt(reader)
-            row = self._search.foreign_row(genome)
-            number = ledger.open(*ledger.decode(genome[None])).id
-            ledger.outcomes[number] = outcome
-            self._learn(row.of_trial(number))
-            return ledger.trial(number)
+
+            ids = [ledger.open(point).id for point in ledger.decode(genomes)]
+            order = self._search.in_whole_generations(order)
+            for i in order:
+                row = self._search.foreign_row(genomes[i])
+                ledger.outcomes[ids[i]] = outcomes[i]
+                self._learn(row.of_trial(ids[i]), more_follow=i != order[-1])
+            trials = list(map(ledger.trial, ids))
+            return trials if is_table else trials[0]
 
     @property
     def result(self) -> Result:
@@ -220,18 +241,35 @@ class Optimizer:
             self._search.follow_pace(number)
             self._learn(self._pending.pop(number))
 
-    def _adopt(self, reader: OutputReader) -> None:
-        """Take the form of the first success as that of all results."""
+    def _start_at(self, genome: np.ndarray) -> None:
+        """Begin at a table's best row, if nothing else has decided where the search begins.
+
+        A strategy moves only a step in each generation, and not at all for less than a generation.
+        """
+        ledger = self._ledger
+        driver = self._search.driver
+        settings = driver.settings
+        if ledger.points or settings.given is not None or driver.problem.value_shape:
+            return
+        init = ledger.space.points.params(genome[None])
+        driver = _new_driver(settings.entries[0], ledger, init, settings.restarts)
+        self._search = Search(driver, ledger)
+
+    def _require_behaviors(self, reader: OutputReader) -> None:
         strategy = self._search.driver.strategies[0]
         if strategy.traits().needs_behavior and not reader.behavior_size:
             raise ValueError(f"{type(strategy).__name__} needs behaviours. Pass behavior= to tell.")
+
+    def _adopt(self, reader: OutputReader) -> None:
+        """Take the form of the first success as that of all results."""
+        self._require_behaviors(reader)
         self._search.make_slots(reader.num_constraints or 0, reader.behavior_size)
         self._ledger.reader = reader
 
-    def _learn(self, row: Row) -> None:
+    def _learn(self, row: Row, more_follow: bool = False) -> None:
         self._num_learnt += 1
         self._ledger.settle(row.trial)
-        self._search.add(row)
+        self._search.add(row, more_follow)
         for name in list(self._unsaid):
             state = self._search.state
             if state.history.has_any(name, state.generation - 1, state.generation):

@@ -142,6 +142,16 @@ class Search:
         genome = genome.astype(like.genome.dtype)
         return Row(like.stage, -1, len(self.offered), genome, genome, noise, False)
 
+    def in_whole_generations(self, worst_first: list[int]) -> list[int]:
+        """Return the order in which to add rows, so that the best are told last, and at once.
+
+        Rows that do not fill a generation wait for more results. Those should be the worst.
+        """
+        if self.driver.chooses_rows:
+            return worst_first
+        left_over = (len(self.ready) + len(worst_first)) % self.pop_size
+        return worst_first[left_over:] + worst_first[:left_over]
+
     # Taking them back
 
     def make_slots(self, num_constraints: int, behavior_size: int | None) -> None:
@@ -154,8 +164,11 @@ class Search:
         """Whether so many more results could complete a generation."""
         return len(self.ready) + count >= min(self.position.due, self.pop_size)
 
-    def add(self, row: Row) -> None:
-        """Take a row whose trial has been told, and run any generations that this completes."""
+    def add(self, row: Row, more_follow: bool = False) -> None:
+        """Take a row whose trial has been told, and run any generations that this completes.
+
+        While `more_follow` at once, even a strategy that needs few rows gets whole generations.
+        """
         self.position.evaluations += 1
         self.ready.append(row)
         self._has_old_rows |= row.stage < self.position.stage
@@ -165,7 +178,7 @@ class Search:
                 self._propose()
             if self._has_old_rows:
                 self._note_old_rows()
-            elif len(self.ready) >= self.pop_size or self._is_content():
+            elif len(self.ready) >= self.pop_size or (not more_follow and self._is_content()):
                 self._tell()
             else:
                 return

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 import numbers
 import reprlib
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ from jax import Array
 
 from evojax_lab.core.bounds import check_inside
 from evojax_lab.core.genome import Layout, Params
-from evojax_lab.core.problem import Problem, value_shape
+from evojax_lab.core.problem import Problem, signs, value_shape
 from evojax_lab.core.scorer import Evaluation, Members, Scorer, Stats
 from evojax_lab.core.types import PyTree
 from evojax_lab.core.variables.keys import is_same
@@ -62,6 +63,9 @@ class SearchSpace(Problem):
     def __init__(self, x0: PyTree, direction: str | tuple[str, ...], bounds: Any) -> None:
         self.x0, self.bounds = checked_start(x0, direction, bounds)
         self.direction = direction
+        # JAX sorts a dict's keys, but a row without names follows the order that the user wrote.
+        has_names = isinstance(x0, dict) and all(isinstance(key, str) for key in x0)
+        self.names: list[str] | None = list(x0) if has_names else None
         self.points = Points(Layout.on_host(x0), self.bounds)
 
     def init(self, key: Array) -> Params:
@@ -120,7 +124,9 @@ class Ledger:
         """Return the genome of one point that a user gives, if that lies in the space."""
         genomes = self._layout.read(params, "params")
         if len(genomes) != 1:
-            raise ValueError(f"params must be one point, got {len(genomes)}. Add each on its own.")
+            raise ValueError(
+                f"params has {len(genomes)} points, but there is one result. Give a value for each."
+            )
         if self.space.points.box is not None:
             check_inside("params", genomes, *self.space.points.box, self._layout)
         return genomes[0]
@@ -193,25 +199,48 @@ class Ledger:
                     f"tell(optimizer.trials[{number}], value)."
                 )
 
-    def read(self, value: object, constraints: Any, behavior: Any) -> tuple[Outcome, OutputReader]:
-        """Return a result's outcome, and the reader that has learnt its form. Nothing changes."""
+    def read(
+        self, value: object, constraints: Any, behavior: Any, reader: OutputReader | None = None
+    ) -> tuple[Outcome, OutputReader]:
+        """Return a result's outcome, and the reader that has learnt its form. Nothing changes.
+
+        For a row of a table, `reader` is what this gave for the row before.
+        """
+        before = reader or self.reader
+        has_success = before.num_constraints is not None
         output = value
         if isinstance(value, Evaluation):
             behavior = value.behavior if behavior is None else behavior
             output = value._replace(behavior=behavior)
             value = value.value
-        elif behavior is not None or self.reader.behavior_size:
+        elif behavior is not None or before.behavior_size:
             output = Evaluation(value, behavior)
         if value is None:
-            return None, self.reader
+            return None, before
 
-        reader = self.reader if self.has_success else copy.copy(self.reader)
+        reader = before if has_success else copy.copy(before)
         if behavior is not None and not reader.behavior_size:
-            if self.has_success:
+            if has_success:
                 raise BadOutput("Earlier trials had no behavior. Tell one for all, or for none.")
             reader.behavior_size = np.size(behavior)
         outcome = reader.read(output, constraints)
-        return (outcome, reader) if reader.is_success(outcome) else (None, self.reader)
+        return (outcome, reader) if reader.is_success(outcome) else (None, before)
+
+    def worst_first(self, outcomes: Sequence[Outcome], reader: OutputReader) -> list[int]:
+        """Return their indices: the failures, the infeasible, and then the others by value.
+
+        Several objectives have no order, so there the feasible stay as they came.
+        """
+        sign = signs(self.space.direction)[0] if reader.num_values == 1 else 0
+
+        def rank(i: int) -> tuple[float, float]:
+            outcome = outcomes[i]
+            if outcome is None:
+                return -math.inf, 0
+            violation = sum(max(x, 0) for x in outcome[reader.width :])
+            return -violation, sign * outcome[0]
+
+        return sorted(range(len(outcomes)), key=rank)
 
     def is_repeated(self, number: int, outcome: Outcome) -> bool:
         """Whether the trial has this outcome already. If it has another, that is an error."""
