@@ -18,7 +18,9 @@ from .core.space import Space as Space
 from .core.strategy import Scores as Scores
 from .core.strategy import Strategy as Strategy
 from .core.strategy import Traits as Traits
+from .core.variables import Binary as Binary
 from .core.variables import Choice as Choice
+from .core.variables import Fixed as Fixed
 from .core.variables import Integer as Integer
 from .core.variables import Permutation as Permutation
 from .core.variables import Real as Real

@@ -17,8 +17,10 @@ from jax.tree_util import KeyPath, PyTreeDef
 
 from evojax_lab.core.structure import Structure
 from evojax_lab.core.types import PyTree
-from evojax_lab.core.variables import Choice, Variable, Variables
+from evojax_lab.core.variables import Real, Variable, Variables
 from evojax_lab.core.variables.base import finite
+from evojax_lab.core.variables.choice import has_variables
+from evojax_lab.core.variables.options import Options
 
 Params = Any
 
@@ -67,7 +69,7 @@ def as_params(x: object, name: str = "params") -> Params:
             raise ValueError(
                 f"{where} is {getattr(leaf, 'dtype', type(leaf).__name__)}, but only floats can be "
                 "evolved. Cast it to float, make it an Integer or a Choice, or keep it outside the "
-                "params."
+                "params. To pass it on unchanged, wrap it in Fixed."
             )
         if isinstance(leaf, jax.core.Tracer):
             return leaf
@@ -215,10 +217,13 @@ class Layout(Structure):
         if not is_typed and jax.tree_util.treedef_is_leaf(self.treedef):
             return lambda row: stacked[row].copy()
 
+        copiers = [(i, x._copy) for i, x in enumerate(self.kinds) if has_variables(x)]
+
         def member(row: int) -> Params:
-            return unflatten(
-                [x.item(row) if is_typed and x.ndim == 1 else x[row].copy() for x in leaves]
-            )
+            values = [x.item(row) if is_typed and x.ndim == 1 else x[row].copy() for x in leaves]
+            for i, copy in copiers:
+                values[i] = copy(values[i])
+            return unflatten(values)
 
         return member
 
@@ -231,7 +236,14 @@ class Layout(Structure):
         leaves = zip(
             self.kinds, *map(jax.tree.leaves, (traced, self.unflatten(genomes))), strict=True
         )
-        own = [options if isinstance(kind, Choice) else np.array(x) for kind, x, options in leaves]
+        own = []
+        for kind, got, on_host in leaves:
+            if isinstance(kind, Options):
+                own.append(on_host)
+            elif isinstance(kind, Real) and kind.step is not None:  # 0.3, not float32's nearest
+                own.append(kind.decode(kind.encode(np.asarray(got))))
+            else:
+                own.append(np.array(got))
         return jax.tree.unflatten(self.treedef, own)
 
     def require_traceable(self, name: str) -> None:
@@ -286,7 +298,7 @@ class Layout(Structure):
                 genes = kind._start()
             else:
                 with kind._named(name + path, "is for"):
-                    genes = kind.encode(kind._read(part))
+                    genes = kind._genes_of(part)
             lead = (len(blocks[0]) if blocks else len(np.atleast_1d(genes)),) * is_stack
             if genes.shape != lead + shape or 0 in lead:
                 raise _Misfit(

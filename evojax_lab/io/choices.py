@@ -1,4 +1,4 @@
-"""The options of a `Choice` in a file: as JSON with their types, or else by name alone."""
+"""Variables in a manifest. Their options are JSON with their types, or else only a name."""
 
 import dataclasses
 import functools
@@ -9,13 +9,26 @@ from typing import Any
 
 import numpy as np
 
+from evojax_lab.core.variables import (
+    Binary,
+    Choice,
+    Fixed,
+    Integer,
+    Permutation,
+    Real,
+    Variable,
+    nesting,
+)
+from evojax_lab.core.variables.choice import has_variables
+
+_KINDS = {kind.__name__: kind for kind in (Real, Integer, Binary, Choice, Permutation, Fixed)}
 _MAX_TEXT = 200
 _CONTAINERS = {"list": list, "tuple": tuple, "dict": dict}
 
 
 @dataclasses.dataclass(frozen=True)
 class Absent:
-    """Stands in for an option that a file cannot hold."""
+    """Stands in for an option that a file cannot hold, or for such a piece of an option."""
 
     index: int
     name: str  # its own, as a function or a class has; or else that of its class
@@ -40,8 +53,46 @@ class Absent:
         return None
 
 
-def to_json(option: object, index: int) -> Any:
+def is_recent(variable: Variable) -> bool:
+    """Whether the first readers of files with variables would not know this one."""
+    has_step = getattr(variable, "step", None) is not None
+    return has_step or has_variables(variable) or isinstance(variable, Binary | Fixed)
+
+
+def variable_to_json(variable: Any) -> dict[str, Any]:
+    fields = {x.name: getattr(variable, x.name) for x in dataclasses.fields(variable)}
+    if isinstance(variable, Choice):
+        options = [to_json(x, i) for i, x in enumerate(variable.options)]
+        fields = {"options": options, "start": variable._find(variable.start)}
+    elif isinstance(variable, Fixed):
+        fields = {"value": to_json(variable.value, 0)}
+    elif fields.get("step") is None:
+        fields.pop("step", None)  # An earlier reader would refuse the field.
+    kind = next(name for name, kind in _KINDS.items() if isinstance(variable, kind))
+    return {"variable": kind, "fields": fields}
+
+
+def variable_from_json(kind: str, fields: dict[str, Any]) -> Variable:
+    if _KINDS[kind] is Choice:
+        options = [from_json(x, i) for i, x in enumerate(fields["options"])]
+        start = fields["start"]
+        fields = {"options": options} | ({} if start is None else {"start": options[start]})
+    elif _KINDS[kind] is Fixed:
+        fields = {"value": from_json(fields["value"], 0)}
+    variable: Variable = _KINDS[kind](**fields)
+    variable._require_sound("A variable")
+    return variable
+
+
+def to_json(option: Any, index: int) -> Any:
     """Return the option at `index` as a manifest holds it."""
+    if isinstance(option, Variable):
+        return variable_to_json(option)
+    if nesting.variables_in(option):  # Its variables are stored, even if another piece cannot be.
+        if type(option) is dict:
+            pairs = [{"tuple": [plain(key), to_json(x, index)]} for key, x in option.items()]
+            return {"dict": pairs}
+        return {type(option).__name__: [to_json(x, index) for x in option]}
     try:
         return plain(option)
     except (TypeError, RecursionError):
@@ -54,6 +105,8 @@ def from_json(node: object, index: int) -> Any:
     match node:
         case {"absent": name, "text": text}:
             return Absent(index, name, text)
+        case {"variable": kind, "fields": fields}:
+            return variable_from_json(kind, fields)
         case {"float": text}:
             return float(text)
         case {"scalar": item, "dtype": dtype}:

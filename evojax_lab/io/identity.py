@@ -108,7 +108,7 @@ def _lines(name: str, x: object, summary: Summary, depth: int = 0) -> Iterator[t
         text = "weights"  # They have their own lines too.
     elif isinstance(x, Choice):
         options = [repr(y) if isinstance(y, _VALUES) else y for y in x.options]
-        text = f"a Choice of {x.size} options"
+        text = f"a Choice of {len(x.options)} options"
         parts = {f"{name}.options[{i}]": y for i, y in enumerate(options)}
         parts[f"{name}.start"] = None if (i := x._find(x.start)) is None else f"option {i}"
     elif isinstance(x, dict):
@@ -119,6 +119,8 @@ def _lines(name: str, x: object, summary: Summary, depth: int = 0) -> Iterator[t
         parts = {f"{name}[{i}]": y for i, y in enumerate(x)}
     else:
         text = getattr(x, "__name__", type(x).__name__)  # Its address changes with the process.
+        if isinstance(x, Variable) and getattr(x, "step", None) is not None:
+            text += " with a step"  # An older run has no line for the step to differ from.
         if dataclasses.is_dataclass(x) and not isinstance(x, type):
             for field in (field for field in dataclasses.fields(x) if field.name[0] != "_"):
                 value = parts[f"{name}.{field.name}"] = getattr(x, field.name, None)
@@ -129,6 +131,8 @@ def _lines(name: str, x: object, summary: Summary, depth: int = 0) -> Iterator[t
         elif hasattr(x, "__array__") and not isinstance(x, type):  # such as a DataFrame
             parts[f"{name}.values"] = np.asarray(x)
     yield name, f"{text} given {_names(arguments)}" if arguments else text
+    if isinstance(x, Choice):
+        depth = 0  # Choices inside options count at any depth, and cannot refer to each other.
     for part in parts.items() if depth < _MAX_DEPTH else ():
         yield from _lines(*part, summary, depth + 1)
 

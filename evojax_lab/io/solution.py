@@ -161,7 +161,8 @@ class Solution:
         if (layout := self._layout) is None:
             shapes = list(map(np.shape, jax.tree.leaves(self.params)))
         else:
-            shapes = [x.shape if x else y for x, y in zip(layout.kinds, layout.shapes, strict=True)]
+            pairs = zip(layout.kinds, layout.shapes, strict=True)
+            shapes = [x.shape if x else y for x, y in pairs if math.prod(y)]
         return f"Solution({sum(map(math.prod, shapes))} parameters{network})"
 
     def _ended(self, tokens: Any) -> Any:

@@ -1,7 +1,6 @@
 """The file format: a NumPy `.npz` archive of arrays and one JSON manifest. Never pickle."""
 
 import contextlib
-import dataclasses
 import errno
 import json
 import os
@@ -18,10 +17,8 @@ import numpy as np
 from jax.tree_util import KeyPath
 
 from evojax_lab.core.types import PyTree
-from evojax_lab.core.variables import Choice, Integer, Permutation, Real, Variable
+from evojax_lab.core.variables import Variable
 from evojax_lab.io import choices
-
-_KINDS = {kind.__name__: kind for kind in (Real, Integer, Choice, Permutation)}
 
 Path = str | os.PathLike[str]
 
@@ -35,8 +32,10 @@ class Format(NamedTuple):
         return f"evojax_lab.{self.holds}"
 
 
-SOLUTION = Format("solution", version=4)
+SOLUTION = Format("solution", version=5)
 _VARIABLES_SINCE = 3
+# The first version of each format that holds the variables for which `choices.is_recent` is true
+_RECENT_VARIABLES_SINCE = {"solution": 5, "optimizer": 3}
 _READERS = {
     SOLUTION.name: "load",
     "evojax_lab.optimizer": "Optimizer.load",
@@ -89,8 +88,11 @@ def write(
 ) -> None:
     """Store named pytrees of arrays and variables, and `info`, which JSON must be able to hold."""
     arrays: dict[str, Any] = {}
-    if kind == SOLUTION and any(isinstance(x, Variable) for x in jax.tree.leaves(trees)):
+    variables = [x for x in jax.tree.leaves(trees) if isinstance(x, Variable)]
+    if kind == SOLUTION and variables:
         version = max(version, _VARIABLES_SINCE)
+    if any(map(choices.is_recent, variables)):
+        version = max(version, _RECENT_VARIABLES_SINCE[kind.holds])
     manifest = {"format": kind.name, "version": version, "info": info}
     manifest["trees"] = {name: _encode(tree, arrays) for name, tree in trees.items()}
     arrays["manifest"] = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
@@ -242,7 +244,7 @@ def _encode(tree: PyTree, arrays: dict[str, Any]) -> Any:
     if type(tree) in (list, tuple):
         return {type(tree).__name__: [_encode(child, arrays) for child in tree]}
     if isinstance(tree, Variable):
-        return _encode_variable(tree)
+        return choices.variable_to_json(tree)
     if jax.tree_util.all_leaves([tree]):
         name = f"array_{len(arrays)}"
         array = np.asarray(tree)
@@ -266,7 +268,7 @@ def _decode(node: Any, arrays: Any) -> Any:
         case {"array": name, "dtype": dtype}:
             return arrays[name].view(jnp.dtype(dtype))
         case {"variable": kind, "fields": fields}:
-            return _decode_variable(kind, fields)
+            return choices.variable_from_json(kind, fields)
         case {"dict": items}:
             return {key: _decode(child, arrays) for key, child in items}
         case {"list": children}:
@@ -274,25 +276,6 @@ def _decode(node: Any, arrays: Any) -> Any:
         case {"tuple": children}:
             return tuple(_decode(child, arrays) for child in children)
     return _Foreign(node["class"], {key: _decode(x, arrays) for key, x in node["children"]})
-
-
-def _encode_variable(variable: Any) -> dict[str, Any]:
-    fields = {x.name: getattr(variable, x.name) for x in dataclasses.fields(variable)}
-    if isinstance(variable, Choice):
-        held = [choices.to_json(x, i) for i, x in enumerate(variable.options)]
-        fields = {"options": held, "start": variable._find(variable.start)}
-    kind = next(name for name, kind in _KINDS.items() if isinstance(variable, kind))
-    return {"variable": kind, "fields": fields}
-
-
-def _decode_variable(kind: str, fields: dict[str, Any]) -> Variable:
-    if _KINDS[kind] is Choice:
-        held = [choices.from_json(x, i) for i, x in enumerate(fields["options"])]
-        start = fields["start"]
-        fields = {"options": held} | ({} if start is None else {"start": held[start]})
-    variable: Variable = _KINDS[kind](**fields)
-    with variable._named("A variable"):
-        return variable
 
 
 def local_path(path: Path) -> pathlib.Path:

@@ -12,7 +12,7 @@ from evojax_lab.core import checks, promotion
 from evojax_lab.core.genome import Layout
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.random import Stream, as_key, stream_key
-from evojax_lab.core.variables import Integer, Real
+from evojax_lab.core.variables import Binary, Integer, Real
 from evojax_lab.engine.evaluator import Evaluator
 from evojax_lab.io.result import Result, next_genomes
 from evojax_lab.plot import canvas
@@ -121,13 +121,19 @@ def landscape(
 def _scales(layout: Layout) -> list[Real | None]:
     """Return what turns each of two genes into a coordinate; None for a plain float."""
     scales: list[Real | None] = [None, None]
-    for variable, genes in layout.variables or ():
+    for variable, span in zip(layout.kinds, layout.spans, strict=True):
+        genes = slice(*span)
+        if variable is None or not variable.size:
+            continue
+        if isinstance(variable, Binary):
+            variable = variable._searched()
         if not isinstance(variable, Real | Integer) or variable.count == 1:
             raise ValueError(
                 "plot.landscape needs 2 parameters that each span an axis, as "
                 f"{layout.name(genes.start)} does not. Wrap the function so that it holds it fixed."
             )
-        rim = isinstance(variable, Integer) / 2  # An integer's cell reaches this far beyond it.
+        # A discrete value's cell reaches half a step beyond it.
+        rim = (variable.step or isinstance(variable, Integer)) / 2
         lower, upper = (np.broadcast_to(x, variable.shape).flat for x in variable._ends())
         scales[genes] = [
             Real(low - rim, high + rim, log=variable.log)

@@ -14,6 +14,7 @@ from evojax_lab.core.bounds import box_of, check_inside
 from evojax_lab.core.genome import Layout, Params, as_given, as_params
 from evojax_lab.core.problem import Problem, signs
 from evojax_lab.core.scorer import Evaluation, Stats
+from evojax_lab.core.variables import Fixed
 from evojax_lab.problems.behavior import as_vector
 
 
@@ -67,6 +68,7 @@ class FunctionProblem(Problem):
         return self.x0
 
     def score(self, key: Array, params: Params, stats: Stats) -> Evaluation:
+        params = _with_fixed(params, self.x0)
         arguments = (params, key) if self.stochastic else (params,)
         output = promotion.call_users(self.fn, *arguments)
         found = output if isinstance(output, Evaluation) else Evaluation(output)
@@ -84,6 +86,13 @@ class FunctionProblem(Problem):
             found.observed,
             constraints=_joined(limits),
         )
+
+
+def _with_fixed(params: Params, x0: Params) -> Params:
+    """Return `params` with the object of each `Fixed`, which traced params cannot carry."""
+    if not any(isinstance(x, Fixed) for x in jax.tree.leaves(x0)):
+        return params
+    return jax.tree.map(lambda own, got: own.value if isinstance(own, Fixed) else got, x0, params)
 
 
 def _joined(constraints: list[Any]) -> Array | None:
@@ -106,8 +115,8 @@ def _refuse_booleans(x0: Any) -> None:
         if dtype == np.dtype(bool):
             raise ValueError(
                 f"x0{jax.tree_util.keystr(path)} is boolean, but only floats and variables are "
-                "searched. For one switch, write Choice([False, True]). For n bits, write "
-                "Integer(0, 1, shape=(n,)), and call .astype(bool) on them in your function."
+                "searched. To search it, write Binary(start=...), or Binary(shape=(n,)) for n "
+                "bits. To pass it on unchanged, write Fixed(...)."
             )
 
 

@@ -1,5 +1,7 @@
+import functools
 import itertools
 import math
+import types
 
 import jax
 import jax.numpy as jnp
@@ -47,7 +49,23 @@ def genes(*shape):
         (el.Choice([np.ones(2), np.ones(2)]), "repeated"),
         (el.Choice([1, np.int64(1)]), "repeated"),
         (el.Choice([0.0, math.nan]), "NaN"),
-        (el.Choice([el.Real(0, 1), None]), "cannot be a variable"),
+        (el.Choice([None, {"a": el.Real(1, 0)}]), r"options\[1\]\['a'\] is Real.*empty"),
+        (el.Choice([el.Choice([el.Integer(0, 2**31 - 1)])]), r"options\[0\].*cannot tell"),
+        (el.Choice([[el.Real(0, 1)], [el.Real(0, 1)]]), "repeated"),
+        (el.Choice([functools.partial(max, el.Real(0, 1))]), "variable in a partial"),
+        (el.Choice([types.SimpleNamespace(a=el.Real(0, 1))]), "variable in a SimpleNamespace"),
+        (el.Choice([{abs: el.Real(0, 1)}]), "keys must be text"),
+        (el.Choice([None, el.Real(0, 1)], start=2), "start does not fit.*2 lies outside"),
+        (el.Integer(0, 10, step=3), "Make it 9 or 12"),
+        (el.Real(0, 1, step=0.3), "Make it 0.9 or 1.2"),
+        (el.Real(0, 1, step=0), "above 0"),
+        (el.Real(0, 1, step=1e-9), "cannot tell"),
+        (el.Real(0, 1, step=0.1, start=0.25), "start is not a whole number of steps"),
+        (el.Integer(0, 3, step=1.5), "step must be whole"),
+        (el.Integer(2, 8, step=2, log=True), "do not suit a log scale"),
+        (el.Binary(start=2), "start must be True or False"),
+        (el.Binary(shape=3, start=[True, False]), "does not fit"),
+        (el.Fixed([el.Real(0, 1)]), "holds a variable"),
         (el.Choice(["a"], start=None), "none of its options"),
         (el.Permutation(0), "n must be"),
         (el.Permutation(["a", "b"]), "n must be"),

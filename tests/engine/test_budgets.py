@@ -73,5 +73,5 @@ def test_the_scale_follows_a_large_start_only_where_there_is_no_range():
 @pytest.mark.parametrize("x0", [True, [True, False], np.zeros(3, bool), {"a": jnp.ones(2, bool)}])
 def test_booleans_are_not_searched_as_floats(x0):
     for kind in el.HostProblem, el.FunctionProblem:
-        with pytest.raises(ValueError, match=r"is boolean.*Integer\(0, 1"):
+        with pytest.raises(ValueError, match=r"is boolean.*Binary\(shape"):
             kind(len, x0, direction="minimize")

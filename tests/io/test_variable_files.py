@@ -150,3 +150,89 @@ def test_variables_that_are_made_again_are_the_same():
         return el.Choice([lambda: 0, Model(1), object(), functools.partial(max, 1), [8], np.eye(3)])
 
     assert not identity.differences(described(made()), described(made()))
+
+
+def conditional(model=Model):
+    """Return the `x0` of the fixtures `variables-v5.npz` and `optimizer-v3.npz`."""
+    kernel = el.Choice([[64], abs, ("poly", el.Real(0, 1, shape=2))])
+    options = [
+        {"kind": "svm", "C": el.Real(1, 10, log=True), "kernel": kernel},
+        {"make": model, "depth": el.Integer(2, 8, step=2), "prune": el.Binary()},
+        None,
+    ]
+    return {"model": el.Choice(options), "share": el.Real(0, 1, step=0.1), "data": el.Fixed("a")}
+
+
+def test_variables_inside_options_load_as_they_were(path):
+    x0 = conditional() | {"bits": el.Binary(shape=2)}
+    layout = Layout.on_host(x0)
+    genomes = np.random.default_rng(0).uniform(-1, 1, (20, layout.dim)).astype(np.float32)
+    stacked = layout.unflatten(genomes)
+    needs_like = []
+    for i in range(len(genomes)):
+        saved = el.Solution(layout.member(stacked, i), _layout=layout)
+        saved.save(path)
+        needs_like.append("<" in repr(saved.params))
+        if needs_like[-1]:
+            with pytest.raises(ValueError, match=r"params\['model'\] has the option <.*like="):
+                el.load(path)
+        el.load(path, like=x0 if needs_like[-1] else None).save(path)
+        assert repr(el.load(path, like=x0).params) == repr(saved.params)
+    assert set(needs_like) == {False, True}
+    assert storage.version_of(path, storage.SOLUTION) == 5
+
+    trees, info = storage.read(path)
+    trees["params"]["model"] = np.array([0, 2.5])
+    storage.write(path, trees, info)
+    with pytest.raises(ValueError, match="damaged"):
+        el.load(path)
+
+
+def test_a_file_without_recent_variables_has_no_new_field(path):
+    solution_at(el.Integer(1, 8, step=1), 3).save(path)
+    assert storage.version_of(path, storage.SOLUTION) == 3
+    assert b"step" not in path.read_bytes()
+
+
+def test_like_must_have_the_same_variables_inside_options(path):
+    storage.write(path, {"x0": conditional() | {"data": el.Fixed(max)}}, {})
+    saved = storage.read(path)[0]["x0"]
+    like = conditional() | {"data": el.Fixed(max)}
+    assert variables.restored(saved, like, path)["data"].value is max
+    like["model"].options[1]["depth"] = el.Integer(2, 8)
+    with pytest.raises(ValueError, match=r"x0\['model'\] is .*keeps its space"):
+        variables.restored(saved, like, path)
+
+
+def test_a_change_inside_an_option_is_named_at_any_depth():
+    def deep(upper):
+        variable = el.Real(0, upper)
+        for _ in range(6):
+            variable = el.Choice([None, {"a": variable}])
+        return described(variable)
+
+    assert not identity.differences(deep(1), deep(1))
+    assert identity.differences(deep(1), deep(2)).endswith("[a].upper was 1, and is now 2")
+    assert identity.differences(*(described([0.5, el.Fixed(x)]) for x in "ab"))
+    before = {k: v for k, v in described(el.Integer(0, 4)).items() if not k.endswith("step")}
+    assert identity.differences(before, described(el.Integer(0, 4, step=2)))
+
+
+def test_version_5_opens_whole():
+    path = FIXTURE.with_name("variables-v5.npz")
+    model = {"kind": "svm", "C": 3.1622776601683795, "kernel": [64]}
+    assert el.load(path).params == {"data": "a", "model": model, "share": 0.5}
+    elites = el.load_elites(path, like=conditional())
+    assert elites[5].params["model"] == {"make": Model, "depth": 2, "prune": True}
+    assert elites[2].params["model"]["kernel"][1].tolist() == pytest.approx([0.3114068, 0.2718166])
+    assert elites.params["share"].tolist() == [0.1, 0.1, 0.3, 0.0, 0.5, 0.9, 0.6, 0.9]
+
+
+def test_an_optimizer_of_version_3_goes_on(path):
+    optimizer = el.Optimizer.load(FIXTURE.with_name("optimizer-v3.npz"), like=conditional())
+    added = {"data": "a", "model": {"kind": "svm", "C": 2.5, "kernel": [64]}, "share": 0.3}
+    assert (optimizer.trials[6].params, optimizer.trials[6].value) == (added, 0.55)
+    optimizer.tell(5, 0.1)
+    optimizer.save(path)
+    assert b'"version": 3' in path.read_bytes()
+    assert el.Optimizer.load(path, like=conditional()).ask(2) == optimizer.ask(2)

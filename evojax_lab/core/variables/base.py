@@ -3,13 +3,15 @@
 import abc
 import contextlib
 import dataclasses
+import math
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from evojax_lab.core import checks
 from evojax_lab.core.types import Numbers
 
 
@@ -59,22 +61,13 @@ class Variable(abc.ABC):
     def _start(self) -> np.ndarray:
         """Return the genes `[size]` at which a search starts."""
 
-    @abc.abstractmethod
-    def _bases(self) -> list[int]:
-        """Return the `k` bases of the digits that number its values, if they can be counted."""
+    def _genes_of(self, given: object) -> np.ndarray:
+        """Return the genes `[..., size]` of a user's value, or of a stack of them."""
+        return self.encode(self._read(given))
 
-    @abc.abstractmethod
-    def _digits(self, genes: Numbers) -> Any:
-        """Return the digits `[..., k]` of a value."""
-
-    @abc.abstractmethod
-    def _from_digits(self, digits: Numbers) -> Any:
-        """Return the genes `[..., size]` of the value with these digits."""
-
-    @property
-    def _stride(self) -> Any:
-        """The scale of noise, a number or `[size]`, that often changes its value wherever it is."""
-        return 0.0
+    def _has_type_of(self, value: object) -> bool:
+        """Whether a value that it can read has the type that it would give itself."""
+        return True
 
     def _given(self, genes: Numbers) -> Any:
         """Return what an objective gets for `genes`."""
@@ -82,6 +75,35 @@ class Variable(abc.ABC):
 
     def _require_precision(self, dtype: np.dtype, is_traced: bool) -> None:  # noqa: B027
         """Raise a `ValueError` if genes of `dtype` cannot tell its values apart."""
+
+    def _searched(self) -> "Variable":
+        """Return what a strategy sees in its place: for a range with steps, an `Integer`.
+
+        Only such a variable needs `_stride`, and the three methods on digits.
+        """
+        return self
+
+    @property
+    def _stride(self) -> Any:
+        """The scale of noise, a number or `[size]`, that often changes its value wherever it is."""
+        return 0.0
+
+    def _bases(self) -> list[int]:
+        """Return the `k` bases of the digits that number its values, if they can be counted."""
+        raise NotImplementedError
+
+    def _digits(self, genes: Numbers) -> Any:
+        """Return the digits `[..., k]` of a value."""
+        raise NotImplementedError
+
+    def _from_digits(self, digits: Numbers) -> Any:
+        """Return the genes `[..., size]` of the value with these digits."""
+        raise NotImplementedError
+
+    def _require_sound(self, where: str) -> None:
+        """Refuse a wrong variable by its path."""
+        if self._fault:
+            raise ValueError(f"{where} is {self!r}. {self._fault}")
 
     @contextlib.contextmanager
     def _named(self, where: str, verb: str = "is") -> Iterator[None]:
@@ -130,6 +152,17 @@ def finite(name: str, x: object, *, whole: bool = False) -> np.ndarray:
     if whole and (array % 1).any():
         raise ValueError(f"{name} must be whole, got {x!r}.")
     return array
+
+
+def total(combine: Callable[[list[float]], float], counts: list[float]) -> float:
+    """Return the sum or product of counts. An int can be too large to combine with infinity."""
+    return math.inf if math.inf in counts else combine(counts)
+
+
+def as_shape(shape: Any) -> tuple[int, ...]:
+    """Return a user's shape, which may be one size, as a tuple."""
+    sizes = shape if isinstance(shape, tuple | list) else [shape]
+    return tuple(checks.count("Each size in shape", size) for size in sizes)
 
 
 def as_tuples(x: object) -> Any:

@@ -1,14 +1,23 @@
 """Numbers between two ends: one gene for each, which runs from one end at -1 to the other at 1."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
 import numpy as np
 
-from evojax_lab.core import checks, promotion
+from evojax_lab.core import promotion
 from evojax_lab.core.types import Numbers
-from evojax_lab.core.variables.base import Variable, arrays_for, as_tuples, finite, integers_like
+from evojax_lab.core.variables.base import (
+    Variable,
+    arrays_for,
+    as_shape,
+    as_tuples,
+    finite,
+    integers_like,
+)
+from evojax_lab.core.variables.grid import Grid
 
 # The narrowest cell of an integer, in a gene's roundings. Traced arithmetic adds more of them.
 _HOST_ROUNDINGS = 1
@@ -21,6 +30,7 @@ class _Range(Variable):
     lower: Any
     upper: Any
     _: dataclasses.KW_ONLY
+    step: Any = None
     log: bool = False
     shape: Any = ()
     start: Any = None
@@ -33,8 +43,7 @@ class _Range(Variable):
         is_whole = isinstance(self, Integer)
         names = ["lower", "upper", "start"][: 2 if self.start is None else 3]
         given = {name: finite(name, getattr(self, name), whole=is_whole) for name in names}
-        sizes = self.shape if isinstance(self.shape, tuple | list) else [self.shape]
-        shape = tuple(checks.count("Each size in shape", size) for size in sizes)
+        shape = as_shape(self.shape)
         try:
             shape = shape or np.broadcast_shapes(*(x.shape for x in given.values()))
             lower, upper, *start = (np.broadcast_to(x, shape) for x in given.values())
@@ -52,7 +61,59 @@ class _Range(Variable):
         if is_whole and max(-lower.min(), upper.max()) >= 2**53:
             raise ValueError("Its ends are too large. Search for an offset, or use a Real.")
         cleaned = {name: as_tuples(x.astype(int) if is_whole else x) for name, x in given.items()}
-        return cleaned | {"shape": shape, "log": bool(self.log)}
+        return cleaned | {"step": self._cleaned_step(), "shape": shape, "log": bool(self.log)}
+
+    def _cleaned_step(self) -> float | None:
+        if self.step is None:
+            return None
+        is_whole = isinstance(self, Integer)
+        step = finite("step", self.step, whole=is_whole)
+        if step.ndim or step <= 0:
+            raise ValueError(f"step must be one number above 0, got {self.step!r}.")
+        if is_whole and step == 1:
+            return None
+        if self.log:
+            raise ValueError(
+                "Equal steps do not suit a log scale. Leave out one of the two; or search an "
+                "Integer for the exponent, and raise to that power in your function."
+            )
+        lower, upper = self._ends()
+        grid = Grid(lower, upper, float(step), is_whole)
+        if (grid.last >= 2**53).any():
+            raise ValueError("Its step is too small for its range. Raise it, or leave it out.")
+        if not grid.holds(upper) or ((grid.last == 0) & (lower < upper)).any():
+            below = lower + np.floor((upper - lower) / step) * step
+            fits = [_as_text(below), _as_text(below + step)]
+            raise ValueError(
+                f"upper is not a whole number of steps above lower. Make it {' or '.join(fits)}."
+            )
+        if self.start is not None and not grid.holds(np.asarray(self.start, float)):
+            raise ValueError("Its start is not a whole number of steps above lower. Move it.")
+        return int(step) if is_whole else float(step)
+
+    @functools.cached_property
+    def _grid(self) -> Grid:
+        """Its values, if it has a step."""
+        return Grid(*self._ends(), float(self.step), is_whole=isinstance(self, Integer))
+
+    @functools.cached_property
+    def _steps(self) -> "Integer":
+        """The number of steps above `lower`, which is what the genes hold if it has a step."""
+        start = None if self.start is None else self._grid.steps(np.asarray(self.start, float))
+        return Integer(0, self._grid.last, shape=self.shape, start=start)
+
+    def _searched(self) -> Variable:
+        return self if self.step is None else self._steps
+
+    def _decode_steps(self, genes: Numbers) -> Any:
+        genes = arrays_for(genes)[1]
+        return self._grid.values(self._steps.decode(genes), like=genes)
+
+    def _encode_steps(self, values: Any) -> Any:
+        return self._steps.encode(self._grid.steps(values))
+
+    def _has_type_of(self, value: object) -> bool:
+        return (np.asarray(value).dtype.kind in "iu") == isinstance(self, Integer)
 
     def _read(self, given: object) -> np.ndarray:
         values = finite("It", given, whole=isinstance(self, Integer))
@@ -62,9 +123,15 @@ class _Range(Variable):
         slack = 0 if isinstance(self, Integer) else np.finfo(np.float32).eps * np.abs(values)
         if ((values + slack < lower) | (values - slack > upper)).any():
             raise ValueError(f"{given!r} lies outside the range. Stay inside it, or widen it.")
+        if self.step is not None and not self._grid.holds(values, np.finfo(np.float32).eps.item()):
+            raise ValueError(
+                f"{given!r} is not a whole number of steps above lower. Round it, or change step."
+            )
         return values.clip(lower, upper)
 
     def _start(self) -> np.ndarray:
+        if self.step is not None:
+            return self._steps._start()
         if self.start is not None:
             return self.encode(np.broadcast_to(self.start, self.shape))
         return np.zeros(self.size)
@@ -91,6 +158,8 @@ class Real(_Range):
 
     Args:
         lower, upper: the ends; numbers, or arrays for different ends in each place.
+        step: the distance between its values, if not all floats will do. With 0.1 the function gets
+            exactly 0.3, and a strategy searches the number of steps as an `Integer`.
         log: whether to search on a log scale, as for a rate that spans powers of ten.
         shape: that of an array of such floats. By default it is that of the ends.
         start: where a search starts; by default in the middle of the scale.
@@ -103,9 +172,13 @@ class Real(_Range):
 
     @property
     def count(self) -> float:
+        if self.step is not None:
+            return self._steps.count
         return 1 if np.all(np.equal(*self._ends())) else math.inf
 
     def decode(self, genes: Numbers) -> Any:
+        if self.step is not None:
+            return self._decode_steps(genes)
         xp, x = arrays_for(genes)
         x = self._shaped(x)
         middle, half = (y.astype(x.dtype) for y in self._axis(*self._ends()))
@@ -114,6 +187,8 @@ class Real(_Range):
         return xp.where(x <= -1, lower, xp.where(x >= 1, upper, xp.clip(values, lower, upper)))
 
     def encode(self, values: Any) -> Any:
+        if self.step is not None:
+            return self._encode_steps(values)
         xp, values = arrays_for(values)
         middle, half = self._axis(*self._ends())
         offset = xp.log(values / middle) if self.log else values - middle
@@ -122,7 +197,7 @@ class Real(_Range):
     def _given(self, genes: Any) -> Any:
         """On the host, a gene that stands for a short decimal, such as 0.1, gives exactly that."""
         values = self.decode(genes)
-        if not isinstance(genes, np.ndarray):
+        if self.step is not None or not isinstance(genes, np.ndarray):
             return values
         lower, upper = self._ends()
         shaped = self._shaped(genes)
@@ -161,6 +236,9 @@ class Real(_Range):
         size = np.maximum(np.abs(lower), np.abs(upper))
         is_narrow = (lower < upper) & (upper / 2 - lower / 2 < 8 * float(info.eps) * size)
         is_beyond = (size > float(info.max)) | (self.log & (lower < float(info.tiny)))
+        if self.step is not None:
+            self._steps._require_precision(dtype, is_traced)
+            is_narrow |= self.step < 2 * float(info.eps) * size
         if is_traced and (is_narrow | is_beyond).any():
             raise ValueError(
                 f"A traced function gets {dtype}, which cannot resolve this range. Shift or scale "
@@ -174,6 +252,7 @@ class Integer(_Range):
 
     Args:
         lower, upper: the ends; numbers, or arrays for different ends in each place.
+        step: the distance between its values, from `lower` on; by default 1.
         log: whether to search on a log scale, which gives small values wider cells.
         shape: that of an array of such numbers. By default it is that of the ends.
         start: where a search starts; by default in the middle of the scale.
@@ -186,6 +265,8 @@ class Integer(_Range):
     @property
     def counts(self) -> np.ndarray:
         """The number of values of each gene, `[size]`."""
+        if self.step is not None:
+            return self._steps.counts
         lower, upper = self._ends()
         return np.broadcast_to(upper - lower + 1, self.shape).astype(int).ravel()
 
@@ -194,6 +275,8 @@ class Integer(_Range):
         return math.prod(self.counts.tolist())
 
     def decode(self, genes: Numbers) -> Any:
+        if self.step is not None:
+            return self._decode_steps(genes)
         xp, x = arrays_for(genes)
         whole = integers_like(x)
         x = self._shaped(x)
@@ -207,11 +290,15 @@ class Integer(_Range):
         return lower.astype(whole) + steps.astype(whole)
 
     def encode(self, values: Any) -> Any:
+        if self.step is not None:
+            return self._encode_steps(values)
         below, above = self._edges(values)
         return (below + above) / 2
 
     def cell(self, genes: Numbers) -> tuple[Any, Any]:
         """Return the edges `[..., size]` between which each gene keeps its value; -1, 1 at ends."""
+        if self.step is not None:
+            return self._steps.cell(genes)
         genes = arrays_for(genes)[1]
         below, above = self._edges(self.decode(genes))
         return below.astype(genes.dtype), above.astype(genes.dtype)
@@ -248,7 +335,8 @@ class Integer(_Range):
 
     def _require_precision(self, dtype: np.dtype, is_traced: bool) -> None:
         lower, upper = self._ends()
-        below, above = self._edges(np.broadcast_to(upper, self.shape))
+        cells = self if self.step is None else self._steps
+        below, above = cells._edges(np.broadcast_to(cells.upper, self.shape))
         least = np.finfo(dtype).eps * (_TRACED_ROUNDINGS if is_traced else _HOST_ROUNDINGS)
         # On a log scale the value itself is computed as a float, and not its step from lower.
         most = 2 / least if self.log else np.iinfo(f"i{dtype.itemsize}").max
@@ -257,3 +345,8 @@ class Integer(_Range):
                 f"Genes of {dtype} cannot tell so many or such large integers apart. Search in "
                 f"coarser steps, round a Real, {_USE_X64}."
             )
+
+
+def _as_text(x: np.ndarray) -> str:
+    texts = [f"{number:.12g}" for number in np.ravel(x)]
+    return f"[{', '.join(texts)}]" if np.ndim(x) else texts[0]

@@ -23,7 +23,8 @@ from evojax_lab.io import (
 )
 from evojax_lab.io.storage import Path
 
-FORMAT = storage.Format("optimizer", version=2)
+FORMAT = storage.Format("optimizer", version=3)
+_LEAST_VERSION = 2  # It is written unless a variable needs a later one.
 _STATES = "pending", "complete", "failed"
 
 
@@ -59,7 +60,7 @@ def write(path: Path, search: Search, ledger: Ledger, pending: list[Row], idle: 
     }
     with locks.beside(path):
         _require_nothing_lost(path, trees)
-        storage.write(path, trees, info, FORMAT.version, FORMAT)
+        storage.write(path, trees, info, _LEAST_VERSION, FORMAT)
 
 
 def _trials(ledger: Ledger) -> dict[str, np.ndarray]:

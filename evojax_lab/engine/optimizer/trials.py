@@ -17,7 +17,7 @@ from evojax_lab.core.genome import Layout, Params
 from evojax_lab.core.problem import Problem, signs, value_shape
 from evojax_lab.core.scorer import Evaluation, Members, Scorer, Stats
 from evojax_lab.core.types import PyTree
-from evojax_lab.core.variables.keys import is_same
+from evojax_lab.core.variables.nesting import is_same
 from evojax_lab.problems.function import checked_start
 from evojax_lab.problems.host.output import BadOutput, Output, OutputReader
 from evojax_lab.problems.host.points import Points
