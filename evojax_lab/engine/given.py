@@ -2,10 +2,12 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
+from evojax_lab.core.changed_space import carried_over
 from evojax_lab.core.errors import warn
-from evojax_lab.core.genome import encoding_of
+from evojax_lab.core.genome import Layout, as_params, encoding_of
 from evojax_lab.core.scorer import Stats
 from evojax_lab.engine.bound_problem import BoundProblem
 from evojax_lab.io.elites import Elites
@@ -18,14 +20,19 @@ class Given(NamedTuple):
     stats: Stats  # None for bare params
 
 
-def given_members(problem: BoundProblem, given: Any, name: str) -> Given:
-    """Return any number of candidates. Errors call them by `name`."""
+def given_members(problem: BoundProblem, given: Any, name: str, *, may_move: bool = True) -> Given:
+    """Return any number of candidates. Errors call them by `name`.
+
+    Args:
+        may_move: whether solutions from a space that has changed since become the nearest points
+            of this one. Bare params never do, as a misfit there is more likely a typing error.
+    """
     if isinstance(given, Result):
         given = given.solution
     if isinstance(given, Solution):
         given = [given]
     if isinstance(given, Elites):
-        return _fittest_first(problem, given, name)
+        return _fittest_first(problem, given, name, may_move)
     is_list = isinstance(given, list | tuple) and len(given) > 0
     if not (is_list and all(isinstance(x, Solution) for x in given)):
         return Given(problem.genomes(given, name), None)
@@ -33,7 +40,7 @@ def given_members(problem: BoundProblem, given: Any, name: str) -> Given:
         # NEAT's tables for other inputs can be just as long, so their shapes prove nothing.
         for solution in given:
             solution._require_fit(problem.python.policy)
-    genomes = [problem.genomes(solution.params, name) for solution in given]
+    genomes = [_genomes(problem, solution, name, may_move) for solution in given]
     return Given(np.concatenate(genomes), given[0].stats)
 
 
@@ -44,7 +51,7 @@ def given_solution(problem: BoundProblem, given: object) -> Given:
         given = given.solution
     if isinstance(given, Solution):
         given._require_fit(policy)
-    found = given_members(problem, given, "solution")
+    found = given_members(problem, given, "solution", may_move=False)
     if len(found.genomes) != 1:
         raise ValueError(f"Expected one solution, got {len(found.genomes)}. Make a call for each.")
     if found.stats is None and policy is not None and policy.normalize_obs:
@@ -56,10 +63,47 @@ def given_solution(problem: BoundProblem, given: object) -> Given:
     return found
 
 
-def _fittest_first(problem: BoundProblem, elites: Elites, name: str) -> Given:
+def _fittest_first(problem: BoundProblem, elites: Elites, name: str, may_move: bool) -> Given:
     if not len(elites):
         raise ValueError(f"{name} holds no elites. Select at least one.")
     first_objective = elites.value.reshape(len(elites), -1)[:, 0]
     violation = np.zeros(len(elites)) if elites.violation is None else elites.violation
     order = np.lexsort((-problem.signs[0] * first_objective, violation))
-    return Given(problem.genomes(elites.params, name)[order], elites._stacked.stats)
+    return Given(_genomes(problem, elites, name, may_move)[order], elites._stacked.stats)
+
+
+def _genomes(
+    problem: BoundProblem, given: Solution | Elites, name: str, may_move: bool
+) -> np.ndarray:
+    """Return the genomes `[n, dim]` of an earlier run's candidates."""
+    try:
+        return problem.genomes(given.params, name)
+    except ValueError:
+        solutions = (
+            [given] if isinstance(given, Solution) else [given[i] for i in range(len(given))]
+        )
+        moved = _moved(problem, solutions, name) if may_move else None
+        if moved is None:
+            raise
+        return moved
+
+
+def _moved(problem: BoundProblem, solutions: list[Solution], name: str) -> np.ndarray | None:
+    """Return the nearest genomes to solutions of one earlier space, unless that is unrelated."""
+    first = solutions[0]
+    if first._policy is not None or problem.python.policy is not None:
+        return None
+    if encoding_of(problem.layout.treedef):
+        return None
+    try:
+        old = first._layout or Layout.of(as_params(first.params, name))
+    except ValueError:
+        return None
+    start = np.asarray(problem.call(BoundProblem.draw, jax.random.key(0)))
+    genomes = []
+    for solution in solutions:
+        genome = carried_over(solution.params, old, problem.layout, start)
+        if genome is None:
+            return None
+        genomes.append(genome if problem.box is None else genome.clip(*np.asarray(problem.box)))
+    return np.stack(genomes)

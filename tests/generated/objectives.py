@@ -33,11 +33,23 @@ VARIABLES = """{
     "layers": el.Integer(1, 8),
     "scale": el.Choice([0.5, 1.0, 2.0]),
     "order": el.Permutation(5),
+    "batch": el.Integer(16, 64, step=16),
+    "share": el.Real(0, 1, step=0.1),
+    "bits": el.Binary(shape=(2,)),
+    "target": el.Fixed(3),
 }"""
 OF_VARIABLES = """\
 layers = {np}.asarray(x["layers"], float)
     first = {np}.asarray(x["order"][0], float)
-    return {np}.log(x["rate"]) ** 2 + x["scale"] * (layers - 3) ** 2 + first"""
+    extras = {np}.asarray(x["batch"], float) * x["share"] + {np}.asarray(x["bits"], float).sum()
+    return {np}.log(x["rate"]) ** 2 + x["scale"] * (layers - x["target"]) ** 2 + first + extras"""
+
+# Only a function on the host can have variables inside options.
+INNER_VARIABLES = """el.Choice([
+    {"kind": "svm", "cost": el.Real(1, 10, log=True)},
+    {"kind": "tree", "cost": el.Choice([None, el.Integer(1, 5)]), "prune": el.Binary()},
+])"""
+OF_INNER_VARIABLES = 'return abs((x["cost"] or 0) - 2.5) + x.get("prune", 0.5)'
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -87,9 +99,13 @@ def host(rng, setting):
 
 def draw(rng, np: str) -> Objective:
     """Draw an objective that computes with the module named `np`."""
-    if chance(rng, 0.15):
+    share = rng.random()
+    if share < 0.05 and np == "np":
+        definitions = (f"x0 = {INNER_VARIABLES}", _define("objective", OF_INNER_VARIABLES))
+        return Objective(definitions=definitions, direction='"minimize"', dimension=7)
+    if share < 0.15:
         definitions = (f"x0 = {VARIABLES}", _define("objective", OF_VARIABLES.format(np=np)))
-        return Objective(definitions=definitions, direction='"minimize"', dimension=10)
+        return Objective(definitions=definitions, direction='"minimize"', dimension=14)
 
     dimension = pick(rng, DIMENSIONS)
     direction = '"minimize"'
