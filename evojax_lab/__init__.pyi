@@ -18,6 +18,7 @@ from .core.space import Space as Space
 from .core.strategy import Scores as Scores
 from .core.strategy import Strategy as Strategy
 from .core.strategy import Traits as Traits
+from .core.trial import Trial as Trial
 from .core.variables import Binary as Binary
 from .core.variables import Choice as Choice
 from .core.variables import Fixed as Fixed
@@ -32,7 +33,6 @@ from .engine.evaluator import evaluate as evaluate
 from .engine.evaluator import reevaluate as reevaluate
 from .engine.evolve import evolve as evolve
 from .engine.optimizer.optimizer import Optimizer as Optimizer
-from .engine.optimizer.trials import Trial as Trial
 from .engine.restarts import BIPOP as BIPOP
 from .engine.restarts import IPOP as IPOP
 from .engine.sweep import sweep as sweep

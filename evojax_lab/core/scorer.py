@@ -15,6 +15,7 @@ from evojax_lab.core import bounds, promotion
 from evojax_lab.core.factors import Center
 from evojax_lab.core.genome import Layout, Params
 from evojax_lab.core.node import Node, static
+from evojax_lab.core.trial import Trial
 
 Stats = Any
 
@@ -181,8 +182,19 @@ class Scorer(abc.ABC):
         """Return the stacked params as a scorer on the host scored them, for the winner to hold."""
         return members.params()
 
+    def list_calls(self) -> Sequence[Trial]:
+        """Return the calls of the objective so far, in order, for `result.trials`.
+
+        Later calls must not change what it has returned. By default it lists none.
+        """
+        return ()
+
     def save(self) -> dict[str, np.ndarray]:
-        """Return what a checkpoint should keep, such as finished calls, in arrays of rows."""
+        """Return what a checkpoint should keep, such as finished calls, in arrays of rows.
+
+        Name those behind `list_calls` `"trials.NAME"`. They are then saved even if the run fails,
+        and of several processes only the first gets them back, so that no call is listed twice.
+        """
         return {}
 
     def restore(self, saved: dict[str, np.ndarray]) -> None:  # noqa: B027

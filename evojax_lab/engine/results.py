@@ -57,6 +57,7 @@ def results_of(
             generations=run.generation,
             evaluations=run.evaluations,
             calls=run.calls,
+            trials=driver.problem.python.scorer.list_calls(),
             stop_reason=reason,
             strategy=driver.strategies[i],
             state=users_search,
@@ -95,17 +96,20 @@ def _winner(driver: Driver, validation: Validation, retest: Retest | None) -> di
     """Return the fields of a result that describe its winner."""
     problem = driver.problem
     incumbent = validation.incumbent.take(0)
-    measured = retest or Retest(incumbent.fitness, validation.failures, incumbent.violation)
+    measured = retest or Retest.of(incumbent, incumbent.fitness, validation.failures)
     has_winner = np.isfinite(measured.fitness) & np.isfinite(incumbent.fitness)
     value = np.where(has_winner, problem.flip(np.asarray(measured.fitness, float)), np.nan)
     violation = 0.0
+    limits = None
     if measured.violation is not None:
         violation = float(measured.violation) if has_winner.all() else np.nan
+        limits = np.where(has_winner.all(), np.asarray(measured.constraints, float), np.nan)
     num_keys = driver.settings.schedule.repeats if problem.stochastic else 1
     return {
         "solution": problem.solution(incumbent.genome, incumbent.stats),
         "value": value if value.ndim else float(value),
         "violation": violation,
+        "constraints": limits,
         "failure_rate": int(measured.failures) / num_keys,
     }
 

@@ -103,6 +103,7 @@ def read_checkpoint(folder: pathlib.Path) -> tuple[int, Arrays, Arrays, Info]:
 
 def fitted_arrays(arrays: Arrays, carry: PyTree, version: int) -> Arrays:
     """Return a file's arrays with what its version lacks of today's first `carry`."""
+    arrays = _with_unknown_constraints(arrays, carry)
     if version > LAST_ORBAX_VERSION:
         return arrays
     fresh = to_arrays({"carry": carry})
@@ -268,6 +269,15 @@ def _upgraded_identity(old: dict[str, str], began_under: int) -> dict[str, str]:
         if not is_old_default:
             identity[re.sub(r"^problem\.search_options\[(\w+)\]", r"problem.\1", name)] = text
     return identity
+
+
+def _with_unknown_constraints(arrays: Arrays, carry: Any) -> Arrays:
+    """A file may hold only the violation of its winner. The run then measures the constraints."""
+    if carry.validation.incumbent.constraints is None:
+        return arrays
+    fresh = to_arrays({"carry.validation": carry.validation})
+    names = [name for name in fresh if name.endswith(".constraints")]
+    return {name: np.full_like(fresh[name], np.nan) for name in names} | arrays
 
 
 def _with_optimizer_trees(arrays: Arrays, fresh: Arrays) -> Arrays:

@@ -1,6 +1,7 @@
 """What a run returns."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 
 from evojax_lab.core.scorer import Stats
 from evojax_lab.core.strategy import State, Strategy
+from evojax_lab.core.trial import Trial
 from evojax_lab.io.csv_file import write_csv
 from evojax_lab.io.elites import Elites
 from evojax_lab.io.solution import Solution
@@ -24,6 +26,8 @@ class Result:
             it; while the run goes on, its latest validation mean. `[m]` for several objectives.
         violation: the sum of the positive parts of its constraints; 0 if it is feasible. On a
             stochastic problem, of their means over the same keys.
+        constraints: `[c]`, its value of each constraint, or under noise those means. None if the
+            problem has none.
         failure_rate: the share of those keys on which the winner's value was NaN or infinite,
             and which `value` leaves out.
         history: `[generations]` arrays: each generation's `"best"` and `"mean"` value, how many
@@ -39,6 +43,9 @@ class Result:
             4 MiB together, which in a sweep is the limit for all its runs.
         generations, evaluations: what the search spent; validation is not counted.
         calls: all calls of the objective, those of validation included.
+        trials: on a `HostProblem`, a `Trial` for each of those calls, in order; of a long run, the
+            latest 32 MiB. `pandas.DataFrame` takes it. From an `Optimizer`, the trials that have a
+            result. It is empty for compiled problems.
         stop_reason: `"generations"`, `"evaluations"`, `"calls"`, `"time"`, `"target"`,
             `"exhausted"`, `"callback"` or `"interrupted"`; None while the run goes on, and
             `"failed"` in an `EvolutionError`.
@@ -69,7 +76,9 @@ class Result:
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     hardware: str = ""
     violation: float = 0.0
+    constraints: np.ndarray | None = None
     calls: int = 0
+    trials: Sequence[Trial] = ()
     population: Elites | None = None
     _last_failure: str = ""
     _restarted: Any = None  # the first strategy and the schedule, if there were restarts

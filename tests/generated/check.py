@@ -6,6 +6,7 @@ import warnings
 import jax
 import numpy as np
 
+import evojax_lab as el
 from tests.generated import comparison, replay
 from tests.generated.programs import Program
 
@@ -16,6 +17,8 @@ def check(program: Program) -> None:
     final = np.asarray(fast["final"], float)
     if not np.isfinite(final).all():
         raise AssertionError(f"The final values are not finite: {final}")
+
+    _check_results(fast)
 
     os.environ["EVOJAX_LAB_PLAIN"] = "1"
     # The reference runs once, on short episodes, so optimising it would only cost time.
@@ -45,6 +48,22 @@ def _run(source, name):
         if "plain path" in str(warning.message):
             raise AssertionError(f"A fast path gave way: {warning.message}")
     return script
+
+
+def _check_results(script):
+    """A result's trials are its calls, and its constraints add up to its violation."""
+    results = script["first"] if isinstance(script["first"], list) else []
+    lists_calls = isinstance(script.get("problem"), el.HostProblem)
+    if isinstance(script.get("optimizer"), el.Optimizer):
+        results = [script["optimizer"].result]
+        lists_calls = True
+    for result in results:
+        trials = list(result.trials)
+        if len(trials) != (result.calls if lists_calls else 0):
+            raise AssertionError(f"There are {len(trials)} trials for {result.calls} calls.")
+        if result.constraints is not None or "violation" in result.history:
+            excess = np.maximum(result.constraints, 0).sum()
+            np.testing.assert_allclose(excess, result.violation, rtol=1e-5)
 
 
 def _compare_run(result, plain, has_actions):

@@ -32,13 +32,15 @@ class Candidates(NamedTuple):
     stats: Stats  # [n, ...]
     fitness: Array  # [n]; for the incumbent of several objectives, [1, m]
     violation: Array | None = None  # [n], if there are constraints
+    constraints: Array | None = None  # [n, c], whose violation that is
 
     @classmethod
-    def of(
-        cls, genomes: Array, stats: Stats, fitness: Array, violation: Array | None
-    ) -> "Candidates":
-        """Return candidates that share their stats."""
-        numbers = jax.tree.map(lambda x: x.astype(jnp.result_type(float)), (fitness, violation))
+    def of(cls, genomes: Array, stats: Stats, fitness: Array, limits: Array | None) -> "Candidates":
+        """Return candidates that share their stats. `limits` are their constraints."""
+        violation = jax.tree.map(constraints.violation, limits)
+        numbers = jax.tree.map(
+            lambda x: x.astype(jnp.result_type(float)), (fitness, violation, limits)
+        )
         return cls(genomes, one_for_each(stats, len(genomes)), *numbers)
 
     def under(self, stats: Stats) -> "Candidates":
@@ -62,6 +64,12 @@ class Retest(NamedTuple):
     fitness: Array
     failures: Array
     violation: Array | None
+    constraints: Array | None
+
+    @classmethod
+    def of(cls, candidate: Candidates, fitness: Array, failures: Array) -> "Retest":
+        """Return that of one candidate, whose constraints are those of the same keys."""
+        return cls(fitness, failures, candidate.violation, candidate.constraints)
 
 
 class Validation(NamedTuple):
@@ -81,8 +89,8 @@ def begin(problem: BoundProblem, genome: Array, stats: Stats, is_low_rank: bool)
 
     def empty(count: int) -> Candidates:
         fitness = jnp.full((count, *problem.value_shape), -jnp.inf)
-        violation = jnp.zeros(count) if problem.num_constraints else None
-        return Candidates.of(jnp.tile(genome, (count, 1)), stats, fitness, violation)
+        limits = jnp.zeros((count, problem.num_constraints)) if problem.num_constraints else None
+        return Candidates.of(jnp.tile(genome, (count, 1)), stats, fitness, limits)
 
     size = _SHORTLIST
     if is_low_rank:
@@ -93,7 +101,7 @@ def begin(problem: BoundProblem, genome: Array, stats: Stats, is_low_rank: bool)
     shortlist = None if are_scores_final or problem.value_shape else empty(size)
     nobody = empty(1).take(0)
     zero = jnp.int32(0)
-    return Validation(empty(1), shortlist, zero, Retest(nobody.fitness, zero, nobody.violation))
+    return Validation(empty(1), shortlist, zero, Retest.of(nobody, nobody.fitness, zero))
 
 
 def observe(
@@ -111,15 +119,15 @@ def observe(
     with sharding.spread_over(problem.mesh):
         fittest = members.replace(rows=sharding.take(members.rows, top))
     genomes = fittest.genomes().astype(problem.layout.dtype)
-    violation = None if violation is None else violation[top]
-    entrants = Candidates.of(genomes, stats, fitness[top], violation)
+    limits = None if scores.constraints is None else scores.constraints[top]
+    entrants = Candidates.of(genomes, stats, fitness[top], limits)
     return _enter(validation, entrants), fitness[top[0]]
 
 
 def challengers(validation: Validation, genome: Array, stats: Stats) -> Candidates:
     """Return who is scored in a validation, among them the recommended `genome`."""
-    violation = None if validation.incumbent.violation is None else jnp.zeros(1)
-    recommended = Candidates.of(genome[None], stats, jnp.zeros(1), violation)
+    limits = jax.tree.map(jnp.zeros_like, validation.incumbent.constraints)
+    recommended = Candidates.of(genome[None], stats, jnp.zeros(1), limits)
     if validation.shortlist is None:
         return recommended
     return validation.incumbent.join(recommended, validation.shortlist)
@@ -135,7 +143,9 @@ def judge(
     fresh = fresh.astype(candidates.fitness.dtype)
     if limits is not None:
         fresh = jax.vmap(with_failures)(fresh, limits)
-        candidates = candidates._replace(violation=_mean_violation(fresh, limits))
+        means = _mean_constraints(fresh, limits)
+        violation = constraints.violation(means).astype(fresh.dtype)
+        candidates = candidates._replace(violation=violation, constraints=means.astype(fresh.dtype))
     if fresh.ndim == 3:
         return _appoint(candidates, with_failures(fresh[:, 0]))
     mean, successes = jax.vmap(finite_mean, in_axes=1)(fresh)
@@ -151,7 +161,7 @@ def judge(
     no_fitness = jnp.full_like(validation.shortlist.fitness, -jnp.inf)
     emptied = validation.shortlist._replace(fitness=no_fitness)
     failures = len(fresh) - successes
-    retest = Retest(fitness[0], failures[0], candidates.take(0).violation)
+    retest = Retest.of(candidates.take(0), fitness[0], failures[0])
     return Validation(incumbent, emptied, failures.min(), retest)
 
 
@@ -211,11 +221,10 @@ def _enter(validation: Validation, entrants: Candidates) -> Validation:
     return validation._replace(shortlist=entrants.join(shortlist).best(len(shortlist.fitness)))
 
 
-def _mean_violation(fresh: Array, limits: Array) -> Array:
-    """Return each candidate's violation of its mean constraints, over the keys that succeeded."""
+def _mean_constraints(fresh: Array, limits: Array) -> Array:
+    """Return each candidate's mean constraints, over the keys that succeeded."""
     has_succeeded = jnp.isfinite(fresh).reshape(*limits.shape[:2], -1)[..., :1]
-    means = jnp.where(has_succeeded, limits, 0).sum(0) / jnp.maximum(has_succeeded.sum(0), 1)
-    return constraints.violation(means).astype(fresh.dtype)
+    return jnp.where(has_succeeded, limits, 0).sum(0) / jnp.maximum(has_succeeded.sum(0), 1)
 
 
 def _appoint(recommended: Candidates, fresh: Array) -> Validation:
@@ -223,5 +232,5 @@ def _appoint(recommended: Candidates, fresh: Array) -> Validation:
     mean, successes = jax.vmap(finite_mean, in_axes=1)(fresh)
     fitness = jnp.where(successes > 0, mean, -jnp.inf)
     failures = len(fresh) - successes[0]
-    retest = Retest(fitness, failures, recommended.take(0).violation)
+    retest = Retest.of(recommended.take(0), fitness, failures)
     return Validation(recommended._replace(fitness=fitness[None]), None, failures, retest)

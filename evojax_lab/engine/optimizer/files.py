@@ -12,6 +12,7 @@ from evojax_lab.core.types import PyTree
 from evojax_lab.engine import record
 from evojax_lab.engine.optimizer.search import Position, Row, Search
 from evojax_lab.engine.optimizer.trials import Ledger
+from evojax_lab.engine.runs import doubts
 from evojax_lab.io import (
     checkpoint_files,
     identity,
@@ -155,6 +156,7 @@ class OptimizerFile:
             search.state = driver.resume(search.state, run, self._run_version)
         except LookupError as error:
             raise ValueError(f"{self._path} holds another search: {error.args[0]}.") from None
+        search.state = doubts.with_winners_constraints(driver, search.state)
         if offered := _rows(trees["offered"]):
             search.offer(offered, trees["offered"]["genome"])
         search.restore(_rows(trees["ready"]), Position(**info["progress"]))

@@ -14,6 +14,7 @@ from evojax_lab.core.errors import warn
 from evojax_lab.core.genome import Params
 from evojax_lab.core.process import uninterrupted
 from evojax_lab.core.strategy import Strategy
+from evojax_lab.core.trial import Trial
 from evojax_lab.core.types import PyTree
 from evojax_lab.engine import binding
 from evojax_lab.engine.drivers.base import Entry, RunSettings
@@ -21,7 +22,7 @@ from evojax_lab.engine.drivers.step import StepDriver
 from evojax_lab.engine.given import given_members
 from evojax_lab.engine.optimizer import added, files
 from evojax_lab.engine.optimizer.search import Row, Search
-from evojax_lab.engine.optimizer.trials import Ledger, LookUpScorer, Point, SearchSpace, Trial
+from evojax_lab.engine.optimizer.trials import Ledger, LookUpScorer, Point, SearchSpace
 from evojax_lab.engine.restarts import IPOP, check_restarts
 from evojax_lab.engine.schedule import NEVER, Schedule
 from evojax_lab.io.result import Result

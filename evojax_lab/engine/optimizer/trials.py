@@ -1,7 +1,8 @@
 """The trials of an `Optimizer`: what was handed out, and what came back."""
 
 import copy
-import dataclasses
+import functools
+import itertools
 import math
 import numbers
 import reprlib
@@ -16,6 +17,7 @@ from evojax_lab.core.bounds import check_inside
 from evojax_lab.core.genome import Layout, Params
 from evojax_lab.core.problem import Problem, signs, value_shape
 from evojax_lab.core.scorer import Evaluation, Members, Scorer, Stats
+from evojax_lab.core.trial import LazyTrials, Trial
 from evojax_lab.core.types import PyTree
 from evojax_lab.core.variables.nesting import is_same
 from evojax_lab.problems.function import checked_start
@@ -24,35 +26,6 @@ from evojax_lab.problems.host.points import Points
 
 # What was told of a trial: its output, or None for a failure.
 Outcome = Output | None
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Trial:
-    """A candidate that an `Optimizer` has handed out, as it stood when you got this record.
-
-    Attributes:
-        id: its number, from 0.
-        params: in the shape of `x0` and inside the bounds, in the types that a `HostProblem`'s
-            function gets. `tell` refuses a trial whose values were changed.
-        state: `"pending"`, `"complete"` or `"failed"`.
-        value, constraints, behavior: what was told, if it is complete.
-
-    >>> el.Optimizer(el.CMAES(), el.Integer(4, 4), direction="minimize").ask(1)
-    [Trial(id=0, params=4, state='pending', value=None, constraints=None, behavior=None)]
-    """
-
-    id: int
-    params: Params
-    state: str = "pending"
-    value: Any = None
-    constraints: np.ndarray | None = None
-    behavior: np.ndarray | None = None
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Trial) and is_same(vars(self), vars(other), strictly=False)
-
-    def __hash__(self) -> int:
-        return self.id
 
 
 class SearchSpace(Problem):
@@ -166,6 +139,16 @@ class Ledger:
             shown = self._shown[number] = self._new_trial(number)
         return shown
 
+    def told_trials(self) -> LazyTrials:
+        """Return the trials that have a result now, by id."""
+        count = len(self.outcomes)
+
+        @functools.cache
+        def ids() -> list[int]:
+            return sorted(itertools.islice(self.outcomes, count))  # Later results come after.
+
+        return LazyTrials(count, lambda rows: list(map(self._new_trial, ids()[rows])))
+
     def id_of(self, trial: Any) -> int:
         """Return the id that a user means by a trial or a number."""
         number = trial.id if isinstance(trial, Trial) else trial
@@ -267,12 +250,7 @@ class Ledger:
         params = self._params_of(number)
         if number not in self.outcomes:
             return Trial(number, params)
-        outcome = self.outcomes[number]
-        if outcome is None:
-            return Trial(number, params, "failed")
-        told = self.reader.split(np.array(outcome))
-        value = told.value if told.value.ndim else float(told.value)
-        return Trial(number, params, "complete", value, told.constraints, told.behavior)
+        return self.reader.as_trial(number, params, self.outcomes[number])
 
 
 class LookUpScorer(Scorer):
@@ -290,6 +268,9 @@ class LookUpScorer(Scorer):
 
     def params(self, members: Members) -> Params:
         return self._ledger.space.points.params(members.genomes())
+
+    def list_calls(self) -> Sequence[Trial]:
+        return self._ledger.told_trials()
 
 
 def _first_change(old: object, new: object, path: str = "") -> str:

@@ -14,7 +14,7 @@ from evojax_lab.engine import record
 from evojax_lab.engine.arguments import Arguments
 from evojax_lab.engine.drivers.base import Driver
 from evojax_lab.engine.record import RunState
-from evojax_lab.engine.runs import resuming
+from evojax_lab.engine.runs import doubts, resuming
 from evojax_lab.engine.runs.signals import Signals
 from evojax_lab.io.checkpoint_files import Checkpoint, Directory
 from evojax_lab.io.named_arrays import Arrays
@@ -25,6 +25,7 @@ _RUN_PER_SAVE = 50  # So saving takes at most 2% of the time, however slow the d
 # Finished calls on the host are saved sooner, as nothing but the objective could make them again.
 _LEAST_CALL_SECONDS = 1.0
 _CALLS_PER_SAVE = 20
+_TRIALS = "trials."  # how the names of the arrays behind `Scorer.list_calls` begin
 
 
 class Checkpoints:
@@ -101,7 +102,10 @@ class _OnDisk(Checkpoints):
         self._about = resuming.about(driver, self._arguments, newest)
         state = None
         if newest is not None:
+            if self._processes.index > 0:  # The first process lists the calls of earlier sessions.
+                newest = newest._replace(memory=_without_trials(newest.memory))
             state = resuming.resumed(driver, self._arguments, newest, self._about)
+            state = doubts.with_winners_constraints(driver, state)
             self._saved_step = newest.step
             self._saved_memory = self._scorer_memory()
             self._processes.from_leader(lambda: self._set_aside(newest))
@@ -176,9 +180,15 @@ class _OnDisk(Checkpoints):
 
     def _scorer_memory(self) -> Arrays:
         """Return what the scorer remembers, such as the calls of an unfinished generation."""
-        if self._latest is not None and self._latest.has_failed:
-            return self._saved_memory  # The user will fix the objective, so its failures are void.
-        return {name: np.array(x) for name, x in self._driver.problem.python.scorer.save().items()}
+        memory = {
+            name: np.array(x) for name, x in self._driver.problem.python.scorer.save().items()
+        }
+        if self._latest is None or not self._latest.has_failed:
+            return memory
+        # The user will fix the objective, so its failures must not be used again. But they were
+        # calls, and stay on the list of those.
+        trials = {name: x for name, x in memory.items() if name.startswith(_TRIALS)}
+        return self._saved_memory | trials
 
     def _write(self, memory: Arrays) -> None:
         """Write the latest savable record, unless the last save has all that it would hold."""
@@ -214,7 +224,16 @@ class _OnDisk(Checkpoints):
             )
 
 
+def _without_trials(memory: Arrays) -> Arrays:
+    return {name: x for name, x in memory.items() if not name.startswith(_TRIALS)}
+
+
 def _has_news(memory: Arrays, saved: Arrays) -> bool:
+    """Whether there are results that the last save lacks. A longer list of calls is not enough.
+
+    Otherwise, running a finished script again would add a call to its checkpoint each time.
+    """
+    memory = _without_trials(memory)
     if not any(x.size for x in memory.values()):
         return False
     return any(

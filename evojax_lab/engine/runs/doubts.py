@@ -1,6 +1,7 @@
 """Keeps values from before a change of the objective out of a run's result."""
 
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -13,6 +14,7 @@ from evojax_lab.core.strategy import with_failures
 from evojax_lab.engine.bound_problem import BoundProblem
 from evojax_lab.engine.drivers.base import Driver
 from evojax_lab.engine.generation import Carry
+from evojax_lab.engine.observers.validation import Candidates
 from evojax_lab.engine.record import RunState
 from evojax_lab.engine.runs import elite_retest
 from evojax_lab.io.result import as_text
@@ -57,18 +59,19 @@ def rescore_winners(driver: Driver, state: RunState, since: str) -> RunState:
     fetched = jax.tree.map(np.copy, driver.fetch(validation._replace(shortlist=None)))
     incumbent = fetched.incumbent
     change = ""
-    for i, generation in enumerate(state.last_validated().tolist()):
-        if not np.isfinite(incumbent.fitness[i]).all():
-            continue
+    have_constraints_moved = False
+    for i, fresh in _scored_again(driver, state, incumbent):
         winner = incumbent.take(i)
-        setup = driver.setup.replace(keys=stream_keys(driver.settings.entries[i].seed))
-        keys = setup.validation_keys(Stream.VALIDATION, generation)
-        fresh = problem.repeat(keys, winner.genome, winner.take(0).stats)
         if fresh.constraints is not None and winner.violation is None:
             raise ValueError(f"The problem had no constraints {since}. Start another run.")
         old_violation = 0.0 if winner.violation is None else winner.violation[0]
         old = _Score(winner.fitness[0], old_violation, fetched.failures[i])
-        new = _if_moved(problem, old, jax.tree.map(lambda x: x[:, 0], fresh))
+        new = _if_moved(problem, old, fresh)
+        # A constraint that holds can change without moving the violation.
+        limits = _constraints_if_moved(winner.take(0).constraints, fresh)
+        if limits is not None:
+            incumbent.constraints[i, 0] = limits
+            have_constraints_moved = True
         if new is None:
             continue
         change = f"{_as_text(problem, old)} {since}, and now gets {_as_text(problem, new)}"
@@ -77,6 +80,8 @@ def rescore_winners(driver: Driver, state: RunState, since: str) -> RunState:
         if incumbent.violation is not None:
             incumbent.violation[i, 0] = new.violation
     if not change:
+        if have_constraints_moved:
+            return _with_incumbent(driver, state, incumbent)
         return driver.so_far(state)
 
     warn(
@@ -88,6 +93,55 @@ def rescore_winners(driver: Driver, state: RunState, since: str) -> RunState:
     with driver.precision():
         carry = _without_old_scores(state.carry)._replace(validation=validation)
     return doubt_old_values(driver, driver.with_carry(state, carry), is_code_edited=False)
+
+
+def with_winners_constraints(driver: Driver, state: RunState) -> RunState:
+    """Measure the winners' constraints, if they come from a file that held only the violation."""
+    if not state.num_constraints:
+        return state
+    incumbent = jax.tree.map(np.copy, driver.fetch(state.carry.validation.incumbent))
+    has_winner = np.isfinite(incumbent.fitness).reshape(len(state.runs), -1).all(axis=1)
+    if not np.isnan(incumbent.constraints[has_winner]).any():
+        return state
+    for i, fresh in _scored_again(driver, state, incumbent):
+        limits = _constraints_if_moved(incumbent.constraints[i, 0], fresh)
+        if limits is not None:
+            incumbent.constraints[i, 0] = limits
+    return _with_incumbent(driver, state, incumbent)
+
+
+def _scored_again(
+    driver: Driver, state: RunState, incumbent: Candidates
+) -> Iterator[tuple[int, Evaluation]]:
+    """Yield each run that has a winner, and its scores `[keys, ...]` in its last validation."""
+    for i, generation in enumerate(state.last_validated().tolist()):
+        if not np.isfinite(incumbent.fitness[i]).all():
+            continue
+        winner = incumbent.take(i)
+        setup = driver.setup.replace(keys=stream_keys(driver.settings.entries[i].seed))
+        keys = setup.validation_keys(Stream.VALIDATION, generation)
+        fresh = driver.problem.repeat(keys, winner.genome, winner.take(0).stats)
+        yield i, jax.tree.map(lambda x: x[:, 0], fresh)
+
+
+def _with_incumbent(driver: Driver, state: RunState, incumbent: Candidates) -> RunState:
+    validation = state.carry.validation._replace(incumbent=driver.put(incumbent))
+    return driver.with_carry(state, state.carry._replace(validation=validation))
+
+
+def _constraints_if_moved(old: Any, fresh: Evaluation) -> np.ndarray | None:
+    """Return the mean constraints by `fresh`, unless they are the old ones but for rounding."""
+    if fresh.constraints is None:
+        return None
+    fitness = with_failures(fresh.value, fresh.constraints)
+    has_succeeded = np.isfinite(fitness).reshape(len(fitness), -1)[:, 0]
+    if not has_succeeded.any():
+        return None
+    limits = fresh.constraints[has_succeeded]
+    mean = limits.mean(axis=0, dtype=float)
+    size = np.abs(limits).max(axis=0, where=np.isfinite(limits), initial=0)
+    rounding = _ROUNDINGS * np.finfo(limits.dtype).eps * size
+    return None if np.isclose(mean, old, rtol=0, atol=rounding).all() else mean
 
 
 def _if_moved(problem: BoundProblem, old: _Score, fresh: Evaluation) -> _Score | None:

@@ -1,5 +1,6 @@
 """Ends runs: picks each winner, and measures it on keys that played no part in that."""
 
+import dataclasses
 import math
 
 from evojax_lab.engine.drivers.base import Driver
@@ -51,4 +52,10 @@ def finish(driver: Driver, state: RunState, reason: str) -> list[Result]:
         return results
     repeats = 0 if is_interrupted else state.schedule.repeats
     is_old = state.doubts.has_old_elites
-    return [elite_retest.retested(x, problem, repeats, spare_calls, is_old) for x in results]
+    results = [elite_retest.retested(x, problem, repeats, spare_calls, is_old) for x in results]
+    if problem.facts.is_compiled:
+        return results
+    # A scorer on the host counts for itself, as it may have remembered some of the elites' values.
+    calls = driver.so_far(state).calls
+    trials = problem.python.scorer.list_calls()
+    return [dataclasses.replace(x, calls=calls, trials=trials) for x in results]

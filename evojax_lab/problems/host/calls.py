@@ -38,19 +38,28 @@ class Caller:
     """Makes calls, counts them, and reports those that fail.
 
     Attributes:
-        count: the calls that have begun.
-        failures: how many of them failed a member, and `failure` why the last did.
+        begun: the indices of the latest requests whose calls have begun, in that order. One that
+            was made again, after its pool had broken, is there twice.
+        failures: how many calls failed a member, and `failure` why the last did.
     """
 
     def __init__(self) -> None:
-        self.count = 0
+        self.begun: list[int] = []
+        self._earlier_count = 0
         self.failures = 0
         self.failure = ""
         self._warning = ""
         self._stand_ins: dict[Executor, Executor] = {}  # for pools that have broken
 
+    @property
+    def count(self) -> int:
+        """The number of all calls that have begun."""
+        return self._earlier_count + len(self.begun)
+
     def run(self, objective: Objective, executor: Executor | None, requests: Requests) -> None:
         """Deliver each output. An error ends the calls, and those that have finished are kept."""
+        self._earlier_count = self.count
+        self.begun = []
         self._objective = objective
         self._requests = requests
         self._executor = executor
@@ -74,7 +83,7 @@ class Caller:
             for i in range(len(self._requests.seeds)):
                 try:
                     fn, *arguments = self._job(i)
-                    self.count += 1
+                    self.begun.append(i)
                     self._deliver(i, fn(*arguments))
                 except Exception as error:
                     self._blame(i, error)
@@ -143,7 +152,7 @@ class Caller:
             future = Future()
             future.set_exception(_NeverBegun(*error.args))
             return future
-        self.count += 1
+        self.begun.append(i)
         return future
 
     def _replace_pool(self, futures: dict[int, Future[Any]], left: set[int]) -> list[int]:
@@ -156,8 +165,8 @@ class Caller:
             return []
         lost = [i for i in sorted(left) if _is_broken(futures[i])]
         workers, *settings = (getattr(pool, name) for name in _POOL_SETTINGS)
-        taken = sum(not isinstance(futures[i].exception(), _NeverBegun) for i in lost)
-        self.count -= max(taken - workers, 0)  # The others were still in its queue.
+        taken = [i for i in lost if not isinstance(futures[i].exception(), _NeverBegun)]
+        self._take_back(set(taken[workers:]))  # These were still in its queue.
         if not self._objective.catches:
             return []
         self._executor = self._stand_ins[pool] = _SeparateProcesses(workers, *settings)
@@ -191,11 +200,17 @@ class Caller:
     def _wind_down(self, futures: dict[int, Future[Any]], left: set[int], waits: bool) -> None:
         rest = {i: future for i, future in futures.items() if i in left}
         begun = [i for i, future in rest.items() if future.done() or not future.cancel()]
-        self.count -= len(rest) - len(begun)
+        self._take_back(rest.keys() - begun)
         for i in begun:
             if waits or rest[i].done():
                 with contextlib.suppress(Exception):
                     self._deliver(i, rest[i].result())
+
+    def _take_back(self, never_begun: set[int]) -> None:
+        """Stop counting the latest submission of each of these requests."""
+        latest = {i: place for place, i in enumerate(self.begun)}
+        places = {latest[i] for i in never_begun if i in latest}
+        self.begun = [i for place, i in enumerate(self.begun) if place not in places]
 
     def _blame(self, i: int, error: Exception) -> NoReturn:
         """Raise an error again, naming the member that it came from."""

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from evojax_lab.core.errors import EvolutionError
+from evojax_lab.core.genome import Params
 from evojax_lab.core.scorer import Evaluation
+from evojax_lab.core.trial import Trial
 
 
 class BadOutput(EvolutionError, ValueError):
@@ -80,6 +82,16 @@ class OutputReader:
         behavior = outputs[..., self.num_values : self.width] if self.behavior_size else None
         constraints = outputs[..., self.width :] if outputs.shape[-1] > self.width else None
         return Evaluation(value, behavior, constraints=constraints)
+
+    def as_trial(
+        self, number: int, params: Params, output: Output | None, seed: int | None = None
+    ) -> Trial:
+        """Return the record of a call that has ended."""
+        if output is None or not self.is_success(output):
+            return Trial(number, params, "failed", seed=seed)
+        parts = self.split(np.array(output))
+        value = parts.value if parts.value.ndim else float(parts.value)
+        return Trial(number, params, "complete", value, parts.constraints, parts.behavior, seed)
 
     def _parts(self, output: Any) -> tuple[Any, Any, Any]:
         """Return the value, the behaviour and the constraints in what `fn` returned."""

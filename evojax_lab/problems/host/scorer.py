@@ -1,6 +1,7 @@
 """The scorer of a `HostProblem`."""
 
 import concurrent.futures
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,9 +11,11 @@ from jax import Array
 from evojax_lab.core.genome import Params
 from evojax_lab.core.problem import signs, value_shape
 from evojax_lab.core.scorer import Evaluation, Members, Scorer, Stats
+from evojax_lab.core.trial import Trial
+from evojax_lab.problems.host.call_log import CallLog, CallRows
 from evojax_lab.problems.host.calls import Caller, Requests
 from evojax_lab.problems.host.memory import Memory, digests_of
-from evojax_lab.problems.host.output import OutputReader
+from evojax_lab.problems.host.output import Output, OutputReader
 from evojax_lab.problems.host.points import Points
 from evojax_lab.problems.host.worker import Objective
 
@@ -49,6 +52,9 @@ class HostScorer(Scorer):
         self._memory: Memory | None = None
         self._is_memory_tested = True
         self._unfinished: _Calls | None = None
+        self._log = CallLog(self._points.layout, self._reader)
+        # While calls are being made, this gives those that `objective_calls` has counted.
+        self._under_way: Callable[[], CallRows] | None = None
 
     def __call__(self, key: Array, members: Members, stats: Stats) -> Evaluation:
         seeds = _seeds(key) if self._problem.stochastic else [0]
@@ -64,16 +70,25 @@ class HostScorer(Scorer):
     def params(self, members: Members) -> Params:
         return self._points.params(members.genomes())
 
+    def list_calls(self) -> Sequence[Trial]:
+        return self._log.trials()
+
     def save(self) -> dict[str, np.ndarray]:
         if self._unfinished is not None:
             self._note_best(self._unfinished)
-        return (self._memory or self._new_memory()).save()
+        memory = self._memory or self._new_memory()
+        under_way = None if self._under_way is None else self._under_way()
+        return memory.save() | self._log.save(under_way)
 
     def forget(self) -> None:
         if self._memory is not None:
             self._memory.forget_used()
 
     def restore(self, saved: dict[str, np.ndarray]) -> None:
+        self._log = CallLog(self._points.layout, self._reader)
+        self._log.restore(saved)
+        # A run that failed before its first save has left only its log.
+        saved = self._new_memory().save() | saved
         self._memory = Memory.restored(self._reader.width, saved)
         self._is_memory_tested = not self._memory.outputs
         success = next(filter(self._reader.is_success, self._memory.outputs.values()), None)
@@ -151,6 +166,14 @@ class HostScorer(Scorer):
             if self.on_finished is not None:
                 self.on_finished(seconds)
 
+        calls_before = self._caller.count
+
+        def counted_calls() -> CallRows:
+            begun = self._caller.begun[: (self.objective_calls or 0) - calls_before]
+            outputs = [memory.outputs.get(digests[i], ()) for i in begun]
+            _clear_lost_attempts(begun, outputs)
+            return CallRows.of(points[begun], [seeds[i] for i in begun], outputs, self._reader)
+
         is_pool = isinstance(problem.executor, concurrent.futures.ProcessPoolExecutor)
         objective = Objective(
             problem.fn,
@@ -163,11 +186,25 @@ class HostScorer(Scorer):
         requests = Requests(
             seeds, member, remember, None if self.on_finished is None else after_calls
         )
+        self._under_way = counted_calls
         try:
             self._caller.run(objective, problem.executor, requests)
         finally:
             self.objective_calls = self._caller.count
             self.last_failure = self._caller.failure
+            self._under_way = None
+            if self._memory is not None:  # Outside a run, nobody reads the log.
+                self._log.add(counted_calls())
+
+
+def _clear_lost_attempts(begun: list[int], outputs: list[Output]) -> None:
+    """Of a call that was made again after its pool had broken, only the last attempt gave any."""
+    if len(set(begun)) == len(begun):
+        return
+    last = {i: place for place, i in enumerate(begun)}
+    for place, i in enumerate(begun):
+        if place != last[i]:
+            outputs[place] = ()
 
 
 def _seeds(keys: Array) -> list[int]:
