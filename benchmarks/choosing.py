@@ -10,6 +10,7 @@ import evojax_lab as el
 
 F = el.functions
 SEEDS = 5
+LEAST_GAIN = 0.1  # of the size of the start's value
 STRATEGIES = {
     "CMAES": (el.CMAES(), None),
     "CMAES, IPOP": (el.CMAES(), el.IPOP()),
@@ -70,7 +71,10 @@ def median_value(strategy, restarts, make, budget, judge, first):
 
 
 def table(first):
-    """Print the median values. The check is that every strategy improves on the start."""
+    """Print the median values.
+
+    The check is that every strategy improves on the start by a tenth or more, wherever it is run.
+    """
     print("| strategy |", " | ".join(PROBLEMS), "|")
     print("| evaluations |", " | ".join(f"{x[1]:,}" for x in PROBLEMS.values()), "|")
     starts, signs = [], []
@@ -85,5 +89,7 @@ def table(first):
     for name, (strategy, restarts) in STRATEGIES.items():
         row = np.array([median_value(strategy, restarts, *x, first) for x in PROBLEMS.values()])
         print(f"| {name} |", " | ".join(f"{x:.3g}" for x in row), "|", flush=True)
-        is_met &= not np.any(np.multiply(signs, row - starts) < 0)
+        gains = np.multiply(signs, row - starts) / np.abs(starts)
+        is_run = ~np.isnan(row)
+        is_met &= bool(np.all(gains[is_run] >= LEAST_GAIN))
     return is_met

@@ -18,13 +18,32 @@ from evojax_lab.core.structure import Structure
 from evojax_lab.core.types import PyTree
 from evojax_lab.core.variables import Variables
 
+MANY_PARAMETERS = 1000  # With more, some strategies narrow their default sigma.
+
 _UNITS_IN_START = 10  # A parameter without a range is searched in tenths of its start, or ones.
+
+# A number in a start is small if it is under this share both of 1 and of the largest number. So
+# a start that is near zero as a whole, such as `0.01 * noise`, counts as any other does.
+_SMALL = 0.1
+_AS_ZERO = 1e-7  # Under this share, a number stands for 0.
+_LEAST_SMALLNESS = 0.01  # A search can still widen such a sigma, if the start was a poor guide.
+_LONGEST_GUESS = 20  # A longer start is rarely written by hand, and has small numbers by chance.
 
 
 def is_large(start: Any) -> bool:
     """Whether a start, a pytree of concrete arrays, has a number that sets its own scale."""
     sizes = (np.abs(np.asarray(leaf)).max(initial=0) for leaf in jax.tree.leaves(start))
     return any(size > _UNITS_IN_START for size in sizes)
+
+
+def is_small(start: Any) -> bool:
+    """Whether such a start is a short guess, with a number that is small beside the others."""
+    leaves = jax.tree.leaves(start)
+    if not 0 < sum(map(np.size, leaves)) <= _LONGEST_GUESS:
+        return False
+    sizes = np.abs(np.concatenate([np.asarray(leaf, float).ravel() for leaf in leaves]))
+    usual = min(sizes.max(), 1)
+    return bool(np.any((sizes > _AS_ZERO * usual) & (sizes < _SMALL * usual)))
 
 
 @promotion.relaxed
@@ -49,6 +68,8 @@ class Space:
         starts_trained: whether `x0` is trained weights, whose size tells that of a useful step.
         starts_large: whether `scale` follows the numbers in `x0` that are beyond ±10. By default it
             does, unless `x0` is traced, drawn or trained.
+        starts_small: whether `smallness` follows the small numbers in `x0`. By default it does
+            under the same conditions, with up to 20 parameters.
 
     >>> el.Space([0, 0], lower=[-5, 0], upper=[5, np.inf]).scale.tolist()
     [5.0, 1.0]
@@ -71,6 +92,7 @@ class Space:
         treedef: PyTreeDef = None,
         starts_trained: bool = False,
         starts_large: bool | None = None,
+        starts_small: bool | None = None,
     ) -> None:
         x0 = as_params(x0, "x0")
         if not isinstance(x0, jax.Array) or x0.ndim > 1:
@@ -104,11 +126,13 @@ class Space:
             )
         self.behavior_size = behavior_size
         self.starts_trained = bool(starts_trained)
+        is_known = not isinstance(x0, jax.core.Tracer)
         if starts_large is None:
-            is_guess = sample is None and not starts_trained
-            is_known = not isinstance(x0, jax.core.Tracer)
-            starts_large = is_guess and is_known and is_large(x0)
+            starts_large = self.starts_from_guess and is_known and is_large(x0)
+        if starts_small is None:
+            starts_small = self.starts_from_guess and is_known and is_small(x0)
         self.starts_large = starts_large
+        self.starts_small = starts_small
         self.num_objectives = num_objectives
         self.num_constraints = num_constraints
         if variables is not None and (variables.dim != self.dim or self.lower is None):
@@ -123,6 +147,11 @@ class Space:
     def dim(self) -> int:
         """The length of a genome."""
         return self.x0.shape[-1]
+
+    @property
+    def starts_from_guess(self) -> bool:
+        """Whether `x0` is a user's own numbers, and neither drawn nor trained as weights are."""
+        return self._sample is None and not self.starts_trained
 
     @property
     def structure(self) -> Structure:
@@ -143,6 +172,20 @@ class Space:
         lower, upper, has_range = self._ranges()
         unit = jnp.maximum(jnp.abs(self.x0) / _UNITS_IN_START, 1) if self.starts_large else 1
         return jnp.where(has_range, upper / 2 - lower / 2, unit)
+
+    @property
+    def smallness(self) -> Array:
+        """How much finer than `scale` each parameter `[dim]` seems to be, from 0.01 to 1.
+
+        It is under 1 where a parameter has no range, and its start is small beside the others.
+        """
+        sizes = jnp.abs(self.x0)
+        if not self.starts_small:
+            return jnp.ones_like(sizes)
+        _, _, has_range = self._ranges()
+        usual = jnp.minimum(sizes.max(), 1)
+        tells_size = ~has_range & (sizes > _AS_ZERO * usual)
+        return jnp.where(tells_size, jnp.clip(sizes / (_SMALL * usual), _LEAST_SMALLNESS, 1), 1)
 
     def unflatten(self, genome: Array) -> Any:
         """Return `[dim]` as a pytree like the params, as an optimiser takes it."""
@@ -206,6 +249,7 @@ class Space:
         "treedef",
         "starts_trained",
         "starts_large",
+        "starts_small",
     )
 
     def tree_flatten(self) -> tuple[list[Any], tuple[Any, ...]]:

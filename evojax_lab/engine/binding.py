@@ -19,7 +19,7 @@ from evojax_lab.core.genome import Params, as_params, encoding_of
 from evojax_lab.core.problem import Problem, scorer_of, signs
 from evojax_lab.core.random import as_key
 from evojax_lab.core.scorer import Evaluation, Members, Scorer, Stats, joined
-from evojax_lab.core.space import is_large
+from evojax_lab.core.space import is_large, is_small
 from evojax_lab.core.strategy import Strategy
 from evojax_lab.engine.bound_problem import BoundProblem, PythonSide
 from evojax_lab.policy.policy import policy_of
@@ -143,7 +143,7 @@ def starting_at(problem: BoundProblem, start: Params) -> BoundProblem:
     """Return the problem for a search from `start`, whose size the default sigma may follow."""
     if not _start_is_a_guess(problem):
         return problem
-    return problem.replace(starts_large=is_large(start))
+    return problem.replace(starts_large=is_large(start), starts_small=is_small(start))
 
 
 def _start_is_a_guess(problem: BoundProblem) -> bool:

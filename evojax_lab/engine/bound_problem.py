@@ -71,7 +71,15 @@ class PythonSide:
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["traced", "box"],
-    meta_fields=["signs", "stochastic", "mesh", "behavior_size", "num_constraints", "starts_large"],
+    meta_fields=[
+        "signs",
+        "stochastic",
+        "mesh",
+        "behavior_size",
+        "num_constraints",
+        "starts_large",
+        "starts_small",
+    ],
     drop_fields=["python"],
 )
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -88,7 +96,7 @@ class BoundProblem:
         mesh: the devices that its programs run on.
         behavior_size, num_constraints: the lengths of what scoring gives. For a scorer on the host
             they may be known only after its first success.
-        starts_large: whether the default sigma follows the size of the start.
+        starts_large, starts_small: whether the default sigma follows such numbers in the start.
         python: left out when the pytree is flattened, so that no cached program keeps a user's
             objects alive. Inside a program it is None.
     """
@@ -101,6 +109,7 @@ class BoundProblem:
     behavior_size: int | None
     num_constraints: int
     starts_large: bool = False
+    starts_small: bool = False
     python: PythonSide = None  # type: ignore[assignment]
 
     def replace(self, **changes: Any) -> "BoundProblem":
@@ -176,6 +185,7 @@ class BoundProblem:
             treedef=self.layout.treedef,
             starts_trained=self.facts.starts_trained,
             starts_large=self.starts_large,
+            starts_small=self.starts_small,
         )
 
     def members(self, rows: Numbers, center: Center | None = None) -> Members:

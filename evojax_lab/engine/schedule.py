@@ -1,4 +1,4 @@
-"""How a run fits under `max_calls`: its validations, its population and its restarts."""
+"""How a run fits its budget: its validations, its population and its restarts."""
 
 import math
 from typing import NamedTuple
@@ -51,10 +51,8 @@ def new_schedule(
     repeats = arguments.repeats
     max_calls = arguments.max_calls
     pop_size = None
-    if max_calls is not None:
-        # Under noise, validation takes up to half of the calls.
-        search_calls = max_calls // 2 if problem.stochastic else max_calls
-        pop_size = sizes.for_budget(strategy, search_calls, starting_members)
+    if (evaluations := _search_budget(arguments, problem)) is not None:
+        pop_size = sizes.for_budget(strategy, evaluations, starting_members)
 
     if not problem.stochastic:
         if strategy.traits().chooses_rows:
@@ -73,6 +71,15 @@ def new_schedule(
         least_gap = math.ceil(3 * per_key.all_candidates * repeats / members)
         validate_every = max(validate_every, least_gap)
     return Schedule(validate_every, repeats, pop_size)
+
+
+def _search_budget(arguments: Arguments, problem: BoundProblem) -> int | None:
+    """Return how many members the search can score, if the budget counts calls or members."""
+    calls = arguments.max_calls
+    if calls is not None and problem.stochastic:
+        calls //= 2  # Under noise, validation takes up to half of the calls.
+    limits = [x for x in (calls, arguments.max_evaluations) if x is not None]
+    return min(limits, default=None)
 
 
 def _would_spin(arguments: Arguments, strategy: Strategy, problem: BoundProblem) -> bool:

@@ -12,7 +12,7 @@ from evojax_lab.core.types import PyTree
 from evojax_lab.engine import restarts
 from evojax_lab.engine.bound_problem import BoundProblem
 
-_LEAST_GENERATIONS = 10  # that a budget of calls should pay for
+_LEAST_GENERATIONS = 10  # that a budget should pay for
 _LEAST_MEMBERS = 8
 
 
@@ -34,12 +34,12 @@ def first_valid(strategy: Strategy, sizes: range) -> int | None:
     return None
 
 
-def for_budget(strategy: Strategy, calls: int, starting_members: int) -> int | None:
+def for_budget(strategy: Strategy, evaluations: int, starting_members: int) -> int | None:
     """Return a smaller size, if the default one would leave too few generations to evolve in."""
     default = vars(restarts.searcher(strategy)).get("pop_size")
     if not isinstance(default, DefaultSize):
         return None
-    least = max(calls // _LEAST_GENERATIONS, _LEAST_MEMBERS, starting_members)
+    least = max(evaluations // _LEAST_GENERATIONS, _LEAST_MEMBERS, starting_members)
     return first_valid(strategy, range(least, default))
 
 

@@ -15,6 +15,7 @@ from evojax_lab.core import checks, promotion
 from evojax_lab.core.errors import EvolutionError, explained_memory_errors, warn
 from evojax_lab.core.problem import Problem, scorer_of
 from evojax_lab.core.strategy import Strategy
+from evojax_lab.engine import sizes
 from evojax_lab.engine.arguments import Arguments
 from evojax_lab.engine.drivers.base import Entry
 from evojax_lab.engine.evolve import default_arguments
@@ -65,7 +66,8 @@ def sweep(
     arguments = Arguments(**defaults | options)
     entries = _expand(strategy, seeds, grid)
     for entry in entries:
-        if not entry.strategy.traits().chooses_rows:
+        # A default size is checked later, once it has been fitted to the budget.
+        if not (entry.strategy.traits().chooses_rows or sizes.is_default(entry.strategy)):
             pop_size = getattr(entry.strategy, "pop_size", None)
             require_evaluations(arguments.max_evaluations, pop_size)
         check_restarts(arguments.restarts, entry.strategy)

@@ -14,6 +14,10 @@ from evojax_lab.io.named_arrays import Arrays
 
 FORMAT = storage.Format("checkpoint", version=5)
 
+# A checkpoint's `began_under`. It rises with the format's version, and also when a new default
+# changes a run's first generation, which is run again on resuming.
+RULES_VERSION = 6
+
 _KEPT = 3
 _NAME = "evojax_generation_{}.npz"
 _STEP = re.compile(r"evojax_generation_(0|[1-9][0-9]*)\.npz")

@@ -26,6 +26,7 @@ import numpy as np
 from evojax_lab.core.node import Node
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.process import logging_untouched
+from evojax_lab.core.space import MANY_PARAMETERS
 from evojax_lab.core.strategy import Strategy
 from evojax_lab.core.types import PyTree
 from evojax_lab.io.elites import Elites
@@ -124,12 +125,19 @@ def fitted_arrays(arrays: Arrays, carry: PyTree, version: int) -> Arrays:
     return arrays
 
 
-def began_with_other_sigma(version: int, has_bounds: bool, starts_large: bool) -> bool:
+def began_with_other_sigma(
+    version: int, *, dim: int, has_bounds: bool, starts_large: bool, starts_small: bool
+) -> bool:
     """Whether the default sigma was another then, so that the first generation cannot be redone.
 
-    It follows the bounds since version 2, and the size of the start since version 5.
+    It follows the bounds since version 2, a large start since version 5, and a small start and the
+    dimension since version 6.
     """
-    return (has_bounds and version == 1) or (starts_large and version <= LAST_ORBAX_VERSION)
+    return (
+        (has_bounds and version < 2)
+        or (starts_large and version < 5)
+        or ((starts_small or dim > MANY_PARAMETERS) and version < 6)
+    )
 
 
 def own_summary(version: int) -> Callable[[np.ndarray], str] | None:

@@ -11,6 +11,7 @@ from evojax_lab.core.bounds import Bounds
 from evojax_lab.core.node import Default
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Strategy
+from evojax_lab.strategies.operators import narrowing
 from evojax_lab.strategies.operators.sigma import Limits
 
 
@@ -49,6 +50,7 @@ def first_state(strategy: AdaptiveES, key: Array, space: Space, model: Any) -> A
     """The state takes the first half of the key. A model that is drawn takes the second."""
     key = jax.random.split(key)[0]
     sigma, limits = Limits.of(strategy, space)
+    sigma = sigma * narrowing.for_small_start(strategy, space)
     return AdaptiveState(key, key, space.x0, sigma, limits, model, space.bounds)
 
 

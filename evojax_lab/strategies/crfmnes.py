@@ -15,7 +15,7 @@ from evojax_lab.core.strategy import Scores
 from evojax_lab.strategies import adaptive
 from evojax_lab.strategies.adaptive import AdaptiveES, AdaptiveState, accumulate
 from evojax_lab.strategies.gaussian import Gaussian, with_new_noise
-from evojax_lab.strategies.operators import mirroring
+from evojax_lab.strategies.operators import mirroring, narrowing
 from evojax_lab.strategies.operators.ranks import by_rank, log_weights
 
 
@@ -46,7 +46,8 @@ class CRFMNES(AdaptiveES):
         x0 = space.x0
         v = random.normal(jax.random.split(key)[1], x0.shape, x0.dtype) / math.sqrt(len(x0))
         model = Model(v, jnp.zeros_like(x0), jnp.zeros_like(x0))
-        return adaptive.first_state(self, key, space, model)
+        state = adaptive.first_state(self, key, space, model)
+        return state._replace(sigma=state.sigma * narrowing.for_many_parameters(self, space))
 
     def ask(self, state: AdaptiveState) -> tuple[Array, AdaptiveState]:
         state = with_new_noise(state)

@@ -1,6 +1,7 @@
 """Differential evolution (Storn and Price 1997)."""
 
-from typing import NamedTuple
+import dataclasses
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +13,21 @@ from evojax_lab.core.algebra import dot
 from evojax_lab.core.node import Default, DefaultSize
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, Strategy, Traits, no_score
+from evojax_lab.strategies.operators import narrowing
 from evojax_lab.strategies.operators import sigma as step_size
 from evojax_lab.strategies.operators.crossover import gather
 from evojax_lab.strategies.operators.start import INITIALIZERS, first_population
 
 _MAX_STRETCH = 12.0  # times the median weight
 _MARKED = 8  # genes
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Narrowing:
+    """How much the defaults fall with the dimension. The space tells it, so it is not saved."""
+
+    factor: float
 
 
 class DEState(NamedTuple):
@@ -28,6 +38,7 @@ class DEState(NamedTuple):
     box: tuple[Array, Array]
     limits: step_size.Limits
     marks: Array  # [pop], a checksum of each trial, by which `tell` knows whom it challenges
+    narrowing: Narrowing
 
 
 class DifferentialEvolution(Strategy):
@@ -43,6 +54,7 @@ class DifferentialEvolution(Strategy):
             its own, with a median of 0.6 and now and then a long one. With a fixed factor, the
             population can shrink to a point before it has reached a distant optimum.
         crossover_probability: the paper's CR, the chance that a gene of the trial is new.
+            Beyond 1,000 parameters, the defaults of CR, F and sigma fall.
         sigma: the spread of the first population around `x0`, on axes without two bounds; a
             number, or one for each parameter.
         initializer: as in `GA`.
@@ -54,7 +66,7 @@ class DifferentialEvolution(Strategy):
     pop_size: int = DefaultSize(64)
     base: str = "random"
     differential_weight: float = Default(0.6)
-    crossover_probability: float = 0.9
+    crossover_probability: float = Default(0.9)
     sigma: float | Array = Default(1.0)
     initializer: str = "problem"
 
@@ -74,7 +86,7 @@ class DifferentialEvolution(Strategy):
 
     def init(self, key: Array, space: Space) -> DEState:
         key, start_key = jax.random.split(key)
-        sigma = step_size.first(self, space)
+        sigma = step_size.first(self, space) * narrowing.for_many_parameters(self, space)
         members = first_population(
             start_key, space, pop_size=self.pop_size, initializer=self.initializer, sigma=sigma
         )
@@ -82,7 +94,9 @@ class DifferentialEvolution(Strategy):
         unscored = jnp.full(self.pop_size, no_score())
         _, limits = step_size.Limits.of(self, space)
         members = bounds.mirror(members, *box)
-        return DEState(key, members, unscored, jnp.array(True), box, limits, _marks(members))
+        is_first = jnp.array(True)
+        narrower = Narrowing(narrowing.in_dimension(space))
+        return DEState(key, members, unscored, is_first, box, limits, _marks(members), narrower)
 
     def ask(self, state: DEState) -> tuple[Array, DEState]:
         key, partner_key, crossover_key, gene_key = jax.random.split(state.key, 4)
@@ -95,9 +109,10 @@ class DifferentialEvolution(Strategy):
         gene, luck = random.uniform(gene_key, (members, 2)).T[:, :, None]
         stretch = 1 / jnp.sqrt(jnp.maximum(2 * luck, _MAX_STRETCH**-2))  # Pareto, of median 1
         stretch = jnp.where(self.is_default("differential_weight"), stretch, 1).astype(base.dtype)
-        mutants = base + self.differential_weight * stretch * (plus - minus)  # (2)
+        weight, crossover_probability = self._rates(state.narrowing.factor)
+        mutants = base + weight * stretch * (plus - minus)  # (2)
 
-        is_new = random.uniform(crossover_key, (members, dim)) <= self.crossover_probability
+        is_new = random.uniform(crossover_key, (members, dim)) <= crossover_probability
         is_new |= jnp.arange(dim) == jnp.ceil(gene * dim).astype(jnp.int32) - 1  # (4)
         trials = jnp.where(is_new & ~state.is_first, mutants.astype(base.dtype), state.members)
         # Differences between mirror images would mean nothing, so the members stay in the box.
@@ -114,6 +129,23 @@ class DifferentialEvolution(Strategy):
 
     def tell_as_asked(self, state: DEState, population: Array, scores: Scores) -> DEState:
         return self._select(state, population, scores.fitness)
+
+    def _rates(self, narrower: float) -> tuple[Any, Any]:
+        """Return F and CR. With many parameters, their defaults are lower.
+
+        The members' differences then span few of the directions, and only crossover finds others.
+        So CR tends to a half, which mixes two members most, and the differences count for less.
+        """
+        weight = self.differential_weight
+        chance = self.crossover_probability
+        if narrower == 1:
+            return weight, chance
+        lower_weight = narrower * weight
+        lower_chance = 0.5 + narrower * (chance - 0.5)
+        return (
+            jnp.where(self.is_default("differential_weight"), lower_weight, weight),
+            jnp.where(self.is_default("crossover_probability"), lower_chance, chance),
+        )
 
     def _select(
         self, state: DEState, population: Array, fitness: Array, order: Array | None = None

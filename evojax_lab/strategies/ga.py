@@ -16,8 +16,8 @@ from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, Strategy
 from evojax_lab.core.variables import Variables
 from evojax_lab.strategies import operators
+from evojax_lab.strategies.operators import narrowing, variation
 from evojax_lab.strategies.operators import sigma as step_size
-from evojax_lab.strategies.operators import variation
 from evojax_lab.strategies.operators.crossover import CROSSOVERS, gather
 from evojax_lab.strategies.operators.mutation import MUTATIONS
 from evojax_lab.strategies.operators.start import INITIALIZERS, first_population
@@ -105,9 +105,11 @@ class GA(Strategy):
     def init(self, key: Array, space: Space) -> GAState:
         key, start_key = jax.random.split(key)
         sigma = step_size.initial(self.sigma, space)
-        scale = step_size.scale(self, space)
+        narrower = narrowing.for_many_parameters(self, space, share=self.mutation_probability)
+        scale = step_size.scale(self, space) * narrower
+        spread = sigma * narrower
         members = first_population(
-            start_key, space, pop_size=self.pop_size, initializer=self.initializer, sigma=sigma
+            start_key, space, pop_size=self.pop_size, initializer=self.initializer, sigma=spread
         )
         return GAState(
             key=key,

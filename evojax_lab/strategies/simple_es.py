@@ -12,6 +12,7 @@ from evojax_lab.core.node import Default, DefaultSize
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, Strategy
 from evojax_lab.strategies.gaussian import with_new_noise
+from evojax_lab.strategies.operators import narrowing
 from evojax_lab.strategies.operators import sigma as step_size
 
 
@@ -50,7 +51,7 @@ class SimpleES(Strategy):
 
     def init(self, key: Array, space: Space) -> SimpleESState:
         sigma = step_size.initial(self.sigma, space)
-        scale = step_size.fixed_scale(self, space)
+        scale = step_size.fixed_scale(self, space) * narrowing.for_many_parameters(self, space)
         return SimpleESState(key, key, space.x0, sigma, scale, space.bounds)
 
     def ask(self, state: SimpleESState) -> tuple[Array, SimpleESState]:

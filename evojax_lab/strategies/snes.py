@@ -13,6 +13,7 @@ from evojax_lab.core.strategy import Scores
 from evojax_lab.strategies import adaptive
 from evojax_lab.strategies.adaptive import AdaptiveES, AdaptiveState
 from evojax_lab.strategies.gaussian import Gaussian, with_new_noise
+from evojax_lab.strategies.operators import narrowing
 from evojax_lab.strategies.operators.ranks import by_rank, log_weights
 
 
@@ -43,7 +44,8 @@ class SNES(AdaptiveES):
             self.set_fields(sigma_learning_rate=rate)
 
     def init(self, key: Array, space: Space) -> AdaptiveState:
-        return adaptive.first_state(self, key, space, model=None)
+        state = adaptive.first_state(self, key, space, model=None)
+        return state._replace(sigma=state.sigma * narrowing.for_many_parameters(self, space))
 
     def ask(self, state: AdaptiveState) -> tuple[Array, AdaptiveState]:
         state = with_new_noise(state)

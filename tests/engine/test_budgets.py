@@ -34,6 +34,18 @@ def test_a_large_default_population_fits_a_small_budget(strategy, tmp_path):
     assert extended.strategy.pop_size == result.strategy.pop_size <= 10
 
 
+def test_a_default_population_fits_max_evaluations_but_not_generations(tmp_path):
+    problem, _ = counted()
+    result = el.evolve(el.SimpleES(), problem, max_evaluations=100, checkpoint_dir=tmp_path)
+    assert (result.strategy.pop_size, result.generations) == (10, 10)
+    extended = el.evolve(el.SimpleES(), problem, max_evaluations=200, checkpoint_dir=tmp_path)
+    assert (extended.strategy.pop_size, extended.generations) == (10, 20)
+    assert el.evolve(el.SimpleES(), problem, generations=1).evaluations == 128
+    for too_large in el.SimpleES(pop_size=128), el.SimpleES():
+        with pytest.raises(ValueError, match="less than one generation"):
+            el.evolve(too_large, problem, max_evaluations=7)
+
+
 def test_a_search_that_has_converged_restarts_in_place_of_spinning(tmp_path):
     problem = el.HostProblem(lambda x: 1 + (x - 1) @ (x - 1), [3.0, 3.0], direction="minimize")
     result = el.evolve(el.CMAES(), problem, max_calls=1200, checkpoint_dir=tmp_path)

@@ -262,6 +262,17 @@ def test_a_released_run_from_a_large_start_keeps_its_sigma(tmp_path):
     np.testing.assert_allclose(result.history["mean"][[4, 7]], as_released, rtol=1e-5)
 
 
+def test_a_released_run_from_a_small_start_keeps_its_sigma(tmp_path):
+    """The objective was `(x - 1) ** 2`. Its first generation, if run again, would now differ."""
+    shutil.copytree(FIXTURE.with_name("checkpoint-v5-small"), tmp_path, dirs_exist_ok=True)
+    start = [2.0, 1e-3, 1e-3]
+    problem = el.FunctionProblem(lambda x: ((1 - x) ** 2).sum(), start, direction="minimize")
+    for generations in 6, 8:
+        result = el.evolve(el.CMAES(), problem, generations=generations, checkpoint_dir=tmp_path)
+    as_released = [1.6341344, 1.2811044]
+    np.testing.assert_allclose(result.history["mean"][[4, 7]], as_released, rtol=1e-4)
+
+
 def test_a_changed_objective_is_not_taken_for_stagnation(tmp_path):
     def resumed(offset, generations):
         problem = el.FunctionProblem(lambda x: offset(x @ x), np.ones(2), direction="minimize")

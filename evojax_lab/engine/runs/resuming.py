@@ -13,7 +13,7 @@ from evojax_lab.engine.drivers.base import Driver, Stop
 from evojax_lab.engine.record import RunState, StoredRun
 from evojax_lab.engine.runs import doubts, elite_retest, ending
 from evojax_lab.io import host_code, identity, older_files
-from evojax_lab.io.checkpoint_files import FORMAT, Checkpoint
+from evojax_lab.io.checkpoint_files import RULES_VERSION, Checkpoint
 from evojax_lab.io.result import as_text
 
 About = dict[str, Any]
@@ -25,7 +25,7 @@ def about(driver: Driver, arguments: Arguments, resumed: Checkpoint | None) -> A
     - `identity`: a line of text for each setting.
     - `trace`: hashes of a compiled problem's operations and of its constants.
     - `host_code`: hashes of a Python objective's code and of the settings that it reads.
-    - `began_under`: the version of the format when the run began.
+    - `began_under`: the version of the format and the defaults when the run began.
     """
     python = driver.problem.python
     trace = driver.problem.traced.digest()
@@ -33,7 +33,7 @@ def about(driver: Driver, arguments: Arguments, resumed: Checkpoint | None) -> A
         "identity": _identity(driver, arguments),
         "trace": [trace.code, trace.data],
         "host_code": host_code.digest_if_live(python.problem, python.scorer),
-        "began_under": FORMAT.version if resumed is None else resumed.info["began_under"],
+        "began_under": RULES_VERSION if resumed is None else resumed.info["began_under"],
     }
 
 
@@ -123,9 +123,13 @@ def _can_redo_first_generation(driver: Driver, saved: Checkpoint) -> bool:
     problem = driver.problem
     if saved.step == 0 or not problem.facts.is_compiled:  # Calls on the host may be dear.
         return False
-    version = saved.info["began_under"]
-    has_bounds = problem.box is not None
-    return not older_files.began_with_other_sigma(version, has_bounds, problem.starts_large)
+    return not older_files.began_with_other_sigma(
+        saved.info["began_under"],
+        dim=problem.layout.dim,
+        has_bounds=problem.box is not None,
+        starts_large=problem.starts_large,
+        starts_small=problem.starts_small,
+    )
 
 
 def _compare_first_generations(
