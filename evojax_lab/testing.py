@@ -257,7 +257,9 @@ def _check_scores(search: _Search) -> None:
         "a generation that failed whole changed its state. Return the state as it was, or leave "
         "handles_failures out of its traits.",
     ):
-        _assert_equal(assert_survives(np.full(len(population), np.nan)), asked)
+        state = assert_survives(np.full(len(population), np.nan))
+        if not strategy.traits().learns_from_failures:
+            _assert_equal(state, asked)
     with _rule(strategy, "it draws the same noise again. Split the key, and keep the new one."):
         first = jax.tree.leaves(search.first)
         told = _numbers(search.told)

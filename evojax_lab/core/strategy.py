@@ -65,6 +65,8 @@ class Traits:
         behavior_size: the length that a behaviour must have, if its settings fix one.
         handles_failures: `tell` itself ignores a generation that failed whole. That spares the
             choice between the old state and the new, which would copy a large archive.
+        learns_from_failures: `tell` also learns from a generation that failed whole, as a search
+            must that scores one member at a time.
         handles_constraints: `tell` itself weighs `Scores.constraints` against the fitness.
             Otherwise an infeasible member's fitness is replaced by one below -1e25 that falls
             with its violation, so that a strategy which ranks needs nothing more.
@@ -82,6 +84,7 @@ class Traits:
     needs_behavior: bool = False
     behavior_size: int | None = None
     handles_failures: bool = False
+    learns_from_failures: bool = False
     handles_constraints: bool = False
     chooses_rows: bool = False
     validates_elites: bool = False
@@ -314,7 +317,8 @@ def _guard_tell(method: Callable[..., State]) -> Callable[..., State]:
                 f"got {jax.tree.structure(told)}. Give every entry an array in init."
             )
         told = jax.tree.map(_cast_like, told, state)
-        if self.traits().handles_failures:
+        traits = self.traits()
+        if traits.handles_failures or traits.learns_from_failures:
             return told
         return keep_if(jnp.isfinite(scores.fitness).any(), told, state)
 
