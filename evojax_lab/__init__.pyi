@@ -10,6 +10,10 @@ from .core.factors import Center as Center
 from .core.genome import Encoding as Encoding
 from .core.node import Default as Default
 from .core.node import static as static
+from .core.plan import Outcome as Outcome
+from .core.plan import Plan as Plan
+from .core.plan import Stage as Stage
+from .core.plan import Task as Task
 from .core.problem import Problem as Problem
 from .core.scorer import Evaluation as Evaluation
 from .core.scorer import Members as Members
@@ -32,6 +36,8 @@ from .engine.evaluator import Evaluator as Evaluator
 from .engine.evaluator import evaluate as evaluate
 from .engine.evaluator import reevaluate as reevaluate
 from .engine.evolve import evolve as evolve
+from .engine.minimize import maximize as maximize
+from .engine.minimize import minimize as minimize
 from .engine.optimizer.optimizer import Optimizer as Optimizer
 from .engine.restarts import BIPOP as BIPOP
 from .engine.restarts import IPOP as IPOP
@@ -58,6 +64,7 @@ from .networks.recurrent import LSTM as LSTM
 from .networks.recurrent import RNN as RNN
 from .networks.transformer import CausalTransformer as CausalTransformer
 from .networks.transformer import Transformer as Transformer
+from .plans.auto import Auto as Auto
 from .policy.policy import Policy as Policy
 from .policy.spaces import Box as Box
 from .policy.spaces import Discrete as Discrete
@@ -91,6 +98,7 @@ from .strategies.nsga2 import NSGA2 as NSGA2
 from .strategies.nsga3 import NSGA3 as NSGA3
 from .strategies.open_es import OpenES as OpenES
 from .strategies.pgpe import PGPE as PGPE
+from .strategies.quasi_newton import QuasiNewton as QuasiNewton
 from .strategies.sep_cma_es import SepCMAES as SepCMAES
 from .strategies.simple_es import SimpleES as SimpleES
 from .strategies.snes import SNES as SNES

@@ -1,5 +1,6 @@
 """Which path a run takes, why, and what would make it faster."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,39 +13,92 @@ from evojax_lab.core import checks, promotion
 from evojax_lab.core import devices as hardware
 from evojax_lab.core.code import is_library_code
 from evojax_lab.core.devices import bytes_as_text as _bytes
+from evojax_lab.core.plan import Plan, require_searcher
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.scorer import Members
 from evojax_lab.core.strategy import Strategy
-from evojax_lab.engine import generation
-from evojax_lab.engine.binding import bind_for
+from evojax_lab.engine import generation, plan_text
+from evojax_lab.engine.arguments import Arguments
+from evojax_lab.engine.binding import Devices, bind_for
 from evojax_lab.engine.bound_problem import BoundProblem
 from evojax_lab.engine.drivers import compiled
 from evojax_lab.engine.drivers.base import Entry, RunSettings, new_setup
 from evojax_lab.engine.evolve import default_arguments
+from evojax_lab.engine.runs import preparing
 from evojax_lab.engine.schedule import Schedule
 
 _HEADROOM = 1.1
+_BUDGETS = "generations", "max_evaluations", "max_calls", "max_episodes", "max_seconds", "target"
+_PLAN_OPTIONS = *_BUDGETS, "init", "seed"
 
 
 @promotion.relaxed
 def explain(
-    strategy: Strategy, problem: Problem, *, devices: int | Sequence[Any] | None = None
+    strategy: Strategy | Plan,
+    problem: Problem,
+    *,
+    devices: int | Sequence[Any] | None = None,
+    **options: Any,
 ) -> str:
     """Return the path that `evolve` would take, the reasons for it, and its estimated memory.
 
-    Nothing is scored. On a CPU nothing is compiled either; on an accelerator, the memory is what
-    the compiler finds for a run with the default `repeats`.
+    For a plan such as `Auto`, also return its first stages, and the same run as ordinary code.
+    Nothing is scored. On a CPU no generation is compiled either; on an accelerator, the memory is
+    what the compiler finds for a run with the default `repeats`.
 
     Args:
         strategy, problem, devices: as in `evolve`.
+        options: the budget, `init` and `seed` of `evolve`, which a plan follows.
 
     >>> problem = el.FunctionProblem(el.functions.sphere, [1, 1], direction="minimize")
     >>> print(el.explain(el.GA(), problem).splitlines()[0])
     run        GA with 128 members of 2 parameters, on a FunctionProblem
+    >>> print(el.explain(el.Auto(), problem, max_calls=200).splitlines()[0][:41])
+    plan       0. QuasiNewton, from the start
     """
-    checks.instance("strategy", strategy, Strategy, "GA(pop_size=128)")
-    bound = bind_for(strategy, problem, devices)
-    return bound.python.fallback.attempt(lambda: _explained(strategy, bound))
+    require_searcher(strategy)
+    for name in options:
+        checks.one_of("option", name, ["devices", *_PLAN_OPTIONS])
+    if isinstance(strategy, Plan):
+        return _explained_plan(strategy, problem, devices, options)
+    if options:  # A default population fits the budget.
+        arguments = _arguments(devices, options).in_evaluations(problem)
+        bound, settings = preparing.settle([Entry(strategy, 0, {})], problem, arguments)
+        strategy = settings.schedule.fitted(strategy)
+    else:
+        bound = bind_for(strategy, problem, devices)
+    fitted = strategy
+    return bound.python.fallback.attempt(lambda: _explained(fitted, bound))
+
+
+def _arguments(devices: Devices, options: dict[str, Any]) -> Arguments:
+    given = {name: x for name, x in options.items() if name != "seed"}
+    # A run needs some budget, and one of generations changes no plan.
+    defaults: dict[str, Any] = default_arguments() | {"generations": 1, "devices": devices}
+    return Arguments(**defaults | given)
+
+
+def _explained_plan(plan: Plan, problem: Problem, devices: Devices, options: dict[str, Any]) -> str:
+    entry = Entry(plan, checks.count("seed", options.get("seed", 0), minimum=0), {})
+    arguments = _arguments(devices, options)
+    prepared = preparing.problem_to_search(entry, problem, arguments)
+    with promotion.float64_if(prepared.searches_in_float64):
+        bound, settings = preparing.settle([entry], prepared, arguments.in_evaluations(prepared))
+        planner = settings.planner
+        means = settings.schedule.means
+        assert planner is not None and means is not None
+        path = bound.python.fallback.attempt(lambda: _explained(planner.first.strategy, bound))
+        stages = plan_text.likely_stages(planner, means.evaluations or math.inf)
+
+    words = plan_text.in_words(stages)
+    words.append("The stages after the first depend on how it goes. These follow if each improves.")
+    lines = {"plan": "\n".ljust(12).join(words)}
+    changes = plan_text.changed_settings(problem, prepared)
+    if changes:
+        lines["problem"] = ", ".join(f"{name}={x}" for name, x in changes.items())
+    keywords = {name: x for name, x in options.items() if name != "init"} or {"generations": 100}
+    code = plan_text.as_code(stages, changes, keywords, has_init="init" in options)
+    return f"{as_table(lines)}\n{path}\n\nThe same stages as code:\n\n{code}"
 
 
 def _explained(strategy: Strategy, bound: BoundProblem) -> str:

@@ -31,6 +31,8 @@ class Problem(abc.ABC):
             each keeps the stats that it was scored under.
         starts_trained: whether `init` gives trained weights, to whose size `LowRankES` then fits
             its default noise and step.
+        searches_in_float64: whether a run turns on float64 for its genomes, whatever JAX is set
+            to. It is for a problem on the host.
 
     >>> class Bowl(el.Problem):
     ...     direction, stochastic = "minimize", False
@@ -48,6 +50,7 @@ class Problem(abc.ABC):
     policy: Any = None
     stats_move_objective: bool = True
     starts_trained: bool = False
+    searches_in_float64: bool = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -80,6 +83,17 @@ class Problem(abc.ABC):
         """Return the problem that the search meets after so many generations, if it is another.
 
         That is for a curriculum or a shaped reward. Winners are judged on this one.
+        """
+        return self
+
+    def episodes_per_score(self) -> int:
+        """Return how many episodes one score takes, for `max_episodes`; 0 if it plays none."""
+        return 0
+
+    def with_defaults(self, **settings: Any) -> "Problem":
+        """Return a copy with those of the settings that it has, and that the user left unset.
+
+        A plan calls this, with `episodes`, `normalize_obs` or `float64`.
         """
         return self
 

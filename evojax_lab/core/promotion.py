@@ -41,6 +41,39 @@ _STANDARD = _Settings(ranks="allow", dtypes="standard", raw_keys="allow")
 _overridden = contextvars.ContextVar[_Overridden | None]("overridden", default=None)
 
 
+# Whether the engine has turned on float64 for a whole run, and the user has not.
+_is_widened = contextvars.ContextVar[bool]("is_widened", default=False)
+
+
+@contextlib.contextmanager
+def float64_if(condition: bool) -> Iterator[None]:
+    """Turn on float64 for our own code. `users_precision` turns it off around a user's."""
+    if not condition or _config.jax_enable_x64:
+        yield
+        return
+    token = _is_widened.set(True)
+    try:
+        with jax.enable_x64(True):
+            yield
+    finally:
+        _is_widened.reset(token)
+
+
+def users_precision() -> contextlib.AbstractContextManager[None]:
+    """Return a context with the precision that the enclosing `float64_if` has overridden."""
+    return _narrowed() if _is_widened.get() else _NO_CHANGE
+
+
+@contextlib.contextmanager
+def _narrowed() -> Iterator[None]:
+    token = _is_widened.set(False)
+    try:
+        with jax.enable_x64(False):
+            yield
+    finally:
+        _is_widened.reset(token)
+
+
 def standard() -> contextlib.AbstractContextManager[None]:
     """Return a context with standard promotion, in this thread. The user's settings are kept."""
     current = (

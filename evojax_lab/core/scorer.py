@@ -115,6 +115,7 @@ class Scorer(abc.ABC):
         maps_members: whether, though not compiled, it computes on members only by `Members.map`.
             They then stay on the device, as the strategy gave them.
         uses_key: whether it reads its `key`. If not, and it is not compiled, any key may be given.
+        width: how many members it scores at a time, if it is not compiled. A plan may follow it.
         summary: how it scores, for `explain`, if it is not compiled.
         behavior_size: the length of a behaviour, if it gives one and is not compiled.
         objective_calls: how often it has called the objective, if that is not once for each member
@@ -134,6 +135,7 @@ class Scorer(abc.ABC):
     needs_population: bool = False
     maps_members: bool = False
     uses_key: bool = True
+    width: int = 1
     summary: str = ""
     behavior_size: int | None = None
     objective_calls: int | None = None

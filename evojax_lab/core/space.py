@@ -164,6 +164,11 @@ class Space:
         return None if self.lower is None or self.upper is None else (self.lower, self.upper)
 
     @property
+    def has_range(self) -> Array:
+        """Which axes `[dim]` have two bounds that tell how large the parameter is."""
+        return self._ranges()[2]
+
+    @property
     def scale(self) -> Array:
         """Half of each axis's range `[dim]`. Without a range: a tenth of `x0`, but at least 1.
 

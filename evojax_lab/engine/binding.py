@@ -111,32 +111,45 @@ def bind_for(
     always_spreads: bool = False,
 ) -> BoundProblem:
     """As `bind`, for a search by that strategy. A pair that does not go together is refused."""
-    name = type(strategy).__name__
-    traits = strategy.traits()
     scorer = scorer or scorer_of(problem)
-    if traits.chooses_rows and jax.tree.leaves(problem.init_stats()):
-        raise ValueError(
-            f"{name} scores only some members, so it cannot keep the running statistics of this "
-            f"{type(problem).__name__}. Do without normalize_obs or update_stats, or use CMAES."
-        )
-    if traits.chooses_rows and scorer.needs_population:
-        raise ValueError(
-            f"{name} scores only some members, but those of this {type(problem).__name__} must "
-            "all meet. Use CMAES."
-        )
-    if traits.chooses_rows and scorer.is_compiled:
+    _require_any_rows(strategy, problem, scorer)
+    if strategy.traits().chooses_rows and scorer.is_compiled:
         device = placement.make_mesh(devices).local_devices[0]
         scorer = OneAtATimeScorer(problem, device)
 
     pop_size = getattr(strategy, "pop_size", None) or _SMALL_POPULATION
     bound = bind(problem, devices, pop_size=pop_size, scorer=scorer, always_spreads=always_spreads)
-    found = encoding_of(bound.layout.treedef)
-    wanted = traits.encoding
+    require_fit(strategy, bound)
+    return bound
+
+
+def require_fit(strategy: Strategy, problem: BoundProblem) -> None:
+    """Refuse a strategy that cannot search this problem."""
+    _require_any_rows(strategy, problem.python.problem, problem.python.scorer)
+    name = type(strategy).__name__
+    found = encoding_of(problem.layout.treedef)
+    wanted = strategy.traits().encoding
     if found and not wanted:
         raise ValueError(f"{name} would add noise to {found.name}. {found.fix}")
     if wanted and not found:
         raise ValueError(f"{name} evolves {wanted.name}, and these params are not. {wanted.fix}")
-    return bound
+
+
+def _require_any_rows(strategy: Strategy, problem: Problem, scorer: Scorer) -> None:
+    """Refuse a strategy that leaves members out, for a problem that needs them all."""
+    name = type(strategy).__name__
+    if not strategy.traits().chooses_rows:
+        return
+    if jax.tree.leaves(problem.init_stats()):
+        raise ValueError(
+            f"{name} scores only some members, so it cannot keep the running statistics of this "
+            f"{type(problem).__name__}. Do without normalize_obs or update_stats, or use CMAES."
+        )
+    if scorer.needs_population:
+        raise ValueError(
+            f"{name} scores only some members, but those of this {type(problem).__name__} must "
+            "all meet. Use CMAES."
+        )
 
 
 def starting_at(problem: BoundProblem, start: Params) -> BoundProblem:

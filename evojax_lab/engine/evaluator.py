@@ -22,8 +22,7 @@ from evojax_lab.core.strategy import Scores, State, Strategy
 from evojax_lab.core.types import Numbers
 from evojax_lab.engine.binding import bind
 from evojax_lab.engine.bound_problem import BoundProblem
-from evojax_lab.engine.given import given_solution
-from evojax_lab.io import older_files
+from evojax_lab.engine.given import given_solution, problem_for
 from evojax_lab.io.elites import Elites
 from evojax_lab.io.solution import Solution
 
@@ -155,9 +154,11 @@ def evaluate(
         if not hasattr(problem, "with_env_params"):
             raise TypeError(f"A {type(problem).__name__} has no environment. Leave out env_params.")
         problem = problem.with_env_params(env_params)
-    bound = bind(older_files.problem_for(problem, solution), devices)
-    genomes, stats = given_solution(bound, solution)
-    values = bound.repeat(_fresh_keys(bound, repeats, seed), genomes, stats).value[:, 0]
+    problem = problem_for(problem, solution)
+    with promotion.float64_if(problem.searches_in_float64):
+        bound = bind(problem, devices)
+        genomes, stats = given_solution(bound, solution)
+        values = bound.repeat(_fresh_keys(bound, repeats, seed), genomes, stats).value[:, 0]
     return np.repeat(values, int(repeats) // len(values), axis=0)
 
 
@@ -185,7 +186,12 @@ def reevaluate(
     True
     """
     checks.instance("elites", elites, Elites, "result.elites")
-    bound = bind(older_files.problem_for(problem, elites), devices)
+    problem = problem_for(problem, elites)
+    with promotion.float64_if(problem.searches_in_float64):
+        return _reevaluated(bind(problem, devices), elites, repeats, seed)
+
+
+def _reevaluated(bound: BoundProblem, elites: Elites, repeats: int, seed: int) -> Elites:
     stacked = elites._stacked
     stacked._require_fit(bound.python.policy)
     genomes = jax.device_put(bound.genomes(elites.params, "elites"))

@@ -5,6 +5,7 @@ from typing import Any
 
 from evojax_lab.core import checks, promotion
 from evojax_lab.core.errors import EvolutionError, explained_memory_errors
+from evojax_lab.core.plan import Plan, require_searcher
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.strategy import Strategy
 from evojax_lab.engine.arguments import Arguments
@@ -18,12 +19,13 @@ from evojax_lab.io.storage import Path
 
 @promotion.relaxed
 def evolve(
-    strategy: Strategy,
+    strategy: Strategy | Plan,
     problem: Problem,
     *,
     generations: int | None = None,
     max_evaluations: int | None = None,
     max_calls: int | None = None,
+    max_episodes: int | None = None,
     max_seconds: float | None = None,
     target: float | None = None,
     seed: int = 0,
@@ -40,13 +42,15 @@ def evolve(
     """Run `strategy` on `problem` until a budget is spent. Ctrl-C returns the result so far.
 
     Args:
-        strategy: the search algorithm, such as `CMAES()`.
+        strategy: the search algorithm, such as `CMAES()`; or a `Plan`, such as `Auto()`.
         problem: what its members are scored on.
         generations: stop after this many.
         max_evaluations: stop before the search would score more members than this.
         max_calls: stop before the objective would be called more often than this, validation
             included. On a stochastic problem, validation is cut down to under half of it. A
             default `pop_size` fits it, and a search on the host restarts if it converges early.
+        max_episodes: stop before the search would play more episodes than this. Those of
+            validation do not count.
         max_seconds: stop after about this long, compilation included.
         target: stop once the winner's value is this good, and it is feasible; on a stochastic
             problem, its mean over `repeats` fresh keys.
@@ -72,11 +76,12 @@ def evolve(
     >>> el.evolve(el.GA(), problem, generations=50, target=0.01).stop_reason
     'target'
     """
-    checks.instance("strategy", strategy, Strategy, "GA(pop_size=128)")
+    require_searcher(strategy)
     arguments = Arguments(
         generations=generations,
         max_evaluations=max_evaluations,
         max_calls=max_calls,
+        max_episodes=max_episodes,
         max_seconds=max_seconds,
         target=target,
         init=init,

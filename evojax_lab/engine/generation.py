@@ -132,13 +132,21 @@ def start(setup: Setup, given: Given | None) -> Carry:
     )
 
 
-def restart(
-    setup: Setup, given: Given | None, stage: Array, sigma: ArrayLike, is_drawn: Array
-) -> NewSearch:
-    """Begin the stage of that number: at a new draw of scale `sigma`, or at the run's own start."""
+class Origin(NamedTuple):
+    """Where a later stage begins: at a new draw, at `genome`, or else at the run's own start."""
+
+    is_drawn: Any
+    spread: Any  # the scale of a draw
+    is_at_genome: Any
+    genome: Any  # [dim]
+
+
+def restart(setup: Setup, given: Given | None, stage: Array, origin: Origin) -> NewSearch:
+    """Begin the stage of that number."""
     first = _first_space(setup, given)
-    drawn = first.sample(setup.key(Stream.PARAMS, stage), sigma)
-    x0 = jnp.where(is_drawn, drawn, first.x0).astype(first.x0.dtype)
+    drawn = first.sample(setup.key(Stream.PARAMS, stage), origin.spread)
+    x0 = jnp.where(origin.is_at_genome, setup.problem.inside(origin.genome), first.x0)
+    x0 = jnp.where(origin.is_drawn, drawn, x0).astype(first.x0.dtype)
     space = setup.problem.space(x0, members=x0[None])
     return _new_search(setup, setup.strategy.init(setup.key(Stream.STRATEGY, stage), space))
 
@@ -155,7 +163,8 @@ def _new_search(setup: Setup, state: State) -> NewSearch:
     if setup.strategy.low_rank_center(state) is None:  # Low-rank members are never built.
         pop_size = len(population_type(setup.strategy, state))
         last_population = LastPopulation.begin(setup.problem, pop_size, setup.max_population_bytes)
-    stagnation = Stagnation.begin() if setup.has_restarts else None
+    may_end = setup.has_restarts and not setup.strategy.traits().no_restarts
+    stagnation = Stagnation.begin() if may_end else None
     return NewSearch(state, jnp.int32(0), stagnation, last_population)
 
 

@@ -5,11 +5,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from evojax_lab.core import checks
 from evojax_lab.core.changed_space import carried_over
 from evojax_lab.core.errors import warn
 from evojax_lab.core.genome import Layout, as_params, encoding_of
+from evojax_lab.core.problem import Problem
 from evojax_lab.core.scorer import Stats
+from evojax_lab.core.variables.nesting import is_same
 from evojax_lab.engine.bound_problem import BoundProblem
+from evojax_lab.io import older_files
 from evojax_lab.io.elites import Elites
 from evojax_lab.io.result import Result
 from evojax_lab.io.solution import Solution
@@ -18,6 +22,43 @@ from evojax_lab.io.solution import Solution
 class Given(NamedTuple):
     genomes: np.ndarray  # [n, dim]
     stats: Stats  # None for bare params
+
+
+def problem_for(problem: Problem, given: Any) -> Problem:
+    """Return the problem on which a user's candidates act as they did when they were evolved."""
+    checks.instance("problem", problem, Problem, "FunctionProblem(fn, x0, direction=...)")
+    if given is None:
+        return problem
+    solution = _first_solution(given)
+    policy = None if solution is None else solution._policy
+    problem = older_files.problem_for(problem, policy)
+    problem = problem.with_defaults(normalize_obs=bool(policy and policy.normalize_obs))
+    if solution is None or policy is not None:
+        return problem
+    widened = problem.with_defaults(float64=True)
+    return widened if widened is not problem and _needs_float64(problem, solution) else problem
+
+
+def _needs_float64(problem: Any, solution: Solution) -> bool:
+    """Whether genes of float32 would turn the solution of a `HostProblem` into another point."""
+    layout = problem._layout
+    try:
+        genomes = layout.read(solution.params, "The solution")
+    except ValueError:
+        return False  # It is from another space, so it will be moved or refused in any case.
+    stacked = layout.unflatten(layout.snap(genomes))
+    rounded = stacked if len(genomes) > 1 else layout.member(stacked, 0)
+    return not is_same(rounded, solution.params, strictly=False)
+
+
+def _first_solution(given: Any) -> Solution | None:
+    if isinstance(given, list | tuple) and given:
+        given = given[0]
+    if isinstance(given, Result):
+        given = given.solution
+    if isinstance(given, Elites):
+        given = given._stacked
+    return given if isinstance(given, Solution) else None
 
 
 def given_members(problem: BoundProblem, given: Any, name: str, *, may_move: bool = True) -> Given:

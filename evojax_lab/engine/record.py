@@ -5,20 +5,22 @@ A checkpoint is this record and the run's identity. An `Optimizer`'s file adds t
 
 import dataclasses
 import functools
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from evojax_lab.accel.packing import Packed
+from evojax_lab.core.plan import Stage
 from evojax_lab.core.strategy import State
 from evojax_lab.engine.generation import Asked, Carry, Proposal, Status
 from evojax_lab.engine.history import History
 from evojax_lab.engine.observers.last_population import LastPopulation
-from evojax_lab.engine.restarts import Stage
 from evojax_lab.engine.schedule import Schedule
+from evojax_lab.engine.stages import StageRecord, stage_to_json
+from evojax_lab.io import older_files
 from evojax_lab.io.named_arrays import Arrays, to_arrays
 
+KEPT = "kept"
 STOP_REASONS = {Status.FAILED: "failed", Status.TARGET: "target", Status.EXHAUSTED: "exhausted"}
 
 
@@ -69,7 +71,10 @@ class RunState:
         proposal: the next generation's rows, if a `StepDriver` has drawn them already.
         runs: how far each run has come.
         history: shared with the earlier records of the same runs.
-        stages: one for each search between restarts. The last is under way.
+        stages: one for each search between restarts. The last is the present one.
+        planned: the present stage, if the user gave a plan. A file holds it, so that the stage can
+            go on even if the plan's rules have changed.
+        kept: the states of the stages that a plan may resume, as `kept3.mean` for stage 3.
         schedule: when to validate, and what else followed from the first budget.
         num_constraints: those that the carry has slots for.
         doubts, closing: see their classes.
@@ -82,7 +87,9 @@ class RunState:
     proposal: PackedProposal | None = None
     runs: tuple[Progress, ...]
     history: History
-    stages: tuple[Stage, ...]
+    stages: tuple[StageRecord, ...]
+    planned: Stage | None = None
+    kept: Arrays = dataclasses.field(default_factory=dict)
     schedule: Schedule
     num_constraints: int
     doubts: Doubts = dataclasses.field(default_factory=Doubts)
@@ -142,13 +149,20 @@ class RunState:
         """The generations before the present stage."""
         return sum(stage.generations for stage in self.stages[:-1])
 
+    @property
+    def stage_number(self) -> int:
+        """How many searches came before the present one. A change of size begins no new one."""
+        return sum(not stage.is_resized for stage in self.stages) - 1
+
     def last_validated(self) -> np.ndarray:
         """Return the generation of each run's last validation."""
         every = self.schedule.validate_every
         generations = np.array([run.generation for run in self.runs])
+        if self.stages[-1].ending:
+            return generations
         return np.maximum(generations // every * every, self.stage_start)
 
-    def spent_stages(self) -> tuple[Stage, ...]:
+    def spent_stages(self) -> tuple[StageRecord, ...]:
         """Return the stages, with what the present one has spent so far."""
         *earlier, stage = self.stages
         evaluations = self.evaluations - sum(x.evaluations for x in earlier)
@@ -158,9 +172,14 @@ class RunState:
     def _own_reason(self, run: Progress) -> str | None:
         if run.is_dismissed:
             return "callback"
-        if run.status == Status.FAILED and self.stages[-1].is_drawn:
-            return None  # A start that was drawn may just be unlucky, so the run restarts.
+        if run.status == Status.FAILED and self._has_had_a_sound_stage():
+            return None  # The start of this stage may just be unlucky, so the next one begins.
         return STOP_REASONS.get(run.status)
+
+    def _has_had_a_sound_stage(self) -> bool:
+        """Whether there was a search before the present one, and it did not fail."""
+        endings = [stage.ending for stage in self.stages[:-1] if stage.ending]
+        return bool(endings) and endings[-1] != "failed"
 
 
 class StoredRun(NamedTuple):
@@ -183,13 +202,14 @@ def to_stored(state: RunState) -> StoredRun:
     info = {
         "columns": list(columns),
         "curves": state.history.curves,
-        "stages": [_without_infinity(stage) for stage in state.spent_stages()],
+        "stages": [stage._asdict() for stage in state.spent_stages()],
+        "planned": state.planned and stage_to_json(state.planned),
         "schedule": state.schedule._asdict(),
         "num_constraints": state.num_constraints,
         "doubts": state.doubts._asdict(),
         "closing": state.closing and state.closing._asdict(),
     }
-    return StoredRun(arrays, info)
+    return StoredRun(arrays | state.kept, info)
 
 
 def from_stored(stored: StoredRun, first: RunState) -> RunState:
@@ -205,16 +225,13 @@ def from_stored(stored: StoredRun, first: RunState) -> RunState:
         for i in range(len(first.runs))
     ]
     columns = {name: arrays[f"history[{name!r}]"] for name in info["columns"]}
+    stages = older_files.upgraded_stages(info["stages"])
     return first.replace(
         runs=tuple(runs),
         history=History(len(runs), columns, info["curves"]),
-        stages=tuple(Stage(**stage) for stage in info["stages"]) or first.stages,
+        stages=tuple(StageRecord(**stage) for stage in stages) or first.stages,
+        kept={name: x for name, x in arrays.items() if name.startswith(KEPT)},
         num_constraints=info["num_constraints"] or first.num_constraints,
         doubts=Doubts(**info["doubts"]),
         closing=info["closing"] and Closing(**info["closing"]),
     )
-
-
-def _without_infinity(stage: Stage) -> dict[str, Any]:
-    """JSON has no infinity, and that is the default of the one field that can be infinite."""
-    return {name: x for name, x in stage._asdict().items() if x != math.inf}

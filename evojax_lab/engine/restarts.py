@@ -1,4 +1,4 @@
-"""Restarts: how each search after the first begins. `observers/stagnation.py` tells when."""
+"""Restarts, the simplest plan: how each search begins. `observers/stagnation.py` tells when."""
 
 import dataclasses
 import math
@@ -10,22 +10,20 @@ import numpy as np
 
 from evojax_lab.core import checks
 from evojax_lab.core.node import Default
+from evojax_lab.core.plan import Plan, Stage, Stages, Task
 from evojax_lab.core.strategy import Strategy
 
 _MAX_GROWTH = 512
 
 
-class Stage(NamedTuple):
-    """One search, from a start to its convergence."""
+class Size(NamedTuple):
+    """How large one search is, from its start to its convergence."""
 
     pop_size: int
     sigma_factor: float = 1.0
     is_large: bool = False
     max_evaluations: float = math.inf
-    is_drawn: bool = True  # whether its start is drawn anew, or is the run's own
     evaluations: int = 0  # what it spent, once it is over
-    generations: int = 0
-    is_resized: bool = False  # whether it is the search before it, going on with another size
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,11 +46,11 @@ class IPOP:
         if self.max_pop_size is not None:
             vars(self)["max_pop_size"] = checks.count("max_pop_size", self.max_pop_size, minimum=2)
 
-    def _next(self, past: Sequence[Stage], room: int, rng: np.random.Generator) -> Stage:
-        """Return the stage that follows `past`, with at most `room` members if it is to grow."""
-        largest = max(stage.pop_size for stage in past)
+    def _next(self, past: Sequence[Size], room: int, rng: np.random.Generator) -> Size:
+        """Return the size that follows `past`, with at most `room` members if it is to grow."""
+        largest = max(size.pop_size for size in past)
         limit = min(self.max_pop_size or _MAX_GROWTH * past[0].pop_size, room)
-        return Stage(max(math.ceil(min(self.factor * largest, limit)), largest), is_large=True)
+        return Size(max(math.ceil(min(self.factor * largest, limit)), largest), is_large=True)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,23 +67,50 @@ class BIPOP(IPOP):
     BIPOP(factor=2.0, max_pop_size=256)
     """
 
-    def _next(self, past: Sequence[Stage], room: int, rng: np.random.Generator) -> Stage:
-        large = [stage for stage in past if stage.is_large]
-        spent_on_large = sum(stage.evaluations for stage in large)
-        if sum(stage.evaluations for stage in past) >= 2 * spent_on_large:
+    def _next(self, past: Sequence[Size], room: int, rng: np.random.Generator) -> Size:
+        large = [size for size in past if size.is_large]
+        spent_on_large = sum(size.evaluations for size in large)
+        if sum(size.evaluations for size in past) >= 2 * spent_on_large:
             return super()._next(past, room, rng)
         first = past[0].pop_size
         u, v = rng.random(2)
         wanted = first * (large[-1].pop_size / (2 * first)) ** u**2
         pop_size = min((x.pop_size for x in past), key=lambda size: abs(math.log(size / wanted)))
-        return Stage(pop_size, 10 ** (-2 * v), max_evaluations=large[-1].evaluations / 2)
+        return Size(pop_size, 10 ** (-2 * v), max_evaluations=large[-1].evaluations / 2)
 
 
-def check_restarts(restarts: Any, strategy: Strategy) -> None:
+@dataclasses.dataclass(frozen=True)
+class Restarts(Plan):
+    """What `evolve(strategy, restarts=rule)` runs."""
+
+    strategy: Strategy
+    rule: IPOP
+
+    def stages(self, task: Task) -> Stages:
+        spread = first_sigma(self.strategy)
+        outcome = yield Stage(self.strategy)
+        past = [Size(outcome.pop_size, evaluations=outcome.evaluations)]
+        while True:
+            if outcome.has_failed:  # Nothing could be scored there, so try the run's own start.
+                size = past[-1]
+                start = "x0"
+            else:
+                size = self.rule._next(past, task.max_pop_size, task.rng(len(past)))
+                start = "random"
+            strategy = resized(self.strategy, size.pop_size, size.sigma_factor)
+            outcome = yield Stage(
+                strategy, start=start, spread=spread, max_evaluations=size.max_evaluations
+            )
+            past.append(size._replace(pop_size=outcome.pop_size, evaluations=outcome.evaluations))
+
+
+def check_restarts(restarts: Any, strategy: Strategy | Plan) -> None:
     """Refuse what could not restart, before the run has cost anything."""
     if restarts is None:
         return
     checks.instance("restarts", restarts, IPOP, "IPOP() or BIPOP()")
+    if isinstance(strategy, Plan):
+        raise ValueError(f"{type(strategy).__name__} plans its own restarts. Leave restarts out.")
     if reason := searcher(strategy).traits().no_restarts:
         raise ValueError(f"{type(searcher(strategy)).__name__} {reason}. Leave restarts out.")
     if "pop_size" not in vars(searcher(strategy)):
@@ -106,16 +131,16 @@ def first_sigma(strategy: Strategy) -> Any:
     return 1.0 if sigma is None else sigma
 
 
-def for_stage(strategy: Strategy, stage: Stage) -> Strategy:
-    """Return the first stage's `strategy`, changed for a later one."""
+def resized(strategy: Strategy, pop_size: int, sigma_factor: float = 1.0) -> Strategy:
+    """Return the strategy with another population, and a multiple of its sigma."""
     if strategy is not searcher(strategy):
-        return strategy.replace(inner=for_stage(vars(strategy)["inner"], stage))
+        return strategy.replace(inner=resized(vars(strategy)["inner"], pop_size, sigma_factor))
     scaled = {}
     if (sigma := vars(strategy).get("sigma")) is not None:
-        scaled["sigma"] = jax.tree.map(lambda x: x * stage.sigma_factor, sigma)
+        scaled["sigma"] = jax.tree.map(lambda x: x * sigma_factor, sigma)
         if strategy.is_default("sigma"):
             scaled["sigma"] = Default(scaled["sigma"])
-    return strategy.replace(pop_size=stage.pop_size, **scaled)
+    return strategy.replace(pop_size=pop_size, **scaled)
 
 
 def searcher(strategy: Strategy) -> Strategy:

@@ -7,14 +7,16 @@ import jax
 import numpy as np
 
 from evojax_lab.core import constraints, devices
+from evojax_lab.core.plan import Plan
 from evojax_lab.core.scorer import Stats
-from evojax_lab.core.strategy import Scores, State
+from evojax_lab.core.strategy import Scores, State, Strategy
 from evojax_lab.engine.bound_problem import BoundProblem
 from evojax_lab.engine.drivers.base import Driver
 from evojax_lab.engine.history import Columns
 from evojax_lab.engine.observers.last_population import LastPopulation
 from evojax_lab.engine.observers.validation import Retest, Validation
 from evojax_lab.engine.record import RunState
+from evojax_lab.engine.restarts import IPOP
 from evojax_lab.io.elites import Elites
 from evojax_lab.io.result import Result
 
@@ -66,10 +68,15 @@ def results_of(
             settings=entry.settings,
             hardware=devices.as_text(driver.problem.mesh.devices),
             _last_failure=driver.problem.python.scorer.last_failure,
-            _restarted=driver.settings.restarts and (entry.strategy, driver.settings.restarts),
+            _restarted=_as_it_began(entry.strategy, driver.settings.restarts),
         )
         results.append(result)
     return results
+
+
+def _as_it_began(strategy: Strategy | Plan, restarts: IPOP | None) -> Any:
+    """Return what the user gave, if the run may since have gone on with another strategy."""
+    return (strategy, restarts) if restarts or isinstance(strategy, Plan) else None
 
 
 def as_elites(

@@ -1,7 +1,7 @@
 """How a run fits its budget: its validations, its population and its restarts."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from evojax_lab.core.strategy import Strategy
 from evojax_lab.engine import restarts, sizes
@@ -14,6 +14,14 @@ NEVER = 2**30  # as `validate_every`
 _SMALL_POPULATION = 8  # stands in for a size that follows from the dimension
 
 
+class Means(NamedTuple):
+    """The budgets and the hardware that a plan is made for. None stands for no limit."""
+
+    evaluations: int | None = None
+    episodes: int | None = None
+    width: int = 1
+
+
 class Schedule(NamedTuple):
     """What a run derives from its first budget, and keeps when it resumes with another.
 
@@ -21,12 +29,23 @@ class Schedule(NamedTuple):
         validate_every, repeats: when it validates, and on how many keys.
         pop_size: what replaces a default size that is too large for the budget, if anything.
         restarts_itself: whether it restarts on converging, though it was given no `restarts`.
+        means: what its plan is made for, if it has one.
     """
 
     validate_every: int
     repeats: int
     pop_size: int | None = None
     restarts_itself: bool = False
+    means: Means | None = None
+
+    def fitted(self, strategy: Strategy) -> Strategy:
+        """Return the user's strategy with the population that fits the budget."""
+        return strategy if self.pop_size is None else restarts.resized(strategy, self.pop_size)
+
+    @classmethod
+    def from_json(cls, node: dict[str, Any]) -> "Schedule":
+        means = node.get("means")
+        return cls(**node)._replace(means=means and Means(*means))
 
 
 class ValidationCost(NamedTuple):
@@ -51,7 +70,7 @@ def new_schedule(
     repeats = arguments.repeats
     max_calls = arguments.max_calls
     pop_size = None
-    if (evaluations := _search_budget(arguments, problem)) is not None:
+    if (evaluations := search_evaluations(arguments, problem)) is not None:
         pop_size = sizes.for_budget(strategy, evaluations, starting_members)
 
     if not problem.stochastic:
@@ -73,11 +92,11 @@ def new_schedule(
     return Schedule(validate_every, repeats, pop_size)
 
 
-def _search_budget(arguments: Arguments, problem: BoundProblem) -> int | None:
+def search_evaluations(arguments: Arguments, problem: BoundProblem) -> int | None:
     """Return how many members the search can score, if the budget counts calls or members."""
     calls = arguments.max_calls
     if calls is not None and problem.stochastic:
-        calls //= 2  # Under noise, validation takes up to half of the calls.
+        calls = max(calls // 2, 1)  # Under noise, validation takes up to half of the calls.
     limits = [x for x in (calls, arguments.max_evaluations) if x is not None]
     return min(limits, default=None)
 

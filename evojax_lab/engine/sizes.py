@@ -22,7 +22,7 @@ def is_default(strategy: Strategy) -> bool:
 
 
 def resized(strategy: Strategy, pop_size: int) -> Strategy:
-    return restarts.for_stage(strategy, restarts.Stage(pop_size))
+    return restarts.resized(strategy, pop_size)
 
 
 def first_valid(strategy: Strategy, sizes: range) -> int | None:

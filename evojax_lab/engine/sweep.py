@@ -13,6 +13,7 @@ import numpy as np
 
 from evojax_lab.core import checks, promotion
 from evojax_lab.core.errors import EvolutionError, explained_memory_errors, warn
+from evojax_lab.core.plan import Plan, require_searcher
 from evojax_lab.core.problem import Problem, scorer_of
 from evojax_lab.core.strategy import Strategy
 from evojax_lab.engine import sizes
@@ -31,7 +32,7 @@ _MAX_RUNS = 10**5
 
 @promotion.relaxed
 def sweep(
-    strategy: Strategy,
+    strategy: Strategy | Plan,
     problem: Problem,
     *,
     seeds: int | Iterable[int],
@@ -41,8 +42,8 @@ def sweep(
     """Run each combination of the grid's values on each seed, vectorised over the runs.
 
     Results come in the grid's order, the seed changing fastest, and have `.seed` and `.settings`.
-    Runs that differ only in real numbers share one program. With `restarts`, a `HostProblem` or a
-    surrogate, runs go one after another.
+    Runs that differ only in real numbers share one program. With a plan, `restarts`, a
+    `HostProblem` or a surrogate, runs go one after another.
 
     Args:
         strategy, problem: as in `evolve`.
@@ -59,7 +60,7 @@ def sweep(
     >>> [(x.settings["sigma"], x.seed) for x in results]
     [(0.1, 0), (0.1, 1), (1, 0), (1, 1)]
     """
-    checks.instance("strategy", strategy, Strategy, "GA(pop_size=128)")
+    require_searcher(strategy)
     defaults = default_arguments()
     for name in options:
         checks.one_of("option", name, ["seeds", "grid", *defaults])
@@ -67,7 +68,8 @@ def sweep(
     entries = _expand(strategy, seeds, grid)
     for entry in entries:
         # A default size is checked later, once it has been fitted to the budget.
-        if not (entry.strategy.traits().chooses_rows or sizes.is_default(entry.strategy)):
+        is_given = isinstance(entry.strategy, Strategy) and not sizes.is_default(entry.strategy)
+        if is_given and not entry.strategy.traits().chooses_rows:
             pop_size = getattr(entry.strategy, "pop_size", None)
             require_evaluations(arguments.max_evaluations, pop_size)
         check_restarts(arguments.restarts, entry.strategy)
@@ -99,6 +101,8 @@ def sweep(
 
 def _can_stack(entries: list[Entry], problem: Problem, arguments: Arguments) -> bool:
     """Whether runs can share one program. Those that need Python or restart go one by one."""
+    if isinstance(entries[0].strategy, Plan):
+        return False
     chooses_rows = any(entry.strategy.traits().chooses_rows for entry in entries)
     return scorer_of(problem).is_compiled and arguments.restarts is None and not chooses_rows
 
@@ -146,7 +150,7 @@ def _checked(results: list[Result]) -> list[Result]:
     return results
 
 
-def _expand(strategy: Strategy, seeds: Any, grid: Any) -> list[Entry]:
+def _expand(strategy: Strategy | Plan, seeds: Any, grid: Any) -> list[Entry]:
     """Return a run for each seed and each combination of the grid's values."""
     if isinstance(seeds, numbers.Real):
         seeds = range(checks.count("seeds", seeds, maximum=_MAX_RUNS))
@@ -178,7 +182,7 @@ def _listed(name: str, values: Any) -> list[Any]:
 
 
 def _fields(node: Any, settings: dict[str, Any], prefix: str = "") -> Iterable[str]:
-    for field in dataclasses.fields(node):
+    for field in dataclasses.fields(node) if dataclasses.is_dataclass(node) else ():
         name = prefix + field.name
         yield name
         if dataclasses.is_dataclass(child := settings.get(name, getattr(node, field.name))):

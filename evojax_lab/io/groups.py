@@ -7,6 +7,7 @@ from typing import Any
 
 from evojax_lab.core import checks
 from evojax_lab.core.node import Node
+from evojax_lab.core.plan import Plan
 from evojax_lab.io.result import Result
 
 Runs = Result | Sequence[Result]
@@ -48,6 +49,8 @@ def _fields(run: Result) -> dict[str, Any]:
 
     # Restarts change a strategy, in each seed in another way, so it counts as it began.
     first, schedule = run._restarted or (run.strategy, None)
+    if isinstance(first, Plan):
+        return {"": type(first)} | vars(first)
     fields = walk("", first)
     if schedule is not None:
         fields |= {f"restarts.{name}": x for name, x in vars(schedule).items()}

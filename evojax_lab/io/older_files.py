@@ -9,6 +9,7 @@ checkpoint of version 4 does.
 
 import contextlib
 import copy
+import itertools
 import json
 import math
 import os
@@ -29,11 +30,8 @@ from evojax_lab.core.process import logging_untouched
 from evojax_lab.core.space import MANY_PARAMETERS
 from evojax_lab.core.strategy import Strategy
 from evojax_lab.core.types import PyTree
-from evojax_lab.io.elites import Elites
 from evojax_lab.io.named_arrays import Arrays, to_arrays
-from evojax_lab.io.result import Result
-from evojax_lab.io.solution import Solution
-from evojax_lab.policy.policy import policy_of
+from evojax_lab.policy.policy import Policy, policy_of
 
 Info = dict[str, Any]
 
@@ -125,6 +123,21 @@ def fitted_arrays(arrays: Arrays, carry: PyTree, version: int) -> Arrays:
     return arrays
 
 
+def upgraded_stages(stages: list[Info]) -> list[Info]:
+    """Return a run's stages, each with how it ended. An older file tells that by the next one."""
+    if not stages or "ending" in stages[0]:
+        return stages
+    upgraded = []
+    for stage, following in itertools.pairwise([*stages, None]):
+        assert stage is not None
+        ending = ""
+        if following is not None and not following.get("is_resized"):
+            ending = "converged" if following.get("is_drawn", True) else "failed"
+        counts = {name: stage[name] for name in ("pop_size", "evaluations", "generations")}
+        upgraded.append(counts | {"ending": ending, "is_resized": stage.get("is_resized", False)})
+    return upgraded
+
+
 def began_with_other_sigma(
     version: int, *, dim: int, has_bounds: bool, starts_large: bool, starts_small: bool
 ) -> bool:
@@ -185,15 +198,9 @@ def problem_as_it_began(problem: Problem, version: int) -> Problem:
 # Solutions
 
 
-def problem_for(problem: Problem, given: object) -> Problem:
-    """Return the problem for a user's candidates, which may have been evolved on such integers."""
-    if isinstance(given, list | tuple) and given:
-        given = given[0]
-    if isinstance(given, Result):
-        given = given.solution
-    if isinstance(given, Elites):
-        given = given._stacked
-    takes_raw_input = isinstance(given, Solution) and given._policy and not given._policy._encoder
+def problem_for(problem: Problem, policy: Policy | None) -> Problem:
+    """Return the problem for a solution's policy, which may have been evolved on such integers."""
+    takes_raw_input = policy is not None and not policy._encoder
     return _with_integer_input(problem) if takes_raw_input else problem
 
 

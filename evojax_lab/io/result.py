@@ -46,10 +46,11 @@ class Result:
         trials: on a `HostProblem`, a `Trial` for each of those calls, in order; of a long run, the
             latest 32 MiB. `pandas.DataFrame` takes it. From an `Optimizer`, the trials that have a
             result. It is empty for compiled problems.
-        stop_reason: `"generations"`, `"evaluations"`, `"calls"`, `"time"`, `"target"`,
-            `"exhausted"`, `"callback"` or `"interrupted"`; None while the run goes on, and
-            `"failed"` in an `EvolutionError`.
-        strategy, state, stats: the search and the problem's statistics, as they stand.
+        stop_reason: `"generations"`, `"evaluations"`, `"calls"`, `"episodes"`, `"time"`,
+            `"target"`, `"exhausted"`, `"callback"`, `"interrupted"`, or `"finished"` if a plan has
+            no more stages; None while the run goes on, and `"failed"` in an `EvolutionError`.
+        strategy, state, stats: the search and the problem's statistics, as they stand. Under a
+            plan, the strategy is that of the last stage.
         seed, settings: the run's seed, and in a sweep its values from the grid.
         hardware: where it ran, such as `"2 x cpu"`.
 
@@ -81,7 +82,7 @@ class Result:
     trials: Sequence[Trial] = ()
     population: Elites | None = None
     _last_failure: str = ""
-    _restarted: Any = None  # the first strategy and the schedule, if there were restarts
+    _restarted: Any = None  # the plan, or the first strategy, and any schedule of restarts
 
     def save(self, path: Path) -> None:
         """Write one file, for `load`, `load_history` and `load_elites`."""

@@ -12,8 +12,7 @@ from evojax_lab.core import checks, promotion
 from evojax_lab.core.random import Stream, as_key, stream_key
 from evojax_lab.engine.binding import bind
 from evojax_lab.engine.bound_problem import BoundProblem, one_for_each
-from evojax_lab.engine.given import given_solution
-from evojax_lab.io import older_files
+from evojax_lab.engine.given import given_solution, problem_for
 from evojax_lab.io.storage import Path
 from evojax_lab.plot import canvas, simulators
 from evojax_lab.problems.envs.brax import BraxProblem
@@ -63,7 +62,7 @@ def played(problem: EnvironmentProblem, solution: Any, seed: int) -> list[tuple[
 
 def _cast(problem: Any, solution: Any, seed: int) -> tuple[BoundProblem, Any, Any, Any]:
     """Return the bound problem, the genome `[1, dim]`, its stats, and `evaluate`'s first key."""
-    bound = bind(older_files.problem_for(problem, solution), jax.local_devices())
+    bound = bind(problem_for(problem, solution), jax.local_devices())
     genomes, stats = given_solution(bound, solution)
     key = jax.random.fold_in(as_key(stream_key(seed, Stream.EVALUATE)), 0)
     return bound, genomes, bound.stats(stats), key

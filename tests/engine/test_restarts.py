@@ -5,7 +5,7 @@ import pytest
 import evojax_lab as el
 from evojax_lab.engine import restarts
 from evojax_lab.engine.observers.stagnation import Stagnation, is_at_rounding
-from evojax_lab.engine.restarts import Stage
+from evojax_lab.engine.restarts import Size
 from evojax_lab.engine.runs import stopping
 from tests.helpers import Landscape, assert_same
 
@@ -87,7 +87,7 @@ def test_flat_values_do_not_restart_a_search_for_novelty():
 
 
 def schedule(restarts, count, room=10**9):
-    past, rng = [Stage(10, evaluations=1000)], np.random.default_rng(0)
+    past, rng = [Size(10, evaluations=1000)], np.random.default_rng(0)
     for _ in range(count):
         stage = restarts._next(past, room, rng)
         past.append(stage._replace(evaluations=min(100 * stage.pop_size, stage.max_evaluations)))
@@ -115,7 +115,7 @@ def test_bipop_shares_the_budget_between_large_and_small():
 
 
 def test_a_stage_changes_the_strategy_inside_a_wrapper():
-    changed = restarts.for_stage(el.NoveltySearch(el.GA(sigma=[1, 2])), Stage(6, sigma_factor=0.5))
+    changed = restarts.resized(el.NoveltySearch(el.GA(sigma=[1, 2])), 6, sigma_factor=0.5)
     assert (changed.pop_size, changed.inner.sigma.tolist()) == (6, [0.5, 1])
 
 

@@ -66,7 +66,7 @@ class Search:
 
 
 def evolve(rng, problem, devices):
-    strategy = strategies.draw(rng, problem)
+    strategy = strategies.draw(rng, problem, may_plan=True)
     options = {"seed": rng.randrange(100), "repeats": _repeats(problem), "devices": devices}
     one = call("el.evolve", "strategy", "problem", generations=1, **options)
     more = call("el.evolve", "strategy", "problem", generations=3, **options)
@@ -77,9 +77,9 @@ def evolve(rng, problem, devices):
 def sweep(rng, problem, devices):
     seeds = rng.choice([1, 2, 2, 3, 5])
     sigmas = rng.choice([[], [0.03, 0.1]])
-    strategy = strategies.draw(rng, problem, runs=seeds * max(len(sigmas), 1))
+    strategy = strategies.draw(rng, problem, runs=seeds * max(len(sigmas), 1), may_plan=True)
     options = {"seeds": seeds, "repeats": _repeats(problem, 2 * seeds), "devices": devices}
-    if sigmas:
+    if sigmas and strategy.sigma_field:
         options["grid"] = {strategy.sigma_field: sigmas}
     one = call("el.sweep", "strategy", "problem", generations=1, **options)
     more = call("el.sweep", "strategy", "problem", generations=3, **options)
@@ -105,7 +105,7 @@ def optimizer(rng):
     """An `Optimizer` takes no problem and no devices, so this draws an objective of its own."""
     objective = objectives.draw(rng, "np")
     problem = objectives.as_problem(objective, "", work=5_000_000, is_compiled=False)
-    strategy = strategies.draw(rng, problem)
+    strategy = strategies.draw(rng, problem, may_plan=True)
     told = {}
     if objective.has_constraints:
         told["constraints"] = "constraints(x)"

@@ -16,6 +16,7 @@ class Problem(Code):
         has_actions: whether a rounding error can flip an action or a token, and so move a score.
         has_behavior: whether it gives a behaviour that is short enough for an archive.
         has_stats: whether it keeps running statistics.
+        is_exact: whether it is a function without noise.
     """
 
     weights: int
@@ -25,4 +26,5 @@ class Problem(Code):
     has_actions: bool = False
     has_behavior: bool = False
     has_stats: bool = False
+    is_exact: bool = False
     has_several_objectives: bool = False

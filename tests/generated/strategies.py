@@ -11,6 +11,7 @@ POPULATIONS = [2, 3, 4, 7, 8, 16, 17, 30, 32, 50, 63, 64, 100, 128, 129, 200, 25
 # Limits on one generation, over all the runs of a sweep.
 MAX_WORK = 300_000_000
 MAX_GENES = 6_000_000
+AUTO_SCORES = 512  # With no budget, Auto takes 64 members and 8 episodes for a policy.
 
 # With more weights than this, noise with a sigma over `GENTLE_SIGMA` makes a network so steep that
 # rounding errors grow into different episodes. Users lower sigma for such networks too.
@@ -67,6 +68,8 @@ class Kind:
     takes_several_objectives: bool = False
     takes_neat: bool = False
     takes_stats: bool = True
+    takes_noise: bool = True
+    has_pop_size: bool = True
     scores_all: bool = True
     can_be_inner: bool = True
     definitions: tuple[str, ...] = ()
@@ -77,6 +80,7 @@ class Kind:
             and problem.is_neat == self.takes_neat
             and problem.has_several_objectives == self.takes_several_objectives
             and (problem.has_behavior or not self.needs_behavior)
+            and (self.takes_noise or problem.is_exact)
             and (self.takes_stats or not problem.has_stats)
         )
 
@@ -102,6 +106,17 @@ KINDS = [
         max_pop_size=32,
         max_weights=20,
         takes_stats=False,
+        scores_all=False,
+        can_be_inner=False,
+    ),
+    Kind(
+        "el.QuasiNewton",
+        3,
+        sigma=0.5,
+        options=('differences="forward"', "skip_rows=True"),
+        max_weights=200,
+        takes_noise=False,
+        has_pop_size=False,
         scores_all=False,
         can_be_inner=False,
     ),
@@ -134,14 +149,18 @@ KINDS = [
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Strategy(Code):
-    """`sigma_field` is the name by which a sweep's grid reaches sigma."""
+    """`sigma_field` is the name by which a sweep's grid reaches sigma, if it can."""
 
     sigma_field: str
     scores_all: bool
 
 
-def draw(rng, problem: Problem, runs: int = 1) -> Strategy:
-    """Draw a strategy of which `runs` runs together fit in the limits."""
+def draw(rng, problem: Problem, runs: int = 1, may_plan: bool = False) -> Strategy:
+    """Draw a strategy of which `runs` runs together fit in the limits; or perhaps `Auto`."""
+    is_cheap = runs * AUTO_SCORES * problem.work <= MAX_WORK and problem.weights <= MANY_WEIGHTS
+    has_plan = not (problem.is_neat and problem.has_several_objectives)
+    if may_plan and is_cheap and has_plan and chance(rng, 0.2):
+        return Strategy(expression="el.Auto()", definitions=(), sigma_field="", scores_all=False)
     kind = pick(rng, {kind: kind.frequency for kind in KINDS if kind.suits(problem)})
 
     options = []
@@ -173,6 +192,8 @@ def draw(rng, problem: Problem, runs: int = 1) -> Strategy:
 
 def _pop_size(rng, kind, problem, runs):
     """Return a population size, or None for the strategy's default."""
+    if not kind.has_pop_size:
+        return None
     affordable = min(MAX_WORK // problem.work, MAX_GENES // problem.weights) // runs
     if kind.pop_size <= affordable and chance(rng, 0.4):
         return None

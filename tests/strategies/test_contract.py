@@ -67,9 +67,9 @@ def test_every_public_strategy_is_in_the_table():
     classes = {x for x in public if isinstance(x, type) and issubclass(x, el.Strategy)}
     # NEAT needs tables for genomes, so test_neat.py gives it the same faults.
     # SurrogateCMAES scores only some members, so test_surrogate.py does.
-    assert classes - {el.Strategy, el.StrategyWrapper, el.NEAT, el.SurrogateCMAES} == {
-        type(s) for s in STRATEGIES.values()
-    }
+    # QuasiNewton has no population size and no noise, so test_quasi_newton.py does.
+    apart = {el.Strategy, el.StrategyWrapper, el.NEAT, el.SurrogateCMAES, el.QuasiNewton}
+    assert classes - apart == {type(s) for s in STRATEGIES.values()}
 
 
 @pytest.mark.slow

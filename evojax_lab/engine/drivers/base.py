@@ -2,7 +2,9 @@
 
 import abc
 import contextlib
+import dataclasses
 import math
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,32 +16,34 @@ from jax import Array
 from evojax_lab.accel import placement
 from evojax_lab.accel.compiling.flags import Use
 from evojax_lab.accel.programs import Programs
-from evojax_lab.core import checks, devices
+from evojax_lab.core import checks, devices, promotion
 from evojax_lab.core.code import is_library_code
-from evojax_lab.core.random import Stream, stream_key, stream_keys
+from evojax_lab.core.plan import Plan, Stage
+from evojax_lab.core.random import Stream, stream_keys
 from evojax_lab.core.strategy import Strategy
 from evojax_lab.core.types import Numbers
-from evojax_lab.engine import generation, history, record, restarts, sizes
+from evojax_lab.engine import generation, history, record
+from evojax_lab.engine.binding import require_fit
 from evojax_lab.engine.bound_problem import BoundProblem
-from evojax_lab.engine.generation import Carry, Setup, Status
+from evojax_lab.engine.generation import Carry, NewSearch, Origin, Setup, Status
 from evojax_lab.engine.given import Given
 from evojax_lab.engine.history import Columns, History
 from evojax_lab.engine.observers import last_population, validation
 from evojax_lab.engine.observers.validation import Retest
+from evojax_lab.engine.planner import Planner
 from evojax_lab.engine.record import Progress, RunState, StoredRun
-from evojax_lab.engine.restarts import IPOP, Stage
+from evojax_lab.engine.restarts import IPOP, resized
 from evojax_lab.engine.schedule import Schedule, ValidationCost
+from evojax_lab.engine.stages import StageRecord, stage_from_json
 from evojax_lab.io import named_arrays, older_files
 
 T = TypeVar("T")
-
-_POPULATION_COPIES = 16  # that a restart leaves memory for
 
 
 class Entry(NamedTuple):
     """What tells a run from the others of a sweep."""
 
-    strategy: Strategy
+    strategy: Any  # a `Strategy`, or a `Plan`
     seed: int
     settings: dict[str, Any]  # its values from the sweep's grid
 
@@ -55,6 +59,7 @@ class RunSettings(NamedTuple):
     given: Given | None = None  # from `init=`
     target: float | None = None
     restarts: IPOP | None = None
+    planner: Planner | None = None  # if the run has more than one stage
 
 
 class Stop(NamedTuple):
@@ -87,38 +92,44 @@ class Driver(abc.ABC):
 
     Attributes:
         problem, settings: what it runs.
+        stage: the present one.
         strategies: each run's strategy, as it is in the present stage.
         setup: what the programs of the present stage take.
         use: what its programs are for, which decides the compiler's options.
         cost: the calls that a validation takes. `start` sets it.
         has_stats: whether the problem keeps running statistics. `start` sets it.
-        may_cut_generation: whether a last generation may be scored in part, to spend `max_calls`.
+        chooses_rows: whether only the rows that the present strategy asks for are scored.
         idle_generations: the latest generations in a row that met only remembered values.
     """
 
     use = Use.SEARCH
     cost: ValidationCost
     has_stats: bool
-    may_cut_generation = False
+    chooses_rows: bool
     idle_generations = 0
 
     def __init__(self, problem: BoundProblem, settings: RunSettings) -> None:
         self.problem = problem
         self.settings = settings
-        self._first_strategies = [entry.strategy for entry in settings.entries]
-        if pop_size := settings.schedule.pop_size:
-            self._first_strategies = [sizes.resized(x, pop_size) for x in self._first_strategies]
-        self.strategies = self._first_strategies
-        self.chooses_rows = self.strategies[0].traits().chooses_rows
-        self._restarts = settings.restarts
-        if self._restarts is None and settings.schedule.restarts_itself:
-            self._restarts = IPOP(factor=1)
+        self._planner = settings.planner
+        self._is_given_plan = isinstance(settings.entries[0].strategy, Plan)
+        if self._planner is None:
+            self.strategies = [settings.schedule.fitted(x.strategy) for x in settings.entries]
+            self.stage = Stage(self.strategies[0])
+        else:
+            self.stage = self._planner.first
+            self.strategies = [self.stage.strategy]
         self._programs = self._new_programs(self.use)
         self._start_programs = self._new_programs(Use.START)
         self._given = self.place(settings.given)
         self._set_up()
 
     # What each driver does in its own way
+
+    @property
+    def may_cut_generation(self) -> bool:
+        """Whether a last generation may be scored in part, to spend `max_calls`."""
+        return False
 
     @abc.abstractmethod
     def advance(self, state: RunState, stop: Stop) -> RunState:
@@ -152,44 +163,54 @@ class Driver(abc.ABC):
             stored_carry=carry,
             runs=(Progress(),) * count,
             history=History(count),
-            stages=(Stage(pop_size, is_drawn=False),),
+            stages=(StageRecord(pop_size),),
+            planned=self.stage if self._is_given_plan else None,
             schedule=self.settings.schedule,
             num_constraints=self.problem.num_constraints,
         )
+        if self._planner is not None:
+            state = state.replace(stages=(StageRecord(pop_size, first_winner=_checksum(state)),))
         first = state.carry.validation
         self.cost = ValidationCost.of(self.problem, first.num_candidates, state.schedule.repeats)
         # Under noise only a validation measures the winner, and then fills in the rows before it.
         self._writes_value_back = first.shortlist is not None
         self.has_stats = bool(jax.tree.leaves(state.carry.stats))
+        if self.stage.start in ("random", "zeros"):
+            search, _ = self._new_search(state, self.stage, number=0)
+            state = self._with_search(state, search)
         self.problem.python.revalidate_cache()
         return state
 
+    def end_stage_if_over(self, state: RunState) -> RunState:
+        """Validate a stage that has converged, failed or used its share, and note how it went."""
+        ending = self._ending(state)
+        if not ending:
+            return state
+        state = self.validate(state)
+        *earlier, last = state.spent_stages()
+        last = last._replace(ending=ending, has_won=_checksum(state) != last.first_winner)
+        kept = state.kept
+        if self.stage.keep:
+            name = f"{record.KEPT}{state.stage_number}"
+            kept = kept | named_arrays.to_arrays({name: state.carry.state})
+        return state.replace(stages=(*earlier, last), kept=kept)
+
     def next_stage(self, state: RunState) -> Stage | None:
-        """Return the stage to restart with, if the run restarts and its present stage is over."""
-        if self._restarts is None:
+        """Return the stage to go on with, if the present one has ended and the plan has another."""
+        if self._planner is None or not state.stages[-1].ending:
             return None
-        status = state.runs[0].status
-        if status == Status.RUNNING and state.stages[-1].max_evaluations == math.inf:
-            return None
-        stages = state.spent_stages()
-        stage = stages[-1]
-        if status == Status.FAILED:  # Nothing could be scored there, so try the run's own start.
-            return stage._replace(is_drawn=False, evaluations=0, is_resized=False)
-        if status != Status.CONVERGED and stage.evaluations < stage.max_evaluations:
-            return None
-        layout = self.problem.layout
-        memory = min(self.problem.python.processes.gather(devices.device_memory))
-        most_members = memory // (_POPULATION_COPIES * layout.dim * layout.dtype.itemsize)
-        entropy = [*stream_key(self.settings.entries[0].seed, Stream.STRATEGY), len(stages)]
-        return self._restarts._next(stages, most_members, np.random.default_rng(entropy))
+        return self._planner.after(state.stages)
 
     def restart(self, state: RunState, stage: Stage) -> RunState:
         """Begin a new search. The winner, the stats and the history go on."""
-        state = self.validate(state)
         last = jax.device_get(state.carry.last_population)
         if last is not None and last.is_scored.any():
             state = state.replace(earlier_population=last)
-        return self._begin_stage(state, (*state.spent_stages(), stage))
+        search, pop_size = self._new_search(state, stage, number=len(state.stages))
+        if stage._resumes is not None:
+            state, search = _with_kept_search(state, search, stage._resumes)
+        begun = StageRecord(pop_size, first_winner=_checksum(state))
+        return self._with_search(state.replace(stages=(*state.stages, begun)), search)
 
     def resume(self, first: RunState, stored: StoredRun, version: int) -> RunState:
         """Return the record in a file of that version, for a run whose `first` record this is.
@@ -198,8 +219,10 @@ class Driver(abc.ABC):
             LookupError: if the carry there has other shapes than this run's. It says which.
         """
         state = self._with_constraint_slots(record.from_stored(stored, first))
-        if len(state.stages) > 1:
-            state = self._begin_stage(state, state.stages)
+        if len(state.stages) > 1 or self._is_given_plan:
+            stage = self._stage_under_way(state, stored.info.get("planned"))
+            search, _ = self._new_search(state, stage, number=len(state.stages) - 1)
+            state = self._with_search(state, search)
         arrays = older_files.fitted_arrays(stored.arrays, state.carry, version)
         state = self.with_carry(state, named_arrays.from_arrays(arrays, "carry", state.carry))
         return self._resumed(state, arrays)
@@ -214,7 +237,7 @@ class Driver(abc.ABC):
     def validate(self, state: RunState) -> RunState:
         """Validate the runs whose last generation was not followed by a validation."""
         is_due = [run.generation % state.schedule.validate_every != 0 for run in state.runs]
-        if not any(is_due):
+        if not any(is_due) or state.stages[-1].ending:
             return state
         state, standing = self._validated(state, Stream.VALIDATION, is_due)
         if self._writes_value_back:
@@ -262,7 +285,8 @@ class Driver(abc.ABC):
         """Return a run's state so that it fits what an `Evaluator` gives, in dtypes and devices."""
         python = self.problem.python
         mesh = python.chosen_mesh if python.processes.count == 1 else self.problem.mesh
-        return placement.replicate(jax.tree.map(_narrowed, tree), mesh)
+        with promotion.users_precision():
+            return placement.replicate(jax.tree.map(_narrowed, tree), mesh)
 
     def place(self, tree: T) -> T:
         """Put arrays where the programs run."""
@@ -274,7 +298,7 @@ class Driver(abc.ABC):
         return contextlib.nullcontext()
 
     def title(self) -> str:
-        name = type(self.strategies[0]).__name__
+        name = type(self.settings.entries[0].strategy).__name__
         return f"{name} on {devices.as_text(self.problem.mesh.devices)}"
 
     def describe_entries(self) -> dict[str, Any]:
@@ -282,24 +306,31 @@ class Driver(abc.ABC):
         entry = self.settings.entries[0]
         return {"strategy": entry.strategy, "seed": int(entry.seed)}
 
+    def is_built_in(self) -> bool:
+        """Whether no user has written any of the strategy, or of the plan."""
+        first = self.settings.entries[0].strategy
+        return is_library_code(type(first) if self._is_given_plan else jax.tree.structure(first))
+
     # Helpers for the drivers
 
     def _new_programs(self, use: Use) -> Programs:
         # A user's own strategy or operator may close over data, as an objective may.
-        is_built_in = is_library_code(jax.tree.structure(self.strategies[0]))
+        is_built_in = self.is_built_in()
         is_private = self.problem.facts.may_hold_data or not is_built_in
         return Programs(self.problem.mesh, self.problem.python.fallback, use, is_private)
 
     def _set_up(self) -> None:
         """Make the `setup` for the present problem and strategies."""
+        # A compiled program scores every row, whichever a later stage would have asked for.
+        is_compiled = self.problem.facts.is_compiled
+        self.chooses_rows = self.strategies[0].traits().chooses_rows and not is_compiled
         with self.precision():  # The target is rounded to that.
             self.setup = self.place(new_setup(self.problem, self.strategies[0], self.settings))
 
     def _end_of_block(self, state: RunState, stop: Stop) -> int:
         """Return the generation of `stop`, or that in which the stage has used its evaluations."""
-        stage = state.stages[-1]
-        end_of_stage = state.stage_start + stage.max_evaluations / stage.pop_size
-        return math.ceil(min(stop.generation, end_of_stage))
+        generations = max(self.stage.max_evaluations / state.pop_size, 1)
+        return math.ceil(min(stop.generation, state.stage_start + generations))
 
     def _call_once(self, fn: Callable[..., T], *args: Any) -> T:
         """Call a program that runs once in a stage, and so is compiled for a quick start."""
@@ -314,16 +345,55 @@ class Driver(abc.ABC):
         """Finish `resume`. A single run that a callback has stopped goes on when it is resumed."""
         return state.replace(runs=(state.runs[0]._replace(is_dismissed=False),))
 
-    def _begin_stage(self, state: RunState, stages: tuple[Stage, ...]) -> RunState:
-        first = self._first_strategies[0]
-        stage = stages[-1]
-        self.strategies = [restarts.for_stage(first, stage)]
+    def _ending(self, state: RunState) -> str:
+        """Return why the present stage must end now, if it must."""
+        if self._planner is None or state.stages[-1].ending or state.is_cut or not state.is_live:
+            return ""
+        status = state.runs[0].status
+        if status != Status.RUNNING:
+            return "failed" if status == Status.FAILED else "converged"
+        if self.stage.max_evaluations == math.inf:
+            return ""
+        spent = 0
+        for stage in reversed(state.spent_stages()):
+            spent += stage.evaluations
+            if not stage.is_resized:
+                break
+        return "spent" if spent >= max(self.stage.max_evaluations, 1) else ""
+
+    def _stage_under_way(self, state: RunState, saved: dict[str, Any] | None) -> Stage:
+        """Return the present stage of a record that was read from a file."""
+        stage = self.stage
+        if self._planner is not None:
+            began = max(i for i, x in enumerate(state.stages) if not x.is_resized)
+            stage = self._planner.after(state.stages[:began]) or stage
+        stage = stage_from_json(saved, stage)
+        if saved is None or state.stages[-1].is_resized:
+            stage = dataclasses.replace(stage, strategy=resized(stage.strategy, state.pop_size))
+        return stage
+
+    def _new_search(self, state: RunState, stage: Stage, number: int) -> tuple[NewSearch, int]:
+        """Make this the present stage. Return its first search, and the size of its population."""
+        if self._is_given_plan:
+            require_fit(stage.strategy, self.problem)
+        self.stage = stage
+        self.strategies = [stage.strategy]
         self._set_up()
-        number = np.int32(len(stages) - 1)
-        start = self.place((number, restarts.first_sigma(first), np.bool(stage.is_drawn)))
-        search = self._call_once(generation.restart, self.setup, self._given, *start)
+        winner = state.carry.validation.incumbent.genome[0]
+        origin = Origin(
+            is_drawn=np.bool(stage.start == "random"),
+            spread=stage.spread,
+            is_at_genome=np.bool(stage.start in ("best", "zeros")),
+            genome=np.zeros(winner.shape, winner.dtype) if stage.start == "zeros" else winner,
+        )
+        arguments = self.place((np.int32(number), origin))
+        search, rows = self._call_once(restart, self.setup, self._given, *arguments)
+        return search, len(rows)
+
+    def _with_search(self, state: RunState, search: NewSearch) -> RunState:
         carry = state.carry._replace(**search._asdict())
-        return self.with_carry(state.replace(stages=stages, proposal=None), carry)
+        planned = self.stage if self._is_given_plan else None
+        return self.with_carry(state.replace(planned=planned, proposal=None), carry)
 
     def _with_calls(self, state: RunState, planned: int) -> RunState:
         runs = [run._replace(calls=self._calls_after(run, planned)) for run in state.runs]
@@ -346,9 +416,8 @@ class Driver(abc.ABC):
         starts = [run.generation for run in before.runs]
         evaluations = self._evaluations_column(before, log)
         rows = log | {"evaluations": evaluations}
-        if self._restarts is not None:
-            searches = sum(not stage.is_resized for stage in before.stages)
-            rows["restarts"] = np.full(evaluations.shape, searches - 1)
+        if self._planner is not None:
+            rows["restarts"] = np.full(evaluations.shape, before.stage_number)
             rows["pop_size"] = np.full(evaluations.shape, before.pop_size)
         if self._writes_value_back:
             rows[history.VALUE] = np.full_like(log[history.VALUE], np.nan)
@@ -387,7 +456,7 @@ def new_setup(problem: BoundProblem, strategy: Strategy, settings: RunSettings) 
         target=_as_fitness(settings.target, problem.signs),
         validate_every=np.int32(schedule.validate_every),
         repeats=schedule.repeats,
-        has_restarts=settings.restarts is not None or schedule.restarts_itself,
+        has_restarts=settings.planner is not None,
         max_population_bytes=last_population.MAX_BYTES // len(settings.entries),
     )
 
@@ -400,6 +469,15 @@ def start(setup: Setup, given: Given | None) -> tuple[Carry, Array]:
     carry = generation.start(setup, given)
     pop_size = len(generation.population_type(setup.strategy, carry.state))
     return carry, jnp.zeros((pop_size, 0))
+
+
+def restart(
+    setup: Setup, given: Given | None, number: Array, origin: Origin
+) -> tuple[NewSearch, Array]:
+    """As `start`, for a later stage."""
+    search = generation.restart(setup, given, number, origin)
+    pop_size = len(generation.population_type(setup.strategy, search.state))
+    return search, jnp.zeros((pop_size, 0))
 
 
 def type_of(leaf: Numbers, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
@@ -423,6 +501,26 @@ def _as_fitness(target: float | None, signs: tuple[int, ...]) -> np.ndarray:
     if float(nearest) >= exact:
         return nearest
     return np.asarray(np.nextafter(nearest, dtype.type(np.inf)))
+
+
+def _checksum(state: RunState) -> int:
+    """Return a number that changes when the winner does."""
+    return zlib.crc32(np.ascontiguousarray(state.carry.validation.incumbent.genome).data)
+
+
+def _with_kept_search(
+    state: RunState, search: NewSearch, number: int
+) -> tuple[RunState, NewSearch]:
+    """Move the state that a stage has kept out of the record, and into the new search."""
+    name = f"{record.KEPT}{number}"
+    names = named_arrays.to_arrays({name: search.state}).keys()
+    if not names <= state.kept.keys():
+        raise ValueError(
+            f"Stage {number} has been resumed already. Resume the latest outcome of that search."
+        )
+    search = search._replace(state=named_arrays.from_arrays(state.kept, name, search.state))
+    others = {key: x for key, x in state.kept.items() if key not in names}
+    return state.replace(kept=others), search
 
 
 def _write_back(before: RunState, ends: np.ndarray, logged: np.ndarray) -> None:

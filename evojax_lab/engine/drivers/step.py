@@ -6,8 +6,10 @@ debuggers and Ctrl-C reach it.
 """
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -24,7 +26,10 @@ from evojax_lab.engine.bound_problem import BoundProblem
 from evojax_lab.engine.drivers import step_programs as programs
 from evojax_lab.engine.drivers.base import Driver, RunSettings, Standing, Stop
 from evojax_lab.engine.generation import MAX_FAILED, Asked, Carry, Log, Status
+from evojax_lab.engine.planner import space_of
 from evojax_lab.engine.record import PackedProposal, Progress, RunState, StoredRun
+from evojax_lab.engine.restarts import resized
+from evojax_lab.engine.stages import StageRecord
 from evojax_lab.io import named_arrays
 
 T = TypeVar("T")
@@ -76,14 +81,13 @@ class StepDriver(Driver):
         self._any_keys = as_key(np.zeros((1, 2), np.uint32))
         super().__init__(problem, settings)
 
-    def start(self) -> RunState:
-        state = super().start()
+    @property
+    def may_cut_generation(self) -> bool:
         facts = self.problem.facts
         takes_any_number = not (facts.needs_population or facts.maps_members or self.has_stats)
         # A user who has given a `pop_size` gets whole generations of it.
-        is_default_size = sizes.is_default(self.settings.entries[0].strategy)
-        self.may_cut_generation = self.chooses_rows or (takes_any_number and is_default_size)
-        return state
+        is_our_size = self._is_given_plan or sizes.is_default(self.settings.entries[0].strategy)
+        return self.chooses_rows or (takes_any_number and is_our_size)
 
     def advance(self, state: RunState, stop: Stop) -> RunState:
         steps = Steps.after(state)
@@ -174,8 +178,8 @@ class StepDriver(Driver):
         return state.replace(runs=self._log_block(before, standing, log))
 
     def may_restart(self, steps: Steps) -> bool:
-        """Whether `next_stage` could give one. That needs a record, and this does not."""
-        is_limited = steps.before.stages[-1].max_evaluations < math.inf
+        """Whether the stage could be over. That needs a record, and this does not."""
+        is_limited = self.stage.max_evaluations < math.inf
         return self.setup.has_restarts and (steps.status != Status.RUNNING or is_limited)
 
     def choose(
@@ -270,6 +274,9 @@ class StepDriver(Driver):
         )
         self._scorer.num_constraints = num_constraints
         self._set_up()
+        if self._planner is not None:
+            seed = self.settings.entries[0].seed
+            self._planner.plan_again(partial(space_of, self.problem, self.settings.given, seed))
         fresh = self._call_once(programs.start, self._packed_setup, self._given)[0].unpack()
         proposal = state.proposal
         if proposal is not None:
@@ -288,9 +295,11 @@ class StepDriver(Driver):
         only before its first generation.
         """
         old = state.carry
-        *earlier, stage = state.spent_stages()
-        resized = stage._replace(pop_size=pop_size, evaluations=0, generations=0, is_resized=True)
-        state = self._begin_stage(state, (*earlier, stage, resized))
+        stages = state.spent_stages()
+        stage = dataclasses.replace(self.stage, strategy=resized(self.stage.strategy, pop_size))
+        search, _ = self._new_search(state, stage, number=len(stages))
+        going_on = StageRecord(pop_size, first_winner=stages[-1].first_winner, is_resized=True)
+        state = self._with_search(state.replace(stages=(*stages, going_on)), search)
         if sizes.shapes(old.state) != sizes.shapes(state.carry.state):
             return state
         carry = state.carry._replace(state=old.state, stagnation=old.stagnation)

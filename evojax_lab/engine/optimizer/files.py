@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from evojax_lab.core.genome import Layout
+from evojax_lab.core.plan import Plan
 from evojax_lab.core.strategy import Strategy
 from evojax_lab.core.types import PyTree
 from evojax_lab.engine import record
@@ -111,7 +112,7 @@ class OptimizerFile:
             self._trees, self._info = older_files.upgraded_optimizer(self._trees, self._info)
             self._run_version = older_files.LAST_ORBAX_VERSION
 
-    def arguments(self, strategy: Strategy | None, like: PyTree) -> dict[str, Any]:
+    def arguments(self, strategy: Strategy | Plan | None, like: PyTree) -> dict[str, Any]:
         """Return those that make the optimizer as it began."""
         trees = self._trees
         info = self._info
@@ -172,7 +173,7 @@ def _restore_trials(ledger: Ledger, trees: dict[str, Any]) -> None:
             ledger.settle(number)
 
 
-def _identity(strategy: Strategy) -> identity.Identity:
+def _identity(strategy: Strategy | Plan) -> identity.Identity:
     has_x64 = jax.config.read("jax_enable_x64")
     return identity.describe({"strategy": strategy, "jax_enable_x64": has_x64})
 

@@ -12,19 +12,21 @@ import numpy as np
 from evojax_lab.core import checks, promotion
 from evojax_lab.core.errors import warn
 from evojax_lab.core.genome import Params
+from evojax_lab.core.plan import Plan, require_searcher
 from evojax_lab.core.process import uninterrupted
-from evojax_lab.core.strategy import Strategy
+from evojax_lab.core.strategy import Strategy, Traits
 from evojax_lab.core.trial import Trial
 from evojax_lab.core.types import PyTree
 from evojax_lab.engine import binding
 from evojax_lab.engine.drivers.base import Entry, RunSettings
 from evojax_lab.engine.drivers.step import StepDriver
-from evojax_lab.engine.given import given_members
 from evojax_lab.engine.optimizer import added, files
 from evojax_lab.engine.optimizer.search import Row, Search
 from evojax_lab.engine.optimizer.trials import Ledger, LookUpScorer, Point, SearchSpace
-from evojax_lab.engine.restarts import IPOP, check_restarts
-from evojax_lab.engine.schedule import NEVER, Schedule
+from evojax_lab.engine.planner import Planner, task_of
+from evojax_lab.engine.restarts import IPOP, Restarts, check_restarts
+from evojax_lab.engine.runs.preparing import with_start
+from evojax_lab.engine.schedule import NEVER, Means, Schedule
 from evojax_lab.io.result import Result
 from evojax_lab.io.storage import Path
 from evojax_lab.problems.host.output import OutputReader
@@ -41,7 +43,7 @@ class Optimizer:
     Its methods may be called from any thread.
 
     Args:
-        strategy: the search algorithm, such as `CMAES()`.
+        strategy: the search algorithm, such as `CMAES()`; or a `Plan`, such as `Auto()`.
         x0, direction, bounds: as in `HostProblem`.
         seed, init, restarts: as in `evolve`.
 
@@ -54,7 +56,7 @@ class Optimizer:
 
     def __init__(
         self,
-        strategy: Strategy,
+        strategy: Strategy | Plan,
         x0: PyTree,
         *,
         direction: str | tuple[str, ...],
@@ -63,10 +65,10 @@ class Optimizer:
         init: Any = None,
         restarts: IPOP | None = None,
     ) -> None:
-        checks.instance("strategy", strategy, Strategy, "CMAES()")
+        require_searcher(strategy)
         check_restarts(restarts, strategy)
         entry = Entry(strategy, checks.count("seed", seed, minimum=0), {})
-        traits = strategy.traits()
+        traits = _traits(strategy)
         self._ledger = Ledger(SearchSpace(x0, direction, bounds), traits.behavior_size)
         self._search = Search(_new_driver(entry, self._ledger, init, restarts), self._ledger)
         self._pending: dict[int, Row] = {}  # by their trials' ids, until they are learnt from
@@ -199,7 +201,9 @@ class Optimizer:
             files.write(path, self._search, self._ledger, list(self._pending.values()), self._idle)
 
     @classmethod
-    def load(cls, path: Path, *, strategy: Strategy | None = None, like: PyTree = None) -> Self:
+    def load(
+        cls, path: Path, *, strategy: Strategy | Plan | None = None, like: PyTree = None
+    ) -> Self:
         """Return the optimizer that was saved. It goes on as that would have.
 
         Args:
@@ -216,7 +220,7 @@ class Optimizer:
         return optimizer
 
     def __repr__(self) -> str:
-        name = type(self._search.driver.strategies[0]).__name__
+        name = type(self._search.driver.settings.entries[0].strategy).__name__
         count = len(self._ledger.points)
         return f"Optimizer({name}, trials={count}, pending={count - len(self._ledger.outcomes)})"
 
@@ -292,19 +296,29 @@ class Optimizer:
                 search.add(row.of_trial(known))
 
 
+def _traits(strategy: Strategy | Plan) -> Traits:
+    return Traits() if isinstance(strategy, Plan) else strategy.traits()
+
+
 def _new_driver(entry: Entry, ledger: Ledger, init: Any, restarts: IPOP | None) -> StepDriver:
-    traits = entry.strategy.traits()
+    strategy = entry.strategy
+    traits = _traits(strategy)
     # Until the first success tells a behaviour's length, any will do.
     scorer = LookUpScorer(ledger, (traits.behavior_size or 1) if traits.needs_behavior else None)
     # Among several processes, each has an optimizer of its own.
-    problem = binding.bind_for(entry.strategy, ledger.space, jax.local_devices()[:1], scorer=scorer)
-    given = None
-    if init is not None:
-        given = given_members(problem, init, "init")
-        problem = binding.starting_at(problem, given.genomes[0])
+    problem = binding.bind(ledger.space, jax.local_devices()[:1], scorer=scorer)
+    problem, given = with_start(problem, init)
+
+    planner = None
+    plan = strategy if restarts is None else Restarts(strategy, restarts)
+    if isinstance(plan, Plan):
+        planner = Planner(plan, task_of(problem, Means(), given, entry.seed, is_in_order=False))
+        strategy = planner.first.strategy
+    binding.require_fit(strategy, problem)
+
     # A validation can only look up what was told, which shows nothing new for one objective. For
     # several, it gives the history the value of the recommended member.
     validate_every = _VALIDATE_EVERY if problem.value_shape else NEVER
     schedule = Schedule(validate_every, repeats=1)
-    settings = RunSettings([entry], schedule, given, restarts=restarts)
+    settings = RunSettings([entry], schedule, given, restarts=restarts, planner=planner)
     return StepDriver(problem, settings, keeps_noise=True)

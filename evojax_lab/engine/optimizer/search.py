@@ -11,12 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from evojax_lab.core.plan import Plan
 from evojax_lab.core.scorer import Evaluation
 from evojax_lab.engine import generation, sizes
 from evojax_lab.engine.drivers.step import StepDriver, Steps
 from evojax_lab.engine.generation import Asked, Status
 from evojax_lab.engine.optimizer.trials import Ledger, Point
 from evojax_lab.engine.record import RunState
+from evojax_lab.engine.restarts import searcher
 from evojax_lab.engine.results import results_of
 from evojax_lab.engine.runs.failures import reset_failures_if_converged
 from evojax_lab.io.result import Result
@@ -168,6 +170,7 @@ class Search:
         """Take a row whose trial has been told, and run any generations that this completes.
 
         While `more_follow` at once, even a strategy that needs few rows gets whole generations.
+        And no stage ends, as the next would ignore the rows that are still to come.
         """
         self.position.evaluations += 1
         self.ready.append(row)
@@ -179,7 +182,7 @@ class Search:
             if self._has_old_rows:
                 self._note_old_rows()
             elif len(self.ready) >= self.pop_size or (not more_follow and self._is_content()):
-                self._tell()
+                self._tell(may_restart=not more_follow)
             else:
                 return
 
@@ -255,10 +258,16 @@ class Search:
             self._withdraw_offer()
             self.state = self.driver.resize(self.state, pop_size)
 
-    @functools.cached_property
+    @property
     def _may_resize(self) -> bool:
-        strategy = self.driver.settings.entries[0].strategy
-        return sizes.is_default(strategy) and not self.driver.chooses_rows
+        """A plan does not know how many trials will run at a time, so its sizes are defaults."""
+        driver = self.driver
+        strategy = driver.settings.entries[0].strategy
+        if driver.chooses_rows:
+            return False
+        if isinstance(strategy, Plan):
+            return "pop_size" in vars(searcher(driver.stage.strategy))
+        return sizes.is_default(strategy)
 
     @functools.cached_property
     def _size_shapes_state(self) -> bool:
@@ -317,7 +326,7 @@ class Search:
             position.due = max(len(rows) + int(is_wanted.sum()), 1)
         return int(is_wanted.sum())
 
-    def _tell(self) -> None:
+    def _tell(self, may_restart: bool = True) -> None:
         """Run a generation on the first of the ready rows, and restart if that is due."""
         driver = self.driver
         before = self.steps.before
@@ -339,8 +348,16 @@ class Search:
         self.position.left = []
         if self.steps.status == Status.FAILED:
             self.state = reset_failures_if_converged(driver, before, self.state)
-        if driver.may_restart(self.steps) and (stage := driver.next_stage(self.state)):
+        if may_restart and driver.may_restart(self.steps):
+            self._restart_if_over()
+
+    def _restart_if_over(self) -> None:
+        """If a plan has no more stages, its last search goes on for as long as it is asked."""
+        driver = self.driver
+        self.state = driver.end_stage_if_over(self.state)
+        if stage := driver.next_stage(self.state):
             self.state = driver.restart(self.state, stage)
+            vars(self).pop("_size_shapes_state", None)  # The next strategy may be of another kind.
             self.position.stage += 1
             self._has_old_rows = True
 

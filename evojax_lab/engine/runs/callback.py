@@ -86,10 +86,12 @@ class Callback:
     def _asks_to_stop(self, result: Result) -> bool:
         callback = self._callback
         assert callback is not None
-        answers = self._python.processes.gather(
-            lambda: bool(promotion.call_users(callback, result))
-        )
-        return any(answers)
+
+        def answer() -> bool:
+            with promotion.users_precision():
+                return bool(promotion.call_users(callback, result))
+
+        return any(self._python.processes.gather(answer))
 
     def _surroundings(self) -> object:
         """Return a quick summary of what live code can read, or None for a compiled problem."""

@@ -5,26 +5,23 @@ from collections.abc import Sequence
 
 from evojax_lab.accel import placement
 from evojax_lab.accel.distributed import Processes
-from evojax_lab.core import devices
+from evojax_lab.core import devices, promotion
 from evojax_lab.core.errors import EvolutionError, is_out_of_memory
 from evojax_lab.core.problem import Problem
-from evojax_lab.engine import binding, schedule
 from evojax_lab.engine.arguments import Arguments
-from evojax_lab.engine.drivers.base import Driver, Entry, RunSettings
+from evojax_lab.engine.drivers.base import Driver, Entry
 from evojax_lab.engine.drivers.compiled import CompiledDriver
 from evojax_lab.engine.drivers.stacked import StackedDriver
 from evojax_lab.engine.drivers.step import StepDriver
-from evojax_lab.engine.given import given_members
 from evojax_lab.engine.record import RunState
 from evojax_lab.engine.results import results_of
-from evojax_lab.engine.runs import ending, resuming
+from evojax_lab.engine.runs import ending, preparing, resuming
 from evojax_lab.engine.runs.callback import Callback
 from evojax_lab.engine.runs.checkpoints import Checkpoints, checkpointing
 from evojax_lab.engine.runs.failures import reset_failures_if_converged
 from evojax_lab.engine.runs.reporting import Reporter, reporting
 from evojax_lab.engine.runs.signals import Signals
 from evojax_lab.engine.runs.stopping import Budget, stop_reason
-from evojax_lab.io import older_files
 from evojax_lab.io.checkpoint_files import Checkpoint
 from evojax_lab.io.result import Result
 
@@ -45,11 +42,14 @@ def run(
         checkpointing(arguments, processes, signals) as checkpoints,
         reporting(arguments) as reporter,
     ):
-        driver = new_driver(entries, problem, arguments, is_stacked, checkpoints.newest)
-        resuming.require_one_run(driver, arguments)
-        budget = Budget(arguments, driver, began)
-        callback = Callback(arguments, driver)
-        results = _loop(driver, budget, signals, checkpoints, reporter, callback)
+        problem = preparing.problem_to_search(entries[0], problem, arguments, checkpoints.newest)
+        arguments = arguments.in_evaluations(problem)
+        with promotion.float64_if(problem.searches_in_float64):
+            driver = new_driver(entries, problem, arguments, is_stacked, checkpoints.newest)
+            resuming.require_one_run(driver, arguments)
+            budget = Budget(arguments, driver, began)
+            callback = Callback(arguments, driver)
+            results = _loop(driver, budget, signals, checkpoints, reporter, callback)
     callback.call_with_last(results)
     return results
 
@@ -69,6 +69,7 @@ def _loop(
         if state.generation == 0:
             budget.require_one_generation(state)
             state = driver.validate_start(state)
+        state = driver.end_stage_if_over(state)  # An older checkpoint may have left that undone.
 
         while (reason := stop_reason(state, budget, signals)) is None:
             if stage := driver.next_stage(state):
@@ -83,6 +84,8 @@ def _loop(
                 state.furthest_generation - before.furthest_generation, state.pop_size
             )
             state = reset_failures_if_converged(driver, before, state)
+            checkpoints.note(state)
+            state = driver.end_stage_if_over(state)
             checkpoints.note(state)
             reporter.show(before, state)
             if callback.is_due(state) and stop_reason(state, budget, signals) is None:
@@ -117,28 +120,8 @@ def new_driver(
     is_stacked: bool = False,
     checkpoint: Checkpoint | None = None,
 ) -> Driver:
-    """Bind the problem, settle how the runs go, and choose what advances them."""
-    problem = older_files.problem_for(problem, arguments.init)
-    if checkpoint is not None:
-        version = checkpoint.info["began_under"]
-        problem = older_files.problem_as_it_began(problem, version)
-        strategies = older_files.strategies_as_they_began([x.strategy for x in entries], version)
-        entries = [x._replace(strategy=y) for x, y in zip(entries, strategies, strict=True)]
-
-    strategy = entries[0].strategy
-    bound = binding.bind_for(strategy, problem, arguments.devices, always_spreads=is_stacked)
-    given = None
-    if arguments.init is not None:
-        given = given_members(bound, arguments.init, "init")
-        bound = binding.starting_at(bound, given.genomes[0])
-
-    if checkpoint is not None:  # A run keeps its schedule, whatever `max_calls` is now.
-        own_schedule = schedule.Schedule(**checkpoint.info["schedule"])
-    else:
-        starting_members = 0 if given is None else len(given.genomes)
-        own_schedule = schedule.new_schedule(arguments, strategy, bound, starting_members)
-
-    settings = RunSettings(entries, own_schedule, given, arguments.target, arguments.restarts)
+    """Choose what advances the runs."""
+    bound, settings = preparing.settle(entries, problem, arguments, is_stacked, checkpoint)
     if not bound.facts.is_compiled:
         return StepDriver(bound, settings)
     return StackedDriver(bound, settings) if is_stacked else CompiledDriver(bound, settings)

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from evojax_lab.core.code import is_library_code
 from evojax_lab.core.errors import warn
 from evojax_lab.engine.arguments import Arguments
 from evojax_lab.engine.drivers.base import Driver, Stop
@@ -51,8 +50,7 @@ def resumed(driver: Driver, arguments: Arguments, saved: Checkpoint, now: About)
     # A trace shows all that a problem computes, unless that calls back into Python.
     is_trace_complete = facts.is_compiled and not facts.has_callbacks
     is_same_objective = is_trace_complete and then["trace"] == now["trace"]
-    is_built_in = is_library_code(jax.tree.structure(driver.strategies[0]))
-    if not (is_same_objective and is_built_in):
+    if not (is_same_objective and driver.is_built_in()):
         _refuse_other_code(driver, first, saved, now["trace"])
 
     try:

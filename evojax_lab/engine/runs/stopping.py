@@ -14,6 +14,7 @@ from evojax_lab.engine.arguments import Arguments
 from evojax_lab.engine.drivers.base import Driver, Stop
 from evojax_lab.engine.drivers.compiled import MAX_BLOCK
 from evojax_lab.engine.record import RunState
+from evojax_lab.engine.restarts import searcher
 from evojax_lab.engine.runs import elite_retest
 from evojax_lab.engine.runs.signals import Signals
 
@@ -45,6 +46,8 @@ def stop_reason(state: RunState, budget: "Budget", signals: Signals) -> str | No
         return "exhausted"
     if state.generation >= budget.generations:
         return "generations"
+    if budget.is_plan_over(state):
+        return "finished"
     if limit := budget.limit_in_the_way(state):
         return limit
     if budget.is_out_of_time():
@@ -107,15 +110,17 @@ class Budget:
         """Whether the run only meets remembered values, and so would never spend its budget."""
         return self._idle_limit <= self._driver.idle_generations
 
+    def is_plan_over(self, state: RunState) -> bool:
+        return bool(state.stages[-1].ending) and self._driver.next_stage(state) is None
+
     def limit_in_the_way(self, state: RunState) -> str | None:
         """Return the limit on evaluations or on calls that forbids the next generation, if any."""
         if state.is_cut:
             return self._limit_for(state, state.pop_size) or "calls"
-        limit = self._limit_for(state, state.pop_size)
-        if limit is None and (stage := self._driver.next_stage(state)):
-            # A restart validates the search that has ended, and may enlarge the population.
-            return self._limit_for(state, stage.pop_size, self._driver.cost.all_candidates)
-        return limit
+        if stage := self._driver.next_stage(state):
+            # A size that follows from the dimension is known only once the stage has begun.
+            return self._limit_for(state, vars(searcher(stage.strategy)).get("pop_size") or 1)
+        return self._limit_for(state, state.pop_size)
 
     def is_out_of_time(self) -> bool:
         """Whether any process is late. Even a resumed run gets one block first."""
@@ -193,12 +198,12 @@ class Budget:
             seconds / self.seconds_per_generation, _GROWTH * self._timed_generations, longest
         )
 
-    def _limit_for(self, state: RunState, pop_size: int, extra_calls: int = 0) -> str | None:
+    def _limit_for(self, state: RunState, pop_size: int) -> str | None:
         least_evaluations = 1 if self._driver.chooses_rows else pop_size
         if state.evaluations + least_evaluations > self._evaluations:
-            return "evaluations"
+            return "evaluations" if self._arguments.max_episodes is None else "episodes"
         least_calls = 1 if self._driver.may_cut_generation else pop_size
-        if least_calls + extra_calls > self._search_calls(state):
+        if least_calls > self._search_calls(state):
             return "calls"
         return None
 

@@ -17,6 +17,7 @@ from evojax_lab.problems.network import NetworkProblem
 
 Behavior = str | Callable[..., Any] | OverSteps | None
 
+_DEFAULTS = {"episodes": 1, "normalize_obs": False}
 _DRAWS = 2**32 - 2  # No step has this number, or those just below.
 
 
@@ -27,16 +28,17 @@ class EpisodeProblem(NetworkProblem):
     curriculum: Callable[[Array, Any], Any] | None = None
     reward_shaping: Callable[..., Any] | None = None
     env_param_changes: tuple[Any, ...] = ()  # in the order in which they are made
+    _unset: frozenset[str] = frozenset()  # the settings that a plan may choose
     _generation: Any = None  # in the search
 
     def __init__(
         self,
         env: Any,
         network: nn.Module,
-        episodes: int,
+        episodes: int | None,
         env_params: Any,
         behavior: Behavior,
-        normalize_obs: bool,
+        normalize_obs: bool | None,
         curriculum: Callable[[Array, Any], Any] | None,
         reward_shaping: Callable[..., Any] | None,
     ) -> None:
@@ -52,9 +54,11 @@ class EpisodeProblem(NetworkProblem):
         checks.takes("reward_shaping", reward_shaping, "reward", "observation", "action")
         self.env = env
         self.env_params = env_params if callable(env_params) else copied(env_params)
-        self.episodes = checks.count("episodes", episodes)
+        self.episodes = checks.count("episodes", 1 if episodes is None else episodes)
         self.behavior = behavior
-        self.normalize_obs = normalize_obs
+        self.normalize_obs = bool(normalize_obs)
+        given = {"episodes": episodes, "normalize_obs": normalize_obs}
+        self._unset = frozenset(name for name, x in given.items() if x is None)
         self.curriculum = curriculum
         self.reward_shaping = reward_shaping
         self.env_param_changes = ()
@@ -66,6 +70,19 @@ class EpisodeProblem(NetworkProblem):
             *self.env_param_changes,
             env_params if callable(env_params) else copied(env_params),
         )
+        return problem
+
+    def episodes_per_score(self) -> int:
+        return self.episodes
+
+    def with_defaults(self, **settings: Any) -> Self:
+        # The user may have assigned another value since the problem was built.
+        unset = {name for name in self._unset if getattr(self, name) == _DEFAULTS[name]}
+        changes = {name: x for name, x in settings.items() if name in unset}
+        if not changes:
+            return self
+        problem = copy.copy(self)
+        vars(problem).update(changes, _unset=frozenset(unset - changes.keys()))
         return problem
 
     def in_search(self, generation: Array) -> Self:

@@ -43,6 +43,7 @@ class GymnaxProblem(EnvironmentProblem):
         env: a gymnax name, `Environment` or wrapper.
         network: a Flax module from one observation to raw outputs.
         episodes: episodes behind one score. All members of a generation play the same ones.
+            By default 1, unless a plan such as `Auto` chooses.
         max_steps: the time limit, in place of the environment's own.
         env_params: the environment's params object, or a dict of the fields to change; or a
             function that draws either for each episode, from a key.
@@ -50,6 +51,7 @@ class GymnaxProblem(EnvironmentProblem):
         behavior: `"final_observation"`, a function of the final state, an `OverSteps`, or None.
             It is averaged over the episodes.
         normalize_obs: whether inputs are standardised by their running mean and variance.
+            By default not, unless a plan chooses so, or a given solution was evolved so.
         one_hot, clip_actions, sample_actions, curriculum, reward_shaping: as in
             `EnvironmentProblem`.
 
@@ -63,12 +65,12 @@ class GymnaxProblem(EnvironmentProblem):
         env: Any,
         network: nn.Module,
         *,
-        episodes: int = 1,
+        episodes: int | None = None,
         max_steps: int | None = None,
         env_params: Any = None,
         observe: Callable[[Any], Array] | None = None,
         behavior: Behavior = "final_observation",
-        normalize_obs: bool = False,
+        normalize_obs: bool | None = None,
         one_hot: bool | None = None,
         clip_actions: bool = False,
         sample_actions: bool = False,

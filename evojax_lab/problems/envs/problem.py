@@ -46,6 +46,7 @@ class EnvironmentProblem(EpisodeProblem):
         env: an `Environment`, or anything with its methods and attributes.
         network: a Flax module from one observation to raw outputs.
         episodes: episodes behind one score. All members of a generation play the same ones.
+            By default 1, unless a plan such as `Auto` chooses.
         max_steps: the time limit, in place of the environment's own.
         env_params: a dict of the environment's attributes to change, for this problem alone; or a
             function that draws one for each episode, from a key.
@@ -53,6 +54,7 @@ class EnvironmentProblem(EpisodeProblem):
         behavior: `"final_observation"`, a function of the final state, an `OverSteps`, or None.
             It is averaged over the episodes.
         normalize_obs: whether inputs are standardised by their running mean and variance.
+            By default not, unless a plan chooses so, or a given solution was evolved so.
         one_hot, clip_actions, sample_actions: as in `Policy`; but a built-in network gets even a
             lone discrete observation one-hot by default.
         curriculum: `(key, generation) -> env_params`, which override the others in the search.
@@ -82,12 +84,12 @@ class EnvironmentProblem(EpisodeProblem):
         env: Any,
         network: nn.Module,
         *,
-        episodes: int = 1,
+        episodes: int | None = None,
         max_steps: int | None = None,
         env_params: Any = None,
         observe: Callable[[Any], Array] | None = None,
         behavior: Behavior = "final_observation",
-        normalize_obs: bool = False,
+        normalize_obs: bool | None = None,
         one_hot: bool | None = None,
         clip_actions: bool = False,
         sample_actions: bool = False,
@@ -104,7 +106,7 @@ class EnvironmentProblem(EpisodeProblem):
             network,
             self._observation_space(simulator),
             simulator.action_space,
-            normalize_obs=normalize_obs,
+            normalize_obs=self.normalize_obs,
             observe=observe,
             one_hot=True if one_hot is None and type(network) in _TAKE_FLOATS else one_hot,
             clip_actions=clip_actions,

@@ -1,13 +1,16 @@
 """A plain Python objective, which JAX never traces."""
 
 import concurrent.futures
+import copy
 from collections.abc import Callable
 from typing import Any
 
+import jax
+import numpy as np
 from jax import Array
 
-from evojax_lab.core import checks
-from evojax_lab.core.genome import Layout, Params
+from evojax_lab.core import checks, promotion
+from evojax_lab.core.genome import Layout, Params, copied
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.scorer import Evaluation, Members, Scorer, Stats
 from evojax_lab.problems.function import checked_start
@@ -35,6 +38,8 @@ class HostProblem(Problem):
             `"fail"` the member ranks last, and the run goes on.
         timeout: the seconds that one call may take, from when it starts. A late call is
             interrupted, and the programs that it has started are killed.
+        float64: whether the search itself is in float64, so that it can tell points apart to 16
+            digits and not to 7. By default it is under `Auto`, and else follows JAX's setting.
 
     >>> problem = el.HostProblem(np.linalg.norm, [1, 1], direction="minimize")
     >>> el.evaluate(problem, [3, 4], repeats=1).tolist()
@@ -54,6 +59,7 @@ class HostProblem(Problem):
         constraints: Callable[[Params], Any] | None = None,
         on_error: str = "raise",
         timeout: float | None = None,
+        float64: bool | None = None,
     ) -> None:
         checks.function("fn", fn)
         if constraints is not None:
@@ -74,6 +80,31 @@ class HostProblem(Problem):
         if timeout is not None:
             self._timeout = checks.real("timeout", timeout, above=0, maximum=_MAX_TIMEOUT)
         self._layout = Layout.on_host(x0)
+        self._float64 = float64
+        self._starts = self.x0, copied(x0)  # as it was checked, and before any rounding
+        if float64:
+            self._widen()
+
+    @property
+    def searches_in_float64(self) -> bool:  # type: ignore[override]
+        return bool(self._float64)
+
+    def with_defaults(self, **settings: Any) -> Problem:
+        if self._float64 is not None or not settings.get("float64"):
+            return self
+        problem = copy.copy(self)
+        problem._float64 = True
+        problem._widen()
+        return problem
+
+    def _widen(self) -> None:
+        """Read the start again in float64. It may have been replaced since it was given."""
+        checked, exact = self._starts
+        x0 = exact if self.x0 is checked else self.x0
+        with promotion.float64_if(True):
+            widened, _ = checked_start(x0, self.direction, self.bounds)
+            self._layout = Layout.on_host(x0)
+        self.x0 = jax.tree.map(lambda x: np.asarray(x) if isinstance(x, Array) else x, widened)
 
     def init(self, key: Array) -> Params:
         return self.x0

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from evojax_lab.core import devices, promotion
 from evojax_lab.core.genome import Params
 from evojax_lab.core.problem import signs, value_shape
 from evojax_lab.core.scorer import Evaluation, Members, Scorer, Stats
@@ -43,6 +44,7 @@ class HostScorer(Scorer):
         self.behavior_size = problem.behavior_size
         self.objective_calls = 0
         self.uses_key = problem.stochastic
+        self.width = _num_workers(problem.executor)
         self._problem = problem
         self._signs = signs(problem.direction)
         self._points = Points(problem._layout, problem.bounds)
@@ -188,7 +190,8 @@ class HostScorer(Scorer):
         )
         self._under_way = counted_calls
         try:
-            self._caller.run(objective, problem.executor, requests)
+            with promotion.users_precision():
+                self._caller.run(objective, problem.executor, requests)
         finally:
             self.objective_calls = self._caller.count
             self.last_failure = self._caller.failure
@@ -205,6 +208,11 @@ def _clear_lost_attempts(begun: list[int], outputs: list[Output]) -> None:
     for place, i in enumerate(begun):
         if place != last[i]:
             outputs[place] = ()
+
+
+def _num_workers(executor: Any) -> int:
+    """Executors have no public size. One that hides it is taken to have a worker for each core."""
+    return 1 if executor is None else getattr(executor, "_max_workers", devices.num_cores())
 
 
 def _seeds(keys: Array) -> list[int]:

@@ -1,0 +1,1 @@
+"""Plans, which choose the strategies of a run."""

@@ -1,0 +1,282 @@
+"""The rules by which `Auto` chooses strategies. They use only the public `Plan` contract."""
+
+import dataclasses
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from evojax_lab.core.plan import Plan, Stage, Stages, Task
+from evojax_lab.core.problem import Problem, scorer_of
+from evojax_lab.core.space import Space
+from evojax_lab.core.variables import Choice, Integer, Permutation
+from evojax_lab.neat import tables
+from evojax_lab.neat.strategy import NEAT
+from evojax_lab.plans.race import doubled, race
+from evojax_lab.strategies.cma_es import CMAES
+from evojax_lab.strategies.crfmnes import CRFMNES
+from evojax_lab.strategies.ga import GA
+from evojax_lab.strategies.low_rank_es import LowRankES
+from evojax_lab.strategies.nsga2 import NSGA2
+from evojax_lab.strategies.nsga3 import NSGA3
+from evojax_lab.strategies.open_es import OpenES
+from evojax_lab.strategies.quasi_newton import QuasiNewton
+from evojax_lab.strategies.sep_cma_es import SepCMAES
+from evojax_lab.strategies.snes import SNES
+from evojax_lab.strategies.surrogate_cma_es import SurrogateCMAES
+
+_FULL_MATRIX_DIM = 300  # Beyond it, a covariance or a Hessian takes too long to learn.
+_SURROGATE_DIM = 30  # Beyond it, fitting the model takes longer than most objectives do.
+_LOW_RANK_DIM = 50_000  # From it on, a network's members are cheaper as low-rank factors.
+_FEW_CALLS = 200  # for each parameter; up to it, a call is taken to be dear
+_BASIN_SHARE = 0.15  # of a population's evaluations, for gradients from random starts after it
+_GENERATIONS = 150  # that a budget should pay for, before it pays for more members or episodes
+
+
+@dataclasses.dataclass(frozen=True)
+class Auto(Plan):
+    """Chooses the strategies and their settings from the problem and the budget.
+
+    It looks at the dimension, the kinds of variable, noise, constraints, objectives and the
+    hardware's width. It may set `episodes`, `normalize_obs` and `float64` on a problem that has
+    them unset. `explain` prints its plan.
+
+    >>> problem = el.FunctionProblem(el.functions.rosenbrock, [0, 0], direction="minimize")
+    >>> el.evolve(el.Auto(), problem, max_evaluations=1000).value < 1e-6
+    True
+    """
+
+    def prepare(self, problem: Problem, max_episodes: float) -> Problem:
+        # More episodes keep luck from choosing members. They are cheap only where compiled.
+        episodes = 8 if problem.episodes_per_score() and scorer_of(problem).is_compiled else 1
+        if max_episodes < math.inf:
+            episodes = _power_of_two(max_episodes / (64 * _GENERATIONS), 1, 16)
+        return problem.with_defaults(
+            episodes=episodes if getattr(problem, "stochastic", False) else 1,
+            normalize_obs=not problem.starts_trained,  # Trained weights expect raw inputs.
+            float64=True,
+        )
+
+    def stages(self, task: Task) -> Stages:
+        space = task.space
+        if task.encoding is not None:
+            return _topology(task)
+        if space.num_objectives > 1:
+            return _objectives(task)
+        if task.is_network and (space.starts_trained or space.dim >= _LOW_RANK_DIM):
+            return _large_network(task)
+        if task.episodes:
+            return _policy(task)
+        if task.is_network and (space.stochastic or space.dim > _FULL_MATRIX_DIM):
+            return _network_on_data(task)
+        if _has(space, Permutation):
+            return _orders(task)
+        if space.dim > _FULL_MATRIX_DIM:
+            return _many_parameters(task)
+        if space.stochastic:
+            return _noisy(task)
+        return _exact(task)
+
+
+# Functions
+
+
+def _exact(task: Task) -> Stages:
+    """Gradients first. Then ever larger populations, each followed by gradients again."""
+    units = _units(task.space)
+    why = "is by far the quickest, if the function is smooth"
+    yield from _descend(task, units[0], "x0", why)
+    for unit in units[1:]:
+        yield from _descend(task, unit, "best", "moves what started near zero")
+
+    pop_size = _first_members(task)
+    for number, unit in enumerate(itertools.cycle(units[::-1])):
+        outcome = yield _population_stage(task, unit, pop_size, number)
+        if outcome.has_failed:  # Nothing could be scored there, so look closely around the winner.
+            yield Stage(CMAES(sigma=0.003 * unit), start="best", why="stays near the winner")
+        elif outcome.has_converged:
+            pop_size = doubled(task, pop_size)
+        if outcome.has_won:
+            yield from _descend(task, unit, "best", "polishes the winner", differences="central")
+        left = _BASIN_SHARE * outcome.evaluations
+        while left > 0:
+            left -= yield from _descend(task, unit, "random", "tries another basin")
+
+
+def _descend(task: Task, unit: Any, start: str, why: str, differences: str = "auto") -> Stages:
+    """Follow gradients, if there can be any. Return the evaluations that this took."""
+    rows = task.space.dim + 1
+    if not _may_be_smooth(task) or task.evaluations < 8 * rows:
+        return math.inf
+    is_dear = _has_few_calls(task) or not task.is_compiled
+    skips = is_dear and task.may_skip_rows
+    strategy = QuasiNewton(sigma=0.4 * unit, differences=differences, skip_rows=skips)
+    share: float = 100 * rows
+    if task.is_counted:
+        share = min(max(share, task.evaluations // 10), 1000 * rows)
+    outcome = yield Stage(strategy, start=start, spread=unit, max_evaluations=share, why=why)
+    return outcome.evaluations
+
+
+def _population_stage(task: Task, unit: Any, pop_size: int, number: int) -> Stage:
+    """Return CMA-ES, with a surrogate where calls may be dear. Only the first is at the winner."""
+    dim = task.space.dim
+    start = "random" if number else "best"
+    # With no budget to go by, a call from Python may be dear, and a compiled one is not.
+    is_unsure = not task.is_counted and not task.is_compiled and number == 0
+    # A run that is extended far beyond its first budget has calls to spare after all.
+    is_dear = is_unsure or (_has_few_calls(task) and number < 8)
+    if not (is_dear and task.may_skip_rows and dim <= _SURROGATE_DIM):
+        why = "copes with rough and rotated valleys"
+        return Stage(CMAES(pop_size=pop_size, sigma=0.3 * unit), start=start, spread=unit, why=why)
+
+    sigma = 0.2 * unit if _may_be_smooth(task) else 0.3 * unit
+    batch = 1 if task.is_compiled else task.width
+    strategy = SurrogateCMAES(pop_size=pop_size, sigma=sigma, min_batch=batch)
+    share = 100 * dim if is_unsure else math.inf
+    why = "lets a model stand in for most calls"
+    return Stage(strategy, start=start, spread=unit, max_evaluations=share, why=why)
+
+
+def _noisy(task: Task) -> Stages:
+    """Noise that all members share does no harm, and only a race can tell it from the rest."""
+    unit = _units(task.space)[-1]
+    plain = CMAES(pop_size=_members(task), sigma=0.5 * unit)
+    careful = plain.replace(adapt_learning_rate=True)
+    entrants = [
+        Stage(plain, spread=unit, why="is quick while noise does not upset the ranks"),
+        Stage(careful, spread=unit, why="averages noise away"),
+    ]
+    return race(task, entrants)
+
+
+def _many_parameters(task: Task) -> Stages:
+    if task.space.stochastic:
+        strategies = [SepCMAES(pop_size=_members(task)), OpenES(pop_size=_fitted(task, 128))]
+    elif _is_mixed(task):
+        strategies = [SepCMAES(pop_size=_members(task))]
+    else:
+        strategies = [kind(pop_size=_members(task)) for kind in (SNES, CRFMNES, SepCMAES)]
+    return race(task, [Stage(x, why="is linear in the dimension") for x in strategies])
+
+
+def _orders(task: Task) -> Stages:
+    strategy = GA(pop_size=_fitted(task, 128, generations=50))
+    return race(task, [Stage(strategy, why="has crossover and mutation for permutations")])
+
+
+def _objectives(task: Task) -> Stages:
+    kind = NSGA2 if task.space.num_objectives == 2 else NSGA3
+    yield Stage(kind(pop_size=_fitted(task, 128, generations=20)), why="keeps the whole trade-off")
+
+
+# Networks
+
+
+def _policy(task: Task) -> Stages:
+    """Wide noise finds sparse rewards, and narrow noise keeps a delicate gait."""
+    space = task.space
+    kind = CMAES if space.dim <= 2 * _FULL_MATRIX_DIM else CRFMNES
+    pop_size = _fitted(task, 64, least=16)
+    # A linear policy has no symmetry for random weights to break, and they only saturate it.
+    is_linear = sum(len(shape) > 1 for shape in space.shapes) == 1
+    start = "zeros" if is_linear and not task.has_init else "x0"
+    narrow = Stage(kind(pop_size=pop_size, sigma=0.1), start=start, why="refines")
+    wide = Stage(kind(pop_size=pop_size, sigma=1.0), start=start, why="explores widely")
+    is_delicate = is_linear or task.has_init or space.dim > _FULL_MATRIX_DIM
+    return race(task, [narrow, wide] if is_delicate else [wide, narrow])
+
+
+def _network_on_data(task: Task) -> Stages:
+    pop_size = _fitted(task, 128)
+    strategies = [
+        OpenES(pop_size=pop_size, sigma=0.02, learning_rate=0.01),
+        SepCMAES(pop_size=pop_size, sigma=0.1),
+    ]
+    return race(task, [Stage(x, why="averages over many members") for x in strategies])
+
+
+def _large_network(task: Task) -> Stages:
+    strategy = LowRankES(pop_size=_fitted(task, 256, generations=30))
+    yield Stage(strategy, why="fits its noise to the weights, and never builds a member")
+    while True:
+        yield Stage(strategy, start="best", why="goes on from the winner")
+
+
+def _topology(task: Task) -> Stages:
+    assert task.encoding is not None
+    if task.encoding is not tables.ENCODING:
+        raise ValueError(f"Auto has no strategy for {task.encoding.name}. {task.encoding.fix}")
+    if task.space.num_objectives > 1:
+        raise ValueError("NEAT optimises one objective. Combine them, or use an MLP with Auto.")
+    yield Stage(NEAT(pop_size=_fitted(task, 256, generations=50)), why="grows the network")
+
+
+# What the rules look at
+
+
+def _has(space: Space, *kinds: type) -> bool:
+    return space.variables is not None and bool(space.variables.mask(*kinds).any())
+
+
+def _is_mixed(task: Task) -> bool:
+    """Whether the function has steps or walls, which gradients cannot cross."""
+    return _has(task.space, Integer, Choice) or task.space.num_constraints > 0
+
+
+def _may_be_smooth(task: Task) -> bool:
+    """Finite differences also need their results in time, which an `Optimizer` may not get."""
+    return task.is_in_order and not _is_mixed(task)
+
+
+def _has_few_calls(task: Task) -> bool:
+    return task.evaluations <= _FEW_CALLS * task.space.dim
+
+
+def _units(space: Space) -> list[Any]:
+    """Return the size of each parameter: half its range, or else that of its start.
+
+    A small start may be a small parameter, or only near zero. Then there are two guesses, of which
+    the second takes no parameter to be smaller than 1.
+    """
+    x0 = np.abs(np.asarray(space.x0, float))
+    has_range = np.asarray(space.has_range)
+    coarse = np.where(has_range, np.asarray(space.scale), np.maximum(x0, 1))
+    fine = np.where(has_range | (x0 == 0), coarse, x0)
+    is_unclear = space.starts_from_guess and np.any(fine < coarse / 10)
+    units = [fine, coarse] if is_unclear else [coarse]
+    return [float(x[0]) if np.all(x == x[0]) else x for x in units]
+
+
+def _members(task: Task) -> int:
+    """Return the usual size for CMA-ES, or more if workers would otherwise be idle."""
+    usual = 4 + int(3 * math.log(task.space.dim))
+    affordable = min(task.width, task.evaluations / _GENERATIONS)
+    workers = affordable if task.is_compiled else task.width
+    return int(max(min(max(usual, workers), task.evaluations), 2))
+
+
+def _first_members(task: Task) -> int:
+    """Small populations end in local optima, so begin with a larger one if the budget allows."""
+    pop_size = _members(task)
+    if not task.is_counted or _has_few_calls(task):
+        return pop_size
+    generations = 2 * task.space.dim**2  # that learning a covariance takes
+    for _ in range(2):
+        if 2 * pop_size * generations <= task.evaluations:
+            pop_size = doubled(task, pop_size)
+    return pop_size
+
+
+def _fitted(task: Task, size: int, least: int = 8, generations: int = _GENERATIONS) -> int:
+    """Return that size, or a smaller one if it would leave too few generations."""
+    if not task.is_counted:
+        return size
+    pop_size = _power_of_two(task.evaluations / generations, least, max(size, task.width))
+    return int(max(min(pop_size, task.evaluations), 4))
+
+
+def _power_of_two(x: float, least: int, most: int) -> int:
+    """Sizes are rounded, so that runs with about the same budget share their compiled programs."""
+    return int(np.clip(2 ** round(math.log2(x)), least, most))
