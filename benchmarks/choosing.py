@@ -12,6 +12,7 @@ F = el.functions
 SEEDS = 5
 LEAST_GAIN = 0.1  # of the size of the start's value
 STRATEGIES = {
+    "Auto": (el.Auto(), None),
     "CMAES": (el.CMAES(), None),
     "CMAES, IPOP": (el.CMAES(), el.IPOP()),
     "SepCMAES": (el.SepCMAES(), None),

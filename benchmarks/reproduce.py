@@ -8,6 +8,10 @@ import tempfile
 from functools import partial
 from typing import Annotated
 
+import auto_bbob
+import auto_control
+import auto_nist
+import auto_tuning
 import bbob
 import choosing
 import coco
@@ -130,6 +134,11 @@ CHECKS = {
     "tuning": tuning.compare,
     "late": late.compare,
     "choosing": choosing.table,
+    "auto-bbob": auto_bbob.compare,
+    "auto-nist": auto_nist.compare,
+    "auto-tuning": auto_tuning.compare,
+    "auto-control": auto_control.control,
+    "auto-mujoco": auto_control.mujoco,
     "faults": faults.check,
     "kills": kills.check,
     "checkpoint-cost": lasting.checkpoint_cost,
