@@ -103,4 +103,5 @@ from .strategies.sep_cma_es import SepCMAES as SepCMAES
 from .strategies.simple_es import SimpleES as SimpleES
 from .strategies.snes import SNES as SNES
 from .strategies.surrogate_cma_es import SurrogateCMAES as SurrogateCMAES
+from .strategies.tpe import TPE as TPE
 from .strategies.wrapper import StrategyWrapper as StrategyWrapper

@@ -31,6 +31,8 @@ class Task:
         max_pop_size: the most members that the memory holds.
         episodes: those behind each score, or 0 if the problem plays none.
         has_init: whether the user gave the start, as `init=`.
+        has_constraints: whether there are any. If a Python function returns some with its value
+            at the start, the plan begins again with this set.
         is_network: whether the params are the weights of a network.
         is_compiled: whether the problem is a JAX program, and not Python code.
         is_in_order: whether each generation is scored before the next is drawn. It is false for an
@@ -50,6 +52,7 @@ class Task:
     max_pop_size: int
     episodes: int
     has_init: bool
+    has_constraints: bool
     is_network: bool
     is_compiled: bool
     is_in_order: bool
@@ -60,11 +63,7 @@ class Task:
 
     @functools.cached_property
     def space(self) -> Space:
-        """The genomes to search, with the run's own start as `x0`.
-
-        A Python function that returns its own constraints tells their number only when it is
-        called, so `num_constraints` may be 0 until the first stage is over.
-        """
+        """The genomes to search, with the run's own start as `x0`."""
         return self._space()
 
     @property
@@ -118,6 +117,7 @@ class Outcome:
     Attributes:
         stage, number: which it was. The first has the number 0.
         evaluations, pop_size: the members that it scored: in all, and in a whole generation.
+        run_evaluations: those of the whole run so far. They pass the task's if it was extended.
         has_won: whether it found a better winner than the run had before it. Under noise, the two
             were compared on the same fresh keys.
         has_converged: whether it ended because it had nothing more to gain.
@@ -137,6 +137,7 @@ class Outcome:
     number: int
     evaluations: int
     pop_size: int
+    run_evaluations: int
     has_won: bool
     has_converged: bool
     has_failed: bool

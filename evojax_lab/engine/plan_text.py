@@ -72,6 +72,12 @@ def as_code(
     for number, stage in enumerate(stages):
         name = f"stage_{number} = " if number in resumed else ""
         lines.append(f"        {name}yield {_stage_code(stage)}")
+    if len(stages) == _SHOWN:
+        longest = max(reversed(stages), key=lambda stage: stage.max_evaluations)
+        start = "random" if longest.start == "random" else "best"
+        again = Stage(longest.strategy, start=start, spread=longest.spread)
+        lines.append("        while True:  # The plan itself goes on by how each stage ends.")
+        lines.append(f"            yield {_stage_code(again)}")
     lines += ["", ""]
     if settings:
         lines.append(f"problem = {_call('problem.with_defaults', [], settings)}")

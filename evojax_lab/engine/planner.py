@@ -25,20 +25,21 @@ _ACCELERATOR_WIDTH = 1024
 
 
 class Planner:
-    """Holds a plan's generator. A record can be asked about twice, and a generator cannot.
-
-    Attributes:
-        first: the stage that the run begins with.
-    """
+    """Holds a plan's generator. A record can be asked about twice, and a generator cannot."""
 
     def __init__(self, plan: Plan, task: Task) -> None:
         self._plan = plan
         self._task = task
         self._begin()
-        first = self._stages[0]
-        if first is None:
-            raise ValueError(f"{type(plan).__name__}.stages gave no stage. Yield at least one.")
-        self.first = first
+
+    @property
+    def first(self) -> Stage:
+        """The stage that a run begins with."""
+        stage = self._stages[0]
+        if stage is None:
+            name = type(self._plan).__name__
+            raise ValueError(f"{name}.stages gave no stage. Yield at least one.")
+        return stage
 
     def after(self, records: Sequence[StageRecord]) -> Stage | None:
         """Return the stage that follows these, which are all over; None if the plan has no more."""
@@ -54,6 +55,7 @@ class Planner:
                 number=number,
                 evaluations=record.evaluations,
                 pop_size=record.pop_size,
+                run_evaluations=sum(x.evaluations for x in ends[: number + 1]),
                 has_won=record.has_won,
                 has_converged=record.ending == "converged",
                 has_failed=record.ending == "failed",
@@ -61,10 +63,11 @@ class Planner:
             self._take(functools.partial(self._generator.send, outcome))
         return self._stages[len(ends)]
 
-    def plan_again(self, space: Callable[[], Space]) -> None:
-        """Let the stages that are still to come follow from a space that has changed."""
-        self._task = dataclasses.replace(self._task, _space=space)
-        self._begin()
+    def note_constraints(self) -> None:
+        """Plan anew for a function that turns out to have constraints."""
+        if not self._task.has_constraints:
+            self._task = dataclasses.replace(self._task, has_constraints=True)
+            self._begin()
 
     def _begin(self) -> None:
         self._generator = promotion.call_users(self._plan.stages, self._task)
@@ -93,23 +96,25 @@ def task_of(
     layout = problem.layout
     memory = min(python.processes.gather(devices.device_memory))
     has_stats = bool(jax.tree.leaves(python.problem.init_stats()))
+    has_constraints_fn = getattr(python.problem, "constraints_fn", None) is not None
     return Task(
         evaluations=means.evaluations or math.inf,
         width=means.width,
         max_pop_size=memory // (_POPULATION_COPIES * layout.dim * layout.dtype.itemsize),
         episodes=python.problem.episodes_per_score(),
         has_init=given is not None,
+        has_constraints=problem.num_constraints > 0 or has_constraints_fn,
         is_network=python.policy is not None or problem.facts.starts_trained,
         is_compiled=problem.facts.is_compiled,
         is_in_order=is_in_order,
         may_skip_rows=not has_stats and not python.scorer.needs_population,
         encoding=encoding_of(layout.treedef),
-        _space=functools.partial(space_of, problem, given, seed),
+        _space=functools.partial(_space_of, problem, given, seed),
         _entropy=tuple(stream_key(seed, Stream.STRATEGY)),
     )
 
 
-def space_of(problem: BoundProblem, given: Given | None, seed: int) -> Space:
+def _space_of(problem: BoundProblem, given: Given | None, seed: int) -> Space:
     if given is not None:
         return problem.space(problem.call(_first_row, given.genomes))
     return problem.space(problem.call(_draw, stream_key(seed, Stream.PARAMS)))

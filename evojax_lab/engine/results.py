@@ -106,6 +106,7 @@ def _winner(driver: Driver, validation: Validation, retest: Retest | None) -> di
     measured = retest or Retest.of(incumbent, incumbent.fitness, validation.failures)
     has_winner = np.isfinite(measured.fitness) & np.isfinite(incumbent.fitness)
     value = np.where(has_winner, problem.flip(np.asarray(measured.fitness, float)), np.nan)
+    value += 0.0  # Flipping the sign of zero would report it as -0.0.
     violation = 0.0
     limits = None
     if measured.violation is not None:

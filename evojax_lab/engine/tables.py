@@ -7,7 +7,7 @@ import numpy as np
 
 from evojax_lab.core import checks
 from evojax_lab.io.csv_file import flat_columns
-from evojax_lab.io.groups import Runs, grouped
+from evojax_lab.io.groups import Runs, first_strategy, grouped
 from evojax_lab.io.result import Result
 
 _RESAMPLES = 10_000
@@ -47,7 +47,7 @@ def summarize(
             std = values.std(ddof=1)
         numbers = {"iqm": _iqm(values), "low": low, "high": high, "median": np.median(values)}
         numbers |= {"mean": values.mean(), "std": std}
-        named = {"name": name or type(runs[0].strategy).__name__, "runs": len(runs)}
+        named = {"name": name or type(first_strategy(runs[0])).__name__, "runs": len(runs)}
         return named | {key: float(x) for key, x in numbers.items()}
 
     return [row(*group) for group in grouped(results)]

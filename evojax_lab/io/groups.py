@@ -35,6 +35,11 @@ def grouped(results: Runs | Mapping[str, Runs]) -> list[tuple[str, list[Result]]
     return list(zip(_names([x[0] for x in groups.values()]), groups.values(), strict=True))
 
 
+def first_strategy(run: Result) -> Any:
+    """Return the strategy or the plan that the user gave, whatever the run has gone on with."""
+    return run.strategy if run._restarted is None else run._restarted[0]
+
+
 def _fields(run: Result) -> dict[str, Any]:
     """Return the class and the fields of a run's strategy, and of its parts, by dotted names."""
 

@@ -1,4 +1,4 @@
-"""The rules by which `Auto` chooses strategies. They use only the public `Plan` contract."""
+"""The rules by which `Auto` chooses strategies. The engine sees only a `Plan`."""
 
 import dataclasses
 import itertools
@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from evojax_lab.accel.replay import is_random
 from evojax_lab.core.plan import Plan, Stage, Stages, Task
 from evojax_lab.core.problem import Problem, scorer_of
 from evojax_lab.core.space import Space
@@ -25,12 +26,15 @@ from evojax_lab.strategies.quasi_newton import QuasiNewton
 from evojax_lab.strategies.sep_cma_es import SepCMAES
 from evojax_lab.strategies.snes import SNES
 from evojax_lab.strategies.surrogate_cma_es import SurrogateCMAES
+from evojax_lab.strategies.tpe import TPE
 
 _FULL_MATRIX_DIM = 300  # Beyond it, a covariance or a Hessian takes too long to learn.
 _SURROGATE_DIM = 30  # Beyond it, fitting the model takes longer than most objectives do.
+_TPE_DIM = 200
 _LOW_RANK_DIM = 50_000  # From it on, a network's members are cheaper as low-rank factors.
 _FEW_CALLS = 200  # for each parameter; up to it, a call is taken to be dear
-_BASIN_SHARE = 0.15  # of a population's evaluations, for gradients from random starts after it
+_TURNS = 8  # in a budget, between which a population gives way to gradients
+_BASIN_SHARE = 0.3  # of a population's evaluations, for gradients from random starts beside it
 _GENERATIONS = 150  # that a budget should pay for, before it pays for more members or episodes
 
 
@@ -48,14 +52,15 @@ class Auto(Plan):
     """
 
     def prepare(self, problem: Problem, max_episodes: float) -> Problem:
+        if not problem.episodes_per_score():
+            return problem.with_defaults(float64=True)
         # More episodes keep luck from choosing members. They are cheap only where compiled.
-        episodes = 8 if problem.episodes_per_score() and scorer_of(problem).is_compiled else 1
+        episodes = 8 if scorer_of(problem).is_compiled else 1
         if max_episodes < math.inf:
             episodes = _power_of_two(max_episodes / (64 * _GENERATIONS), 1, 16)
         return problem.with_defaults(
-            episodes=episodes if getattr(problem, "stochastic", False) else 1,
-            normalize_obs=not problem.starts_trained,  # Trained weights expect raw inputs.
-            float64=True,
+            episodes=episodes if problem.stochastic else 1,
+            normalize_obs=is_random(problem.init),  # A model's own weights expect raw inputs.
         )
 
     def stages(self, task: Task) -> Stages:
@@ -85,55 +90,103 @@ class Auto(Plan):
 def _exact(task: Task) -> Stages:
     """Gradients first. Then ever larger populations, each followed by gradients again."""
     units = _units(task.space)
-    why = "is by far the quickest, if the function is smooth"
-    yield from _descend(task, units[0], "x0", why)
-    for unit in units[1:]:
-        yield from _descend(task, unit, "best", "moves what started near zero")
+    if _has_dear_choices(task):
+        share = min(0.75 * task.evaluations, 150) if task.is_counted else 75
+        why = "keeps trying every option"
+        yield Stage(TPE(min_batch=_batch(task)), max_evaluations=int(share), why=why)
+    if _has_gradients(task):
+        yield from _opening(task, units)
 
     pop_size = _first_members(task)
-    for number, unit in enumerate(itertools.cycle(units[::-1])):
-        outcome = yield _population_stage(task, unit, pop_size, number)
+    spent = 0
+    for unit in itertools.cycle(units[::-1]):
+        stage = _population_stage(task, unit, pop_size, spent)
+        if _has_gradients(task):
+            outcome = yield from _with_gradients(task, stage, unit)
+        else:
+            outcome = yield stage
+        spent = outcome.run_evaluations
         if outcome.has_failed:  # Nothing could be scored there, so look closely around the winner.
             yield Stage(CMAES(sigma=0.003 * unit), start="best", why="stays near the winner")
         elif outcome.has_converged:
-            pop_size = doubled(task, pop_size)
-        if outcome.has_won:
-            yield from _descend(task, unit, "best", "polishes the winner", differences="central")
-        left = _BASIN_SHARE * outcome.evaluations
-        while left > 0:
-            left -= yield from _descend(task, unit, "random", "tries another basin")
+            pop_size = doubled(task, pop_size, spent)
 
 
-def _descend(task: Task, unit: Any, start: str, why: str, differences: str = "auto") -> Stages:
-    """Follow gradients, if there can be any. Return the evaluations that this took."""
+def _opening(task: Task, units: list[Any]) -> Stages:
+    """Follow gradients from the start, with each guess at the parameters' sizes."""
+    yield _descent(task, units[0], "x0", "is by far the quickest, if the function is smooth")
+    for unit in units[1:]:
+        yield _descent(task, unit, "best", "moves what started near zero")
+    if not _has_few_calls(task):
+        yield _polish(task, units[0])
+
+
+def _with_gradients(task: Task, stage: Stage, unit: Any) -> Stages:
+    """Run a population in turns with gradients from random starts. Return its last outcome."""
+    is_in_turns = task.is_counted and not _has_few_calls(task)
+    if is_in_turns:
+        stage = dataclasses.replace(stage, max_evaluations=task.evaluations // _TURNS, keep=True)
+    owed = 0.0
+    while True:
+        population = yield stage
+        is_over = population.has_converged or population.has_failed or not is_in_turns
+        if is_over and population.has_won:
+            yield _polish(task, unit)
+        owed += _BASIN_SHARE * population.evaluations
+        while owed > 0:
+            outcome = yield _descent(task, unit, "random", "tries another basin")
+            owed -= outcome.evaluations
+            if outcome.has_won and not outcome.has_converged:
+                yield _polish(task, unit)
+        if is_over:
+            return population
+        stage = population.resume(max_evaluations=stage.max_evaluations, keep=True, why="goes on")
+
+
+def _descent(task: Task, unit: Any, start: str, why: str) -> Stage:
+    """The function may not be smooth, so unless the budget is tiny, some of it is left over."""
     rows = task.space.dim + 1
-    if not _may_be_smooth(task) or task.evaluations < 8 * rows:
-        return math.inf
+    share = max(min(100 * rows, 0.6 * task.evaluations), 25 * rows)
     is_dear = _has_few_calls(task) or not task.is_compiled
-    skips = is_dear and task.may_skip_rows
-    strategy = QuasiNewton(sigma=0.4 * unit, differences=differences, skip_rows=skips)
-    share: float = 100 * rows
+    strategy = QuasiNewton(sigma=0.4 * unit, skip_rows=is_dear and task.may_skip_rows)
+    return Stage(strategy, start=start, spread=unit, max_evaluations=int(share), why=why)
+
+
+def _polish(task: Task, unit: Any) -> Stage:
+    stage = _descent(task, unit, "best", "polishes the winner")
+    share = stage.max_evaluations
     if task.is_counted:
-        share = min(max(share, task.evaluations // 10), 1000 * rows)
-    outcome = yield Stage(strategy, start=start, spread=unit, max_evaluations=share, why=why)
-    return outcome.evaluations
+        share = max(share, min(int(task.evaluations / 4), 10 * share))
+    strategy = stage.strategy.replace(differences="central")
+    return dataclasses.replace(stage, strategy=strategy, max_evaluations=share)
 
 
-def _population_stage(task: Task, unit: Any, pop_size: int, number: int) -> Stage:
-    """Return CMA-ES, with a surrogate where calls may be dear. Only the first is at the winner."""
+def _population_stage(task: Task, unit: Any, pop_size: int, spent: int) -> Stage:
+    """Return CMA-ES, with a surrogate where calls may be dear.
+
+    `spent` is the run's evaluations when the last such stage ended, and 0 for the first.
+    """
     dim = task.space.dim
-    start = "random" if number else "best"
     # With no budget to go by, a call from Python may be dear, and a compiled one is not.
-    is_unsure = not task.is_counted and not task.is_compiled and number == 0
-    # A run that is extended far beyond its first budget has calls to spare after all.
-    is_dear = is_unsure or (_has_few_calls(task) and number < 8)
-    if not (is_dear and task.may_skip_rows and dim <= _SURROGATE_DIM):
-        why = "copes with rough and rotated valleys"
-        return Stage(CMAES(pop_size=pop_size, sigma=0.3 * unit), start=start, spread=unit, why=why)
+    is_unsure = not task.is_counted and not task.is_compiled and not spent
+    # A run that is extended beyond its first budget has calls to spare after all.
+    is_dear = is_unsure or (_has_few_calls(task) and spent < task.evaluations)
+    has_model = is_dear and task.may_skip_rows and dim <= _SURROGATE_DIM
 
-    sigma = 0.2 * unit if _may_be_smooth(task) else 0.3 * unit
-    batch = 1 if task.is_compiled else task.width
-    strategy = SurrogateCMAES(pop_size=pop_size, sigma=sigma, min_batch=batch)
+    if not spent and _has_dear_choices(task):
+        start, sigma = "best", 0.1  # It refines what TPE has found.
+    elif not spent and has_model and _has_gradients(task):
+        start, sigma = "best", 0.2
+    else:
+        start = "random" if spent else "x0"
+        sigma = 0.3 if has_model else 0.4
+
+    if not has_model:
+        why = "copes with rough and rotated valleys"
+        return Stage(
+            CMAES(pop_size=pop_size, sigma=sigma * unit), start=start, spread=unit, why=why
+        )
+    strategy = SurrogateCMAES(pop_size=pop_size, sigma=sigma * unit, min_batch=_batch(task))
     share = 100 * dim if is_unsure else math.inf
     why = "lets a model stand in for most calls"
     return Stage(strategy, start=start, spread=unit, max_evaluations=share, why=why)
@@ -181,10 +234,11 @@ def _policy(task: Task) -> Stages:
     pop_size = _fitted(task, 64, least=16)
     # A linear policy has no symmetry for random weights to break, and they only saturate it.
     is_linear = sum(len(shape) > 1 for shape in space.shapes) == 1
-    start = "zeros" if is_linear and not task.has_init else "x0"
+    is_given = task.has_init or space.starts_from_guess  # as a model's own weights are
+    start = "zeros" if is_linear and not is_given else "x0"
     narrow = Stage(kind(pop_size=pop_size, sigma=0.1), start=start, why="refines")
     wide = Stage(kind(pop_size=pop_size, sigma=1.0), start=start, why="explores widely")
-    is_delicate = is_linear or task.has_init or space.dim > _FULL_MATRIX_DIM
+    is_delicate = is_linear or is_given or space.dim > _FULL_MATRIX_DIM
     return race(task, [narrow, wide] if is_delicate else [wide, narrow])
 
 
@@ -222,12 +276,21 @@ def _has(space: Space, *kinds: type) -> bool:
 
 def _is_mixed(task: Task) -> bool:
     """Whether the function has steps or walls, which gradients cannot cross."""
-    return _has(task.space, Integer, Choice) or task.space.num_constraints > 0
+    return _has(task.space, Integer, Choice) or task.has_constraints
 
 
-def _may_be_smooth(task: Task) -> bool:
+def _has_gradients(task: Task) -> bool:
     """Finite differences also need their results in time, which an `Optimizer` may not get."""
-    return task.is_in_order and not _is_mixed(task)
+    is_affordable = task.evaluations >= 8 * (task.space.dim + 1)
+    return is_affordable and task.is_in_order and not _is_mixed(task)
+
+
+def _has_dear_choices(task: Task) -> bool:
+    """Whether a few calls must decide among options, of which CMA-ES would settle on one early."""
+    space = task.space
+    is_dear = _has_few_calls(task) or not (task.is_counted or task.is_compiled)
+    suits_tpe = task.may_skip_rows and bool(np.all(space.has_range)) and space.dim <= _TPE_DIM
+    return is_dear and suits_tpe and _has(space, Choice) and not task.has_constraints
 
 
 def _has_few_calls(task: Task) -> bool:
@@ -257,12 +320,17 @@ def _members(task: Task) -> int:
     return int(max(min(max(usual, workers), task.evaluations), 2))
 
 
+def _batch(task: Task) -> int:
+    """Return how many calls to make at a time, where each counts."""
+    return 1 if task.is_compiled else task.width
+
+
 def _first_members(task: Task) -> int:
     """Small populations end in local optima, so begin with a larger one if the budget allows."""
     pop_size = _members(task)
     if not task.is_counted or _has_few_calls(task):
         return pop_size
-    generations = 2 * task.space.dim**2  # that learning a covariance takes
+    generations = 2.5 * task.space.dim**2  # that learning a covariance takes
     for _ in range(2):
         if 2 * pop_size * generations <= task.evaluations:
             pop_size = doubled(task, pop_size)

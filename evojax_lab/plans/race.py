@@ -47,7 +47,9 @@ def _next_turn(task: Task, entrant: Stage, last: Outcome | None, turn: float) ->
     start = "best" if last.has_failed or task.is_network else "random"
     return dataclasses.replace(
         entrant,
-        strategy=entrant.strategy.replace(pop_size=doubled(task, last.pop_size)),
+        strategy=entrant.strategy.replace(
+            pop_size=doubled(task, last.pop_size, last.run_evaluations)
+        ),
         start=start,
         max_evaluations=turn,
         keep=keep,
@@ -55,7 +57,9 @@ def _next_turn(task: Task, entrant: Stage, last: Outcome | None, turn: float) ->
     )
 
 
-def doubled(task: Task, pop_size: int) -> int:
+def doubled(task: Task, pop_size: int, spent: int = 0) -> int:
     """Return twice the size, as far as the budget and the memory have room for it."""
-    most = min(task.evaluations / (2 * _LEAST_TURN), task.max_pop_size, 2**12 * task.width)
+    # A run that has been extended beyond its first budget may go on for several times as long.
+    budget = task.evaluations if spent < task.evaluations else 8 * spent
+    most = min(budget / (2 * _LEAST_TURN), task.max_pop_size, 2**12 * task.width)
     return 2 * pop_size if 2 * pop_size <= most else pop_size

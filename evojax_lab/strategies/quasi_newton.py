@@ -11,7 +11,8 @@ are in units of sigma, so that parameters of any size are searched alike.
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.typing import DTypeLike
 
 from evojax_lab.core import checks, constraints, devices
 from evojax_lab.core.algebra import dot
@@ -51,6 +52,7 @@ class QuasiNewtonState(NamedTuple):
     point: Point  # the last that was accepted
     trial: Trial
     curvature: Curvature
+    is_coarse: Array  # whether the losses have only the digits of float32, though genes have more
     is_first: Array  # whether no point has been accepted yet
     fallback: Point  # the best on the present line, while a better one is tried; or the last point
     retries: Array  # the trials on the present line, after the first
@@ -111,6 +113,7 @@ class QuasiNewton(Strategy):
             point=start,
             trial=Trial(x0, jnp.zeros(rows, zero.dtype), jnp.zeros(rows, bool), jnp.int32(1)),
             curvature=Curvature.guess(space.dim, zero + 1),
+            is_coarse=jnp.array(False),
             is_first=jnp.array(True),
             fallback=start,
             retries=jnp.int32(0),
@@ -139,7 +142,8 @@ class QuasiNewton(Strategy):
         is_accepted = self._is_accepted(state)
         point = Point(trial.x, trial.losses[0], self._gradient(state))
         after = keep_if(is_accepted, _accept(state, point), _retry(state))
-        after = keep_if(is_accepted & _is_lost_in_rounding(trial), _widen(state), after)
+        after = keep_if(is_accepted & _is_lost_in_rounding(state), _widen(state), after)
+        after = keep_if(is_accepted & _proves_coarse(state), _coarsen(state), after)
         is_decided = trial.is_known[0] & (trial.is_known.all() | ~is_accepted)
         return keep_if(is_decided, after, state)
 
@@ -174,7 +178,7 @@ class QuasiNewton(Strategy):
         """Return each parameter's value `[1 or 2, dim]` in the neighbours that move it."""
         x = state.trial.x
         lower, upper = state.box
-        eps = float(jnp.finfo(x.dtype).eps)
+        eps = _precision(state, x.dtype)
         size = state.trial.widening * jnp.maximum(jnp.abs(x), state.sigma)
         # These powers balance the rounding of the loss against the error of the formula.
         if self._is_central(x):
@@ -249,19 +253,40 @@ def _best_fraction(state: QuasiNewtonState) -> Array:
     return jnp.where(bend > 0, -slope / (2 * bend), jnp.inf)
 
 
-def _is_lost_in_rounding(trial: Trial) -> Array:
+def _precision(state: QuasiNewtonState, dtype: DTypeLike) -> Array:
+    """Return the relative rounding error of a number, as far as the objective lets it count."""
+    coarse = jnp.finfo(jnp.float32).eps
+    return jnp.where(state.is_coarse, coarse, jnp.finfo(dtype).eps).astype(dtype)
+
+
+def _proves_coarse(state: QuasiNewtonState) -> Array:
+    """Whether genes of float64 have met a function that computes in float32, as JAX's do."""
+    if state.trial.x.dtype != jnp.float64:
+        return jnp.array(False)
+    losses = state.trial.losses
+    rounded = lax.reduce_precision(losses, exponent_bits=8, mantissa_bits=23)
+    return ~state.is_coarse & jnp.all((rounded == losses) | _has_failed(losses))
+
+
+def _is_lost_in_rounding(state: QuasiNewtonState) -> Array:
     """Whether no neighbour differs by more than the loss's rounding, and wider ones might."""
-    rounding = 8 * jnp.finfo(trial.losses.dtype).eps * jnp.abs(trial.losses[0])
-    is_flat = jnp.all(jnp.abs(trial.losses - trial.losses[0]) < rounding)
-    return is_flat & (trial.widening < _WIDENING**2)
+    _, losses, _, widening = state.trial
+    rounding = 8 * _precision(state, losses.dtype) * jnp.abs(losses[0])
+    is_flat = jnp.all(jnp.abs(losses - losses[0]) < rounding)
+    return is_flat & (widening < jnp.where(state.is_coarse, _WIDENING, _WIDENING**2))
+
+
+def _coarsen(state: QuasiNewtonState) -> QuasiNewtonState:
+    return _with_new_neighbours(state._replace(is_coarse=jnp.array(True)), widening=jnp.int32(1))
 
 
 def _widen(state: QuasiNewtonState) -> QuasiNewtonState:
-    """Ask for the same trial point's neighbours again, further away."""
-    trial = state.trial
-    only_first = jnp.arange(len(trial.losses)) == 0
-    wider = trial._replace(is_known=only_first, widening=_WIDENING * trial.widening)
-    return state._replace(trial=wider)
+    return _with_new_neighbours(state, _WIDENING * state.trial.widening)
+
+
+def _with_new_neighbours(state: QuasiNewtonState, widening: Array) -> QuasiNewtonState:
+    only_first = jnp.arange(len(state.trial.losses)) == 0
+    return state._replace(trial=state.trial._replace(is_known=only_first, widening=widening))
 
 
 def _accept(state: QuasiNewtonState, point: Point) -> QuasiNewtonState:
@@ -276,7 +301,7 @@ def _accept(state: QuasiNewtonState, point: Point) -> QuasiNewtonState:
     is_same_loss = ~state.is_first & _is_same_side(state.point, point)
     curvature = keep_if(is_same_loss, curvature, Curvature.for_step(gradient, reach=1.0))
 
-    rounding = 4 * jnp.finfo(s.dtype).eps * jnp.abs(point.loss)
+    rounding = 4 * _precision(state, s.dtype) * jnp.abs(point.loss)
     is_stalled = ~state.is_first & (state.point.loss - point.loss <= rounding)
     state = state._replace(
         point=point,
@@ -309,6 +334,7 @@ def _fall_back(state: QuasiNewtonState) -> QuasiNewtonState:
     """Make the best point of the line the trial again. Only its neighbours are still unknown."""
     losses = state.trial.losses.at[0].set(state.fallback.loss)
     trial = Trial(state.fallback.x, losses, jnp.arange(len(losses)) == 0, jnp.int32(1))
+    # With its refinements used up, that point is accepted.
     return state._replace(trial=trial, retries=jnp.int32(_MAX_REFINEMENTS))
 
 

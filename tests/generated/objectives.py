@@ -147,6 +147,7 @@ def as_problem(objective, expression, *, work, is_compiled):
         weights=objective.dimension,
         work=work,
         is_compiled=is_compiled,
+        has_bounds=objective.bounds is not None,
         is_exact="stochastic" not in expression,
         has_behavior=objective.has_behavior,
         has_several_objectives=objective.has_several_objectives,

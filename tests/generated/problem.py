@@ -17,6 +17,7 @@ class Problem(Code):
         has_behavior: whether it gives a behaviour that is short enough for an archive.
         has_stats: whether it keeps running statistics.
         is_exact: whether it is a function without noise.
+        has_bounds: whether it is a function that is given `bounds`.
     """
 
     weights: int
@@ -27,4 +28,5 @@ class Problem(Code):
     has_behavior: bool = False
     has_stats: bool = False
     is_exact: bool = False
+    has_bounds: bool = False
     has_several_objectives: bool = False

@@ -59,7 +59,7 @@ class Kind:
     name: str
     frequency: float
     pop_size: int = 128
-    sigma: float = 0.1
+    sigma: float | None = 0.1
     options: tuple[str, ...] = ()
     min_pop_size: int = 2
     max_pop_size: int = 1024
@@ -70,6 +70,7 @@ class Kind:
     takes_stats: bool = True
     takes_noise: bool = True
     has_pop_size: bool = True
+    needs_bounds: bool = False
     scores_all: bool = True
     can_be_inner: bool = True
     definitions: tuple[str, ...] = ()
@@ -80,6 +81,7 @@ class Kind:
             and problem.is_neat == self.takes_neat
             and problem.has_several_objectives == self.takes_several_objectives
             and (problem.has_behavior or not self.needs_behavior)
+            and (problem.has_bounds or not self.needs_bounds)
             and (self.takes_noise or problem.is_exact)
             and (self.takes_stats or not problem.has_stats)
         )
@@ -117,6 +119,18 @@ KINDS = [
         max_weights=200,
         takes_noise=False,
         has_pop_size=False,
+        scores_all=False,
+        can_be_inner=False,
+    ),
+    Kind(
+        "el.TPE",
+        3,
+        8,
+        sigma=None,
+        options=("min_batch=3",),
+        max_pop_size=32,
+        max_weights=50,
+        needs_bounds=True,
         scores_all=False,
         can_be_inner=False,
     ),
@@ -168,12 +182,12 @@ def draw(rng, problem: Problem, runs: int = 1, may_plan: bool = False) -> Strate
         options.append(rng.choice(kind.options))
     sigma = None
     is_too_noisy = problem.weights > MANY_WEIGHTS and kind.sigma > GENTLE_SIGMA
-    if is_too_noisy or chance(rng, 0.2):
+    if kind.sigma and (is_too_noisy or chance(rng, 0.2)):
         sigma = rng.choice([0.02, 0.05, 0.1])
     pop_size = _pop_size(rng, kind, problem, runs)
     expression = call(kind.name, *options, pop_size=pop_size, sigma=sigma)
 
-    sigma_field = "sigma"
+    sigma_field = "sigma" if kind.sigma else ""
     if problem.has_behavior and kind.can_be_inner and chance(rng, 0.1):
         expression = call(
             "el.NoveltySearch",

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import evojax_lab as el
 from tests.helpers import assert_same
@@ -48,7 +49,7 @@ def noisy(x, key):
 
 KINDS = {
     "smooth": (lambda: function(np.ones(4)), "QuasiNewton"),
-    "mixed": (lambda: el.HostProblem(design_loss, DESIGN, direction="minimize"), "SurrogateCMAES"),
+    "mixed": (lambda: el.HostProblem(design_loss, DESIGN, direction="minimize"), "TPE"),
     "constrained": (lambda: function(np.ones(4), constraints=lambda x: 1 - x[0]), "SurrogateCMAES"),
     "noisy": (lambda: function(np.ones(4), noisy, stochastic=True), "CMAES"),
     "large": (lambda: function(np.ones(400)), "SNES"),
@@ -118,22 +119,39 @@ def test_a_small_start_is_a_guess_at_a_size_and_freezes_nothing(x0):
 
 
 @pytest.mark.slow
-def test_constraints_that_the_function_returns_end_the_use_of_gradients():
-    def fn(x):
-        return el.Evaluation(bowl(x), constraints=x.sum() - 1)
+@pytest.mark.parametrize("is_returned", [False, True])
+def test_constraints_rule_out_gradients_from_the_first_stage(is_returned):
+    def limit(x):
+        return x @ x - 1
 
-    seen = []
-    result = el.minimize(fn, [0, 0], max_calls=300, callback=seen.append, validate_every=1)
-    assert result.violation == 0 and result.value == pytest.approx(0.5, abs=1e-3)
-    assert not any(
-        isinstance(x.strategy, el.QuasiNewton) for x in seen if x.history["restarts"][-1]
-    )
+    def fn(x):
+        return el.Evaluation(x.sum(), constraints=limit(x) if is_returned else None)
+
+    options = {} if is_returned else {"constraints": limit}
+    result = el.minimize(fn, [0, 0], max_calls=100, **options)
+    assert "tau" in result.history and np.isfinite(result.history["tau"][0])
+    assert result.violation == 0 and result.value == pytest.approx(-(2**0.5), abs=1e-2)
+
+
+@pytest.mark.slow
+def test_a_tiny_run_that_is_extended_grows_its_population(tmp_path):
+    for budget in 3, 2500:
+        result = el.minimize(bumpy, [0, 0], max_calls=budget, checkpoint_dir=tmp_path)
+    assert result.history["pop_size"].max() >= 12
+    assert el.summarize([result])[0]["name"] == "Auto"
+
+
+def test_a_models_own_weights_are_the_start_and_get_raw_inputs():
+    problem = cartpole(el.from_nnx(nnx.Linear(4, 2, rngs=nnx.Rngs(0))))
+    text = el.explain(el.Auto(), problem, max_episodes=100)
+    assert "CMAES, from the start" in text and "normalize_obs" not in text
+    assert "CMAES, from zeros" in el.explain(el.Auto(), cartpole(el.MLP(())), max_episodes=100)
 
 
 def test_an_executors_workers_are_kept_busy():
     with concurrent.futures.ThreadPoolExecutor(20) as executor:
         problem = el.HostProblem(design_loss, DESIGN, direction="minimize", executor=executor)
-        assert "pop_size=20, sigma=0.3, min_batch=20" in el.explain(
+        assert "pop_size=20, sigma=0.1, min_batch=20" in el.explain(
             el.Auto(), problem, max_calls=99
         )
 

@@ -68,7 +68,8 @@ def test_every_public_strategy_is_in_the_table():
     # NEAT needs tables for genomes, so test_neat.py gives it the same faults.
     # SurrogateCMAES scores only some members, so test_surrogate.py does.
     # QuasiNewton has no population size and no noise, so test_quasi_newton.py does.
-    apart = {el.Strategy, el.StrategyWrapper, el.NEAT, el.SurrogateCMAES, el.QuasiNewton}
+    # TPE needs bounds, so test_tpe.py does.
+    apart = {el.Strategy, el.StrategyWrapper, el.NEAT, el.SurrogateCMAES, el.QuasiNewton, el.TPE}
     assert classes - apart == {type(s) for s in STRATEGIES.values()}
 
 

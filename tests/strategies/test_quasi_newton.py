@@ -35,6 +35,11 @@ def test_needs_about_as_few_calls_as_scipys_bfgs():
     assert ours.stop_reason == "target" and ours.calls < 1.5 * theirs.nfev
 
 
+def test_a_function_in_float32_gets_wider_differences():
+    result = descend(lambda x: np.float32(scipy.optimize.rosen(np.float32(x))), np.zeros(4))
+    assert result.value < 1e-3
+
+
 def test_finds_an_optimum_on_its_bounds():
     a = gaussian(6, 4).astype(float)
     b = a @ [3, 0.5, -3, 0.2]

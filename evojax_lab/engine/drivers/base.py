@@ -232,7 +232,14 @@ class Driver(abc.ABC):
     def validate_start(self, state: RunState) -> RunState:
         """Let the start compete for the winner, so that a run never makes it worse."""
         state, standing = self._validated(state, Stream.VALIDATION, [True] * len(state.runs))
-        return self._updated(state, standing, [self.cost.one_candidate] * len(state.runs))
+        state = self._updated(state, standing, [self.cost.one_candidate] * len(state.runs))
+        planner = self._planner
+        if planner is None or not self._is_given_plan or planner.first is self.stage:
+            return state
+        # That call has shown constraints, and so the plan has begun again.
+        search, pop_size = self._new_search(state, planner.first, number=0)
+        first = state.stages[0]._replace(pop_size=pop_size)
+        return self._with_search(state.replace(stages=(first,)), search)
 
     def validate(self, state: RunState) -> RunState:
         """Validate the runs whose last generation was not followed by a validation."""

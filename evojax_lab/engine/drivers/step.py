@@ -9,7 +9,6 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -26,7 +25,6 @@ from evojax_lab.engine.bound_problem import BoundProblem
 from evojax_lab.engine.drivers import step_programs as programs
 from evojax_lab.engine.drivers.base import Driver, RunSettings, Standing, Stop
 from evojax_lab.engine.generation import MAX_FAILED, Asked, Carry, Log, Status
-from evojax_lab.engine.planner import space_of
 from evojax_lab.engine.record import PackedProposal, Progress, RunState, StoredRun
 from evojax_lab.engine.restarts import resized
 from evojax_lab.engine.stages import StageRecord
@@ -274,9 +272,8 @@ class StepDriver(Driver):
         )
         self._scorer.num_constraints = num_constraints
         self._set_up()
-        if self._planner is not None:
-            seed = self.settings.entries[0].seed
-            self._planner.plan_again(partial(space_of, self.problem, self.settings.given, seed))
+        if self._planner is not None and num_constraints:
+            self._planner.note_constraints()
         fresh = self._call_once(programs.start, self._packed_setup, self._given)[0].unpack()
         proposal = state.proposal
         if proposal is not None:

@@ -82,9 +82,10 @@ def _settle_plan(
     entry: Entry, problem: Problem, arguments: Arguments, checkpoint: Checkpoint | None
 ) -> tuple[BoundProblem, RunSettings]:
     bound, given = with_start(binding.bind(problem, arguments.devices), arguments.init)
-    saved = checkpoint and _saved_schedule(checkpoint)
-    means = saved and saved.means
-    if means is None:
+    saved = None if checkpoint is None else _saved_schedule(checkpoint)
+    if saved is not None and saved.means is not None:
+        means = saved.means
+    else:
         evaluations = schedule.search_evaluations(arguments, bound)
         means = Means(evaluations, arguments.max_episodes, width_of(bound))
     planner = Planner(entry.strategy, task_of(bound, means, given, entry.seed, is_in_order=True))

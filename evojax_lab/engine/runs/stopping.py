@@ -92,9 +92,10 @@ class Budget:
         needed += 1 if driver.may_cut_generation else state.pop_size
         needed += self._reserved_calls(state, max_calls)
         if needed > max_calls:
+            fix = "Raise it." if driver.may_cut_generation else "Raise it, or lower pop_size."
             raise ValueError(
                 f"max_calls={max_calls} is less than the {needed} that one generation and its "
-                "validation take. Raise it, or lower pop_size."
+                f"validation take. {fix}"
             )
 
     def warn_if_overspent(self, state: RunState) -> None:
