@@ -14,7 +14,8 @@ from evojax_lab.core.space import Space
 from evojax_lab.core.variables import Choice, Integer, Permutation
 from evojax_lab.neat import tables
 from evojax_lab.neat.strategy import NEAT
-from evojax_lab.plans.race import doubled, race
+from evojax_lab.plans import sizes
+from evojax_lab.plans.race import race
 from evojax_lab.strategies.cma_es import CMAES
 from evojax_lab.strategies.crfmnes import CRFMNES
 from evojax_lab.strategies.ga import GA
@@ -30,12 +31,11 @@ from evojax_lab.strategies.tpe import TPE
 
 _FULL_MATRIX_DIM = 300  # Beyond it, a covariance or a Hessian takes too long to learn.
 _SURROGATE_DIM = 30  # Beyond it, fitting the model takes longer than most objectives do.
-_TPE_DIM = 200
+_TPE_DIM = 200  # the most that TPE takes
 _LOW_RANK_DIM = 50_000  # From it on, a network's members are cheaper as low-rank factors.
 _FEW_CALLS = 200  # for each parameter; up to it, a call is taken to be dear
 _TURNS = 8  # in a budget, between which a population gives way to gradients
 _BASIN_SHARE = 0.3  # of a population's evaluations, for gradients from random starts beside it
-_GENERATIONS = 150  # that a budget should pay for, before it pays for more members or episodes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Auto(Plan):
         # More episodes keep luck from choosing members. They are cheap only where compiled.
         episodes = 8 if scorer_of(problem).is_compiled else 1
         if max_episodes < math.inf:
-            episodes = _power_of_two(max_episodes / (64 * _GENERATIONS), 1, 16)
+            episodes = sizes.power_of_two(max_episodes / (64 * sizes.GENERATIONS), 1, 16)
         return problem.with_defaults(
             episodes=episodes if problem.stochastic else 1,
             normalize_obs=is_random(problem.init),  # A model's own weights expect raw inputs.
@@ -88,16 +88,16 @@ class Auto(Plan):
 
 
 def _exact(task: Task) -> Stages:
-    """Gradients first. Then ever larger populations, each followed by gradients again."""
-    units = _units(task.space)
+    """Open with what is quickest, and go on with ever larger populations."""
+    units = sizes.units(task.space)
     if _has_dear_choices(task):
         share = min(0.75 * task.evaluations, 150) if task.is_counted else 75
         why = "keeps trying every option"
-        yield Stage(TPE(min_batch=_batch(task)), max_evaluations=int(share), why=why)
+        yield Stage(TPE(min_batch=sizes.batch(task)), max_evaluations=int(share), why=why)
     if _has_gradients(task):
         yield from _opening(task, units)
 
-    pop_size = _first_members(task)
+    pop_size = sizes.usual_members(task) if _has_few_calls(task) else sizes.first_members(task)
     spent = 0
     for unit in itertools.cycle(units[::-1]):
         stage = _population_stage(task, unit, pop_size, spent)
@@ -109,7 +109,7 @@ def _exact(task: Task) -> Stages:
         if outcome.has_failed:  # Nothing could be scored there, so look closely around the winner.
             yield Stage(CMAES(sigma=0.003 * unit), start="best", why="stays near the winner")
         elif outcome.has_converged:
-            pop_size = doubled(task, pop_size, spent)
+            pop_size = sizes.doubled(task, pop_size, spent)
 
 
 def _opening(task: Task, units: list[Any]) -> Stages:
@@ -186,7 +186,7 @@ def _population_stage(task: Task, unit: Any, pop_size: int, spent: int) -> Stage
         return Stage(
             CMAES(pop_size=pop_size, sigma=sigma * unit), start=start, spread=unit, why=why
         )
-    strategy = SurrogateCMAES(pop_size=pop_size, sigma=sigma * unit, min_batch=_batch(task))
+    strategy = SurrogateCMAES(pop_size=pop_size, sigma=sigma * unit, min_batch=sizes.batch(task))
     share = 100 * dim if is_unsure else math.inf
     why = "lets a model stand in for most calls"
     return Stage(strategy, start=start, spread=unit, max_evaluations=share, why=why)
@@ -194,8 +194,8 @@ def _population_stage(task: Task, unit: Any, pop_size: int, spent: int) -> Stage
 
 def _noisy(task: Task) -> Stages:
     """Noise that all members share does no harm, and only a race can tell it from the rest."""
-    unit = _units(task.space)[-1]
-    plain = CMAES(pop_size=_members(task), sigma=0.5 * unit)
+    unit = sizes.units(task.space)[-1]
+    plain = CMAES(pop_size=sizes.usual_members(task), sigma=0.5 * unit)
     careful = plain.replace(adapt_learning_rate=True)
     entrants = [
         Stage(plain, spread=unit, why="is quick while noise does not upset the ranks"),
@@ -206,22 +206,29 @@ def _noisy(task: Task) -> Stages:
 
 def _many_parameters(task: Task) -> Stages:
     if task.space.stochastic:
-        strategies = [SepCMAES(pop_size=_members(task)), OpenES(pop_size=_fitted(task, 128))]
+        strategies = [
+            SepCMAES(pop_size=sizes.usual_members(task)),
+            OpenES(pop_size=sizes.fitted(task, 128)),
+        ]
     elif _is_mixed(task):
-        strategies = [SepCMAES(pop_size=_members(task))]
+        strategies = [SepCMAES(pop_size=sizes.usual_members(task))]
     else:
-        strategies = [kind(pop_size=_members(task)) for kind in (SNES, CRFMNES, SepCMAES)]
+        strategies = [
+            kind(pop_size=sizes.usual_members(task)) for kind in (SNES, CRFMNES, SepCMAES)
+        ]
     return race(task, [Stage(x, why="is linear in the dimension") for x in strategies])
 
 
 def _orders(task: Task) -> Stages:
-    strategy = GA(pop_size=_fitted(task, 128, generations=50))
+    strategy = GA(pop_size=sizes.fitted(task, 128, generations=50))
     return race(task, [Stage(strategy, why="has crossover and mutation for permutations")])
 
 
 def _objectives(task: Task) -> Stages:
     kind = NSGA2 if task.space.num_objectives == 2 else NSGA3
-    yield Stage(kind(pop_size=_fitted(task, 128, generations=20)), why="keeps the whole trade-off")
+    yield Stage(
+        kind(pop_size=sizes.fitted(task, 128, generations=20)), why="keeps the whole trade-off"
+    )
 
 
 # Networks
@@ -231,7 +238,7 @@ def _policy(task: Task) -> Stages:
     """Wide noise finds sparse rewards, and narrow noise keeps a delicate gait."""
     space = task.space
     kind = CMAES if space.dim <= 2 * _FULL_MATRIX_DIM else CRFMNES
-    pop_size = _fitted(task, 64, least=16)
+    pop_size = sizes.fitted(task, 64, least=16)
     # A linear policy has no symmetry for random weights to break, and they only saturate it.
     is_linear = sum(len(shape) > 1 for shape in space.shapes) == 1
     is_given = task.has_init or space.starts_from_guess  # as a model's own weights are
@@ -243,7 +250,7 @@ def _policy(task: Task) -> Stages:
 
 
 def _network_on_data(task: Task) -> Stages:
-    pop_size = _fitted(task, 128)
+    pop_size = sizes.fitted(task, 128)
     strategies = [
         OpenES(pop_size=pop_size, sigma=0.02, learning_rate=0.01),
         SepCMAES(pop_size=pop_size, sigma=0.1),
@@ -252,7 +259,7 @@ def _network_on_data(task: Task) -> Stages:
 
 
 def _large_network(task: Task) -> Stages:
-    strategy = LowRankES(pop_size=_fitted(task, 256, generations=30))
+    strategy = LowRankES(pop_size=sizes.fitted(task, 256, generations=30))
     yield Stage(strategy, why="fits its noise to the weights, and never builds a member")
     while True:
         yield Stage(strategy, start="best", why="goes on from the winner")
@@ -264,7 +271,7 @@ def _topology(task: Task) -> Stages:
         raise ValueError(f"Auto has no strategy for {task.encoding.name}. {task.encoding.fix}")
     if task.space.num_objectives > 1:
         raise ValueError("NEAT optimises one objective. Combine them, or use an MLP with Auto.")
-    yield Stage(NEAT(pop_size=_fitted(task, 256, generations=50)), why="grows the network")
+    yield Stage(NEAT(pop_size=sizes.fitted(task, 256, generations=50)), why="grows the network")
 
 
 # What the rules look at
@@ -295,56 +302,3 @@ def _has_dear_choices(task: Task) -> bool:
 
 def _has_few_calls(task: Task) -> bool:
     return task.evaluations <= _FEW_CALLS * task.space.dim
-
-
-def _units(space: Space) -> list[Any]:
-    """Return the size of each parameter: half its range, or else that of its start.
-
-    A small start may be a small parameter, or only near zero. Then there are two guesses, of which
-    the second takes no parameter to be smaller than 1.
-    """
-    x0 = np.abs(np.asarray(space.x0, float))
-    has_range = np.asarray(space.has_range)
-    coarse = np.where(has_range, np.asarray(space.scale), np.maximum(x0, 1))
-    fine = np.where(has_range | (x0 == 0), coarse, x0)
-    is_unclear = space.starts_from_guess and np.any(fine < coarse / 10)
-    units = [fine, coarse] if is_unclear else [coarse]
-    return [float(x[0]) if np.all(x == x[0]) else x for x in units]
-
-
-def _members(task: Task) -> int:
-    """Return the usual size for CMA-ES, or more if workers would otherwise be idle."""
-    usual = 4 + int(3 * math.log(task.space.dim))
-    affordable = min(task.width, task.evaluations / _GENERATIONS)
-    workers = affordable if task.is_compiled else task.width
-    return int(max(min(max(usual, workers), task.evaluations), 2))
-
-
-def _batch(task: Task) -> int:
-    """Return how many calls to make at a time, where each counts."""
-    return 1 if task.is_compiled else task.width
-
-
-def _first_members(task: Task) -> int:
-    """Small populations end in local optima, so begin with a larger one if the budget allows."""
-    pop_size = _members(task)
-    if not task.is_counted or _has_few_calls(task):
-        return pop_size
-    generations = 2.5 * task.space.dim**2  # that learning a covariance takes
-    for _ in range(2):
-        if 2 * pop_size * generations <= task.evaluations:
-            pop_size = doubled(task, pop_size)
-    return pop_size
-
-
-def _fitted(task: Task, size: int, least: int = 8, generations: int = _GENERATIONS) -> int:
-    """Return that size, or a smaller one if it would leave too few generations."""
-    if not task.is_counted:
-        return size
-    pop_size = _power_of_two(task.evaluations / generations, least, max(size, task.width))
-    return int(max(min(pop_size, task.evaluations), 4))
-
-
-def _power_of_two(x: float, least: int, most: int) -> int:
-    """Sizes are rounded, so that runs with about the same budget share their compiled programs."""
-    return int(np.clip(2 ** round(math.log2(x)), least, most))

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 from evojax_lab.core.plan import Outcome, Stage, Stages, Task
+from evojax_lab.plans.sizes import doubled
 
 _TURNS = 10  # in a budget
 _LEAST_TURN = 100  # generations
@@ -55,11 +56,3 @@ def _next_turn(task: Task, entrant: Stage, last: Outcome | None, turn: float) ->
         keep=keep,
         why="restarts with more members, which see past more local optima",
     )
-
-
-def doubled(task: Task, pop_size: int, spent: int = 0) -> int:
-    """Return twice the size, as far as the budget and the memory have room for it."""
-    # A run that has been extended beyond its first budget may go on for several times as long.
-    budget = task.evaluations if spent < task.evaluations else 8 * spent
-    most = min(budget / (2 * _LEAST_TURN), task.max_pop_size, 2**12 * task.width)
-    return 2 * pop_size if 2 * pop_size <= most else pop_size

@@ -50,9 +50,8 @@ class Curvature(NamedTuple):
             updates=self.updates + 1,
         )  # (6.17)
         is_curved = dot(s, y) > 1e-10 * length(s) * length(y)
-        is_sound = is_curved & jnp.isfinite(learnt.inverse_hessian).all()
         grown = self._scaled(_GROWTH)
-        return keep_if(is_sound, learnt, keep_if(jnp.isfinite(grown.size), grown, self))
+        return keep_if(is_curved & learnt._is_finite(), learnt, self._unless_infinite(grown))
 
     def _scaled(self, factor: Array | float) -> "Curvature":
         return self._replace(inverse_hessian=factor * self.inverse_hessian, size=factor * self.size)
@@ -61,9 +60,15 @@ class Curvature(NamedTuple):
         """Lengthen the step along the unexplored directions, for as long as there can be any."""
         slope = jnp.sqrt(jnp.abs(dot(gradient, dot(self.unexplored, gradient))))
         size = jnp.clip(_UNEXPLORED_STEP / slope, self.size, _MAX_RISE * self.size)
-        size = jnp.where((self.updates <= len(gradient)) & jnp.isfinite(size), size, self.size)
+        size = jnp.where(self.updates <= len(gradient), size, self.size)
         inverse_hessian = self.inverse_hessian + (size - self.size) * self.unexplored
-        return self._replace(inverse_hessian=inverse_hessian, size=size)
+        return self._unless_infinite(self._replace(inverse_hessian=inverse_hessian, size=size))
+
+    def _is_finite(self) -> Array:
+        return jnp.stack([jnp.isfinite(part).all() for part in self]).all()
+
+    def _unless_infinite(self, changed: "Curvature") -> "Curvature":
+        return keep_if(changed._is_finite(), changed, self)
 
 
 def length(v: Array) -> Array:
@@ -74,6 +79,7 @@ def length(v: Array) -> Array:
 
 def _without(h: Array, s: Array, y: Array) -> Array:
     """Return `(I - s y^T / s^T y) h (I - y s^T / s^T y)`, which maps `y` to zero."""
+    y = y / length(y)  # Its length makes no difference, but its square might overflow.
     t = s / dot(s, y)
     hy = dot(h, y)
     cross = jnp.outer(hy, t)

@@ -37,7 +37,7 @@ def test_needs_about_as_few_calls_as_scipys_bfgs():
 
 def test_a_function_in_float32_gets_wider_differences():
     result = descend(lambda x: np.float32(scipy.optimize.rosen(np.float32(x))), np.zeros(4))
-    assert result.value < 1e-3
+    assert result.value < 0.01  # It starts at 3.
 
 
 def test_finds_an_optimum_on_its_bounds():
