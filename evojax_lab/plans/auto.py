@@ -11,6 +11,7 @@ from evojax_lab.accel.replay import is_random
 from evojax_lab.core.plan import Plan, Stage, Stages, Task
 from evojax_lab.core.problem import Problem, scorer_of
 from evojax_lab.core.space import Space
+from evojax_lab.core.strategy import Strategy
 from evojax_lab.core.variables import Choice, Integer, Permutation
 from evojax_lab.neat import tables
 from evojax_lab.neat.strategy import NEAT
@@ -205,17 +206,16 @@ def _noisy(task: Task) -> Stages:
 
 
 def _many_parameters(task: Task) -> Stages:
+    pop_size = sizes.usual_members(task)
+    strategies: list[Strategy]
     if task.space.stochastic:
-        strategies = [
-            SepCMAES(pop_size=sizes.usual_members(task)),
-            OpenES(pop_size=sizes.fitted(task, 128)),
-        ]
+        strategies = [SepCMAES(pop_size=pop_size), OpenES(pop_size=sizes.fitted(task, 128))]
     elif _is_mixed(task):
-        strategies = [SepCMAES(pop_size=sizes.usual_members(task))]
+        strategies = [SepCMAES(pop_size=pop_size)]
+    elif _has_few_calls(task):  # A race would be decided before any search had learnt its scales.
+        strategies = [CRFMNES(pop_size=pop_size)]
     else:
-        strategies = [
-            kind(pop_size=sizes.usual_members(task)) for kind in (SNES, CRFMNES, SepCMAES)
-        ]
+        strategies = [kind(pop_size=pop_size) for kind in (CRFMNES, SepCMAES, SNES)]
     return race(task, [Stage(x, why="is linear in the dimension") for x in strategies])
 
 

@@ -52,7 +52,7 @@ KINDS = {
     "mixed": (lambda: el.HostProblem(design_loss, DESIGN, direction="minimize"), "TPE"),
     "constrained": (lambda: function(np.ones(4), constraints=lambda x: 1 - x[0]), "SurrogateCMAES"),
     "noisy": (lambda: function(np.ones(4), noisy, stochastic=True), "CMAES"),
-    "large": (lambda: function(np.ones(400)), "SNES"),
+    "large": (lambda: function(np.ones(400)), "CRFMNES"),
     "orders": (lambda: function(el.Permutation(9), lambda x: 1.0 * x @ jnp.arange(9)), "GA"),
     "two objectives": (lambda: function(np.ones(2), abs, ("minimize",) * 2), "NSGA2"),
     "three objectives": (lambda: function(np.ones(3), abs, ("minimize",) * 3), "NSGA3"),
