@@ -35,6 +35,7 @@ _SURROGATE_DIM = 30  # Beyond it, fitting the model takes longer than most objec
 _TPE_DIM = 200  # the most that TPE takes
 _LOW_RANK_DIM = 50_000  # From it on, a network's members are cheaper as low-rank factors.
 _FEW_CALLS = 200  # for each parameter; up to it, a call is taken to be dear
+_GRADIENTS = 100  # after which a descent gives way, as the function may not be smooth
 _TURNS = 8  # in a budget, between which a population gives way to gradients
 _BASIN_SHARE = 0.3  # of a population's evaluations, for gradients from random starts beside it
 
@@ -115,7 +116,8 @@ def _exact(task: Task) -> Stages:
 
 def _opening(task: Task, units: list[Any]) -> Stages:
     """Follow gradients from the start, with each guess at the parameters' sizes."""
-    yield _descent(task, units[0], "x0", "is by far the quickest, if the function is smooth")
+    why = "is by far the quickest, if the function is smooth"
+    yield _descent(task, units[0], "x0", why)
     for unit in units[1:]:
         yield _descent(task, unit, "best", "moves what started near zero")
     if not _has_few_calls(task):
@@ -145,12 +147,10 @@ def _with_gradients(task: Task, stage: Stage, unit: Any) -> Stages:
 
 
 def _descent(task: Task, unit: Any, start: str, why: str) -> Stage:
-    """The function may not be smooth, so unless the budget is tiny, some of it is left over."""
-    rows = task.space.dim + 1
-    share = max(min(100 * rows, 0.6 * task.evaluations), 25 * rows)
+    share = _GRADIENTS * (task.space.dim + 1)
     is_dear = _has_few_calls(task) or not task.is_compiled
     strategy = QuasiNewton(sigma=0.4 * unit, skip_rows=is_dear and task.may_skip_rows)
-    return Stage(strategy, start=start, spread=unit, max_evaluations=int(share), why=why)
+    return Stage(strategy, start=start, spread=unit, max_evaluations=share, why=why)
 
 
 def _polish(task: Task, unit: Any) -> Stage:
@@ -206,7 +206,7 @@ def _noisy(task: Task) -> Stages:
 
 
 def _many_parameters(task: Task) -> Stages:
-    pop_size = sizes.usual_members(task)
+    pop_size = sizes.usual_members(task) // 2 * 2  # Mirrored pairs need an even number.
     strategies: list[Strategy]
     if task.space.stochastic:
         strategies = [SepCMAES(pop_size=pop_size), OpenES(pop_size=sizes.fitted(task, 128))]
