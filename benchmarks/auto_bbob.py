@@ -3,7 +3,7 @@
 python benchmarks/auto_bbob.py [--calls 20 --calls 100] [--dim 5] [--develop]
 
 Every solver starts at the origin, is given the bounds of ±5, and restarts until its calls are
-spent. Auto's rules were developed on the odd functions, with instances from 1,001.
+spent. `--develop` runs the odd functions, with instances from 1,001, for work on Auto's rules.
 """
 
 import contextlib
@@ -19,13 +19,13 @@ import typer
 
 import evojax_lab as el
 
-# For each number of calls in a dimension: the dimensions, and the instances of each function;
-# in 5-D, three times as many.
+# For each number of calls in a dimension: the instances of each function, by the dimension.
+# They are few where a peer is slow.
 CELLS = {
-    20: ((5, 10, 20), 3),
-    100: ((5, 10, 20), 2),
-    1000: ((5, 10, 20), 2),
-    10_000: ((5, 10), 2),
+    20: {5: 9, 10: 3, 20: 3},
+    100: {5: 6, 10: 2, 20: 2},
+    1000: {5: 6, 10: 6, 20: 6},
+    10_000: {5: 6, 10: 2},
 }
 FEW_CALLS = 100  # Up to here, the peers that are slow for each call take part too.
 LEAST_RATIO = 0.97
@@ -90,11 +90,10 @@ def peers(calls):
 
 def experiments(budgets, dims, first, functions):
     for calls in budgets:
-        own_dims, count = CELLS[calls]
-        for dim in (x for x in own_dims if x in dims):
-            # In 5-D runs are cheap, and one lucky run weighs most.
-            instances = range(first + 1, first + 1 + count * (3 if dim == 5 else 1))
-            yield calls, coco.Experiment("bbob", dim, calls * dim, instances, functions)
+        for dim, count in CELLS[calls].items():
+            if dim in dims:
+                instances = range(first + 1, first + 1 + count)
+                yield calls, coco.Experiment("bbob", dim, calls * dim, instances, functions)
 
 
 def compare(first, budgets=tuple(CELLS), dims=(5, 10, 20), functions=range(1, 25)):

@@ -35,6 +35,7 @@ _SURROGATE_DIM = 30  # Beyond it, fitting the model takes longer than most objec
 _TPE_DIM = 200  # the most that TPE takes
 _LOW_RANK_DIM = 50_000  # From it on, a network's members are cheaper as low-rank factors.
 _FEW_CALLS = 200  # for each parameter; up to it, a call is taken to be dear
+_AMPLE_CALLS = 150  # for each entry of a covariance matrix
 _GRADIENTS = 100  # after which a descent gives way, as the function may not be smooth
 _TURNS = 8  # in a budget, between which a population gives way to gradients
 _BASIN_SHARE = 0.3  # of a population's evaluations, for gradients from random starts beside it
@@ -120,13 +121,13 @@ def _opening(task: Task, units: list[Any]) -> Stages:
     yield _descent(task, units[0], "x0", why)
     for unit in units[1:]:
         yield _descent(task, unit, "best", "moves what started near zero")
-    if not _has_few_calls(task):
+    if _has_ample_calls(task):
         yield _polish(task, units[0])
 
 
 def _with_gradients(task: Task, stage: Stage, unit: Any) -> Stages:
     """Run a population in turns with gradients from random starts. Return its last outcome."""
-    is_in_turns = task.is_counted and not _has_few_calls(task)
+    is_in_turns = task.is_counted and _has_ample_calls(task)
     if is_in_turns:
         stage = dataclasses.replace(stage, max_evaluations=task.evaluations // _TURNS, keep=True)
     owed = 0.0
@@ -135,7 +136,8 @@ def _with_gradients(task: Task, stage: Stage, unit: Any) -> Stages:
         is_over = population.has_converged or population.has_failed or not is_in_turns
         if is_over and population.has_won:
             yield _polish(task, unit)
-        owed += _BASIN_SHARE * population.evaluations
+        if _has_ample_calls(task) or _has_few_calls(task):
+            owed += _BASIN_SHARE * population.evaluations
         while owed > 0:
             outcome = yield _descent(task, unit, "random", "tries another basin")
             owed -= outcome.evaluations
@@ -156,7 +158,7 @@ def _descent(task: Task, unit: Any, start: str, why: str) -> Stage:
 def _polish(task: Task, unit: Any) -> Stage:
     stage = _descent(task, unit, "best", "polishes the winner")
     share = stage.max_evaluations
-    if task.is_counted:
+    if task.is_counted and _has_ample_calls(task):
         share = max(share, min(int(task.evaluations / 4), 10 * share))
     strategy = stage.strategy.replace(differences="central")
     return dataclasses.replace(stage, strategy=strategy, max_evaluations=share)
@@ -298,6 +300,11 @@ def _has_dear_choices(task: Task) -> bool:
     is_dear = _has_few_calls(task) or not (task.is_counted or task.is_compiled)
     suits_tpe = task.may_skip_rows and bool(np.all(space.has_range)) and space.dim <= _TPE_DIM
     return is_dear and suits_tpe and _has(space, Choice) and not task.has_constraints
+
+
+def _has_ample_calls(task: Task) -> bool:
+    """Whether CMA-ES can converge several times, and so can spare calls for more gradients."""
+    return task.evaluations >= _AMPLE_CALLS * task.space.dim**2 and not _has_few_calls(task)
 
 
 def _has_few_calls(task: Task) -> bool:
