@@ -45,30 +45,21 @@ _overridden = contextvars.ContextVar[_Overridden | None]("overridden", default=N
 _is_widened = contextvars.ContextVar[bool]("is_widened", default=False)
 
 
-@contextlib.contextmanager
-def float64_if(condition: bool) -> Iterator[None]:
+def float64_if(condition: bool) -> contextlib.AbstractContextManager[None]:
     """Turn on float64 for our own code. `users_precision` turns it off around a user's."""
-    if not condition or _config.jax_enable_x64:
-        yield
-        return
-    token = _is_widened.set(True)
-    try:
-        with jax.enable_x64(True):
-            yield
-    finally:
-        _is_widened.reset(token)
+    return _widened(True) if condition and not _config.jax_enable_x64 else _NO_CHANGE
 
 
 def users_precision() -> contextlib.AbstractContextManager[None]:
     """Return a context with the precision that the enclosing `float64_if` has overridden."""
-    return _narrowed() if _is_widened.get() else _NO_CHANGE
+    return _widened(False) if _is_widened.get() else _NO_CHANGE
 
 
 @contextlib.contextmanager
-def _narrowed() -> Iterator[None]:
-    token = _is_widened.set(False)
+def _widened(is_on: bool) -> Iterator[None]:
+    token = _is_widened.set(is_on)
     try:
-        with jax.enable_x64(False):
+        with jax.enable_x64(is_on):
             yield
     finally:
         _is_widened.reset(token)

@@ -118,7 +118,10 @@ def _exact(task: Task) -> Stages:
 def _opening(task: Task, units: list[Any]) -> Stages:
     """Follow gradients from the start, with each guess at the parameters' sizes."""
     why = "is by far the quickest, if the function is smooth"
-    yield _descent(task, units[0], "x0", why)
+    first = _descent(task, units[0], "x0", why)
+    # With a wrong guess a descent crawls, so it must leave calls for the next.
+    share = min(first.max_evaluations, task.evaluations / len(units))
+    yield dataclasses.replace(first, max_evaluations=int(share))
     for unit in units[1:]:
         yield _descent(task, unit, "best", "moves what started near zero")
     if _has_ample_calls(task):
@@ -208,7 +211,7 @@ def _noisy(task: Task) -> Stages:
 
 
 def _many_parameters(task: Task) -> Stages:
-    pop_size = sizes.usual_members(task) // 2 * 2  # Mirrored pairs need an even number.
+    pop_size = 2 * math.ceil(sizes.usual_members(task) / 2)  # Mirrored pairs need an even number.
     strategies: list[Strategy]
     if task.space.stochastic:
         strategies = [SepCMAES(pop_size=pop_size), OpenES(pop_size=sizes.fitted(task, 128))]

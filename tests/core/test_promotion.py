@@ -100,6 +100,8 @@ def trace_generation(strategy):
         return strategy.recommend(state), strategy.metrics(state), strategy.converged(state)
 
     space = el.Space(np.zeros(3), behavior_size=2, num_objectives=2 if has_front else 1)
+    if isinstance(strategy, el.TPE):
+        space = el.Space(np.zeros(3), lower=-1, upper=1)
     if isinstance(strategy, el.NEAT):
         problem = el.SupervisedProblem(el.NEATNetwork(max_hidden=2), X, X[:, 0], loss="mse")
         space = el.Evaluator(problem).space

@@ -147,9 +147,9 @@ def test_damaged_and_foreign_files(path):
 
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
-    manifest = json.dumps({"format": "evojax_lab.solution", "version": 5}).encode()
+    manifest = json.dumps({"format": "evojax_lab.solution", "version": 6}).encode()
     np.savez(tmp_path / "new.npz", manifest=np.frombuffer(manifest, np.uint8))
-    with pytest.raises(ValueError, match=r"version 5.*Upgrade"):
+    with pytest.raises(ValueError, match=r"version 6.*Upgrade"):
         el.load(tmp_path / "new.npz")
 
 
