@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from evojax_lab.accel import plain, programs
+from evojax_lab.accel import placement, plain, programs
 from evojax_lab.core import checks, promotion
 from evojax_lab.core.errors import explained_memory_errors
 from evojax_lab.core.problem import Problem, scorer_of
@@ -99,7 +99,13 @@ class Evaluator:
         signature = treedef, programs.types(leaves), programs.is_traced(leaves)
         if signature not in self._by_signature:
             self._bound = self._by_signature[signature] = self._bind()
-        return self._by_signature[signature].score(key, population, center, stats, generation)
+        bound = self._by_signature[signature]
+        scored = bound.score(key, population, center, stats, generation)
+        if bound.mesh.size > 1 and placement.is_cpu(bound.mesh) and not programs.is_traced(scored):
+            # A user's loop would queue programs without end. A CPU's devices share their threads,
+            # so one can then wait in vain for another at an exchange, and XLA aborts the process.
+            jax.block_until_ready(scored)
+        return scored
 
     def solution(self, genome: Any, stats: Stats = None) -> Solution:
         """Return a genome `[dim]` as a solution that can act and be saved."""
