@@ -4,7 +4,6 @@ import math
 from typing import Any, NamedTuple
 
 from evojax_lab.core.plan import Stage
-from evojax_lab.io import settings
 
 
 class StageRecord(NamedTuple):
@@ -29,6 +28,8 @@ class StageRecord(NamedTuple):
 
 def stage_to_json(stage: Stage) -> dict[str, Any]:
     """Return what it takes to go on with a stage. A strategy with a user's code becomes None."""
+    from evojax_lab.io import settings  # It imports optax, which most runs do without.
+
     is_limited = stage.max_evaluations < math.inf
     return {
         "strategy": settings.to_json(stage.strategy),
@@ -41,6 +42,8 @@ def stage_from_json(node: dict[str, Any] | None, planned: Stage) -> Stage:
     """Return the stage in a file. What the file lacks comes from the one that is `planned` now."""
     if node is None:
         return planned
+    from evojax_lab.io import settings  # It imports optax, which most runs do without.
+
     strategy = planned.strategy
     if node["strategy"] is not None:
         strategy = settings.from_json(node["strategy"])
