@@ -187,9 +187,8 @@ class Space:
         sizes = jnp.abs(self.x0)
         if not self.starts_small:
             return jnp.ones_like(sizes)
-        _, _, has_range = self._ranges()
         usual = jnp.minimum(sizes.max(), 1)
-        tells_size = ~has_range & (sizes > _AS_ZERO * usual)
+        tells_size = ~self.has_range & (sizes > _AS_ZERO * usual)
         return jnp.where(tells_size, jnp.clip(sizes / (_SMALL * usual), _LEAST_SMALLNESS, 1), 1)
 
     def unflatten(self, genome: Array) -> Any:

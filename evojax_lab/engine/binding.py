@@ -103,15 +103,10 @@ def bind(
 
 
 def bind_for(
-    strategy: Strategy,
-    problem: Problem,
-    devices: Devices,
-    *,
-    scorer: Scorer | None = None,
-    always_spreads: bool = False,
+    strategy: Strategy, problem: Problem, devices: Devices, *, always_spreads: bool = False
 ) -> BoundProblem:
     """As `bind`, for a search by that strategy. A pair that does not go together is refused."""
-    scorer = scorer or scorer_of(problem)
+    scorer = scorer_of(problem)
     _require_any_rows(strategy, problem, scorer)
     if strategy.traits().chooses_rows and scorer.is_compiled:
         device = placement.make_mesh(devices).local_devices[0]
@@ -119,13 +114,18 @@ def bind_for(
 
     pop_size = getattr(strategy, "pop_size", None) or _SMALL_POPULATION
     bound = bind(problem, devices, pop_size=pop_size, scorer=scorer, always_spreads=always_spreads)
-    require_fit(strategy, bound)
+    _require_encoding(strategy, bound)
     return bound
 
 
 def require_fit(strategy: Strategy, problem: BoundProblem) -> None:
     """Refuse a strategy that cannot search this problem."""
     _require_any_rows(strategy, problem.python.problem, problem.python.scorer)
+    _require_encoding(strategy, problem)
+
+
+def _require_encoding(strategy: Strategy, problem: BoundProblem) -> None:
+    """Refuse a strategy that evolves another kind of params than the problem has."""
     name = type(strategy).__name__
     found = encoding_of(problem.layout.treedef)
     wanted = strategy.traits().encoding

@@ -243,6 +243,10 @@ class BoundProblem:
         with programs.outside_trace(()):
             return self.python.programs(fn, self, *placement.replicate(args, self.mesh))
 
+    def starting_space(self, seed: int) -> Space:
+        """Return the space around the genome that a run with this seed starts from."""
+        return self.space(self.call(_draw, random.stream_key(seed, random.Stream.PARAMS)))
+
     def score(
         self, key: Array, rows: Any, center: Center | None, stats: Stats, generation: Any = None
     ) -> tuple[Scores, Stats]:
@@ -379,6 +383,10 @@ def _for_host(
     problem: BoundProblem, rows: Array, center: Center | None, stats: Stats
 ) -> tuple[Members, Stats]:
     return problem.for_scorer(problem.members(rows, center)), problem.stats(stats)
+
+
+def _draw(problem: BoundProblem, root: Array) -> Array:
+    return problem.draw(random.as_key(root))
 
 
 def _decoded(problem: BoundProblem, genomes: Array) -> Params:

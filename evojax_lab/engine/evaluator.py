@@ -57,7 +57,7 @@ class Evaluator:
         """What to pass to a strategy's `init`."""
         bound = self._bind()
         with programs.outside_trace(bound):
-            return bound.space(bound.call(_draw, stream_key(0, Stream.PARAMS)))
+            return bound.starting_space(seed=0)
 
     def __call__(
         self,
@@ -218,7 +218,3 @@ def _fresh_keys(bound: BoundProblem, repeats: int, seed: int) -> Array:
 @jax.jit
 def _fold_in(root: Array, indices: Array) -> Array:
     return jax.vmap(jax.random.fold_in, (None, 0))(as_key(root), indices)
-
-
-def _draw(bound: BoundProblem, root: Array) -> Array:
-    return bound.draw(as_key(root))

@@ -9,8 +9,8 @@ import numpy as np
 from evojax_lab.core.plan import Stage
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.strategy import Strategy
+from evojax_lab.engine import sizes
 from evojax_lab.engine.planner import Planner
-from evojax_lab.engine.restarts import searcher
 from evojax_lab.engine.stages import StageRecord
 
 _SHOWN = 6  # stages
@@ -26,7 +26,7 @@ def likely_stages(planner: Planner, evaluations: float) -> list[Stage]:
         stage = stages[-1]
         if stage.max_evaluations == math.inf and stage.strategy.traits().no_restarts:
             break
-        pop_size = vars(searcher(stage.strategy)).get("pop_size") or 1
+        pop_size = sizes.stated(stage.strategy) or 1
         record = StageRecord(pop_size, _TYPICAL_GENERATIONS * pop_size, ending="converged")
         if stage.max_evaluations < math.inf:
             record = StageRecord(pop_size, math.ceil(stage.max_evaluations), ending="spent")

@@ -12,12 +12,12 @@ from evojax_lab.accel import placement
 from evojax_lab.core import checks, devices, promotion
 from evojax_lab.core.genome import encoding_of
 from evojax_lab.core.plan import Outcome, Plan, Stage, Task
-from evojax_lab.core.random import Stream, as_key, stream_key
+from evojax_lab.core.random import Stream, stream_key
 from evojax_lab.core.space import Space
 from evojax_lab.engine.bound_problem import BoundProblem
 from evojax_lab.engine.given import Given
 from evojax_lab.engine.schedule import Means
-from evojax_lab.engine.stages import StageRecord
+from evojax_lab.engine.stages import StageRecord, whole_stages
 
 _POPULATION_COPIES = 16  # that a stage leaves memory for
 _CPU_WIDTH = 16  # members that a core scores side by side, in its vector lanes
@@ -43,7 +43,7 @@ class Planner:
 
     def after(self, records: Sequence[StageRecord]) -> Stage | None:
         """Return the stage that follows these, which are all over; None if the plan has no more."""
-        ends = _last_of_each_stage(records)
+        ends = whole_stages(records)
         while len(self._stages) <= len(ends):
             stage = self._stages[-1]
             if stage is None:
@@ -117,7 +117,7 @@ def task_of(
 def _space_of(problem: BoundProblem, given: Given | None, seed: int) -> Space:
     if given is not None:
         return problem.space(problem.call(_first_row, given.genomes))
-    return problem.space(problem.call(_draw, stream_key(seed, Stream.PARAMS)))
+    return problem.starting_space(seed)
 
 
 def width_of(problem: BoundProblem) -> int:
@@ -134,19 +134,5 @@ def width_of(problem: BoundProblem) -> int:
     return _ACCELERATOR_WIDTH * python.chosen_mesh.size
 
 
-def _last_of_each_stage(records: Sequence[StageRecord]) -> list[StageRecord]:
-    """Join the records of a stage whose population was resized on the way."""
-    joined: list[StageRecord] = []
-    for record in records:
-        if record.is_resized:
-            record = record._replace(evaluations=joined.pop().evaluations + record.evaluations)
-        joined.append(record)
-    return joined
-
-
 def _first_row(problem: BoundProblem, genomes: Array) -> Array:
     return genomes[0]
-
-
-def _draw(problem: BoundProblem, root: Array) -> Array:
-    return problem.draw(as_key(root))

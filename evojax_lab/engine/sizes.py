@@ -9,20 +9,21 @@ from evojax_lab.core.node import DefaultSize
 from evojax_lab.core.random import key_type
 from evojax_lab.core.strategy import Strategy
 from evojax_lab.core.types import PyTree
-from evojax_lab.engine import restarts
 from evojax_lab.engine.bound_problem import BoundProblem
+from evojax_lab.engine.restarts import resized, searcher
 
 _LEAST_GENERATIONS = 10  # that a budget should pay for
 _LEAST_MEMBERS = 8
 
 
 def is_default(strategy: Strategy) -> bool:
-    size = vars(restarts.searcher(strategy)).get("pop_size", 0)
+    size = vars(searcher(strategy)).get("pop_size", 0)
     return size is None or isinstance(size, DefaultSize)
 
 
-def resized(strategy: Strategy, pop_size: int) -> Strategy:
-    return restarts.resized(strategy, pop_size)
+def stated(strategy: Strategy) -> int | None:
+    """Return the strategy's `pop_size`; None if it has none, or if that follows the dimension."""
+    return vars(searcher(strategy)).get("pop_size")
 
 
 def first_valid(strategy: Strategy, sizes: range) -> int | None:
@@ -36,7 +37,7 @@ def first_valid(strategy: Strategy, sizes: range) -> int | None:
 
 def for_budget(strategy: Strategy, evaluations: int, starting_members: int) -> int | None:
     """Return a smaller size, if the default one would leave too few generations to evolve in."""
-    default = vars(restarts.searcher(strategy)).get("pop_size")
+    default = stated(strategy)
     if not isinstance(default, DefaultSize):
         return None
     least = max(evaluations // _LEAST_GENERATIONS, _LEAST_MEMBERS, starting_members)

@@ -1,6 +1,7 @@
 """What a run's record keeps of each stage, and its form in a file."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from evojax_lab.core.plan import Stage
@@ -24,6 +25,16 @@ class StageRecord(NamedTuple):
     has_won: bool = False
     first_winner: int = 0
     is_resized: bool = False
+
+
+def whole_stages(records: Sequence[StageRecord]) -> list[StageRecord]:
+    """Return each stage's last record, with its evaluations at all the sizes that it has had."""
+    joined: list[StageRecord] = []
+    for record in records:
+        if record.is_resized:
+            record = record._replace(evaluations=joined.pop().evaluations + record.evaluations)
+        joined.append(record)
+    return joined
 
 
 def stage_to_json(stage: Stage) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from evojax_lab.neat import tables
 from evojax_lab.neat.strategy import NEAT
 from evojax_lab.plans import sizes
 from evojax_lab.plans.race import race
+from evojax_lab.strategies import tpe
 from evojax_lab.strategies.cma_es import CMAES
 from evojax_lab.strategies.crfmnes import CRFMNES
 from evojax_lab.strategies.ga import GA
@@ -32,7 +33,6 @@ from evojax_lab.strategies.tpe import TPE
 
 _FULL_MATRIX_DIM = 300  # Beyond it, a covariance or a Hessian takes too long to learn.
 _SURROGATE_DIM = 30  # Beyond it, fitting the model takes longer than most objectives do.
-_TPE_DIM = 200  # the most that TPE takes
 _LOW_RANK_DIM = 50_000  # From it on, a network's members are cheaper as low-rank factors.
 _FEW_CALLS = 200  # for each parameter; up to it, a call is taken to be dear
 _AMPLE_CALLS = 150  # for each entry of a covariance matrix
@@ -301,7 +301,7 @@ def _has_dear_choices(task: Task) -> bool:
     """Whether a few calls must decide among options, of which CMA-ES would settle on one early."""
     space = task.space
     is_dear = _has_few_calls(task) or not (task.is_counted or task.is_compiled)
-    suits_tpe = task.may_skip_rows and bool(np.all(space.has_range)) and space.dim <= _TPE_DIM
+    suits_tpe = task.may_skip_rows and bool(np.all(space.has_range)) and space.dim <= tpe.MAX_DIM
     return is_dear and suits_tpe and _has(space, Choice) and not task.has_constraints
 
 

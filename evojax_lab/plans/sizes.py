@@ -7,6 +7,7 @@ import numpy as np
 
 from evojax_lab.core.plan import Task
 from evojax_lab.core.space import Space
+from evojax_lab.strategies.adaptive import num_members
 
 GENERATIONS = 150  # that a budget should pay for, before it pays for more members or episodes
 _CONVERGING = 200  # generations, which a search needs to make use of a larger population
@@ -29,7 +30,7 @@ def units(space: Space) -> list[Any]:
 
 def usual_members(task: Task) -> int:
     """Return the usual size for CMA-ES, or more if workers would otherwise be idle."""
-    usual = 4 + int(3 * math.log(task.space.dim))
+    usual = num_members(None, task.space.dim)
     affordable = min(task.width, task.evaluations / GENERATIONS)
     workers = affordable if task.is_compiled else task.width
     return int(max(min(max(usual, workers), task.evaluations), 2))

@@ -13,7 +13,7 @@ from evojax_lab.core.strategy import Scores, Strategy, Traits, no_score
 from evojax_lab.core.variables import Choice, Variables
 from evojax_lab.strategies import parzen
 
-_MAX_DIM = 200
+MAX_DIM = 200
 _CAPACITY = 256  # the best points, which the densities are fitted to
 _RANDOM_POINTS = 10  # before the densities have a say
 _RECENT = 25  # points, which count in full; the weights of older ones fall towards zero
@@ -59,9 +59,9 @@ class TPE(Strategy):
         return Traits(chooses_rows=True, learns_from_failures=True)
 
     def init(self, key: Array, space: Space) -> TPEState:
-        if space.bounds is None or space.dim > _MAX_DIM:
+        if space.bounds is None or space.dim > MAX_DIM:
             raise ValueError(
-                f"TPE needs bounds, and takes at most {_MAX_DIM} genes. Give each parameter a "
+                f"TPE needs bounds, and takes at most {MAX_DIM} genes. Give each parameter a "
                 "range, or use SurrogateCMAES."
             )
         # Where a side is open, the search looks as far as two units from the start.

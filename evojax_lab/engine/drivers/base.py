@@ -34,7 +34,7 @@ from evojax_lab.engine.planner import Planner
 from evojax_lab.engine.record import Progress, RunState, StoredRun
 from evojax_lab.engine.restarts import IPOP, resized
 from evojax_lab.engine.schedule import Schedule, ValidationCost
-from evojax_lab.engine.stages import StageRecord, stage_from_json
+from evojax_lab.engine.stages import StageRecord, stage_from_json, whole_stages
 from evojax_lab.io import named_arrays, older_files
 
 T = TypeVar("T")
@@ -322,8 +322,7 @@ class Driver(abc.ABC):
 
     def _new_programs(self, use: Use) -> Programs:
         # A user's own strategy or operator may close over data, as an objective may.
-        is_built_in = self.is_built_in()
-        is_private = self.problem.facts.may_hold_data or not is_built_in
+        is_private = self.problem.facts.may_hold_data or not self.is_built_in()
         return Programs(self.problem.mesh, self.problem.python.fallback, use, is_private)
 
     def _set_up(self) -> None:
@@ -361,11 +360,7 @@ class Driver(abc.ABC):
             return "failed" if status == Status.FAILED else "converged"
         if self.stage.max_evaluations == math.inf:
             return ""
-        spent = 0
-        for stage in reversed(state.spent_stages()):
-            spent += stage.evaluations
-            if not stage.is_resized:
-                break
+        spent = whole_stages(state.spent_stages())[-1].evaluations
         return "spent" if spent >= max(self.stage.max_evaluations, 1) else ""
 
     def _stage_under_way(self, state: RunState, saved: dict[str, Any] | None) -> Stage:

@@ -133,8 +133,7 @@ def _constraints_if_moved(old: Any, fresh: Evaluation) -> np.ndarray | None:
     """Return the mean constraints by `fresh`, unless they are the old ones but for rounding."""
     if fresh.constraints is None:
         return None
-    fitness = with_failures(fresh.value, fresh.constraints)
-    has_succeeded = np.isfinite(fitness).reshape(len(fitness), -1)[:, 0]
+    has_succeeded = _has_succeeded(with_failures(fresh.value, fresh.constraints))
     if not has_succeeded.any():
         return None
     limits = fresh.constraints[has_succeeded]
@@ -147,7 +146,7 @@ def _constraints_if_moved(old: Any, fresh: Evaluation) -> np.ndarray | None:
 def _if_moved(problem: BoundProblem, old: _Score, fresh: Evaluation) -> _Score | None:
     """Return the score by `fresh` `[keys, ...]`, unless it is the old one but for rounding."""
     fitness = with_failures(problem.flip(fresh.value), fresh.constraints)
-    has_succeeded = np.isfinite(fitness).reshape(len(fitness), -1)[:, 0]
+    has_succeeded = _has_succeeded(fitness)
     if not has_succeeded.any():
         return _Score(np.full_like(old.fitness, -np.inf), old.violation, len(fitness))
     successes = fitness[has_succeeded]
@@ -160,6 +159,11 @@ def _if_moved(problem: BoundProblem, old: _Score, fresh: Evaluation) -> _Score |
         violation = constraints.violation(limits.mean(axis=0, dtype=float))
         is_same &= abs(violation - old.violation) <= rounding * np.abs(limits).max(axis=0).sum()
     return None if is_same else _Score(mean, violation, len(fitness) - len(successes))
+
+
+def _has_succeeded(fitness: np.ndarray) -> np.ndarray:
+    """Whether the score on each key `[keys]` counts. A failure is `-inf` in every objective."""
+    return np.isfinite(fitness).reshape(len(fitness), -1)[:, 0]
 
 
 def _as_text(problem: BoundProblem, score: _Score) -> str:

@@ -10,11 +10,11 @@ import math
 import time
 
 from evojax_lab.core.errors import warn
+from evojax_lab.engine import sizes
 from evojax_lab.engine.arguments import Arguments
 from evojax_lab.engine.drivers.base import Driver, Stop
 from evojax_lab.engine.drivers.compiled import MAX_BLOCK
 from evojax_lab.engine.record import RunState
-from evojax_lab.engine.restarts import searcher
 from evojax_lab.engine.runs import elite_retest
 from evojax_lab.engine.runs.signals import Signals
 
@@ -120,7 +120,7 @@ class Budget:
             return self._limit_for(state, state.pop_size) or "calls"
         if stage := self._driver.next_stage(state):
             # A size that follows from the dimension is known only once the stage has begun.
-            return self._limit_for(state, vars(searcher(stage.strategy)).get("pop_size") or 1)
+            return self._limit_for(state, sizes.stated(stage.strategy) or 1)
         return self._limit_for(state, state.pop_size)
 
     def is_out_of_time(self) -> bool:
