@@ -17,7 +17,7 @@ from evojax_lab.core.plan import Plan, require_searcher
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.scorer import Members
 from evojax_lab.core.strategy import Strategy
-from evojax_lab.engine import generation, plan_text
+from evojax_lab.engine import generation, plan_text, sizes
 from evojax_lab.engine.arguments import Arguments
 from evojax_lab.engine.binding import Devices, bind_for
 from evojax_lab.engine.bound_problem import BoundProblem
@@ -25,7 +25,7 @@ from evojax_lab.engine.drivers import compiled
 from evojax_lab.engine.drivers.base import Entry, RunSettings, new_setup
 from evojax_lab.engine.evolve import default_arguments
 from evojax_lab.engine.runs import preparing
-from evojax_lab.engine.schedule import Schedule
+from evojax_lab.engine.schedule import of_validations
 
 _HEADROOM = 1.1
 _BUDGETS = "generations", "max_evaluations", "max_calls", "max_episodes", "max_seconds", "target"
@@ -135,7 +135,8 @@ def _explained(strategy: Strategy, bound: BoundProblem) -> str:
 def block_arguments(strategy: Strategy, bound: BoundProblem) -> tuple[Any, ...]:
     """Return the types of the arguments with which `evolve`, by default, compiles a block."""
     defaults = default_arguments()
-    schedule = Schedule(defaults["validate_every"], defaults["repeats"])
+    pop_size = sizes.stated(strategy)
+    schedule = of_validations(bound, pop_size, defaults["validate_every"], defaults["repeats"])
     setup = new_setup(bound, strategy, RunSettings([Entry(strategy, 0, {})], schedule))
     return jax.eval_shape(lambda x: (x, generation.start(x, None), compiled.orders_for(0)), setup)
 

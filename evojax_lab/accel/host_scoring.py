@@ -79,7 +79,9 @@ class DividedScorer:
 
         return self._divided(score, (len(keys), len(members)))
 
-    def validate(self, keys: Array, members: Members, stats: Stats, is_wanted: Array) -> Evaluation:
+    def validate(
+        self, keys: Array, members: Members, stats: Stats, is_wanted: np.ndarray
+    ) -> Evaluation:
         """As `repeat`, with NaN for the members that are not wanted, as calls can be expensive."""
         genomes = np.asarray(members.rows)
         wanted = np.flatnonzero(is_wanted)

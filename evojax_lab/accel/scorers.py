@@ -1,6 +1,7 @@
 """Scoring inside the engine's programs: a compiled scorer, spread over devices."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -128,6 +129,13 @@ class ShardedScorer(Scorer):
         repeat = functools.partial(_repeat, is_at_once=self._takes_keys_at_once())
         return placement.map_rows(repeat, keys, (self._problem, members, stats), self._mesh, size)
 
+    def pairs(self, keys: Array, rows: Array, members: Members, stats: Stats) -> Evaluation:
+        """Score the member `rows[i]` on `keys[i]` for each `i`, under its own row of `stats`."""
+        score = functools.partial(_score_pairs, is_at_once=self._takes_keys_at_once())
+        shared = self._problem, keys, rows, members, stats
+        size = self._problem.static.facts.bytes_per_member
+        return placement.map_rows(score, jnp.arange(len(keys)), shared, self._mesh, size)
+
     def _takes_keys_at_once(self) -> bool:
         facts = self._problem.static.facts
         if facts.has_rollout:  # All keys together fill the tiles that a few members would not.
@@ -170,25 +178,48 @@ def score_rows(rows: Array, shared: PyTree) -> Evaluation:
 
 def _repeat(keys: Array, shared: PyTree, is_at_once: bool) -> Evaluation:
     traced, members, stats = shared
+
+    def repeat(scorer: Scorer) -> Evaluation:
+        if not is_at_once:
+            return as_repeats(scorer.repeat(keys, members, stats), jnp)
+        return jax.vmap(lambda key: _on_one_key(scorer, key, members, stats))(keys)
+
+    return _checked_repeats(traced, repeat, len(members))
+
+
+def _score_pairs(pairs: Array, shared: PyTree, is_at_once: bool) -> Evaluation:
+    traced, keys, rows, members, stats = shared
+
+    def repeat(scorer: Scorer) -> Evaluation:
+        def one(pair: Array) -> Evaluation:
+            row = rows[pair][None]
+            own_stats = jax.tree.map(lambda x: x[row], stats)
+            return _on_one_key(scorer, keys[pair], members[row], own_stats)
+
+        return jax.vmap(one)(pairs) if is_at_once else lax.map(one, pairs)
+
+    return jax.tree.map(lambda x: x[:, 0], _checked_repeats(traced, repeat, count=1))
+
+
+def _on_one_key(scorer: Scorer, key: Array, members: Members, stats: Stats) -> Evaluation:
+    found = as_repeats(scorer.repeat(key[None], members, stats), jnp)
+    return jax.tree.map(lambda x: x[0], found)
+
+
+def _checked_repeats(
+    traced: TracedProblem, repeat: Callable[[Scorer], Evaluation], count: int
+) -> Evaluation:
+    """Return `repeat(scorer)`, which gives values `[keys, count]`, through the fast paths."""
     problem = traced.get()
     scorer = scorer_of(problem)
-
-    def on_keys(keys: Array) -> Evaluation:
-        return as_repeats(scorer.repeat(keys, members, stats), jnp)
-
-    def repeat() -> Evaluation:
-        if not is_at_once:
-            return on_keys(keys)
-        return jax.vmap(lambda key: jax.tree.map(lambda x: x[0], on_keys(key[None])))(keys)
-
     with rollout.may_fuse(traced.may_fuse):
-        found = small_matrices.streamlined(repeat)
+        found = small_matrices.streamlined(lambda: repeat(scorer))
     if traced.static.facts.num_constraints and found.constraints is None:
         raise ValueError(
             f"{type(scorer).__name__}.repeat must give the constraints too: return "
             "Evaluation(values, constraints=...)."
         )
-    return jax.vmap(lambda x: _checked(problem, x, len(members)))(found)
+    return jax.vmap(lambda x: _checked(problem, x, count))(found)
 
 
 def _checked(problem: Problem, evaluation: Evaluation, count: int) -> Evaluation:

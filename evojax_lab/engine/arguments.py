@@ -11,6 +11,8 @@ from evojax_lab.engine.restarts import IPOP
 from evojax_lab.io.result import Result
 from evojax_lab.io.storage import Path
 
+VALIDATE_EVERY = 10  # by default: generations between callbacks, and the fewest between validations
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Arguments:
@@ -24,7 +26,7 @@ class Arguments:
     target: float | None
     init: Any
     restarts: IPOP | None
-    validate_every: int
+    validate_every: int | None
     repeats: int
     checkpoint_dir: Path | None
     checkpoint_seconds: float | None
@@ -45,7 +47,7 @@ class Arguments:
             )
         if self.checkpoint_dir is None and self.checkpoint_seconds is not None:
             raise ValueError("checkpoint_seconds needs a checkpoint_dir to save to.")
-        self._clean("validate_every", checks.count, maximum=2**30)
+        self._clean_if_given("validate_every", checks.count, maximum=2**30)
         self._clean("repeats", checks.count, maximum=2**20)
         self._clean_if_given("generations", checks.count)
         self._clean_if_given("max_evaluations", checks.count)
@@ -53,6 +55,10 @@ class Arguments:
         self._clean_if_given("max_episodes", checks.count)
         self._clean_if_given("max_seconds", checks.real, above=0)
         self._clean_if_given("checkpoint_seconds", checks.real, minimum=0)
+
+    @property
+    def callback_every(self) -> int:
+        return self.validate_every or VALIDATE_EVERY
 
     @property
     def could_idle_forever(self) -> bool:

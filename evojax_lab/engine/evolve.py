@@ -31,7 +31,7 @@ def evolve(
     seed: int = 0,
     init: Any = None,
     restarts: IPOP | None = None,
-    validate_every: int = 10,
+    validate_every: int | None = None,
     repeats: int = 32,
     checkpoint_dir: Path | None = None,
     checkpoint_seconds: float | None = None,
@@ -58,8 +58,9 @@ def evolve(
         init: where to start: params, a `Solution`, a list of solutions, `Elites`, or params
             stacked along a leading axis.
         restarts: `IPOP()` or `BIPOP()`, to begin again whenever the search has converged.
-        validate_every: generations between validations, and between calls of `callback`.
-        repeats: fresh keys behind each validation and behind `result.value`.
+        validate_every: generations between validations, and between calls of `callback`. By
+            default the callback comes every 10, and validations are spaced by what they cost.
+        repeats: fresh keys behind each validation's winner, and behind `result.value`.
         checkpoint_dir: where the run is saved: at intervals, on Ctrl-C or SIGTERM, and at its end.
             A run that is there is resumed. All budgets but `max_seconds` are totals.
         checkpoint_seconds: between saves; by default 10, or 50 times what a save takes.

@@ -1,7 +1,7 @@
 """One generation, as pure functions of the carry. Both drivers are built from these.
 
 A generation is `propose`, then scoring, then `absorb`. A validation is `nominate`, then scoring,
-then `judge`. `status` says whether the search should go on.
+then `judge`. `due` says when to validate, and `status` whether the search should go on.
 """
 
 import enum
@@ -16,19 +16,21 @@ from jax.typing import ArrayLike
 from evojax_lab.accel import placement, sharding
 from evojax_lab.core import constraints, metrics
 from evojax_lab.core.errors import warn
-from evojax_lab.core.node import Node
+from evojax_lab.core.node import Node, keep_if
 from evojax_lab.core.random import Stream, as_key
-from evojax_lab.core.scorer import Evaluation, Members, Stats
+from evojax_lab.core.scorer import Evaluation, Members, Stats, blank
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, State, Strategy
-from evojax_lab.engine import history
+from evojax_lab.engine import history, race
 from evojax_lab.engine.bound_problem import BoundProblem
 from evojax_lab.engine.given import Given
 from evojax_lab.engine.observers import validation
 from evojax_lab.engine.observers.coverage import Coverage
 from evojax_lab.engine.observers.last_population import MAX_BYTES, LastPopulation
+from evojax_lab.engine.observers.pace import Pace
 from evojax_lab.engine.observers.stagnation import Stagnation, is_at_rounding
-from evojax_lab.engine.observers.validation import Candidates, Validation
+from evojax_lab.engine.observers.validation import MAX_CANDIDATES, Candidates, Validation
+from evojax_lab.engine.schedule import ValidationCost
 
 MAX_FAILED = 50  # generations in a row in which every member fails
 
@@ -45,6 +47,8 @@ class Setup(Node):
     validate_every: Any
     repeats: int
     has_restarts: bool
+    is_spaced_by_cost: bool = False  # if so, it validates on only some multiples of the above
+    may_race: bool = False
     max_population_bytes: int = MAX_BYTES  # of the last population that the carry keeps
     keeps_noise: bool = False  # whether `Asked` has the noise, for rows that may be told late
     gives_keys: bool = True  # whether a scorer on the host gets its keys
@@ -56,9 +60,17 @@ class Setup(Node):
         keys = jax.random.split(self.key(stream, generation), self.repeats)
         return keys if self.problem.stochastic else keys[:1]
 
+    def validation_cost(self, validation: Validation) -> ValidationCost:
+        count = validation.num_candidates
+        return ValidationCost.of(self.problem, count, self.repeats, self.is_race(count))
+
+    def is_race(self, num_candidates: int) -> bool:
+        """Whether a validation is a race. Among the few of a low-rank search, none would pay."""
+        return self.may_race and num_candidates == MAX_CANDIDATES
+
 
 class Carry(NamedTuple):
-    """All that one generation hands to the next. The last four fields are the observers'."""
+    """All that one generation hands to the next. The last five fields are the observers'."""
 
     generation: Array  # how many have been absorbed
     state: State  # the strategy's
@@ -68,6 +80,7 @@ class Carry(NamedTuple):
     stagnation: Stagnation | None  # if the run restarts
     coverage: Coverage | None  # if the space is small and finite
     last_population: LastPopulation | None  # if it is small enough to keep
+    pace: Pace | None  # if validations are spaced by their cost
 
 
 class Status(enum.IntEnum):
@@ -78,6 +91,14 @@ class Status(enum.IntEnum):
     TARGET = 2  # The winner is good enough.
     EXHAUSTED = 3  # Every point of a finite space has been scored.
     CONVERGED = 4  # The search has nothing more to gain, and should restart.
+
+
+class Due(enum.IntEnum):
+    """What follows a generation."""
+
+    NOTHING = 0
+    VALIDATION = 1
+    CHECK = 2  # A validation that counts only if it meets the target.
 
 
 class Asked(NamedTuple):
@@ -104,6 +125,14 @@ class Nomination(NamedTuple):
     is_wanted: Array  # false for an empty place, which a scorer may skip
 
 
+class Scored(NamedTuple):
+    """What the scoring of a validation gave."""
+
+    fresh: Evaluation  # `[keys, n]`
+    has_finished: Any  # [n]; false for a candidate that a race has dropped
+    calls: Any
+
+
 class NewSearch(NamedTuple):
     """The fields of the carry that a restart begins anew."""
 
@@ -123,10 +152,15 @@ def start(setup: Setup, given: Given | None) -> Carry:
     state = setup.strategy.init(as_key(setup.keys[Stream.STRATEGY]), space)
     stats = problem.stats(None if given is None else given.stats)
     is_low_rank = setup.strategy.low_rank_center(state) is not None
+    no_winner = validation.begin(problem, space.x0, stats, is_low_rank)
+    pace = None
+    if setup.is_spaced_by_cost:
+        pace = Pace.begin(setup.validation_cost(no_winner).all_candidates)
     return Carry(
         generation=jnp.int32(0),
         stats=stats,
-        validation=validation.begin(problem, space.x0, stats, is_low_rank),
+        validation=no_winner,
+        pace=pace,
         coverage=Coverage.begin(problem),
         **_new_search(setup, state)._asdict(),
     )
@@ -233,8 +267,10 @@ def absorb(
     state = _tell(setup, proposal, scores, is_late)
     _require_steady(setup.strategy, carry.state, state)
 
+    # A search for novelty does not improve the fitness, so its latest members are no better.
+    favours_recent = setup.is_spaced_by_cost and not setup.strategy.traits().needs_behavior
     observed_validation, best = validation.observe(
-        problem, carry.validation, asked.members, scores, carry.stats
+        problem, carry.validation, asked.members, scores, carry.stats, favours_recent
     )
     mean, successes = _mean_fitness(scores)
 
@@ -247,6 +283,10 @@ def absorb(
     last_population = carry.last_population
     if last_population is not None:
         last_population = last_population.observe(asked.members, scores)
+    pace = carry.pace
+    if pace is not None:
+        calls = len(scores.fitness) if is_scored is None else is_scored.sum(dtype=jnp.int32)
+        pace = pace.observe(calls, best, carry.generation % setup.validate_every == 0)
 
     after = Carry(
         generation=carry.generation + 1,
@@ -257,6 +297,7 @@ def absorb(
         stagnation=stagnation,
         coverage=coverage,
         last_population=last_population,
+        pace=pace,
     )
     log = _log(setup, state, scores, best, mean, successes)
     log |= _own_columns(evaluation, scores, log)
@@ -360,6 +401,23 @@ def _has_succeeded(scores: Scores) -> Array:
 # A validation
 
 
+def due(setup: Setup, carry: Carry) -> Array:
+    """Return what is `Due` after the generation that has just been absorbed."""
+    kind: Any = Due.VALIDATION
+    if (pace := carry.pace) is not None:
+        kind = jnp.where(pace.wants_check(setup.target), Due.CHECK, Due.NOTHING)
+        kind = jnp.where(pace.is_due, Due.VALIDATION, kind)
+    may_validate = carry.generation % setup.validate_every == 0
+    return jnp.where(may_validate, kind, Due.NOTHING).astype(jnp.int32)
+
+
+def last_validation(setup: Setup, carry: Carry) -> Array:
+    """Return the generation of the last validation. A fixed schedule knows only its own."""
+    if carry.pace is None:
+        return carry.generation // setup.validate_every * setup.validate_every
+    return carry.pace.validated_at
+
+
 def nominate(setup: Setup, carry: Carry, stream: Array) -> Nomination:
     """Return the candidates for the winner, and fresh keys from that stream to score them on."""
     problem = setup.problem
@@ -375,20 +433,61 @@ def nominate(setup: Setup, carry: Carry, stream: Array) -> Nomination:
     return Nomination(candidates, members, keys, is_wanted)
 
 
-def judge(setup: Setup, carry: Carry, candidates: Candidates, fresh: Evaluation) -> Validation:
-    """Make the candidate with the best `fresh` values `[keys, n]` the incumbent."""
-    fitness = setup.problem.flip(fresh.value)
-    return validation.judge(carry.validation, candidates, fitness, fresh.constraints)
+def judge(
+    setup: Setup, carry: Carry, candidates: Candidates, scored: Scored, is_check: Any = None
+) -> Carry:
+    """Make the best candidate the incumbent. A check does so only if that meets the target."""
+    finishers = candidates._replace(
+        fitness=jnp.where(scored.has_finished, candidates.fitness, -jnp.inf)
+    )
+    fitness = setup.problem.flip(scored.fresh.value)
+    judged = validation.judge(carry.validation, finishers, fitness, scored.fresh.constraints)
+    if carry.pace is None:
+        return carry._replace(validation=judged)
+
+    cost = setup.validation_cost(judged).all_candidates
+    pace = carry.pace.after_validation(carry.generation, judged.incumbent.fitness, cost)
+    if is_check is not None:
+        # A failed check changes no winner, so that a run's course does not depend on its target.
+        has_met_target = scored.has_finished.any() & validation.is_at_target(judged, setup.target)
+        as_before = carry.validation, carry.pace.after_failed_check(scored.calls)
+        judged, pace = keep_if(has_met_target | ~is_check, (judged, pace), as_before)
+    return carry._replace(validation=judged, pace=pace)
 
 
-def validate(setup: Setup, carry: Carry, stream: Array) -> Validation:
-    """Run a whole validation, of a problem that is compiled."""
-    candidates, members, keys, is_wanted = nominate(setup, carry, stream)
+def validate(
+    setup: Setup, carry: Carry, stream: Array, is_check: Array | None = None
+) -> tuple[Carry, Array]:
+    """Run a whole validation, of a problem that is compiled. Also return its calls."""
+    nomination = nominate(setup, carry, stream)
+    if setup.is_race(len(nomination.members)):
+        scored = _raced(setup, nomination, is_check)
+    else:
+        scored = _scored_in_full(setup, carry, nomination)
+    return judge(setup, carry, nomination.candidates, scored, is_check), scored.calls
+
+
+def _scored_in_full(setup: Setup, carry: Carry, nomination: Nomination) -> Scored:
+    candidates, members, keys, is_wanted = nomination
     # A low-rank candidate is built in full, which costs enough to skip the empty places.
     is_low_rank = setup.strategy.low_rank_center(carry.state) is not None
     scorer = setup.problem.scorer(in_turn=is_low_rank)
     fresh = scorer.validate(keys, members, candidates.stats, is_wanted)
-    return judge(setup, carry, candidates, fresh)
+    count = is_wanted.sum(dtype=jnp.int32) if is_low_rank else jnp.int32(len(members))
+    return Scored(fresh, jnp.ones_like(is_wanted), count * len(keys))
+
+
+def _raced(setup: Setup, nomination: Nomination, is_check: Array | None) -> Scored:
+    candidates, members, keys, is_wanted = nomination
+    problem = setup.problem
+
+    def score_pairs(key_indices: Array, rows: Array) -> Evaluation:
+        return problem.scorer().pairs(keys[key_indices], rows, members, candidates.stats)
+
+    unscored = blank((len(keys), len(members)), (), problem.num_constraints, jnp)
+    least_fitness = -jnp.inf if is_check is None else jnp.where(is_check, setup.target, -jnp.inf)
+    end = race.on_device(score_pairs, unscored, is_wanted, race.Rules(problem.flip, least_fitness))
+    return Scored(end.fresh, end.is_in, end.heats_done * race.heat_size(len(keys)))
 
 
 # Whether to go on
@@ -403,7 +502,7 @@ def status(setup: Setup, carry: Carry, is_just_validated: Any = False) -> Array:
     is_at_target = validation.is_at_target(carry.validation, setup.target)
     if setup.problem.facts.stats_move:
         # Between validations, the incumbent's value is for stats that no longer hold.
-        is_at_target &= is_just_validated | (carry.generation % setup.validate_every == 0)
+        is_at_target &= is_just_validated | (carry.generation == last_validation(setup, carry))
     applies = {
         Status.FAILED: carry.failed_in_a_row >= MAX_FAILED,
         Status.TARGET: is_at_target,

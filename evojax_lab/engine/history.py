@@ -9,18 +9,22 @@ Most columns are stored as a generation logs them. Two need more work, and are c
 """
 
 from collections.abc import Iterable, Sequence
+from types import ModuleType
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 Columns = dict[str, np.ndarray]
 
 # Under these names a generation logs what the curves are made of.
 VALUE = "curves/value"
 STEPS = "curves/steps"
+VALIDATED = "curves/validated"  # A driver adds this: whether a validation followed the generation.
 # The names that a driver, the history or a CSV file may add to those of a generation's log
-ADDED_LATER = VALUE, STEPS, "value", "steps", "evaluations", "restarts", "pop_size", "generation"
+_COLUMNS = "value", "steps", "evaluations", "restarts", "pop_size", "generation"
+ADDED_LATER = VALUE, STEPS, VALIDATED, *_COLUMNS
 
 _WORD = 2**32
 
@@ -30,6 +34,14 @@ def total_steps(steps: Array) -> Array:
     low = steps.sum(dtype=jnp.uint32)  # This wraps around, and a float's sum says how often.
     high = jnp.round((steps.astype(jnp.float32).sum() - low) / float(_WORD))
     return jnp.stack([high.astype(jnp.uint32), low])
+
+
+def next_true(mask: Any, xp: ModuleType) -> Any:
+    """Return for each row of a mask the first row from there on that is true, or else the last."""
+    rows = xp.arange(len(mask)).reshape(-1, *[1] * (mask.ndim - 1))
+    true_rows = xp.where(mask, rows, len(mask) - 1)
+    cumulative_min = np.minimum.accumulate if xp is np else lax.cummin
+    return cumulative_min(true_rows[::-1])[::-1]
 
 
 class History:
@@ -62,6 +74,7 @@ class History:
         rows = dict(log)
         value = rows.pop(VALUE)
         steps = rows.pop(STEPS, None)
+        del rows[VALIDATED]
         self.curves = [name for name in self.curves if name not in rows]
         if "value" in self.curves:
             rows["value"] = value

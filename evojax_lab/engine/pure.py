@@ -27,11 +27,12 @@ from evojax_lab.core.scorer import Stats
 from evojax_lab.core.strategy import State, Strategy
 from evojax_lab.core.variables.base import Variable
 from evojax_lab.core.variables.options import Options
-from evojax_lab.engine import binding, generation, history, sizes
+from evojax_lab.engine import binding, generation, history, schedule, sizes
 from evojax_lab.engine.bound_problem import BoundProblem
 from evojax_lab.engine.generation import Carry, Log, Setup
 from evojax_lab.engine.given import Given, problem_for
 from evojax_lab.engine.observers import validation
+from evojax_lab.engine.observers.pace import Pace
 from evojax_lab.engine.observers.validation import Validation
 from evojax_lab.engine.runs.preparing import with_start
 
@@ -65,7 +66,6 @@ class PureResult(NamedTuple):
 
 class _Length(Node):
     generations: int
-    validate_every: int
 
 
 @promotion.relaxed
@@ -76,7 +76,7 @@ def evolve_pure(
     *,
     generations: int,
     init: Any = None,
-    validate_every: int = 10,
+    validate_every: int | None = None,
     repeats: int = 32,
 ) -> PureResult:
     """Run a whole search, validation included, as a pure function on one device.
@@ -100,21 +100,24 @@ def evolve_pure(
     """
     problem = problem_for(problem, init)
     _require_pure(strategy, problem)
-    length = _Length(
-        generations=checks.count("generations", generations, maximum=_MAX_GENERATIONS),
-        validate_every=checks.count("validate_every", validate_every, maximum=2**30),
-    )
+    length = _Length(generations=checks.count("generations", generations, maximum=_MAX_GENERATIONS))
+    repeats = checks.count("repeats", repeats, maximum=2**20)
+    if validate_every is not None:
+        validate_every = checks.count("validate_every", validate_every, maximum=2**30)
     bound = binding.bind(problem, jax.local_devices()[:1])
     binding.require_encoding(strategy, bound)
     bound, given = _with_start(bound, init)
+    own_schedule = schedule.of_validations(bound, sizes.stated(strategy), validate_every, repeats)
     setup = Setup(
         strategy=strategy,
         problem=bound,
         keys=_stream_keys(key),
         target=np.float32(np.inf),
-        validate_every=np.int32(length.validate_every),
-        repeats=checks.count("repeats", repeats, maximum=2**20),
+        validate_every=np.int32(own_schedule.validate_every),
+        repeats=repeats,
         has_restarts=False,
+        is_spaced_by_cost=own_schedule.is_spaced_by_cost,
+        may_race=own_schedule.may_race,
         max_population_bytes=0,
     )
     if programs.is_tracing():
@@ -222,18 +225,23 @@ def _search(setup: Setup, given: Given | None, length: _Length) -> PureResult:
     problem = setup.problem
 
     def validated(carry: Carry, stream: Any) -> Carry:
-        return carry._replace(validation=generation.validate(setup, carry, stream))
+        return generation.validate(setup, carry, stream)[0]
+
+    def with_new_winner(carry: Carry) -> tuple[Validation, Pace | None]:
+        after = validated(carry, jnp.int32(Stream.VALIDATION))
+        return after.validation, after.pace
 
     def one_generation(carry: Carry, number: Array) -> tuple[Carry, Any]:
-        # All runs of a `vmap` share `number`, so this stays a branch and is not always computed.
-        judged = lax.cond(
-            number % length.validate_every == 0,
-            lambda: validated(carry, jnp.int32(Stream.VALIDATION)).validation,
-            lambda: carry.validation,
+        # This is the same for all runs of a `vmap`, so the validation stays in a branch.
+        is_due = number % setup.validate_every == 0
+        if carry.pace is not None:
+            is_due &= carry.pace.is_due | (number == 0)
+        carry = carry._replace(generation=number)
+        judged, pace = lax.cond(
+            is_due, lambda: with_new_winner(carry), lambda: (carry.validation, carry.pace)
         )
-        carry = carry._replace(generation=number, validation=judged)
-        carry, log = generation.run_generation(setup, carry)
-        return carry, (log, validation.unbiased_value(problem, judged))
+        carry, log = generation.run_generation(setup, carry._replace(validation=judged, pace=pace))
+        return carry, (log, validation.unbiased_value(problem, judged), is_due)
 
     def one_closing_validation(carry: Carry, stream: Array) -> tuple[Carry, Validation]:
         carry = validated(carry, stream)
@@ -241,7 +249,7 @@ def _search(setup: Setup, given: Given | None, length: _Length) -> PureResult:
 
     carry = generation.start(setup, given)
     counter = jnp.arange(length.generations, dtype=jnp.int32)
-    carry, (log, values) = lax.scan(one_generation, carry, counter)
+    carry, (log, values, is_validated) = lax.scan(one_generation, carry, counter)
 
     # The last validation chooses the winner. Under noise, one more then measures it.
     streams = [Stream.VALIDATION, Stream.FINAL] if problem.stochastic else [Stream.VALIDATION]
@@ -255,8 +263,10 @@ def _search(setup: Setup, given: Given | None, length: _Length) -> PureResult:
     if measured.violation is not None:
         violation = jnp.where(has_winner.all(), measured.violation, jnp.nan)
 
-    values = jnp.concatenate([values, validation.unbiased_value(problem, chosen)[None]])
-    curve = values[_measured_at(length, has_shortlist=chosen.shortlist is not None)]
+    curve = jnp.concatenate([values[1:], validation.unbiased_value(problem, chosen)[None]])
+    if chosen.shortlist is not None:  # Only the next validation measures a winner free of luck.
+        measured_at = history.next_true(jnp.append(is_validated[1:], True), jnp)
+        curve = curve[jnp.append(measured_at[1:], length.generations - 1)]
     pop_size = len(generation.population_type(setup.strategy, carry.state))
     return PureResult(
         params=problem.layout.unflatten(winner.genome),
@@ -266,15 +276,6 @@ def _search(setup: Setup, given: Given | None, length: _Length) -> PureResult:
         stats=winner.stats,
         violation=violation,
     )
-
-
-def _measured_at(length: _Length, has_shortlist: bool) -> np.ndarray:
-    """Return for each generation after which one its winner's value is known, free of luck."""
-    generations = np.arange(1, length.generations + 1)
-    if not has_shortlist:
-        return generations
-    next_validation = (generations // length.validate_every + 1) * length.validate_every
-    return np.minimum(next_validation, length.generations)
 
 
 def _history(log: Log, value: Array, pop_size: int) -> dict[str, Array]:

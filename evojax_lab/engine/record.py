@@ -25,13 +25,14 @@ STOP_REASONS = {Status.FAILED: "failed", Status.TARGET: "target", Status.EXHAUST
 
 
 class Progress(NamedTuple):
-    """How far one run has come. The generation and the status are copied from its carry."""
+    """How far one run has come. The generations and the status are copied from its carry."""
 
     generation: int = 0
     evaluations: int = 0  # the members that the search has scored
     calls: int = 0  # of the objective, those of validation included
     status: Status = Status.RUNNING
     is_dismissed: bool = False  # whether a callback has stopped it
+    validated_at: int = 0  # the generation of its last validation
 
 
 class PackedProposal(NamedTuple):
@@ -156,11 +157,9 @@ class RunState:
 
     def last_validated(self) -> np.ndarray:
         """Return the generation of each run's last validation."""
-        every = self.schedule.validate_every
-        generations = np.array([run.generation for run in self.runs])
         if self.stages[-1].ending:
-            return generations
-        return np.maximum(generations // every * every, self.stage_start)
+            return np.array([run.generation for run in self.runs])
+        return np.maximum([run.validated_at for run in self.runs], self.stage_start)
 
     def spent_stages(self) -> tuple[StageRecord, ...]:
         """Return the stages, with what the present one has spent so far."""

@@ -4,13 +4,16 @@ import math
 from typing import Any, NamedTuple
 
 from evojax_lab.core.strategy import Strategy
-from evojax_lab.engine import restarts, sizes
-from evojax_lab.engine.arguments import Arguments
+from evojax_lab.engine import race, restarts, sizes
+from evojax_lab.engine.arguments import VALIDATE_EVERY, Arguments
 from evojax_lab.engine.bound_problem import BoundProblem
 from evojax_lab.engine.observers.validation import MAX_CANDIDATES
 
 NEVER = 2**30  # as `validate_every`
 
+# A compiled program scores a heat in about the time of a generation, however large that is. So from
+# this many members for each key, scoring all candidates at once is quicker than a race.
+_MEMBERS_PER_KEY = 4
 _SMALL_POPULATION = 8  # stands in for a size that follows from the dimension
 
 
@@ -30,6 +33,8 @@ class Schedule(NamedTuple):
         pop_size: what replaces a default size that is too large for the budget, if anything.
         restarts_itself: whether it restarts on converging, though it was given no `restarts`.
         means: what its plan is made for, if it has one.
+        is_spaced_by_cost: whether it skips the validations that the search has not yet paid for.
+        may_race: whether a validation stops scoring the candidates that have lost.
     """
 
     validate_every: int
@@ -37,6 +42,8 @@ class Schedule(NamedTuple):
     pop_size: int | None = None
     restarts_itself: bool = False
     means: Means | None = None
+    is_spaced_by_cost: bool = False
+    may_race: bool = False
 
     def fitted(self, strategy: Strategy) -> Strategy:
         """Return the user's strategy with the population that fits the budget."""
@@ -55,8 +62,13 @@ class ValidationCost(NamedTuple):
     one_candidate: int  # as for the start, and for the winner's final value
 
     @classmethod
-    def of(cls, problem: BoundProblem, candidates: int, repeats: int) -> "ValidationCost":
+    def of(
+        cls, problem: BoundProblem, candidates: int, repeats: int, is_race: bool = False
+    ) -> "ValidationCost":
         keys = repeats if problem.stochastic else 1
+        if is_race:
+            heat = race.heat_size(keys)
+            return cls(race.MAX_HEATS * heat, heat if problem.facts.is_compiled else keys)
         if problem.facts.is_compiled:  # A compiled program scores the empty places too.
             return cls(candidates * keys, candidates * keys)
         return cls(candidates * keys, keys)
@@ -72,24 +84,42 @@ def new_schedule(
     pop_size = None
     if (evaluations := search_evaluations(arguments, problem)) is not None:
         pop_size = sizes.for_budget(strategy, evaluations, starting_members)
+    members = pop_size or sizes.stated(strategy)
 
+    restarts_itself = False
     if not problem.stochastic:
+        restarts_itself = _would_spin(arguments, strategy, problem)
         if strategy.traits().chooses_rows:
             # A surrogate may make one call a generation, and there is no luck to rule out.
             validate_every = NEVER
-        restarts_itself = _would_spin(arguments, strategy, problem)
-        return Schedule(validate_every, repeats, pop_size, restarts_itself)
-
-    if max_calls is not None:
-        # The first and the last validations together get a quarter of the calls.
+    elif max_calls is not None:
+        # The first and the last validations together get at most a quarter of the calls.
         per_key = ValidationCost.of(problem, MAX_CANDIDATES, repeats=1)
         at_both_ends = per_key.all_candidates + 2 * per_key.one_candidate
         repeats = min(repeats, max(max_calls // (4 * at_both_ends), 1))
-        # The others get a quarter of the rest: the search makes three calls for each of theirs.
-        members = pop_size or getattr(strategy, "pop_size", None) or _SMALL_POPULATION
-        least_gap = math.ceil(3 * per_key.all_candidates * repeats / members)
-        validate_every = max(validate_every, least_gap)
-    return Schedule(validate_every, repeats, pop_size)
+        if validate_every is not None:
+            # The others get a quarter of the rest: the search makes three calls for each of theirs.
+            search_calls = 3 * per_key.all_candidates * repeats
+            least_gap = math.ceil(search_calls / (members or _SMALL_POPULATION))
+            validate_every = max(validate_every, least_gap)
+
+    schedule = of_validations(problem, members, validate_every, repeats)
+    return schedule._replace(pop_size=pop_size, restarts_itself=restarts_itself)
+
+
+def of_validations(
+    problem: BoundProblem, pop_size: int | None, validate_every: int | None, repeats: int
+) -> Schedule:
+    """Return a schedule that says only how to validate. `pop_size` is None if it is not stated."""
+    is_large = pop_size is not None and pop_size >= _MEMBERS_PER_KEY * repeats
+    has_keys_to_race_on = problem.stochastic and repeats >= race.LEAST_KEYS
+    can_scores_change = problem.stochastic or problem.facts.stats_move
+    return Schedule(
+        validate_every or VALIDATE_EVERY,
+        repeats,
+        is_spaced_by_cost=bool(validate_every is None and can_scores_change),
+        may_race=bool(has_keys_to_race_on and not (is_large and problem.facts.is_compiled)),
+    )
 
 
 def search_evaluations(arguments: Arguments, problem: BoundProblem) -> int | None:

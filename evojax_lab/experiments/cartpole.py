@@ -35,7 +35,7 @@ def novelty() -> Recipe:
     return Recipe(
         el.NoveltySearch(inner, num_neighbors=3),
         el.GymnaxProblem("CartPole-v1", el.MLP(hidden_sizes=(16,))),
-        {"generations": 30, "target": 475},
+        {"generations": 30, "target": 475, "validate_every": 10},
         reference=_SOLVED,
         figures=("novelty.png", "episode.gif"),
     )

@@ -90,7 +90,9 @@ def evolve(rng, problem, devices):
     strategy = strategies.draw(rng, problem, may_plan=True)
     options = {"seed": rng.randrange(100), "repeats": _repeats(problem), "devices": devices}
     one = call("el.evolve", "strategy", "problem", generations=1, **options)
-    more = call("el.evolve", "strategy", "problem", generations=3, **options)
+    # A cheap problem runs long enough for validations to be skipped, and to fall due.
+    generations = 21 if options["repeats"] is None else 3
+    more = call("el.evolve", "strategy", "problem", generations=generations, **options)
     start = f"problem = {problem.expression}\nfirst = [{one}]"
     return Search(problem, strategy, start, f"final = {more}.value", strategy.scores_all)
 

@@ -78,12 +78,19 @@ class Standing(NamedTuple):
     generation: Any
     status: Any
     value: Any  # the winner's, for the history
+    validated_at: Any
+    due: Any  # after the last generation, unless that has been seen to
+    validation_calls: Any  # those that this program has made
 
     @classmethod
-    def of(cls, setup: Setup, carry: Carry, is_just_validated: Any = False) -> "Standing":
+    def of(
+        cls, setup: Setup, carry: Carry, is_just_validated: Any = False, calls: Any = 0
+    ) -> "Standing":
         status = generation.status(setup, carry, is_just_validated)
         value = validation.unbiased_value(setup.problem, carry.validation)
-        return cls(carry.generation, status, value)
+        validated_at = generation.last_validation(setup, carry)
+        due = generation.due(setup, carry)
+        return cls(carry.generation, status, value, validated_at, due, jnp.int32(calls))
 
 
 class Driver(abc.ABC):
@@ -97,7 +104,7 @@ class Driver(abc.ABC):
         strategies: each run's strategy, as it is in the present stage.
         setup: what the programs of the present stage take.
         use: what its programs are for, which decides the compiler's options.
-        cost: the calls that a validation takes. `start` sets it.
+        cost: the most calls that a validation takes. `start` sets it.
         has_stats: whether the problem keeps running statistics. `start` sets it.
         chooses_rows: whether only the rows that the present strategy asks for are scored.
         idle_generations: the latest generations in a row that met only remembered values.
@@ -151,8 +158,8 @@ class Driver(abc.ABC):
         """Put a carry into the record, in the form that the programs take."""
 
     @abc.abstractmethod
-    def _calls_after(self, run: Progress, planned: int) -> int:
-        """Return a run's calls after work that was planned to take so many."""
+    def _calls_after(self, run: Progress, compiled_calls: int) -> int:
+        """Return a run's calls after work that, if it was compiled, has taken so many."""
 
     # Starting and restarting
 
@@ -172,7 +179,7 @@ class Driver(abc.ABC):
         if self._planner is not None:
             state = state.replace(stages=(StageRecord(pop_size, first_winner=_checksum(state)),))
         first = state.carry.validation
-        self.cost = ValidationCost.of(self.problem, first.num_candidates, state.schedule.repeats)
+        self.cost = self.setup.validation_cost(first)
         # Under noise only a validation measures the winner, and then fills in the rows before it.
         self._writes_value_back = first.shortlist is not None
         self.has_stats = bool(jax.tree.leaves(state.carry.stats))
@@ -233,7 +240,7 @@ class Driver(abc.ABC):
     def validate_start(self, state: RunState) -> RunState:
         """Let the start compete for the winner, so that a run never makes it worse."""
         state, standing = self._validated(state, Stream.VALIDATION, [True] * len(state.runs))
-        state = self._updated(state, standing, [self.cost.one_candidate] * len(state.runs))
+        state = self._updated(state, standing)
         planner = self._planner
         if planner is None or not self._is_given_plan or planner.first is self.stage:
             return state
@@ -244,19 +251,19 @@ class Driver(abc.ABC):
 
     def validate(self, state: RunState) -> RunState:
         """Validate the runs whose last generation was not followed by a validation."""
-        is_due = [run.generation % state.schedule.validate_every != 0 for run in state.runs]
+        is_due = [run.generation != run.validated_at for run in state.runs]
         if not any(is_due) or state.stages[-1].ending:
             return state
         state, standing = self._validated(state, Stream.VALIDATION, is_due)
         if self._writes_value_back:
             generations, runs = _spans(state.last_validated(), standing.generation)
             state.history.write_back(generations, runs, standing.value[runs])
-        return self._updated(state, standing, [due * self.cost.all_candidates for due in is_due])
+        return self._updated(state, standing)
 
     def retest_winners(self, state: RunState) -> tuple[RunState, Retest]:
         """Score each winner on keys that played no part in choosing it. Only the calls change."""
-        after, _ = self._validated(state, Stream.FINAL, [True] * len(state.runs))
-        state = self._with_calls(state, self.cost.one_candidate)
+        after, standing = self._validated(state, Stream.FINAL, [True] * len(state.runs))
+        state = self._with_calls(state, standing.validation_calls.tolist())
         return state, self.fetch(after.carry.validation.retest)
 
     # Reading and changing a record
@@ -264,14 +271,14 @@ class Driver(abc.ABC):
     def with_carry(self, state: RunState, carry: Carry) -> RunState:
         """Return the record with a carry that Python has changed."""
         state, standing = self._holding(state, carry)
-        return self._updated(state, standing, [0] * len(state.runs))
+        return self._updated(state, standing)
 
     def so_far(self, state: RunState) -> RunState:
         """Return the record with all that a block from it has done, if one failed or is under way.
 
         The calls of a generation count even if it is unfinished.
         """
-        return self._with_calls(state, 0)
+        return self._with_calls(state, [0] * len(state.runs))
 
     def fetch(self, tree: T) -> T:
         """Return a part of the carry in NumPy, with a first axis of runs."""
@@ -398,24 +405,31 @@ class Driver(abc.ABC):
         planned = self.stage if self._is_given_plan else None
         return self.with_carry(state.replace(planned=planned, proposal=None), carry)
 
-    def _with_calls(self, state: RunState, planned: int) -> RunState:
-        runs = [run._replace(calls=self._calls_after(run, planned)) for run in state.runs]
+    def _with_calls(self, state: RunState, calls: Sequence[int]) -> RunState:
+        pairs = zip(state.runs, calls, strict=True)
+        runs = [run._replace(calls=self._calls_after(run, own)) for run, own in pairs]
         return state.replace(runs=tuple(runs))
 
-    def _updated(self, state: RunState, standing: Standing, calls: Sequence[int]) -> RunState:
-        """Return the record with a new standing, after work that was planned to take `calls`."""
-        columns = state.runs, standing.generation.tolist(), standing.status.tolist(), calls
-        runs = [
-            run._replace(generation=at, status=Status(code), calls=self._calls_after(run, planned))
-            for run, at, code, planned in zip(*columns, strict=True)
-        ]
+    def _updated(self, state: RunState, standing: Standing) -> RunState:
+        """Return the record with a new standing, after work that had no generation."""
+        runs = [self._progress(run, standing, i, scored=0) for i, run in enumerate(state.runs)]
         return state.replace(runs=tuple(runs))
+
+    def _progress(self, run: Progress, standing: Standing, index: int, scored: int) -> Progress:
+        """Return how far the run of that index has come, after scoring so many more members."""
+        return Progress(
+            generation=standing.generation.item(index),
+            evaluations=run.evaluations + scored,
+            calls=self._calls_after(run, scored + standing.validation_calls.item(index)),
+            status=Status(standing.status.item(index)),
+            is_dismissed=run.is_dismissed,
+            validated_at=standing.validated_at.item(index),
+        )
 
     def _log_block(
         self, before: RunState, standing: Standing, log: dict[str, Any]
     ) -> tuple[Progress, ...]:
         """Add a block's `log` `[generations, runs]` to the history, and return the new progress."""
-        every = before.schedule.validate_every
         starts = [run.generation for run in before.runs]
         evaluations = self._evaluations_column(before, log)
         rows = log | {"evaluations": evaluations}
@@ -426,18 +440,13 @@ class Driver(abc.ABC):
             rows[history.VALUE] = np.full_like(log[history.VALUE], np.nan)
         before.history.add(starts, rows)
         if self._writes_value_back:
-            _write_back(before, standing.generation, log[history.VALUE])
+            _write_back(before, standing.validated_at, log)
 
         runs = []
-        columns = before.runs, standing.generation.tolist(), standing.status.tolist()
-        for i, (run, end, code) in enumerate(zip(*columns, strict=True)):
-            count = end - run.generation
+        for i, run in enumerate(before.runs):
+            count = standing.generation.item(i) - run.generation
             scored = evaluations.item(count - 1, i) - run.evaluations if count else 0
-            validations = end // every - run.generation // every
-            calls = self._calls_after(run, scored + validations * self.cost.all_candidates)
-            runs.append(
-                Progress(end, run.evaluations + scored, calls, Status(code), run.is_dismissed)
-            )
+            runs.append(self._progress(run, standing, i, scored))
         return tuple(runs)
 
     def _evaluations_column(self, before: RunState, log: Columns) -> np.ndarray:
@@ -460,6 +469,8 @@ def new_setup(problem: BoundProblem, strategy: Strategy, settings: RunSettings) 
         validate_every=np.int32(schedule.validate_every),
         repeats=schedule.repeats,
         has_restarts=settings.planner is not None,
+        is_spaced_by_cost=schedule.is_spaced_by_cost,
+        may_race=schedule.may_race,
         max_population_bytes=last_population.MAX_BYTES // len(settings.entries),
     )
 
@@ -526,15 +537,17 @@ def _with_kept_search(
     return state.replace(kept=others), search
 
 
-def _write_back(before: RunState, ends: np.ndarray, logged: np.ndarray) -> None:
+def _write_back(before: RunState, validated_at: np.ndarray, log: Columns) -> None:
     """Credit what each validation of a block measured to the generations that it followed."""
-    every = before.schedule.validate_every
+    is_validated = log[history.VALIDATED]
+    if not is_validated.any():
+        return
     starts = np.array([run.generation for run in before.runs])
-    last_validation = ends // every * every
-    until = np.where(last_validation > starts, last_validation, 0)
+    until = np.where(validated_at > starts, validated_at, 0)
     generations, runs = _spans(before.last_validated(), until)
-    next_validation = (generations // every + 1) * every
-    before.history.write_back(generations, runs, logged[next_validation - starts[runs] - 1, runs])
+    next_rows = np.maximum(generations - starts[runs], 0)
+    measuring_rows = history.next_true(is_validated, np)[next_rows, runs]
+    before.history.write_back(generations, runs, log[history.VALUE][measuring_rows, runs])
 
 
 def _spans(since: np.ndarray, until: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

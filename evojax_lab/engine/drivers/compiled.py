@@ -1,7 +1,7 @@
 """Advances a run whose problem is compiled, by blocks: many generations in one program."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from evojax_lab.core.scorer import Members, Stats
 from evojax_lab.engine import generation, history
 from evojax_lab.engine.drivers import base
 from evojax_lab.engine.drivers.base import Driver, Standing, Stop
-from evojax_lab.engine.generation import Carry, Log, Setup, Status
+from evojax_lab.engine.generation import Carry, Due, Log, Setup, Status
 from evojax_lab.engine.given import Given
 from evojax_lab.engine.observers import validation
 from evojax_lab.engine.record import Progress, RunState
@@ -59,8 +59,8 @@ class CompiledDriver(Driver):
         carry, _, standing = self._run(self.place(carry), stops=0)
         return state.replace(stored_carry=carry), self.fetch(standing)
 
-    def _calls_after(self, run: Progress, planned: int) -> int:
-        return run.calls + planned
+    def _calls_after(self, run: Progress, compiled_calls: int) -> int:
+        return run.calls + compiled_calls
 
     def _run(
         self, carry: Carry, stops: Any, stream: Stream = Stream.VALIDATION, validates: Any = False
@@ -86,6 +86,13 @@ def orders_for(
     return np.stack(np.broadcast_arrays(stops, stream, validates), axis=-1).astype(np.int32)
 
 
+class _Loop(NamedTuple):
+    carry: Carry
+    log: Log
+    must_validate: Array
+    validation_calls: Array
+
+
 def run_block(setup: Setup, carry: Carry, orders: Array, length: int = MAX_BLOCK) -> Block:
     """Run a block, and log each generation in a row, from row 0.
 
@@ -103,6 +110,7 @@ def run_block(setup: Setup, carry: Carry, orders: Array, length: int = MAX_BLOCK
     traced_generation = jax.jit(lambda setup, carry: generation.run_generation(setup, carry))
     _, row_type = jax.eval_shape(traced_generation, setup, carry)
     log = jax.tree.map(lambda x: jnp.zeros((length, *x.shape), x.dtype), row_type)
+    log[history.VALIDATED] = jnp.zeros(length, bool)
 
     def goes_on(carry: Carry) -> Array:
         return (carry.generation < stop) & (generation.status(setup, carry) == Status.RUNNING)
@@ -111,30 +119,45 @@ def run_block(setup: Setup, carry: Carry, orders: Array, length: int = MAX_BLOCK
         carry, log = loop
         index = carry.generation - first
         carry, row = traced_generation(setup, carry)
-        return carry, jax.tree.map(lambda column, x: column.at[index].set(x), log, row)
+        return carry, log | {name: log[name].at[index].set(x) for name, x in row.items()}
 
-    def has_work(loop: tuple[Carry, Log, Array]) -> Array:
-        carry, _, must_validate = loop
-        return goes_on(carry) | must_validate
+    def has_work(loop: _Loop) -> Array:
+        return goes_on(loop.carry) | loop.must_validate
 
-    def to_next_validation(loop: tuple[Carry, Log, Array]) -> tuple[Carry, Log, Array]:
-        carry, log, must_validate = loop
-        due = (carry.generation // setup.validate_every + 1) * setup.validate_every
+    def to_next_validation(loop: _Loop) -> _Loop:
+        end = (loop.carry.generation // setup.validate_every + 1) * setup.validate_every
         carry, log = lax.while_loop(
-            lambda loop: goes_on(loop[0]) & (loop[0].generation < due), one_generation, (carry, log)
+            lambda inner: goes_on(inner[0]) & (inner[0].generation < end),
+            one_generation,
+            (loop.carry, loop.log),
         )
-        judged = lax.cond(
-            must_validate | (carry.generation == due),
-            lambda: generation.validate(setup, carry, stream),
-            lambda: carry.validation,
-        )
-        # A generation's row has the winner's value as it is after the validation that follows it.
-        value = validation.unbiased_value(setup.problem, judged)
-        values = log[history.VALUE].at[carry.generation - first - 1].set(value)
-        return carry._replace(validation=judged), log | {history.VALUE: values}, jnp.array(False)
+        due = jnp.where(loop.must_validate, Due.VALIDATION, generation.due(setup, carry))
+        carry, calls = _validated_if_due(setup, carry, stream, due)
 
-    carry, log, _ = lax.while_loop(has_work, to_next_validation, (carry, log, validates != 0))
-    return carry, log, Standing.of(setup, carry, is_just_validated=validates != 0)
+        # A generation's row has the winner's value as it is after the validation that follows it.
+        closing = {
+            history.VALUE: validation.unbiased_value(setup.problem, carry.validation),
+            history.VALIDATED: carry.generation == generation.last_validation(setup, carry),
+        }
+        index = carry.generation - first - 1
+        log = log | {name: log[name].at[index].set(x) for name, x in closing.items()}
+        return _Loop(carry, log, jnp.array(False), loop.validation_calls + calls)
+
+    begun = _Loop(carry, log, validates != 0, jnp.int32(0))
+    carry, log, _, calls = lax.while_loop(has_work, to_next_validation, begun)
+    return carry, log, Standing.of(setup, carry, begun.must_validate, calls)
+
+
+def _validated_if_due(setup: Setup, carry: Carry, stream: Array, due: Array) -> tuple[Carry, Array]:
+    """Also return the calls. Only what a validation changes passes through the branch."""
+
+    def validated() -> tuple[Any, ...]:
+        after, calls = generation.validate(setup, carry, stream, is_check=due == Due.CHECK)
+        return after.validation, after.pace, calls
+
+    unchanged = carry.validation, carry.pace, jnp.int32(0)
+    judged, pace, calls = lax.cond(due != Due.NOTHING, validated, lambda: unchanged)
+    return carry._replace(validation=judged, pace=pace), calls
 
 
 def first_members(setup: Setup, given: Given | None) -> tuple[Array, Members, Stats]:

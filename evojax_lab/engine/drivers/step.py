@@ -20,11 +20,20 @@ from evojax_lab.accel.packing import Packed, pack, unpack_all
 from evojax_lab.core.node import carried_over
 from evojax_lab.core.random import Stream, as_key
 from evojax_lab.core.scorer import Evaluation, with_same_metrics
-from evojax_lab.engine import history, sizes
+from evojax_lab.engine import history, race, sizes
 from evojax_lab.engine.bound_problem import BoundProblem
 from evojax_lab.engine.drivers import step_programs as programs
 from evojax_lab.engine.drivers.base import Driver, RunSettings, Standing, Stop
-from evojax_lab.engine.generation import MAX_FAILED, Asked, Carry, Log, Status
+from evojax_lab.engine.generation import (
+    MAX_FAILED,
+    Asked,
+    Carry,
+    Due,
+    Log,
+    Nomination,
+    Scored,
+    Status,
+)
 from evojax_lab.engine.record import PackedProposal, Progress, RunState, StoredRun
 from evojax_lab.engine.restarts import resized
 from evojax_lab.engine.stages import StageRecord
@@ -156,12 +165,12 @@ class StepDriver(Driver):
         steps = Steps(
             steps.before, told.carry, told.proposal, reports, int(np.asarray(told.status))
         )
-        validates = steps.generation % steps.before.schedule.validate_every == 0
-        if validates or len(reports) >= _MAX_UNLOGGED:
-            return Steps.after(self.record(steps, validates))
+        may_validate = steps.generation % steps.before.schedule.validate_every == 0
+        if may_validate or len(reports) >= _MAX_UNLOGGED:
+            return Steps.after(self.record(steps, may_validate))
         return steps
 
-    def record(self, steps: Steps, validates: bool = False) -> RunState:
+    def record(self, steps: Steps, may_validate: bool = False) -> RunState:
         """Return the record after the steps, whose generations this adds to the history."""
         before = steps.before
         state = before.replace(stored_carry=steps.carry, proposal=steps.proposal)
@@ -170,8 +179,11 @@ class StepDriver(Driver):
         rows, standings = unpack_all(steps.reports)
         log: dict[str, Any] = rows
         standing = Standing(*(column[-1] for column in standings))
-        if validates:
-            state, standing = self._validated(state, Stream.VALIDATION, [True])
+        log[history.VALIDATED] = np.zeros(standings.generation.shape, bool)
+        if may_validate and standing.due[0] != Due.NOTHING:
+            is_check = standing.due[0] == Due.CHECK
+            state, standing = self._judged(state, Stream.VALIDATION, is_check)
+            log[history.VALIDATED][-1] = standing.validated_at == standing.generation
             # Those steps lack this validation, so recording them again would undo its values.
             self._under_way = None
             log[history.VALUE] = np.concatenate([log[history.VALUE][:-1], standing.value[None]])
@@ -337,21 +349,44 @@ class StepDriver(Driver):
     def _validated(
         self, state: RunState, stream: Stream, is_due: Sequence[bool]
     ) -> tuple[RunState, Standing]:
+        return self._judged(state, stream, is_check=False)
+
+    def _judged(self, state: RunState, stream: Stream, is_check: bool) -> tuple[RunState, Standing]:
         nomination = self._call(programs.nominate, state.stored_carry, np.int32(stream))
-        candidates, members, keys, is_wanted = nomination.unpack()
-        keys = self._any_keys if keys is None else keys
-        fresh = self._scorer.validate(keys, members, candidates.stats, is_wanted)
-        if fresh.constraints is not None and not state.num_constraints:
-            state = self.make_slots(state, fresh.constraints.shape[-1], self.problem.behavior_size)
-        carry, standing = self._call(programs.judge, state.stored_carry, nomination, fresh)
+        scored = self._score_candidates(nomination.unpack(), is_check)
+        limits = scored.fresh.constraints
+        if limits is not None and not state.num_constraints:
+            state = self.make_slots(state, limits.shape[-1], self.problem.behavior_size)
+        arguments = state.stored_carry, nomination, scored, np.bool(is_check)
+        carry, standing = self._call(programs.judge, *arguments)
         return state.replace(stored_carry=carry), standing.unpack()
+
+    def _score_candidates(self, nomination: Nomination, is_check: bool) -> Scored:
+        candidates, members, keys, _ = nomination
+        is_wanted = np.asarray(nomination.is_wanted)
+        if keys is None:
+            keys = self._any_keys
+        if len(keys) < race.LEAST_KEYS or not self.setup.is_race(len(members)):
+            fresh = self._scorer.validate(keys, members, candidates.stats, is_wanted)
+            return Scored(fresh, np.ones_like(is_wanted), np.int32(is_wanted.sum() * len(keys)))
+
+        def score(some: slice, is_in: np.ndarray) -> Evaluation:
+            own_keys = as_key(key_data[some])  # Slicing in JAX would compile for each length.
+            return self._scorer.validate(own_keys, members, candidates.stats, is_in)
+
+        key_data = np.asarray(jax.random.key_data(keys))
+        least_fitness = float(self.setup.target) if is_check else -math.inf
+        rules = race.Rules(self.problem.flip, least_fitness)
+        unscored = self._scorer.blank(len(keys), len(members))
+        end, calls = race.on_host(score, unscored, is_wanted, rules)
+        return Scored(end.fresh, end.is_in, np.int32(calls))
 
     def _holding(self, state: RunState, carry: Carry) -> tuple[RunState, Standing]:
         packed = self._packed(carry)
         standing = self._call_once(programs.standing_of, self._packed_setup, packed)
         return state.replace(stored_carry=packed), standing.unpack()
 
-    def _calls_after(self, run: Progress, planned: int) -> int:
+    def _calls_after(self, run: Progress, compiled_calls: int) -> int:
         # The scorer counts for itself, as a remembered value costs no call.
         return self._earlier_calls + self._scorer.calls
 

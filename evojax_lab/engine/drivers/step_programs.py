@@ -19,7 +19,7 @@ from evojax_lab.core.scorer import Evaluation
 from evojax_lab.engine import generation
 from evojax_lab.engine.drivers import base
 from evojax_lab.engine.drivers.base import Standing
-from evojax_lab.engine.generation import Carry, Log, Nomination, Setup
+from evojax_lab.engine.generation import Carry, Log, Nomination, Scored, Setup
 from evojax_lab.engine.given import Given
 from evojax_lab.engine.record import PackedProposal
 
@@ -88,12 +88,12 @@ def judge(
     packed_setup: Packed[Setup],
     packed_carry: Packed[Carry],
     nomination: Packed[Nomination],
-    fresh: Evaluation,
+    scored: Scored,
+    is_check: Array,
 ) -> tuple[Packed[Carry], Packed[Standing]]:
     setup = _opened(packed_setup)
-    carry = _opened(packed_carry)
-    judged = generation.judge(setup, carry, _opened(nomination).candidates, fresh)
-    carry = carry._replace(validation=judged)
+    candidates = _opened(nomination).candidates
+    carry = generation.judge(setup, _opened(packed_carry), candidates, scored, is_check)
     return pack(carry), pack(_of_one_run(Standing.of(setup, carry, is_just_validated=True)))
 
 

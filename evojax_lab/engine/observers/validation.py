@@ -22,6 +22,7 @@ from evojax_lab.core.strategy import Scores, with_failures
 from evojax_lab.engine.bound_problem import BoundProblem, one_for_each
 
 _SHORTLIST = 6
+_RECENT = 4  # places of the shortlist, if it favours the latest generations
 MAX_CANDIDATES = _SHORTLIST + 2  # with the incumbent and the recommendation
 
 
@@ -50,7 +51,7 @@ class Candidates(NamedTuple):
     def join(self, *others: "Candidates") -> "Candidates":
         return jax.tree.map(lambda *xs: jnp.concatenate(xs), self, *others)
 
-    def take(self, rows: Array | int) -> "Candidates":
+    def take(self, rows: Array | int | slice) -> "Candidates":
         return jax.tree.map(lambda x: x[rows], self)
 
     def best(self, n: int) -> "Candidates":
@@ -105,15 +106,25 @@ def begin(problem: BoundProblem, genome: Array, stats: Stats, is_low_rank: bool)
 
 
 def observe(
-    problem: BoundProblem, validation: Validation, members: Members, scores: Scores, stats: Stats
+    problem: BoundProblem,
+    validation: Validation,
+    members: Members,
+    scores: Scores,
+    stats: Stats,
+    favours_recent: bool,
 ) -> tuple[Validation, Array]:
-    """Take in a generation's best members. Also return the fitness of its very best."""
+    """Take in a generation's best members. Also return the fitness of its very best.
+
+    Over a long gap, the highest scores are all from the generation with the easiest key, however
+    old that is. So a shortlist that `favours_recent` takes only each generation's champion.
+    """
     fitness = scores.fitness
     if problem.value_shape:
         return validation, _best_of_each_objective(scores)
     places = 1 if validation.shortlist is None else len(validation.shortlist.fitness)
-    violation = jax.tree.map(constraints.violation, scores.constraints)
-    top = _top(fitness, min(max(places, 1), len(fitness)), violation)
+    takes_champion = favours_recent and places > _RECENT
+    count = 1 if takes_champion else min(max(places, 1), len(fitness))
+    top = _top(fitness, count, jax.tree.map(constraints.violation, scores.constraints))
     if not places:
         return validation, fitness[top[0]]
     with sharding.spread_over(problem.mesh):
@@ -121,7 +132,8 @@ def observe(
     genomes = fittest.genomes().astype(problem.layout.dtype)
     limits = None if scores.constraints is None else scores.constraints[top]
     entrants = Candidates.of(genomes, stats, fitness[top], limits)
-    return _enter(validation, entrants), fitness[top[0]]
+    enter = _enter_champion if takes_champion else _enter
+    return enter(validation, entrants), fitness[top[0]]
 
 
 def challengers(validation: Validation, genome: Array, stats: Stats) -> Candidates:
@@ -219,6 +231,15 @@ def _enter(validation: Validation, entrants: Candidates) -> Validation:
         return validation._replace(incumbent=validation.incumbent.join(entrants).best(1))
     # The entrants come first: among equal scores, the newer members have been selected for longer.
     return validation._replace(shortlist=entrants.join(shortlist).best(len(shortlist.fitness)))
+
+
+def _enter_champion(validation: Validation, champion: Candidates) -> Validation:
+    """Put it first. The oldest of the recent champions then competes for the other places."""
+    assert validation.shortlist is not None
+    shortlist = validation.shortlist
+    recent = shortlist.take(slice(_RECENT - 1))
+    older = shortlist.take(slice(_RECENT - 1, None)).best(_SHORTLIST - _RECENT)
+    return validation._replace(shortlist=champion.join(recent, older))
 
 
 def _mean_constraints(fresh: Array, limits: Array) -> Array:

@@ -27,7 +27,7 @@ class Callback:
 
     def __init__(self, arguments: Arguments, driver: Driver) -> None:
         self._callback = arguments.callback
-        self._every = arguments.validate_every
+        self._every = arguments.callback_every
         self._driver = driver
         self._python = driver.problem.python
         if self._callback is not None:

@@ -24,13 +24,20 @@ def calls_left(state: RunState) -> float:
     return (state.closing.max_calls or math.inf) - state.closing.calls
 
 
-def finish(driver: Driver, state: RunState, reason: str) -> list[Result]:
-    """Return the results of runs that `begin` has seen. Those that are live stop for `reason`."""
+def finish(driver: Driver, state: RunState, reason: str, is_urgent: bool) -> list[Result]:
+    """Return the results of runs that `begin` has seen. Those that are live stop for `reason`.
+
+    If it `is_urgent`, as after SIGTERM or a second Ctrl-C, no Python objective is called.
+    """
     problem = driver.problem
     reasons = [own or reason for own in state.own_reasons]
     is_interrupted = reason == "interrupted"
     if is_interrupted and not problem.facts.is_compiled:
         # Calls of Python code may take long, the user is waiting, and workers may have died.
+        # But without a validation, all progress since an old one would be missing from the winner.
+        can_pay = driver.cost.all_candidates <= calls_left(state)
+        if not is_urgent and can_pay and _has_skipped_a_validation(state):
+            state = driver.validate(state)
         return results_of(driver, state, reasons)
 
     # The budget reserves the calls below, so they lack only after resuming with a smaller one.
@@ -59,3 +66,7 @@ def finish(driver: Driver, state: RunState, reason: str) -> list[Result]:
     calls = driver.so_far(state).calls
     trials = problem.python.scorer.list_calls()
     return [dataclasses.replace(x, calls=calls, trials=trials) for x in results]
+
+
+def _has_skipped_a_validation(state: RunState) -> bool:
+    return bool(state.generation - state.last_validated()[0] >= state.schedule.validate_every)

@@ -1,5 +1,6 @@
 """The loop of `evolve` and `sweep`. To `run`, a single run is a sweep of one."""
 
+import signal
 import time
 from collections.abc import Sequence
 
@@ -103,7 +104,7 @@ def _loop(
         state = ending.begin(driver, state, budget.max_calls)
         # Saving before the last validation lets a resumed run equal one that never stopped here.
         checkpoints.save_at_end(state)
-        results = ending.finish(driver, state, reason)
+        results = ending.finish(driver, state, reason, signal.SIGTERM in signals.received)
         signals.share(budget.processes)
         reporter.end(state, results)
         return results
@@ -113,7 +114,7 @@ def _loop(
         if state.generation == 0 or budget.processes.count > 1:
             raise
         state = ending.begin(driver, state, budget.max_calls)
-        return ending.finish(driver, state, "interrupted")
+        return ending.finish(driver, state, "interrupted", is_urgent=True)
 
     except Exception as error:
         _attach_results(error, driver, state)

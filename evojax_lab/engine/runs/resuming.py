@@ -91,6 +91,9 @@ def _identity(
     """Return a line for each setting that the run's course depends on."""
     layout = driver.problem.layout
     given = driver.settings.given
+    spacing: int | str = arguments.callback_every
+    if arguments.validate_every is None and driver.settings.schedule.is_spaced_by_cost:
+        spacing = "by cost"
     settings = driver.describe_entries() | identity.of_variables(layout)
     settings |= {
         "the number of parameters": layout.dim,
@@ -98,7 +101,7 @@ def _identity(
         "jax_enable_x64": jax.config.read("jax_enable_x64"),
         "init": None if given is None else given.genomes,
         "restarts": arguments.restarts,
-        "validate_every": arguments.validate_every,
+        "validate_every": spacing,
         "repeats": arguments.repeats,
     }
     return identity.describe(settings | identity.of_problem(driver.problem.python.problem), summary)

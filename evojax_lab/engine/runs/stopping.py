@@ -142,7 +142,7 @@ class Budget:
             length = min(length, self._idle_limit - self._driver.idle_generations)
         end = min(state.generation + max(length, 1), self.generation_limit(state), self.generations)
         if self._arguments.callback is not None:
-            every = self._arguments.validate_every
+            every = self._arguments.callback_every
             end = min(end, (state.generation // every + 1) * every)
         max_rows = min(self._evaluations - state.evaluations, self._search_calls(state))
         if max_rows >= state.pop_size and not self._driver.chooses_rows:
@@ -227,7 +227,14 @@ class Budget:
         driver = self._driver
         final_retest = driver.cost.one_candidate if driver.problem.stochastic else 0
         elites = elite_retest.reserved_calls(driver, state, max_calls)
-        return driver.cost.all_candidates + final_retest + elites
+        reserved = driver.cost.all_candidates + final_retest + elites
+        schedule = state.schedule
+        has_checks = schedule.is_spaced_by_cost and self._arguments.target is not None
+        if has_checks and (state.generation + 1) % schedule.validate_every == 0:
+            # A check of the target may follow the next generation. One that fails is forgotten,
+            # and so cannot stand in for the last validation.
+            reserved += driver.cost.all_candidates
+        return reserved
 
 
 def require_evaluations(max_evaluations: int | None, pop_size: int | None) -> None:
