@@ -117,7 +117,7 @@ def test_a_target_is_noticed_between_validations(problem):
     result = el.evolve(GA, problem, generations=200, target=2.5)
     assert result.stop_reason == "target" and result.value < 3.1
     assert 20 < result.generations <= soonest.generations + 10 and result.generations < 60
-    assert result.calls < soonest.calls
+    assert result.calls - result.evaluations < soonest.calls - soonest.evaluations
 
 
 @pytest.mark.slow
