@@ -12,7 +12,17 @@ PYTEST := $(BIN)/pytest -q -n 2
 AS_USERS := $(PYTEST) --dist worksteal --default-flags
 FAST_PATHS := tests/accel tests/generated
 
-.PHONY: demo test lint test-quick test-slow test-fast-paths test-newest-jax fuzz notebooks docs wheel bench reproduce gpu gpu-compile
+# From version 0.11, jax needs Python 3.12. Unless you name your own, these are used for it.
+# The variable is for pyenv, and harmless without it.
+NEW_PYTHON = $(if $(filter file,$(origin PYTHON)),$(shell $(call is_new,python3) \
+	&& echo python3 || echo env PYENV_VERSION=3.12 python3.12),$(PYTHON))
+NEW_VENV := $(if $(filter file,$(origin VENV)),.venv-3.12,$(VENV))
+is_new = $(1) -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null
+need_python = $(call is_new,$(1)) || { \
+	echo "This target needs Python 3.12 or later, and $(1) is not that. $(2)" >&2; exit 1; }
+
+.PHONY: demo test lint test-quick test-slow test-fast-paths test-newest-jax newest-jax-here fuzz
+.PHONY: notebooks docs docs-draft wheel bench reproduce gpu gpu-compile
 
 demo: $(VENV)/.base
 	$(BIN)/evojax-lab run cartpole --out runs
@@ -24,6 +34,7 @@ test: $(VENV)/.dev
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/ruff format --check --line-length 76 $(wildcard *.md docs/*.md docs/*/*.md)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
@@ -41,7 +52,13 @@ test-fast-paths: $(VENV)/.dev
 	$(AS_USERS) -m "$(ONLY)" $(FAST_PATHS)
 
 # gymnax does not allow the newest jax yet, so that is installed apart, and put first on the path.
-test-newest-jax: $(VENV)/.dev
+test-newest-jax:
+	@$(call need_python,$(NEW_PYTHON),Name one with PYTHON=/path/to/python3.12)
+	@$(MAKE) --no-print-directory PYTHON="$(NEW_PYTHON)" VENV=$(NEW_VENV) $(NEW_VENV)/.dev
+	@$(call need_python,$(NEW_VENV)/bin/python,Name a new folder with VENV=.venv-3.12)
+	@$(MAKE) --no-print-directory VENV=$(NEW_VENV) newest-jax-here
+
+newest-jax-here:
 	$(INSTALL) --no-deps --upgrade --target $(VENV)/newest "jax==0.12.*" "jaxlib==0.12.*"
 	PYTHONPATH=$(abspath $(VENV)/newest) $(AS_USERS) -m "not slow" tests/accel
 
@@ -51,8 +68,15 @@ fuzz: $(VENV)/.dev
 notebooks: $(VENV)/.dev
 	$(BIN)/pytest -q -m notebooks --durations=0
 
+# On the path is ruff, which lays out the signatures.
+BUILD_DOCS = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m docs.builder
+
 docs: $(VENV)/.docs
-	$(BIN)/mkdocs build --strict
+	$(BUILD_DOCS)
+
+# Runs only the code of the pages in ONLY, such as "tutorial auto", or by default of none.
+docs-draft: $(VENV)/.docs
+	$(BUILD_DOCS) --draft $(ONLY)
 
 wheel:
 	PYTHON=$(PYTHON) .ci/wheel
@@ -101,19 +125,16 @@ gpu-large:
 gpu-ant:
 	$(ON_GPU) benchmarks/ant.py --data $(FIGURES)/$@.json
 
-# Compiling for a GPU that is not there needs jax 0.11, and so a newer Python than the rest.
-GPU_PYTHON := $(if $(filter file,$(origin PYTHON)),python3.12,$(PYTHON))
+# Compiling for a GPU that is not there needs jax 0.11, and so the newer Python.
 GPU_VENV := $(if $(filter file,$(origin VENV)),.venv-gpu,$(VENV))
-need_python = $(1) -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null || { \
-	echo "gpu-compile needs Python 3.12 or later, and $(1) is not that. $(2)" >&2; exit 1; }
 
 gpu-compile: $(GPU_VENV)/.gpu-compile
 	$(GPU_VENV)/bin/python benchmarks/gpu_compile.py $(ONLY)
 
 $(GPU_VENV)/.gpu-compile: pyproject.toml
 	@test -e $(GPU_VENV)/bin/pip || { \
-		$(call need_python,$(GPU_PYTHON),Name one with PYTHON=/path/to/python3.12); \
-		$(GPU_PYTHON) -m venv $(GPU_VENV); }
+		$(call need_python,$(NEW_PYTHON),Name one with PYTHON=/path/to/python3.12); \
+		$(NEW_PYTHON) -m venv $(GPU_VENV); }
 	@$(call need_python,$(GPU_VENV)/bin/python,Name a new folder with VENV=.venv-gpu)
 	$(GPU_VENV)/bin/pip install --quiet --editable ".[cuda,brax]" "jax==0.11.2" "evosax>=0.3.2"
 	@touch $@

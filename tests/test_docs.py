@@ -1,9 +1,10 @@
-"""The manual's code runs, its links lead somewhere, and the notebooks keep to the rules."""
+"""The manual and the notebooks keep to their rules. `make docs` runs the code of the pages."""
 
+import ast
+import collections
 import doctest
 import inspect
 import os
-import pathlib
 import re
 import subprocess
 import sys
@@ -14,20 +15,17 @@ import nbclient
 import nbformat
 import numpy as np
 import pytest
+import yaml
 from matplotlib import pyplot
 
 import evojax_lab as el
+from docs.builder import BUILDER, DOCS, ROOT, api, notebooks, pages, site
 
-ROOT = pathlib.Path(__file__).parents[1]
-PAGES = {path: path.read_text("utf-8") for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
-SCRIPTS = {
-    path.stem: "\n".join(blocks)
-    for path, text in sorted(PAGES.items())
-    if (blocks := re.findall(r"```python\n(.*?)```", text, re.DOTALL))
-}
-each_notebook = pytest.mark.parametrize(
-    "path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem
-)
+PAGES = {path: path.read_text("utf-8") for path in [*ROOT.glob("*.md"), *DOCS.rglob("*.md")]}
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
+PAGE_WIDTH = 76
+each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
 @pytest.fixture
@@ -38,21 +36,130 @@ def scratch(tmp_path, monkeypatch):
     pyplot.close("all")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("page", SCRIPTS)
-@pytest.mark.filterwarnings("ignore:use_all_cores")
-def test_the_manuals_code_runs_and_its_assertions_hold(page, scratch):
-    exec(SCRIPTS[page], {"__name__": "__main__"})
+def code_lines(*languages):
+    """Return each line of code that a reader sees, after the name of its page."""
+    return [
+        (str(path.relative_to(ROOT)), line)
+        for path, text in PAGES.items()
+        for language, code in FENCED.findall(text)
+        if language in languages
+        for line in code.splitlines()
+    ]
+
+
+def test_code_fits_the_page():
+    lines = code_lines("python", "py", "sh")
+    assert [(page, line) for page, line in lines if len(line) > PAGE_WIDTH] == []
+
+
+def test_no_reader_sees_an_assert():
+    lines = code_lines("python", "py")
+    assert [(page, line) for page, line in lines if re.match(r" *assert\b", line)] == []
+
+
+def test_the_build_runs_every_example_and_check():
+    for path, text in PAGES.items():
+        written = re.findall(r"^ *(?:```python|<!-- *check)", text, re.MULTILINE)
+        is_run = path.is_relative_to(DOCS) or path.name == "README.md"
+        assert len(written) == (len(pages.blocks(text)) if is_run else 0), path
+
+
+def drawn_pictures(path):
+    """Return the pictures that a page shows, and that its own code names."""
+    code = "".join(block.code for block in pages.blocks(PAGES.get(path, "")))
+    return {name for name in pages.pictures(PAGES.get(path, "")) if name in code}
+
+
+def anchors(markdown):
+    titles = re.findall(r"^#+ (.*)", FENCED.sub("", markdown), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
 
 
 def test_links_lead_to_files_and_headings():
-    for path, text in PAGES.items():
-        for file, heading in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", text):
+    texts = PAGES | {path: notebooks.to_markdown(path) for path in NOTEBOOKS}
+    broken = []
+    for path, text in texts.items():
+        prose = FENCED.sub("", pages.BLOCK.sub("", text))
+        for file, heading in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", prose):
             target = (path.parent / file).resolve() if file else path
-            assert target.exists(), (path.name, file)
-            titles = re.findall(r"^#+ (.*)", PAGES.get(target, ""), re.MULTILINE)
-            anchors = [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in titles]
-            assert not heading or heading in anchors, (path.name, heading)
+            if not target.exists() and file not in drawn_pictures(path):
+                broken.append(f"{path.relative_to(ROOT)}: {file}")
+            elif heading and heading not in anchors(texts.get(target, "")):
+                broken.append(f"{path.relative_to(ROOT)}: {file}#{heading}")
+    assert broken == []
+
+
+def test_no_two_pages_draw_a_picture_of_one_name():
+    names = collections.Counter(name for path in PAGES for name in drawn_pictures(path))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_the_navigation_has_every_page_once():
+    names = site.finished_pages(runs={})
+    sections = yaml.safe_load((BUILDER / "site.yml").read_text("utf-8"))["nav"]
+    navigation = site.navigation(sections, names)
+    listed = [name for section in navigation for group in section.values() for name in group]
+    assert sorted(listed) == sorted(names)
+
+
+def test_the_gallery_has_every_recipe():
+    gallery = site.finished_pages(runs={})["gallery.md"]
+    for name, summary in el.experiments.summaries().items():
+        assert f"`evojax-lab run {name}` | {summary}" in gallery
+
+
+def text_of(node):
+    """Return a string of the source, with "…" for each part that is filled in; or else None."""
+    if isinstance(node, ast.JoinedStr):
+        return "".join(text_of(part) or "…" for part in node.values)
+    if isinstance(node, ast.Constant) and isinstance(node.value, str):
+        return node.value
+    return None
+
+
+def is_quoted(heading, message):
+    return all(part.strip() in message for part in heading.split("…"))
+
+
+# How many times a file warns with a text that is made elsewhere, which the test cannot follow.
+# Before you raise a count, give the new warning its entry in docs/troubleshooting.md.
+INDIRECT_WARNINGS = {
+    "accel/mapping.py": 1,
+    "core/errors.py": 1,
+    "engine/optimizer/optimizer.py": 1,
+    "engine/runs/callback.py": 1,
+    "engine/runs/reporting.py": 3,
+    "engine/sweep.py": 1,
+    "problems/host/calls.py": 1,
+}
+# These headings join two strings of the source.
+JOINED_HEADINGS = {"The scores are flat", "The scores are stuck", "The scores are stuck in noise"}
+
+
+def test_troubleshooting_has_every_warning_and_quotes_only_real_messages():
+    strings = []
+    warnings = []
+    indirect = collections.Counter()
+    package = ROOT / "evojax_lab"
+    for path in package.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if text := text_of(node):
+                strings.append(text)
+            if isinstance(node, ast.Call) and re.search(r"\bwarn$", ast.unparse(node.func)):
+                if message := text_of(node.args[0]):
+                    warnings.append(message)
+                else:
+                    indirect[path.relative_to(package).as_posix()] += 1
+    archive = el.GridArchive(shape=(4,), lower=0, upper=1)
+    for strategy in el.NEAT(), el.MAPElites(archive=archive):
+        warnings += strategy.traits().warnings.values()
+
+    headings = set(re.findall(r"^### (.*)", PAGES[DOCS / "troubleshooting.md"], re.MULTILINE))
+    missing = [text for text in warnings if not any(is_quoted(x, text) for x in headings)]
+    stale = {x for x in headings if not any(is_quoted(x, text) for text in strings)}
+    assert missing == []
+    assert indirect == INDIRECT_WARNINGS
+    assert stale == JOINED_HEADINGS
 
 
 MODULES = el, el.operators, el.functions, el.plot, el.experiments, el.testing, el.integrations
@@ -88,9 +195,9 @@ def test_the_contracts_have_no_private_hook():
         assert [x for x in vars(kind) if re.match("_[a-z]", x)] == ["_abc_impl"]
 
 
-def test_the_api_page_has_every_public_name():
-    listed = set(re.findall(r"`(\w+)", PAGES[ROOT / "docs" / "api.md"]))
-    assert {name for module in MODULES for name in module.__all__} <= listed
+def test_the_api_page_has_exactly_the_public_names():
+    _, sections = api.read_index(PAGES[DOCS / "api.md"])
+    assert {name for names in sections.values() for name in names} == api.public_names()
 
 
 def test_help_loads_no_jax():

@@ -49,6 +49,18 @@ def execute(runs):
         sys.exit("\n".join(failures))
 
 
+def build_site(runs, is_draft):
+    settings = site.write(WORK / "project", runs, is_draft)
+    command = [sys.executable, "-m", "zensical", "build", "--config-file", settings]
+    if not is_draft:
+        command.append("--strict")
+    if subprocess.run(command, cwd=ROOT).returncode:
+        sys.exit("Zensical could not build the site. Its reasons are above.")
+    shutil.rmtree(ROOT / "site", ignore_errors=True)
+    shutil.move(settings.parent / "site", ROOT / "site")
+    print(f"Open {ROOT / 'site' / 'index.html'}")
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m docs.builder", description=__doc__)
     parser.add_argument(
@@ -64,14 +76,7 @@ def main():
     if unknown := set(chosen) - set(by_name):
         parser.error(f"No page with code is named {sorted(unknown)}. Choose from {list(by_name)}.")
     execute([run for name, run in by_name.items() if name in chosen])
-
-    settings = site.write(WORK / "project", runs, is_draft=draft is not None)
-    command = [sys.executable, "-m", "zensical", "build", "--strict", "--config-file", settings]
-    if subprocess.run(command, cwd=ROOT).returncode:
-        sys.exit("Zensical could not build the site. Its reasons are above.")
-    shutil.rmtree(ROOT / "site", ignore_errors=True)
-    shutil.move(settings.parent / "site", ROOT / "site")
-    print(f"Open {ROOT / 'site' / 'index.html'}")
+    build_site(runs, is_draft=draft is not None)
 
 
 if __name__ == "__main__":

@@ -51,15 +51,15 @@ def with_site_links(markdown, name):
 def navigation(sections, names):
     """Return the `nav` of site.yml, in which `folder/*` stands for the folder's other pages."""
     listed = [name for section in sections.values() for name in section]
-    order = {name: position for position, name in enumerate(listed)}
+    # The references come in the order of their guides.
+    order = {f"reference/{name}": position for position, name in enumerate(listed)}
 
     def expanded(entry):
         if not entry.endswith("/*"):
             return [entry]
         folder = entry.removesuffix("*")
         found = [name for name in names if name.startswith(folder) and name not in listed]
-        # The references come in the order of their guides.
-        return sorted(found, key=lambda name: order.get(name.removeprefix(folder), len(order)))
+        return sorted(found, key=lambda name: order.get(name, len(order)))
 
     return [
         {title: [name for entry in section for name in expanded(entry)]}
@@ -71,7 +71,7 @@ def write(project, runs, is_draft):
     """Fill the folder `project`, and return the path of its settings."""
     shutil.rmtree(project, ignore_errors=True)
     sources = project / "docs"
-    shutil.copytree(DOCS, sources, ignore=shutil.ignore_patterns("builder", "__pycache__"))
+    shutil.copytree(DOCS, sources, ignore=shutil.ignore_patterns("builder", "__*"))
     shutil.copytree(BUILDER / "assets", sources / "assets")
     shutil.copytree(ROOT / "notebooks", sources / "notebooks", ignore=shutil.ignore_patterns(".*"))
     shutil.copy(ROOT / "LICENSE", sources)

@@ -27,7 +27,7 @@ validation:
 
 theme:
   font: false  # It would come from another host.
-  features: [content.code.copy, navigation.footer, navigation.sections, search.highlight, toc.follow]
+  features: [content.code.copy, navigation.footer, search.highlight, toc.follow]
 
 extra_css: [assets/manual.css]
 extra:
@@ -37,7 +37,7 @@ extra:
 markdown_extensions:
   - attr_list
   - tables
-  - pymdownx.highlight
+  - pymdownx.highlight: {pygments_lang_class: true}
   - pymdownx.superfences
   - toc: {permalink: true}
 

@@ -1,4 +1,4 @@
-"""The process pool and the Dask cluster are in docs/simulator.md, whose code is a test too."""
+"""The process pool and the Dask cluster are in docs/simulator.md, whose code `make docs` runs."""
 
 import multiprocessing
 import threading
