@@ -122,7 +122,8 @@ def test_references_are_listed_in_the_order_of_their_guides():
 
 def test_a_notebook_shows_its_stored_outputs(tmp_path):
     outputs = [
-        {"output_type": "stream", "text": ["one\n", "two\n"]},
+        {"output_type": "stream", "text": ["one\n"]},
+        {"output_type": "stream", "text": ["two\n"]},
         {"output_type": "display_data", "data": {"image/png": "QUJD\n", "text/plain": ["<Fig>"]}},
     ]
     cells = [{"cell_type": "code", "source": ["draw()"], "outputs": outputs}]

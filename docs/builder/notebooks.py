@@ -1,6 +1,8 @@
 """Shows a notebook as a page, with the outputs that it stores."""
 
+import itertools
 import json
+import re
 
 from docs.builder import pages
 
@@ -18,19 +20,27 @@ def to_markdown(path):
             parts.append(source)
         elif cell["cell_type"] == "code":
             parts.append(f"```python\n{source}\n```")
-            parts += map(_output, cell["outputs"])
+            parts += _outputs(cell["outputs"])
     parts.append(f'To run it yourself, <a href="{path.name}" download>download the notebook</a>.')
     return "\n\n".join(parts) + "\n"
 
 
-def _output(output):
-    if output["output_type"] == "stream":
-        return pages.as_output("".join(output["text"]))
+def _outputs(outputs):
+    for kind, group in itertools.groupby(outputs, lambda output: output["output_type"]):
+        if kind == "stream":  # A notebook stores slow printing in pieces.
+            yield pages.as_output("".join("".join(output["text"]) for output in group))
+        else:
+            yield from map(_displayed, group)
+
+
+def _displayed(output):
     forms = {kind: "".join(lines) for kind, lines in output["data"].items()}
     for kind in PICTURES:
         if kind in forms:
             address = f"data:{kind};base64,{''.join(forms[kind].split())}"
             return f'<div><img alt="The figure that this code draws" src="{address}"></div>'
     if "text/html" in forms:
-        return f"<div>{forms['text/html']}</div>"
+        # The theme styles only tables that have no class, and those of pandas have one.
+        html = re.sub(r"<table [^>]*>", "<table>", forms["text/html"])
+        return f"<div>{html}</div>"
     return pages.as_output(forms["text/plain"])
