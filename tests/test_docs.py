@@ -86,7 +86,7 @@ def test_links_lead_to_files_and_headings():
                 broken.append(f"{path.relative_to(ROOT)}: {file}")
             elif heading and heading not in anchors(texts.get(target, "")):
                 broken.append(f"{path.relative_to(ROOT)}: {file}#{heading}")
-    assert broken == []
+    assert not broken, "\n".join(broken)
 
 
 def test_no_two_pages_draw_a_picture_of_one_name():
