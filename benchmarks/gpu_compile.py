@@ -1,6 +1,7 @@
 """Compile for an H100 on a machine that needs none, and print what the programs would do there.
 
-Nothing runs, so these are counts and no times. Arguments choose rows. See docs/devices.md.
+Nothing runs, so these are counts and no times. Arguments choose rows.
+See docs/reference/devices.md.
 """
 
 import contextlib
