@@ -59,6 +59,13 @@ def test_a_sweep_shows_that_harder_selection_climbs_a_slope_faster():
     assert hard.history["mean"][1] < 1.3 * usual.history["mean"][1] < 0
 
 
+def test_harder_selection_helps_snes_with_many_parameters_and_few_generations():
+    problem = el.FunctionProblem(el.functions.sphere, np.full(1000, 10.0), direction="minimize")
+    grid = {"parent_fraction": [0.1, 0.5]}
+    hard, usual = el.sweep(el.SNES(pop_size=256), problem, seeds=1, grid=grid, generations=20)
+    assert hard.value < usual.value
+
+
 @each_class
 def test_a_bad_fraction_is_refused(kind):
     for fraction in (0, 1.5, "half"):
