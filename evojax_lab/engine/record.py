@@ -182,7 +182,7 @@ class RunState:
 
 
 class StoredRun(NamedTuple):
-    """A record as a file holds it. docs/files.md lists the names."""
+    """A record as a file holds it. docs/reference/files.md lists the names."""
 
     arrays: Arrays
     info: dict[str, Any]  # for JSON
