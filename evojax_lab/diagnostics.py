@@ -26,6 +26,7 @@ from evojax_lab.engine.drivers.base import Entry, RunSettings, new_setup
 from evojax_lab.engine.evolve import default_arguments
 from evojax_lab.engine.runs import preparing
 from evojax_lab.engine.schedule import of_validations
+from evojax_lab.plans.auto import LOW_RANK_DIM
 
 _HEADROOM = 1.1
 _BUDGETS = "generations", "max_evaluations", "max_calls", "max_episodes", "max_seconds", "target"
@@ -214,7 +215,8 @@ def _scoring(
 
 def _low_rank(bound: BoundProblem, members: Members) -> str:
     if members.center is None:
-        is_large = any(len(x) > 1 and np.prod(x) >= 2**14 for x in bound.layout.shapes)
+        matrix_weights = sum(np.prod(x) for x in bound.layout.shapes if len(x) > 1)
+        is_large = bool(matrix_weights >= LOW_RANK_DIM)
         return "no." + " LowRankES would score matrices of this size far faster." * is_large
     if why := scorers.why_built(bound.python.scorer, members):
         return f"each member is built in full, as {why}."

@@ -224,7 +224,9 @@ class _Search:
             if shuffles:
                 population = jax.device_put(rng.permutation(np.asarray(population)))
             genomes = self.genomes(state, population)
-            state = self.tell(state, population, np.float32(-depth(genomes) / start), genomes)
+            with np.errstate(over="ignore"):  # A member that is that far off counts as failed.
+                fitness = np.float32(-depth(genomes) / start)
+            state = self.tell(state, population, fitness, genomes)
             depths.append(depth(self.recommend(state)))
         return float(1 - np.mean(depths[-10:]) / start)
 

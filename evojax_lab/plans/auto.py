@@ -33,7 +33,7 @@ from evojax_lab.strategies.tpe import TPE
 
 _FULL_MATRIX_DIM = 300  # Beyond it, a covariance or a Hessian takes too long to learn.
 _SURROGATE_DIM = 30  # Beyond it, fitting the model takes longer than most objectives do.
-_LOW_RANK_DIM = 50_000  # From it on, a network's members are cheaper as low-rank factors.
+LOW_RANK_DIM = 50_000  # From it on, a network's members are cheaper as low-rank factors.
 _FEW_CALLS = 200  # for each parameter; up to it, a call is taken to be dear
 _AMPLE_CALLS = 150  # for each entry of a covariance matrix
 _GRADIENTS = 100  # after which a descent gives way, as the function may not be smooth
@@ -72,7 +72,7 @@ class Auto(Plan):
             return _topology(task)
         if space.num_objectives > 1:
             return _objectives(task)
-        if task.is_network and (space.starts_trained or space.dim >= _LOW_RANK_DIM):
+        if task.is_network and (space.starts_trained or space.dim >= LOW_RANK_DIM):
             return _large_network(task)
         if task.episodes:
             return _policy(task)

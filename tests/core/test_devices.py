@@ -99,7 +99,7 @@ def test_a_containers_limits_count(groups, mounts, files, cores, memory, machine
         (machine / name).write_text(f"{text}\n")
     assert devices.device_memory() == (memory or psutil.virtual_memory().total)
     settings = {}
-    monkeypatch.setenv("XLA_FLAGS", "")
+    monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(jax.config, "update", settings.__setitem__)
     el.use_all_cores()
     assert settings == {"jax_num_cpu_devices": cores}
@@ -130,6 +130,34 @@ def with_one_slow_core(seconds, flags):
     env = os.environ | {"XLA_FLAGS": flags, "JAX_PLATFORMS": "cpu"}
     command = [sys.executable, "-c", ONE_SLOW_CORE, str(seconds)]
     return subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+
+
+QUEUED_STEPS = """
+import jax
+import evojax_lab as el
+from evojax_lab.core import devices
+devices.num_cores = lambda: 2
+el.use_all_cores()
+score = el.Evaluator(el.FunctionProblem(el.functions.rastrigin, [3, 3], direction="minimize"))
+strategy = el.OpenES()
+key = jax.random.key(0)
+
+@jax.jit
+def step(state):
+    population, state = strategy.ask(state)
+    return strategy.tell(state, population, score(key, population))
+
+state = strategy.init(key, score.space)
+for _ in range(5000):
+    state = step(state)
+print(jax.block_until_ready(state).mean.shape)
+"""
+
+
+@pytest.mark.slow
+def test_a_loop_that_queues_its_own_jitted_steps_ends():
+    command = [sys.executable, "-c", QUEUED_STEPS]
+    assert subprocess.check_output(command, text=True, timeout=300) == "(2,)\n"
 
 
 @pytest.mark.slow
