@@ -145,14 +145,14 @@ class Timers(VectorEnv):
         self.rng = np.random.default_rng(0)
         self.state = np.zeros((4, 2), np.float32)  # the length, and the time
         self.ended = np.zeros(4, bool)
-        self.lengths = []  # of the episodes that full resets began
+        self.lengths = []  # of the episodes that each full reset began
 
     def reset(self, *, seed=None, options=None):
         if seed is not None and self.is_seeded:
             self.rng = np.random.default_rng(int(seed))
         self._restart(options["reset_mask"] if options and self.obeys_mask else np.ones(4, bool))
         if not options:
-            self.lengths.extend(self.state[:, 0])
+            self.lengths.append(self.state[:, 0].copy())
         return self.state, {}
 
     def step(self, actions):
@@ -173,16 +173,65 @@ class Timers(VectorEnv):
         self.state[mask] = np.stack([self.rng.integers(1, 6, 4), np.zeros(4)], axis=1)[mask]
         self.ended[mask] = False
 
+    def scored_lengths(self):
+        """Return those of the last 7 episodes. In the next-step mode, a wave resets twice."""
+        stride = 2 if self.metadata["autoreset_mode"] is AutoresetMode.NEXT_STEP else 1
+        return np.concatenate([self.lengths[-1 - stride], self.lengths[-1]])[:7]
+
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("is_seeded", [True, False])
 def test_a_native_environment_scores_one_whole_episode_in_each_row(mode, is_seeded):
     envs = Timers(mode, is_seeded)
     found = evaluated(lambda: envs)
-    lengths = np.array(envs.lengths[-8:-1])
+    lengths = envs.scored_lengths()
     assert len(set(lengths)) > 1
     np.testing.assert_array_equal(found.value, lengths**2)
     np.testing.assert_array_equal(found.behavior, np.stack([lengths, lengths], axis=1))
+
+
+class Forgetful(VectorEnv):
+    """Its `reset` leaves the marks of ended episodes. An episode pays 1 in each of 3 steps."""
+
+    metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}  # noqa: RUF012
+    single_observation_space = spaces.Box(0, 3, (1,))
+    single_action_space = spaces.Discrete(2)
+    num_envs = 2
+    ended = np.zeros(2, bool)
+
+    def reset(self, *, seed=None, options=None):
+        self.time = np.zeros(2, np.float32)
+        return self.time[:, None], {}
+
+    def step(self, actions):
+        self.time = np.where(self.ended, 0, self.time + 1)
+        rewards = np.where(self.ended, -100.0, 1.0)
+        self.ended = self.time == 3
+        return self.time[:, None], rewards, self.ended, np.zeros(2, bool), {}
+
+
+def test_a_second_reset_of_a_native_environment_is_in_no_episode():
+    found = evaluated(Forgetful())
+    assert found.value.tolist() == found.steps.tolist() == [3] * 7
+
+
+def test_a_last_info_that_the_reset_has_replaced_is_refused():
+    def metrics(observation, info):
+        return {"won": info.get("won", 0.0)}
+
+    with pytest.raises(el.EvolutionError, match="no 'final_info'"):
+        evaluated(Timers(AutoresetMode.SAME_STEP), metrics=metrics)
+
+
+class AlsoSingle(Timers, gymnasium.Env):
+    """It has both base classes, as EnvPool's environments do."""
+
+
+def test_a_wrapper_for_single_environments_is_refused():
+    wrapped = gymnasium.Wrapper(AlsoSingle(AutoresetMode.NEXT_STEP))
+    for env in wrapped, lambda: wrapped:
+        with pytest.raises(TypeError, match=r"gymnasium\.wrappers\.vector"):
+            el.GymnasiumProblem(env, el.MLP())
 
 
 def test_a_native_environment_that_resets_running_episodes_is_refused():
@@ -239,7 +288,7 @@ class PaidTwice(Timers):
 def test_several_rewards_are_several_objectives():
     envs = PaidTwice(AutoresetMode.NEXT_STEP)
     found = evaluated(envs)
-    totals = np.array(envs.lengths[-8:-1]) ** 2
+    totals = envs.scored_lengths() ** 2
     np.testing.assert_array_equal(found.value, np.stack([totals, -totals], axis=1))
 
 

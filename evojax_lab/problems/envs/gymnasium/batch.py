@@ -41,6 +41,10 @@ class Batch(gymnasium.Env):
         self._mode = AutoresetMode(getattr(inner, "autoreset_mode", declared))
         self._takes_each_seed = isinstance(inner, SyncVectorEnv | AsyncVectorEnv)
         self._is_envpool = any(x.__name__ == "EnvPoolMixin" for x in type(inner).__mro__)
+        # A simulator may remember through a reset that an episode has ended, and so reset again in
+        # the next step. Gymnasium's own JAX environments do.
+        is_known = self._takes_each_seed or self._is_envpool
+        self.may_reset_twice = self._mode is AutoresetMode.NEXT_STEP and not is_known
 
     def start(self, seeds: Sequence[int]) -> tuple[Any, Any]:
         """Reset every sub-environment, with as many of the `seeds` as the simulator can take."""
@@ -77,6 +81,17 @@ class Batch(gymnasium.Env):
                 "episode's last observation is lost. Add it, or correct metadata['autoreset_mode']."
             )
         return info["final_obs"], step.rewards[i], True, False, info.get("final_info", {})
+
+    def require_final_info(self, step: Step) -> None:
+        """Refuse a step whose info, for an episode that it ended, is only that of the reset."""
+        if self._mode is not AutoresetMode.SAME_STEP:
+            return
+        if any("final_info" not in info_row(step.infos, i) for i in np.flatnonzero(step.ended)):
+            raise ValueError(
+                f"{self.vector} resets in the same step, but its info has no 'final_info', so the "
+                "info of an episode's last step is lost. Add it, or use no function with an "
+                "argument named info."
+            )
 
     def restart_ended(self, step: Step) -> tuple[Any, Any] | None:
         """Reset the sub-environments that have ended, if the simulator leaves that to its user."""

@@ -27,6 +27,7 @@ def factory(env: Any, kwargs: dict[str, Any], max_steps: int | None) -> Callable
             raise ValueError("env_kwargs are for an id or a factory. Make this one with them.")
         if isinstance(env, VectorEnv):  # Its processes, threads or device cannot be copied.
             return functools.partial(Batch, env, is_borrowed=True)
+        _refuse_single_wrapper(env)
         return _Copier(env)
     if isinstance(env, str | EnvSpec):
         limit = {} if max_steps is None else {"max_episode_steps": max_steps}
@@ -49,6 +50,7 @@ def made(make: Callable[[], Any]) -> Any:
             f"The factory must return one gymnasium.Env or VectorEnv, got {env!r}. An environment "
             "of the older gym needs shimmy's wrapper."
         )
+    _refuse_single_wrapper(env)
     return env
 
 
@@ -65,6 +67,15 @@ def layers(env: Any) -> list[Any]:
 def time_limit(env: Any) -> int | None:
     limits = [x for x in layers(env) if isinstance(x, gymnasium.wrappers.TimeLimit)]
     return min((x._max_episode_steps for x in limits), default=None)
+
+
+def _refuse_single_wrapper(env: gymnasium.Env) -> None:
+    """EnvPool's environments are `gymnasium.Env`s too, so Gymnasium lets any wrapper take them."""
+    if isinstance(layers(env)[-1], VectorEnv):
+        raise TypeError(
+            f"{type(env).__name__} is a wrapper for a single environment, but it is around a "
+            "vector environment. Use those of gymnasium.wrappers.vector, or a VectorWrapper."
+        )
 
 
 def _make(name: str | EnvSpec, **kwargs: Any) -> Any:

@@ -86,14 +86,21 @@ def _wave(job: Job, simulator: Simulator, batch: Batch, episodes: list[Episode])
     act = worker.compiled(job.policy.act)
     action_format = worker.ActionFormat(batch.action_space)
     with_info = simulator.mask_in_info or takes(simulator, "info")
+    inputs = _Inputs(job.policy, simulator.mask_in_info)
+    seeds = [x.seed for x in padded]
+    every_slot = np.arange(batch.size)
 
-    observations, infos = batch.start([x.seed for x in padded])
+    if batch.may_reset_twice:  # A step that is thrown away uses up any second reset.
+        inputs.update(every_slot, *batch.start(seeds))
+        outputs = act(*weights, *state, *inputs.columns)
+        batch.advance(action_format.for_all_episodes(outputs[len(state) :]), every_slot.tolist())
+
+    observations, infos = batch.start(seeds)
+    inputs.update(every_slot, observations, infos)
     running = {}
     for slot, episode in enumerate(episodes):
         env = _Slot(row(observations, slot), info_row(infos, slot) if with_info else {})
         running[slot] = LiveEpisode(simulator, env, episode, job.is_search)
-    inputs = _Inputs(job.policy, simulator.mask_in_info)
-    inputs.update(np.arange(batch.size), observations, infos)
 
     outcomes = {}
     while running:
@@ -101,6 +108,8 @@ def _wave(job: Job, simulator: Simulator, batch: Batch, episodes: list[Episode])
         actions = action_format.for_all_episodes(outputs[len(state) :])
         state = outputs[: len(state)]
         step = batch.advance(actions, list(running))
+        if with_info:
+            batch.require_final_info(step)
         for i, slot in enumerate(step.slots.tolist()):
             if (live := running.get(slot)) is None:
                 continue
