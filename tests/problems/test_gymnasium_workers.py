@@ -10,6 +10,7 @@ import time
 import types
 
 import gymnasium
+import jax
 import numpy as np
 import psutil
 import pytest
@@ -63,6 +64,15 @@ def farm(tmp_path, monkeypatch):
     yield types.SimpleNamespace(**{x: importlib.import_module(f"farm.{x}") for x in names})
     for name in "farm", *(f"farm.{x}" for x in names):
         del sys.modules[name]
+
+
+def test_a_worker_calls_the_policy_on_its_own_thread():
+    def metrics(observation):
+        return {"is_async": jax.config.read("jax_cpu_enable_async_dispatch")}
+
+    problem = el.GymnasiumProblem(Slide, el.MLP(()), max_steps=2, metrics=metrics)
+    params = jax.tree.map(lambda x: x[None], problem.init(KEY))
+    assert problem.score_batch(KEY, params, problem.init_stats()).metrics["is_async"] == 0
 
 
 def test_workers_get_the_settings_of_a_package_as_they_are_now(farm):

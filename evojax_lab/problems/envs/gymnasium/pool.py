@@ -13,6 +13,7 @@ import time
 from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
+import jax
 import loky
 
 from evojax_lab.problems.envs.gymnasium import modules
@@ -21,7 +22,6 @@ from evojax_lab.problems.envs.gymnasium import modules
 VARIABLES = {
     "JAX_PLATFORMS": "cpu",
     "JAX_NUM_CPU_DEVICES": "1",
-    "JAX_CPU_ENABLE_ASYNC_DISPATCH": "0",
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
@@ -91,6 +91,9 @@ def _forget(size: int) -> Any:
 
 def _prepare(parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # A terminal sends Ctrl-C to every process.
+    # A worker waits for every action, so handing the policy to another thread only triples the cost
+    # of a call. JAX reads this setting from no environment variable.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
 
     def end_with_parent() -> None:
         while os.getppid() == parent:

@@ -28,7 +28,10 @@ T = TypeVar("T")
 
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 2
-_LEAST_SECONDS = 0.03  # of a job; sending one takes about a millisecond
+_LEAST_SECONDS = 0.02  # of a job; sending one takes about a millisecond
+# A job takes this much of one worker's share of the episodes that are left. Smaller jobs would end
+# more evenly, but each calls the policy as often as its longest episode has steps.
+_JOB_FRACTION = 0.8
 _MAX_WIDTH = 16  # More environments in a worker would spare little.
 _WEIGHTS_IN_CACHE = 2**17
 
@@ -163,7 +166,7 @@ class GymnasiumScorer(Scorer):
         start = 0
         even = math.ceil(count / self._workers)
         while start < count:
-            guided = math.ceil((count - start) / (2 * self._workers))
+            guided = math.ceil(_JOB_FRACTION * (count - start) / self._workers)
             size = even if self._are_even else min(max(guided, least), even)
             size = least if self._workers == math.inf else size
             yield slice(start, start + size)
