@@ -18,7 +18,7 @@ def swimmer() -> Recipe:
 
 def hopper() -> Recipe:
     """Hop with a linear policy, in Gymnasium's MuJoCo."""
-    options = {"validate_every": 25, "repeats": 8, "target": 3200, "max_evaluations": 3000}
+    options = {"target": 3200, "max_evaluations": 6000}
     strategy = el.CMAES(sigma=0.1)
     return _linear(
         "Hopper-v5", strategy, 3120, options, normalize_obs=True, reward_shaping=_no_bonus
