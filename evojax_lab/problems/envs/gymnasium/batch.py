@@ -86,7 +86,8 @@ class Batch(gymnasium.Env):
         """Refuse a step whose info, for an episode that it ended, is only that of the reset."""
         if self._mode is not AutoresetMode.SAME_STEP:
             return
-        if any("final_info" not in info_row(step.infos, i) for i in np.flatnonzero(step.ended)):
+        ended_rows = np.flatnonzero(step.ended).tolist()
+        if any("final_info" not in info_row(step.infos, i) for i in ended_rows):
             raise ValueError(
                 f"{self.vector} resets in the same step, but its info has no 'final_info', so the "
                 "info of an episode's last step is lost. Add it, or use no function with an "
