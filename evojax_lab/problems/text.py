@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -19,7 +19,7 @@ from evojax_lab.core.errors import EvolutionError, warn
 from evojax_lab.core.genome import Params
 from evojax_lab.core.problem import Problem
 from evojax_lab.core.scorer import Evaluation, Members, Scorer, Stats
-from evojax_lab.networks.language import generation
+from evojax_lab.networks.language import choosing, generation
 from evojax_lab.networks.language.model import BATCH, SHORTEST, LanguageModel, sampling_keys
 from evojax_lab.networks.language.policy import TextToText
 from evojax_lab.networks.language.text import as_list
@@ -41,7 +41,10 @@ class TextProblem(Problem):
         prompts: texts, or lists of messages such as `{"role": "user", "content": "Hello"}`.
         reward: any Python function `(prompt, reply) -> number`.
         targets: something for each prompt, which `reward` then gets as a third argument.
-        max_new_tokens: the longest reply.
+        choices: the only replies that are allowed, such as `["Yes", "No"]`. At a `temperature`
+            above 0 a member then gets the exact mean of their rewards, each weighted by its
+            chance, which teaches far more than one drawn reply does.
+        max_new_tokens: the longest reply, if there are no `choices`.
         batch_size: prompts drawn for each generation, the same for all its members; None for all.
         temperature: 0 for the likeliest tokens; otherwise they are drawn.
         chat: whether prompts go through the model's chat template; by default, if it has one.
@@ -65,6 +68,7 @@ class TextProblem(Problem):
         reward: Callable[..., Any],
         *,
         targets: Any = None,
+        choices: Sequence[str] | None = None,
         max_new_tokens: int = 32,
         batch_size: int | None = None,
         temperature: float = 0.0,
@@ -93,16 +97,25 @@ class TextProblem(Problem):
         temperature = checks.real("temperature", temperature, minimum=0)
         self._model = model
         dated = dataclasses.replace(model, _date=_DATE)
-        self.policy = TextToText(dated, max_new_tokens=count, temperature=temperature, chat=chat)
-        self._encoded = dated._prepared(self._prompts, chat, count, temperature)
+        self._choices = () if choices is None else choosing.checked(choices)
+        self._is_sampled = temperature > 0 and not self._choices
+        settings = {"max_new_tokens": count, "temperature": temperature, "chat": chat}
+        if self._choices:
+            self.policy = TextToText(dated, **settings, choices=self._choices)
+            self._encoded, self._choice_tokens = dated._with_choices(
+                self._prompts, chat, self._choices
+            )
+        else:
+            self.policy = TextToText(dated, **settings)
+            self._encoded = dated._prepared(self._prompts, chat, count, temperature)
         self._tokens = [x.tokens for x in self._encoded]
         # A checkpoint compares a problem's public attributes.
-        self.checksum = _checksum([self._tokens, self._targets, count, temperature])
+        self.checksum = _checksum([self._tokens, self._targets, count, temperature, *self._choices])
 
     @derived
     def stochastic(self) -> bool:
         """Whether prompts or tokens are drawn. Set it for a reward that is noisy."""
-        return self._size < len(self._prompts) or dict(self.policy.settings)["temperature"] > 0
+        return self._size < len(self._prompts) or self._is_sampled
 
     @property
     def _size(self) -> int:
@@ -117,7 +130,7 @@ class TextProblem(Problem):
         return self.policy.init(key)
 
     def scorer(self) -> Scorer:
-        return TextScorer(self)
+        return ChoiceScorer(self) if self._choices else TextScorer(self)
 
 
 class TextScorer(Scorer):
@@ -138,7 +151,7 @@ class TextScorer(Scorer):
     def __call__(self, key: Array, members: Members, stats: Stats) -> Evaluation:
         draws = self._draws(np.asarray(jax.random.key_data(key)))
         size = math.ceil(len(draws) / math.ceil(len(draws) / BATCH))
-        values = self._rewards(self._replies(members, draws, size), draws).mean(axis=1)
+        values = self._rewards(self._answers(members, draws, size), draws).mean(axis=1)
         is_flat = len(values) > 1 and (values == values[0]).all()
         if is_flat and members.generation is not None and not self._has_warned:
             self._has_warned = True
@@ -154,44 +167,46 @@ class TextScorer(Scorer):
         """A prompt that several keys draw is answered once, unless replies are sampled."""
         draws = [x for key in np.asarray(jax.random.key_data(keys)) for x in self._draws(key)]
         places = {draw: i for i, draw in enumerate(dict.fromkeys(draws))}
-        most = len(places if self._settings["temperature"] else self._problem._tokens)
+        most = len(places if self._problem._is_sampled else self._problem._tokens)
         # One at a time, as each is a whole model.
         each = (members[i : i + 1] for i in range(len(members)))
-        tokens = np.concatenate([self._replies(x, list(places), min(BATCH, most)) for x in each])
-        rewards = self._rewards(tokens[:, [places[draw] for draw in draws]], draws)
+        answers = np.concatenate([self._answers(x, list(places), min(BATCH, most)) for x in each])
+        rewards = self._rewards(answers[:, [places[draw] for draw in draws]], draws)
         return rewards.reshape(len(members), len(keys), -1).mean(axis=2).T
 
     def _draws(self, key: np.ndarray) -> list[Draw]:
         count = len(self._problem._tokens)
         size = self._problem._size
         rows = np.sort(np.random.default_rng(key).choice(count, size, replace=False)).tolist()
-        is_sampled = self._settings["temperature"] > 0
+        is_sampled = self._problem._is_sampled
         keys = map(tuple, sampling_keys(key, size).tolist()) if is_sampled else [None] * size
         return list(zip(rows, keys, strict=True))
 
-    def _replies(self, members: Members, draws: list[Draw], size: int) -> np.ndarray:
-        """Return the tokens `[members, draws, max_new_tokens]`, in batches of `size`."""
-        rest = self._problem.model._rest
-        parts = [members.map(generation.replies, *rest, x) for x in self._batches(draws, size)]
+    def _answers(self, members: Members, draws: list[Draw], size: int) -> np.ndarray:
+        """Return the answers `[members, draws, ...]`, which are computed in batches of `size`."""
+        parts = [self._answer(members, *x) for x in self._batches(draws, size)]
         return np.concatenate(parts, axis=1)[:, : len(draws)]
 
-    def _rewards(self, tokens: np.ndarray, draws: list[Draw]) -> np.ndarray:
+    def _answer(self, members: Members, rows: list[int], batch: generation.Batch) -> np.ndarray:
+        """Return the tokens `[members, rows, max_new_tokens]`."""
+        return members.map(generation.replies, *self._problem.model._rest, batch)
+
+    def _rewards(self, answers: np.ndarray, draws: list[Draw]) -> np.ndarray:
         """Return `[members, draws]`; NaN for a reply that came from logits of NaN."""
         problem = self._problem
         model = self._problem.policy.network
         calls = {}
-        for member, column in np.ndindex(tokens.shape[:2]):
-            if not generation.has_failed(reply := tokens[member, column]):
+        for member, column in np.ndindex(answers.shape[:2]):
+            if not generation.has_failed(reply := answers[member, column]):
                 row = draws[column][0]
-                target = () if problem._targets is None else (problem._targets[row],)
                 text = model._text.decode(reply, problem._encoded[row])
-                calls[member, column] = problem._prompts[row], text, *target
-        rewards = np.full(tokens.shape[:2], np.nan)
+                calls[member, column] = _reward_arguments(problem, row, text)
+        rewards = np.full(answers.shape[:2], np.nan)
         for place, reward in zip(calls, _called(problem, list(calls.values())), strict=True):
             rewards[place] = reward
         return rewards
 
-    def _batches(self, draws: list[Draw], size: int) -> Iterator[generation.Batch]:
+    def _batches(self, draws: list[Draw], size: int) -> Iterator[tuple[list[int], generation.Batch]]:
         for start in range(0, len(draws), size):
             rows, keys = zip(*(draws[start : start + size] + draws[-1:] * size)[:size], strict=True)
             prompts = [self._problem._tokens[row] for row in rows]
@@ -200,7 +215,7 @@ class TextScorer(Scorer):
             needed = max(map(len, prompts)) - self._shared
             while length // 2 >= max(needed, 2 * SHORTEST):
                 length //= 2
-            yield generation.Batch.of(
+            batch = generation.Batch.of(
                 prompts,
                 self._shared,
                 length,
@@ -208,6 +223,31 @@ class TextScorer(Scorer):
                 temperature=self._settings["temperature"],
                 max_new_tokens=self._settings["max_new_tokens"],
             )
+            yield list(rows), batch
+
+
+class ChoiceScorer(TextScorer):
+    """A member's answer to a prompt is the log-likelihood of each choice, in place of tokens."""
+
+    summary = "Members weigh the choices on the device, and only the rewards run in Python."
+
+    def _answer(self, members: Members, rows: list[int], batch: generation.Batch) -> np.ndarray:
+        batch = batch.replace(choices=self._problem._choice_tokens[rows])
+        return members.map(choosing.log_likelihoods, *self._problem.model._rest, batch)
+
+    def _rewards(self, answers: np.ndarray, draws: list[Draw]) -> np.ndarray:
+        """All members have the same choices, so the reward is called once for each."""
+        problem = self._problem
+        calls = [_reward_arguments(problem, row, x) for row, _ in draws for x in problem._choices]
+        rewards = np.reshape(_called(problem, calls), (len(draws), -1))
+        chances = choosing.chances(answers, self._settings["temperature"])
+        # A reward of NaN fails only the members that might give that reply.
+        return np.sum(chances * np.where(chances == 0, 0, rewards), axis=-1)
+
+
+def _reward_arguments(problem: TextProblem, row: int, reply: str) -> tuple[Any, ...]:
+    target = () if problem._targets is None else (problem._targets[row],)
+    return problem._prompts[row], reply, *target
 
 
 def _called(problem: TextProblem, calls: list[tuple[Any, ...]]) -> list[float]:

@@ -26,6 +26,7 @@ class Batch(Node):
     keys: Any  # [prompts, 2], or None to take the likeliest token
     temperature: Any
     max_new_tokens: int
+    choices: Any = None  # [prompts, choices, length], if a reply must be one of those
 
     @classmethod
     def of(
@@ -40,6 +41,27 @@ class Batch(Node):
             **others,
         )
 
+    @property
+    def reply_slot(self) -> int:
+        """Where in the cache the first token of each reply goes."""
+        return len(self.shared) + self.tokens.shape[1]
+
+    def real_slots(self, length: Any, room: int) -> Array:
+        """Return which slots are no padding, for a prompt with `length` tokens of its own.
+
+        A reply has `room` tokens. Its last is never read, and so has no slot.
+        """
+        slots = jnp.arange(self.reply_slot + room - 1)
+        return (slots < len(self.shared)) | (slots >= self.reply_slot - length)
+
+    def first_cache(self, decoder: Decoder, room: int) -> Cache:
+        """Return a cache that holds the shared start."""
+        is_real = self.real_slots(0, room)
+        cache = decoder.empty_cache(len(is_real))
+        if not len(self.shared):
+            return cache
+        return decoder.read(self.shared, 0, is_real, cache)[1]
+
 
 def rounded_up(count: int, least: int = 1) -> int:
     """Return a size from a short list, so that few programs are compiled."""
@@ -51,16 +73,13 @@ def replies(params: Arrays, frozen: Arrays, architecture: Architecture, batch: B
     """Return the new tokens `[prompts, max_new_tokens]`."""
     decoder = Decoder.of(architecture, params | frozen)
     start = len(batch.shared)
-    first = start + batch.tokens.shape[1]
+    first = batch.reply_slot
     count = batch.max_new_tokens
     decoding = architecture.decoding
-    slots = jnp.arange(first + count - 1)
-    cache = decoder.empty_cache(len(slots))
-    if start:
-        cache = decoder.read(batch.shared, 0, slots < start, cache)[1]
+    cache = batch.first_cache(decoder, room=count)
 
     def reply(tokens: Array, length: Array, key: Array | None) -> Array:
-        is_real = (slots < start) | (slots >= first - length)
+        is_real = batch.real_slots(length, room=count)
         prompt = jnp.where(is_real[:first], jnp.concatenate([batch.shared, tokens]), -1)
 
         def write(i: Any, read: Array, slot: Any, written: Array, cache: Cache) -> Any:

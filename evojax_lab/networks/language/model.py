@@ -4,7 +4,7 @@ import dataclasses
 import datetime
 import os
 import pathlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +17,7 @@ from evojax_lab.accel.held import Frozen, Held
 from evojax_lab.core import checks, promotion
 from evojax_lab.core.errors import EvolutionError
 from evojax_lab.core.random import Stream, stream_key
-from evojax_lab.networks.language import decoding, folder, generation, migration, saving
+from evojax_lab.networks.language import choosing, decoding, folder, generation, migration, saving
 from evojax_lab.networks.language.architecture import Architecture
 from evojax_lab.networks.language.decoder import Arrays, Decoder
 from evojax_lab.networks.language.settings import Files, changed, read_json
@@ -27,6 +27,7 @@ from evojax_lab.networks.weights import Trainable
 BATCH = 32  # prompts that one model answers at once
 SHORTEST = 16  # Fewer tokens are padded to this.
 _WINDOW = 512  # tokens, for the loss on a long text
+_OVERFLOWED = "The model's logits are NaN. Its weights have overflowed."
 
 
 @promotion.relaxed
@@ -121,31 +122,37 @@ class LanguageModel:
         temperature: float = 0.0,
         seed: int = 0,
         chat: bool | None = None,
+        choices: Sequence[str] | None = None,
     ) -> Any:
         """Return the reply to a prompt, or a list of those to several, up to the end token.
 
         At a `temperature` of 0 each token is the likeliest; otherwise it is drawn, by `seed`. The
         model's `generation_config.json` applies too, such as its repetition penalty.
+
+        With `choices` the reply is one of those: the likeliest, or one that is drawn.
         """
         count = checks.count("max_new_tokens", max_new_tokens)
         is_one = is_prompt(prompts)
         temperature = checks.real("temperature", temperature, minimum=0)
         prompts = [prompts] if is_one else as_list("prompts", prompts)
-        encoded = self._prepared(prompts, chat, count, temperature)
-        keys = sampling_keys(stream_key(seed, Stream.EVALUATE), len(encoded))
-        texts = list[str]()
-        size = min(generation.rounded_up(len(encoded)), BATCH)
-        for start in range(0, len(encoded), size):
-            rows = np.minimum(np.arange(start, start + size), len(encoded) - 1)
-            own = [encoded[i].tokens for i in rows]
-            length = generation.rounded_up(max(map(len, own)), SHORTEST)
-            draws = {"keys": keys[rows] if temperature else None, "temperature": temperature}
-            batch = generation.Batch.of(own, 0, length, max_new_tokens=count, **draws)
-            tokens = np.asarray(_replies(self._evolved.arrays, *self._rest, batch))
-            if generation.has_failed(tokens):
-                raise EvolutionError("The model's logits are NaN. Its weights have overflowed.")
-            texts += map(self._text.decode, tokens, encoded[start:])
+        keys = sampling_keys(stream_key(seed, Stream.EVALUATE), len(prompts))
+        if choices is None:
+            texts = self._written(prompts, chat, count, temperature, keys)
+        else:
+            texts = self._chosen(prompts, chat, choosing.checked(choices), temperature, keys)
         return texts[0] if is_one else texts
+
+    def probabilities(
+        self, prompts: Any, choices: Sequence[str], *, chat: bool | None = None
+    ) -> np.ndarray:
+        """Return how likely each of `choices` is as the reply, given that it is one of them.
+
+        That is `[choices]` for a prompt, and `[prompts, choices]` for several.
+        """
+        is_one = is_prompt(prompts)
+        prompts = [prompts] if is_one else as_list("prompts", prompts)
+        chances = self._chances(prompts, chat, choosing.checked(choices), temperature=1)
+        return chances[0] if is_one else chances
 
     def logits(self, tokens: Any) -> np.ndarray:
         """Return `[len(tokens), vocabulary]`, each row for the token that comes next.
@@ -215,14 +222,68 @@ class LanguageModel:
         if temperature:
             self._architecture.decoding.require_drawable()
         encoded = [self._encode(prompt, chat) for prompt in prompts]
+        self._require_room(encoded, room, f"max_new_tokens={room}")
+        return encoded
+
+    def _with_choices(
+        self, prompts: list[Prompt], chat: bool | None, choices: Sequence[str]
+    ) -> tuple[list[Encoded], np.ndarray]:
+        """Return the encoded prompts, and the tokens of the choices after each."""
+        encoded = [self._encode(prompt, chat) for prompt in prompts]
+        table = choosing.encoded(self._text, encoded, choices)
+        self._require_room(encoded, table.shape[-1], "the longest choice")
+        return encoded, table
+
+    def _require_room(self, encoded: list[Encoded], room: int, reply: str) -> None:
         limit = self._architecture.max_positions
         for i, (tokens, _) in enumerate(encoded):
             if not 0 < len(tokens) <= limit - room:
                 raise ValueError(
                     f"Prompt {i} has {len(tokens)} tokens. It needs one or more, and with "
-                    f"max_new_tokens={room} it must fit the model's {limit} positions."
+                    f"{reply} it must fit the model's {limit} positions."
                 )
-        return encoded
+
+    def _written(
+        self,
+        prompts: list[Prompt],
+        chat: bool | None,
+        count: int,
+        temperature: float,
+        keys: np.ndarray,
+    ) -> list[str]:
+        encoded = self._prepared(prompts, chat, count, temperature)
+        texts = list[str]()
+        for rows, batch in _batches(encoded, count, temperature):
+            batch = batch.replace(keys=keys[rows] if temperature else None)
+            tokens = np.asarray(_replies(self._evolved.arrays, *self._rest, batch))
+            if generation.has_failed(tokens):
+                raise EvolutionError(_OVERFLOWED)
+            texts += map(self._text.decode, tokens, encoded[rows[0] :])
+        return texts
+
+    def _chosen(
+        self,
+        prompts: list[Prompt],
+        chat: bool | None,
+        choices: Sequence[str],
+        temperature: float,
+        keys: np.ndarray,
+    ) -> list[str]:
+        chances = self._chances(prompts, chat, choices, temperature)
+        draws = zip(map(np.random.default_rng, keys), chances, strict=True)
+        return [choices[rng.choice(len(choices), p=own)] for rng, own in draws]
+
+    def _chances(
+        self, prompts: list[Prompt], chat: bool | None, choices: Sequence[str], temperature: float
+    ) -> np.ndarray:
+        encoded, table = self._with_choices(prompts, chat, choices)
+        likelihoods = np.zeros(table.shape[:2])
+        for rows, batch in _batches(encoded, table.shape[-1], temperature):
+            batch = batch.replace(choices=table[rows])
+            likelihoods[rows] = _log_likelihoods(self._evolved.arrays, *self._rest, batch)
+        if np.isnan(likelihoods).any():
+            raise EvolutionError(_OVERFLOWED)
+        return choosing.chances(likelihoods, temperature)
 
     def _description(self) -> dict[str, Any]:
         return {
@@ -248,6 +309,19 @@ def sampling_keys(key: np.ndarray, count: int) -> np.ndarray:
     return np.random.SeedSequence(key.tolist()).generate_state(2 * count).reshape(count, 2)
 
 
+def _batches(
+    encoded: list[Encoded], room: int, temperature: float
+) -> Iterator[tuple[np.ndarray, generation.Batch]]:
+    """Yield batches of one size, each with its prompts' rows. The last prompt fills the last."""
+    size = min(generation.rounded_up(len(encoded)), BATCH)
+    settings = {"keys": None, "temperature": temperature, "max_new_tokens": room}
+    for start in range(0, len(encoded), size):
+        rows = np.minimum(np.arange(start, start + size), len(encoded) - 1)
+        own = [encoded[i].tokens for i in rows]
+        length = generation.rounded_up(max(map(len, own)), SHORTEST)
+        yield rows, generation.Batch.of(own, 0, length, **settings)
+
+
 def _architecture(texts: Files, dtype: str) -> Architecture:
     config = read_json(texts, "config.json")
     # Older models keep the settings for generation in their config.json.
@@ -256,6 +330,7 @@ def _architecture(texts: Files, dtype: str) -> Architecture:
 
 
 _replies = jax.jit(generation.replies)
+_log_likelihoods = jax.jit(choosing.log_likelihoods)
 
 
 @jax.jit

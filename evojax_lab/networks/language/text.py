@@ -62,6 +62,17 @@ class Text:
         text = render(self._template(chat), messages, self._special_tokens, now, thinking)
         return Encoded(self._tokenizer.encode(text, add_special_tokens=False).ids, is_chat=True)
 
+    def encode_reply(self, reply: str, prompt: Encoded) -> list[int]:
+        """Return the tokens that add `reply` to a prompt."""
+        if not prompt.is_chat:
+            # Encoded alone, a reply would get the space that a Llama 2 puts before every text.
+            start = self._tokenizer.decode(prompt.tokens)
+            before = self._tokenizer.encode(start, add_special_tokens=False).ids
+            whole = self._tokenizer.encode(start + reply, add_special_tokens=False).ids
+            if whole[: len(before)] == before:  # Otherwise a token spans the prompt's end.
+                return whole[len(before) :]
+        return self._tokenizer.encode(reply, add_special_tokens=False).ids
+
     def decode(self, tokens: Any, prompt: Encoded | None = None) -> str:
         """Return the text of `tokens`, or with a `prompt` of plain text, what they add to it."""
         tokens = [x for x in np.ravel(tokens).tolist() if x >= 0]
