@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 # A program has up to two keys, and holds hundreds of memory maps, of which a process gets 65,530.
 _MAX_KEYS = 96
-_LARGE_BYTES = 2**22  # An output of this size that is an input, or another output, is not copied.
+LARGE_BYTES = 2**22  # An output of this size that is an input, or another output, is not copied.
 
 
 class _Program(NamedTuple):
@@ -210,7 +210,7 @@ def _without_copies(traced: ClosedJaxpr) -> tuple[Callable[..., Any], list[int]]
     kept: list[int] = []
     places = []
     for i, x in enumerate(origins(traced.jaxpr)):
-        if id(x) not in known or devices.size_in_bytes(x.aval) < _LARGE_BYTES:
+        if id(x) not in known or devices.size_in_bytes(x.aval) < LARGE_BYTES:
             known[id(x)] = count + len(kept)
             kept.append(i)
         places.append(known[id(x)])

@@ -190,6 +190,11 @@ class Layout(Structure):
         """Genomes are at least float32: a small step would vanish in a narrower type."""
         return np.dtype(np.float64 if np.dtype(np.float64) in self.dtypes else np.float32)
 
+    @property
+    def nbytes(self) -> int:
+        """The size of one genome."""
+        return self.dim * self.dtype.itemsize
+
     def flatten(self, params: Params) -> Array:
         """Return the genome `[dim]` of what `as_params` gave."""
         return jnp.concatenate([jnp.ravel(x).astype(self.dtype) for x in jax.tree.leaves(params)])
@@ -199,8 +204,12 @@ class Layout(Structure):
 
         Variables are as a traced function gets them; or for NumPy genomes, as one on the host does.
         """
+        return self.from_leaves(self.split(genomes))
+
+    def from_leaves(self, parts: list[Any]) -> Params:
+        """As `unflatten`, for what `split` gave."""
         leaves = []
-        for genes, dtype, kind in zip(self.split(genomes), self.dtypes, self.kinds, strict=True):
+        for genes, dtype, kind in zip(parts, self.dtypes, self.kinds, strict=True):
             leaf = genes.astype(dtype)
             leaves.append(leaf if kind is None else kind._given(leaf))
         return self.treedef.unflatten(leaves)

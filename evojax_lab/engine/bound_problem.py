@@ -128,6 +128,11 @@ class BoundProblem:
         """The shape of one member's value."""
         return (len(self.signs),) if len(self.signs) > 1 else ()
 
+    @property
+    def has_large_genomes(self) -> bool:
+        """Whether each copy of a genome matters, as one of a pretrained model does."""
+        return self.layout.nbytes >= programs.LARGE_BYTES
+
     # Pure functions, which compiled programs call.
 
     def inside(self, genomes: Any) -> Array:
