@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Generator
 from typing import Any
@@ -61,7 +60,7 @@ class Task:
     _space: Callable[[], Space]
     _entropy: tuple[int, ...]
 
-    @functools.cached_property
+    @property
     def space(self) -> Space:
         """The genomes to search, with the run's own start as `x0`."""
         return self._space()

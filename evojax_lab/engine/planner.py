@@ -97,10 +97,13 @@ def task_of(
     memory = min(python.processes.gather(devices.device_memory))
     has_stats = bool(jax.tree.leaves(python.problem.init_stats()))
     has_constraints_fn = getattr(python.problem, "constraints_fn", None) is not None
+    space: Callable[[], Space] = functools.partial(_space_of, problem, given, seed)
+    if not problem.has_large_genomes:  # The task outlasts the run, and a space holds a genome.
+        space = functools.cache(space)
     return Task(
         evaluations=means.evaluations or math.inf,
         width=means.width,
-        max_pop_size=memory // (_POPULATION_COPIES * layout.dim * layout.dtype.itemsize),
+        max_pop_size=memory // (_POPULATION_COPIES * layout.nbytes),
         episodes=python.problem.episodes_per_score(),
         has_init=given is not None,
         has_constraints=problem.num_constraints > 0 or has_constraints_fn,
@@ -109,7 +112,7 @@ def task_of(
         is_in_order=is_in_order,
         may_skip_rows=not has_stats and not python.scorer.needs_population,
         encoding=encoding_of(layout.treedef),
-        _space=functools.partial(_space_of, problem, given, seed),
+        _space=space,
         _entropy=tuple(stream_key(seed, Stream.STRATEGY)),
     )
 
