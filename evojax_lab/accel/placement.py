@@ -30,7 +30,7 @@ from evojax_lab.core import devices as hardware
 from evojax_lab.core.types import Numbers, PyTree
 
 ONE_AT_A_TIME = 2**62  # As `bytes_per_row`, it makes each row a chunk.
-_PRODUCTS = ("dot_general", "conv_general_dilated")
+_COSTLY = ("dot_general", "conv_general_dilated", "scan")
 _CPU_CHUNK_BYTES = 2**23  # Near the size of the cache, which is faster than filling the memory.
 _SHARED_BYTES = 2**20  # CPU devices share an array from this size on.
 _ALIGNMENT = 64  # bytes; JAX copies a host buffer that is aligned to less
@@ -333,7 +333,7 @@ def _in_chunks(
 
 
 def _hoisted(fn: Callable[[Array], Any], example: Array) -> Callable[[Array], Any]:
-    """Return `fn`, with the matrix products that do not depend on its argument done now.
+    """Return `fn`, with the products and scans that do not depend on its argument done now.
 
     XLA does not take them out of the loop over chunks. Other shared values stay inside, where they
     fuse with what reads them.
@@ -345,7 +345,7 @@ def _hoisted(fn: Callable[[Array], Any], example: Array) -> Callable[[Array], An
         inputs = shared.read(eqn.invars)
         is_own = bool(eqn.effects) or any(x is None for x in inputs)
         shared.write(eqn, [None] * len(eqn.outvars) if is_own else bind(eqn, *inputs))
-        if is_own or eqn.primitive.name not in _PRODUCTS:
+        if is_own or eqn.primitive.name not in _COSTLY:
             inside.append(eqn)
 
     def rest(x: Array) -> Any:
