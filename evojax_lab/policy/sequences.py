@@ -166,8 +166,11 @@ def next_token(logits: Array, key: Array | None, temperature: Any) -> Array:
     """Return the likeliest token, or with a key one that is drawn."""
     if key is not None:  # The largest of logits plus Gumbel noise is a draw by softmax.
         logits += temperature * jax.random.gumbel(key, logits.shape, logits.dtype)
-    token = jnp.argmax(logits)  # It takes NaN for the largest.
-    return jnp.where(jnp.isnan(logits[token]), FAILED, token).astype(jnp.int32)
+    # On a CPU, these two reductions take a fraction of the time of one `argmax`.
+    tokens = jnp.where(
+        logits == logits.max(), jnp.arange(len(logits), dtype=jnp.int32), len(logits)
+    )
+    return jnp.where(jnp.isnan(logits), FAILED, tokens).min()
 
 
 def generates(network: Any) -> bool:
