@@ -53,6 +53,8 @@ def least_version(policy: Policy) -> int:
     """An older reader would take other actions, and say nothing."""
     if _needs_newer_neat(policy.network):
         return 5
+    if isinstance(policy, TextToText) and "choices" in dict(policy.settings):
+        return 5
     head = policy.head
     if isinstance(head, JoinedHead):
         return 5

@@ -62,9 +62,11 @@ def tokens(rng, setting):
 
 def text(rng, setting):
     prompts = ["what is 3 + 4?", "say a word."]
+    kind = rng.choice(["llama", "qwen2", "qwen3", "gpt2"])
+    options = rng.choice([{"max_new_tokens": 3}, {"choices": ["7", "no", "yes"], "temperature": 1}])
     return Problem(
-        expression=call("el.TextProblem", "model", prompts, "reward", max_new_tokens=3),
-        definitions=(TINY_MODEL.format(kind=rng.choice(["llama", "qwen2", "qwen3", "gpt2"])),),
+        expression=call("el.TextProblem", "model", prompts, "reward", **options),
+        definitions=(TINY_MODEL.format(kind=kind),),
         weights=10_000,
         work=10_000_000,
         is_compiled=False,
