@@ -206,7 +206,9 @@ class TextScorer(Scorer):
             rewards[place] = reward
         return rewards
 
-    def _batches(self, draws: list[Draw], size: int) -> Iterator[tuple[list[int], generation.Batch]]:
+    def _batches(
+        self, draws: list[Draw], size: int
+    ) -> Iterator[tuple[list[int], generation.Batch]]:
         for start in range(0, len(draws), size):
             rows, keys = zip(*(draws[start : start + size] + draws[-1:] * size)[:size], strict=True)
             prompts = [self._problem._tokens[row] for row in rows]

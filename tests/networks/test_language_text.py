@@ -178,6 +178,15 @@ def test_a_reply_keeps_its_first_space_unless_it_is_a_message(tmp_path):
     assert ours.decode(stray_byte, ours.encode("é", False, now)) == theirs.decode(stray_byte)
 
 
+@pytest.mark.parametrize("name", CONVENTIONS)
+def test_a_choice_has_the_tokens_that_it_has_in_the_whole_text(name, tmp_path):
+    ours, theirs = both(tmp_path, *CONVENTIONS[name])
+    prompt = ours.encode("a", False, datetime.datetime.now())
+    start = theirs("a", add_special_tokens=False)["input_ids"]
+    whole = theirs("a b c", add_special_tokens=False)["input_ids"]
+    assert start + ours.encode_reply(" b c", prompt) == whole
+
+
 def test_a_saved_folder_gives_transformers_the_same_tokens(tmp_path):
     source = tiny_models.write(tmp_path / "source")
     others = {"added_tokens.json": {"<tool>": 44}, "additional_chat_templates/default.jinja": "ab"}

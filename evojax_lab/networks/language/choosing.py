@@ -45,25 +45,24 @@ def log_likelihoods(
     """Return `[prompts, choices]`: the log of the chance that a reply begins with that choice."""
     decoder = Decoder.of(architecture, params | frozen)
     longest = batch.choices.shape[-1]
-    cache = batch.first_cache(decoder, room=longest)
+    shared = batch.read_shared(decoder)
 
-    def of_prompt(tokens: Array, length: Array, choices: Array) -> Array:
-        is_real = batch.real_slots(length, room=longest)
-        outputs, after_prompt = decoder.read(tokens, len(batch.shared), is_real, cache)
+    def of_prompt(tokens: Array, is_real: Array, choices: Array) -> Array:
+        outputs, cache = decoder.read(tokens, *shared, is_real=is_real)
         first_tokens = jax.nn.log_softmax(decoder.logits(outputs[-1]))[choices[:, 0]]
         if longest == 1:
             return first_tokens
 
         def later_tokens(choice: Array) -> Array:
             known = jnp.maximum(choice, 0)
-            outputs, _ = decoder.read(known[:-1], batch.reply_slot, is_real, after_prompt)
+            outputs, _ = decoder.read(known[:-1], *shared, cache)
             table = jax.nn.log_softmax(decoder.logits(outputs))
             each = table[jnp.arange(longest - 1), known[1:]]
             return jnp.sum(each, where=choice[1:] != _PADDING)
 
         return first_tokens + jax.vmap(later_tokens)(choices)
 
-    return jax.vmap(of_prompt)(batch.tokens, batch.lengths, batch.choices)
+    return jax.vmap(of_prompt)(batch.tokens, batch.is_real, batch.choices)
 
 
 def chances(likelihoods: np.ndarray, temperature: float) -> np.ndarray:

@@ -4,6 +4,7 @@ A Qwen3 (Yang et al. 2025) is a Llama that normalises each head's queries and ke
 Layers are stacked under paths such as `model/layers/0-29/...`, so that each stack compiles once.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,8 +16,32 @@ from jax import Array, lax
 from evojax_lab.networks.language.architecture import HEAD, Architecture
 
 Arrays = dict[str, Array]
-Cache = tuple[Array, Array]  # keys and values, `[layers, key heads, slots, head size]`
 Attend = Callable[[Array, Array, Array], Array]
+
+
+class Cache(NamedTuple):
+    """What later tokens need of a stretch of text, which has a slot for each of its tokens.
+
+    Each stack has arrays of its own, so that members share the work of the frozen layers below the
+    evolved ones. Slots that are not real are padding, which has no position, and is not seen.
+    """
+
+    keys: list[Array]  # [layers, key heads, head size, slots]
+    values: list[Array]  # [layers, key heads, slots, head size]
+    is_real: Array  # [slots]
+
+    def with_room(self, slots: int) -> "Cache":
+        """Return it with that many more slots, which are empty."""
+        keys = [jnp.pad(x, [(0, 0), (0, 0), (0, 0), (0, slots)]) for x in self.keys]
+        values = [jnp.pad(x, [(0, 0), (0, 0), (0, slots), (0, 0)]) for x in self.values]
+        return Cache(keys, values, jnp.pad(self.is_real, (0, slots)))
+
+    def filled(self, slot: Array, new: "Cache") -> "Cache":
+        """Return it with `new` in its slots from that one on."""
+        put = lax.dynamic_update_slice_in_dim
+        keys = jax.tree.map(lambda x, y: put(x, y, slot, axis=3), self.keys, new.keys)
+        values = jax.tree.map(lambda x, y: put(x, y, slot, axis=2), self.values, new.values)
+        return Cache(keys, values, put(self.is_real, new.is_real, slot, axis=0))
 
 
 class Decoder(NamedTuple):
@@ -27,49 +52,51 @@ class Decoder(NamedTuple):
     def of(cls, architecture: Architecture, weights: Arrays) -> "Decoder":
         return cls(architecture, {x: y.astype(architecture.dtype) for x, y in weights.items()})
 
-    def empty_cache(self, slots: int) -> Cache:
-        a = self.architecture
-        zeros = jnp.zeros((a.num_layers, a.num_key_heads, slots, a.head_size), a.dtype)
-        return zeros, zeros
+    def read(
+        self, tokens: Array, *earlier: Cache, is_real: Array | None = None
+    ) -> tuple[Array, Cache]:
+        """Return the last layer's outputs and the cache of `tokens`, which follow `earlier` text.
 
-    def read(self, tokens: Array, slot: Any, is_real: Array, cache: Cache) -> tuple[Array, Cache]:
-        """Put `tokens` in the cache from `slot` on, and return their last layer's outputs.
-
-        Slots that are not real are padding, which has no position, and which nothing sees.
+        Earlier caches are only read, so under `vmap` one that all prompts share is never copied.
         """
         a = self.architecture
         w = self.weights
-        slots = slot + jnp.arange(len(tokens))
-        positions = jnp.maximum(jnp.cumsum(is_real) - 1, 0)[slots]
-        is_visible = is_real & (jnp.arange(len(is_real)) <= slots[:, None])
+        count = len(tokens)
+        if is_real is None:
+            is_real = jnp.ones(count, bool)
+        start = sum(cache.is_real.sum() for cache in earlier)
+        positions = jnp.maximum(start + jnp.cumsum(is_real) - 1, 0)
+        sees_earlier = [jnp.tile(cache.is_real, (count, 1)) for cache in earlier]
+        is_visible = jnp.hstack([*sees_earlier, is_real & jnp.tri(count, dtype=bool)])
         x = w[a.embedding][tokens] + (w["transformer/wpe/weight"][positions] if a.is_gpt2 else 0)
         angles = positions[:, None, None].astype(np.float32) * np.array(a.frequencies, np.float32)
         turn = jnp.cos(angles), jnp.sin(angles)
 
-        def layer(carry: tuple[Array, Cache], step: Any) -> Any:
-            x, cache = carry
+        def layer(stack: int, x: Array, step: tuple[Array, Arrays]) -> Any:
             index, weights = step
+            keys = [cache.keys[stack][index] for cache in earlier]
+            values = [cache.values[stack][index] for cache in earlier]
 
             def attend(*projected: Array) -> Array:
-                nonlocal cache
-                q, k, v = (y.reshape(len(x), -1, a.head_size) for y in projected)
+                q, k, v = (y.reshape(count, -1, a.head_size) for y in projected)
                 if a.has_head_norms:
                     q = _norm(weights, "self_attn/q_norm", q, a.epsilon)
                     k = _norm(weights, "self_attn/k_norm", k, a.epsilon)
                 q, k = (q, k) if a.is_gpt2 else (_rotated(q, *turn), _rotated(k, *turn))
-                place = jnp.stack([index, 0, slot, 0])
-                keys, values = cache = (
-                    lax.dynamic_update_slice(cache[0], k.swapaxes(0, 1)[None], place),
-                    lax.dynamic_update_slice(cache[1], v.swapaxes(0, 1)[None], place),
-                )
-                return _attention(q, keys[index], values[index], is_visible)
+                keys.append(k.transpose(1, 2, 0))
+                values.append(v.swapaxes(0, 1))
+                return _attention(q, keys, values, is_visible)
 
             x = (_gpt2_layer if a.is_gpt2 else _llama_layer)(weights, x, attend, a.epsilon)
-            return (x, cache), None
+            return x, (keys[-1], values[-1])
 
-        for layers, stack in stacks(a, w).items():
-            x, cache = lax.scan(layer, (x, cache), (np.arange(layers.start, layers.stop), stack))[0]
-        return x, cache
+        new = Cache([], [], is_real)
+        for stack, (layers, weights) in enumerate(stacks(a, w).items()):
+            indices = np.arange(len(layers), dtype=np.uint32)
+            x, (keys, values) = lax.scan(functools.partial(layer, stack), x, (indices, weights))
+            new.keys.append(keys)
+            new.values.append(values)
+        return x, new
 
     def logits(self, x: Array) -> Array:
         a, w = self
@@ -123,11 +150,20 @@ def _rotated(x: Array, cos: Array, sin: Array) -> Array:
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
 
 
-def _attention(q: Array, keys: Array, values: Array, is_visible: Array) -> Array:
-    """Each head of `keys` and `values` serves a group of those of `q` `[tokens, heads, size]`."""
-    count = len(q)
-    size = q.shape[-1]
-    q = q.reshape(count, len(keys), -1, size)
-    scores = jnp.einsum("tkgd,ksd->kgts", q, keys, preferred_element_type=np.float32) / size**0.5
+def _attention(q: Array, keys: list[Array], values: list[Array], is_visible: Array) -> Array:
+    """Attend from `q` `[tokens, heads, size]` to one layer's part of each cache.
+
+    Each head of the keys and values serves a group of those of `q`.
+    """
+    count, _, size = q.shape
+    # The products below are of plain stacks of matrices, so that no cache has to be transposed.
+    q = q.swapaxes(0, 1).reshape(len(keys[0]), -1, size)  # [key heads, group * tokens, size]
+    parts = [jnp.matmul(q, x, preferred_element_type=np.float32) for x in keys]
+    scores = jnp.concatenate(parts, axis=-1) / size**0.5
+    is_visible = jnp.tile(is_visible, (q.shape[1] // count, 1))
     weights = jax.nn.softmax(jnp.where(is_visible, scores, np.finfo(np.float32).min))
-    return jnp.einsum("kgts,ksd->tkgd", weights.astype(q.dtype), values).reshape(count, -1)
+
+    ends = np.cumsum([x.shape[-1] for x in keys])
+    shares = jnp.split(weights.astype(q.dtype), ends[:-1], axis=-1)
+    mixed = functools.reduce(jnp.add, map(jnp.matmul, shares, values))
+    return mixed.reshape(-1, count, size).swapaxes(0, 1).reshape(count, -1)

@@ -41,26 +41,15 @@ class Batch(Node):
             **others,
         )
 
+    def read_shared(self, decoder: Decoder) -> list[Cache]:
+        """Return the cache of the shared start, if there is one."""
+        return [decoder.read(self.shared)[1]] if len(self.shared) else []
+
     @property
-    def reply_slot(self) -> int:
-        """Where in the cache the first token of each reply goes."""
-        return len(self.shared) + self.tokens.shape[1]
-
-    def real_slots(self, length: Any, room: int) -> Array:
-        """Return which slots are no padding, for a prompt with `length` tokens of its own.
-
-        A reply has `room` tokens. Its last is never read, and so has no slot.
-        """
-        slots = jnp.arange(self.reply_slot + room - 1)
-        return (slots < len(self.shared)) | (slots >= self.reply_slot - length)
-
-    def first_cache(self, decoder: Decoder, room: int) -> Cache:
-        """Return a cache that holds the shared start."""
-        is_real = self.real_slots(0, room)
-        cache = decoder.empty_cache(len(is_real))
-        if not len(self.shared):
-            return cache
-        return decoder.read(self.shared, 0, is_real, cache)[1]
+    def is_real(self) -> Array:
+        """Which of the `tokens` are no padding."""
+        length = self.tokens.shape[1]
+        return jnp.arange(length) >= length - self.lengths[:, None]
 
 
 def rounded_up(count: int, least: int = 1) -> int:
@@ -72,19 +61,15 @@ def rounded_up(count: int, least: int = 1) -> int:
 def replies(params: Arrays, frozen: Arrays, architecture: Architecture, batch: Batch) -> Array:
     """Return the new tokens `[prompts, max_new_tokens]`."""
     decoder = Decoder.of(architecture, params | frozen)
-    start = len(batch.shared)
-    first = batch.reply_slot
     count = batch.max_new_tokens
     decoding = architecture.decoding
-    cache = batch.first_cache(decoder, room=count)
+    shared = batch.read_shared(decoder)
 
-    def reply(tokens: Array, length: Array, key: Array | None) -> Array:
-        is_real = batch.real_slots(length, room=count)
-        prompt = jnp.where(is_real[:first], jnp.concatenate([batch.shared, tokens]), -1)
+    def reply(tokens: Array, is_real: Array, key: Array | None) -> Array:
+        prompt = jnp.concatenate([batch.shared, jnp.where(is_real, tokens, -1)])
 
-        def write(i: Any, read: Array, slot: Any, written: Array, cache: Cache) -> Any:
-            x, cache = decoder.read(read, slot, is_real, cache)
-            logits = decoding.penalized(decoder.logits(x[-1]), prompt, written, i)
+        def with_token(written: Array, i: Array, output: Array) -> Array:
+            logits = decoding.penalized(decoder.logits(output), prompt, written, i)
             draw = None
             if key is not None:
                 logits = decoding.truncated(logits, batch.temperature)
@@ -92,18 +77,24 @@ def replies(params: Arrays, frozen: Arrays, architecture: Architecture, batch: B
             token = next_token(logits, draw, batch.temperature)
             is_over = jnp.isin(token, np.array(decoding.end_tokens, np.int32))
             is_over |= (i > 0) & (written[i - 1] < 0)
-            return i + 1, written.at[i].set(jnp.where(is_over, ENDED, token)), cache
+            return written.at[i].set(jnp.where(is_over, ENDED, token))
 
-        def step(carry: Any) -> Any:
+        def goes_on(carry: tuple[Array, Array, Cache]) -> Array:
+            i, written, _ = carry
+            return (i < count) & _for_any(written[i - 1] >= 0)
+
+        def step(carry: tuple[Array, Array, Cache]) -> tuple[Array, Array, Cache]:
             i, written, cache = carry
-            return write(i, jnp.maximum(written[i - 1], 0)[None], first + i - 1, written, cache)
+            outputs, new = decoder.read(jnp.maximum(written[i - 1], 0)[None], *shared, cache)
+            return i + 1, with_token(written, i, outputs[0]), cache.filled(len(tokens) + i - 1, new)
 
-        carry = write(jnp.int32(0), tokens, start, jnp.full(count, ENDED, np.int32), cache)
-        return lax.while_loop(
-            lambda x: (x[0] < count) & _for_any(x[1][x[0] - 1] >= 0), step, carry
-        )[1]
+        outputs, cache = decoder.read(tokens, *shared, is_real=is_real)
+        written = with_token(jnp.full(count, ENDED, np.int32), jnp.int32(0), outputs[-1])
+        if count == 1:
+            return written
+        return lax.while_loop(goes_on, step, (jnp.int32(1), written, cache.with_room(count - 1)))[1]
 
-    return jax.vmap(reply)(batch.tokens, batch.lengths, batch.keys)
+    return jax.vmap(reply)(batch.tokens, batch.is_real, batch.keys)
 
 
 def has_failed(tokens: np.ndarray) -> bool:

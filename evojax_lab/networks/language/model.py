@@ -336,6 +336,4 @@ _log_likelihoods = jax.jit(choosing.log_likelihoods)
 @jax.jit
 def _logits(params: Arrays, frozen: Arrays, architecture: Architecture, tokens: Array) -> Array:
     decoder = Decoder.of(architecture, params | frozen)
-    is_real = jnp.ones(len(tokens), bool)
-    cache = decoder.empty_cache(len(tokens))
-    return decoder.logits(decoder.read(tokens, 0, is_real, cache)[0])
+    return decoder.logits(decoder.read(tokens)[0])
