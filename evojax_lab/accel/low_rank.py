@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 
-from evojax_lab.accel import internals, plain
+from evojax_lab.accel import few_rows, internals, plain
 from evojax_lab.accel.episodes.rollout import roll_again
 from evojax_lab.accel.internals import bind
 from evojax_lab.accel.replay import equations, replay, rescan, scan_inputs
@@ -26,6 +26,7 @@ from evojax_lab.core.factors import Factors, outer_sum
 from evojax_lab.core.genome import Layout, Params
 
 Built = dict[int, tuple[str, int]]  # by a leaf's index: the operation, and the numbers that it got
+Genome = Array | list[Array]  # whole, or split into its leaves already
 _watched = contextvars.ContextVar[Built | None]("built", default=None)
 
 
@@ -54,12 +55,12 @@ class _Sum:
 
 
 def call_factored(
-    fn: Callable[[Params], Any], mean: Array, layout: Layout, offsets: Sequence[Array | Factors]
+    fn: Callable[[Params], Any], mean: Genome, layout: Layout, offsets: Sequence[Array | Factors]
 ) -> Any:
     """Return `fn(params)` for one member: the genome `mean`, plus an offset for each leaf."""
     # Leaves get their own dtypes only once the offset is in, as those of a whole genome do.
     wide = dataclasses.replace(layout, dtypes=(layout.dtype,) * len(layout.dtypes))
-    centers = jax.tree.leaves(wide.unflatten(mean))
+    centers = jax.tree.leaves(params_of(mean, wide))
 
     def on_leaves(*leaves: Array) -> Any:
         return fn(jax.tree.unflatten(layout.treedef, map(jnp.astype, leaves, layout.dtypes)))
@@ -72,6 +73,10 @@ def call_factored(
         return on_leaves(*map(_built, sums))
     closed, shapes = jax.make_jaxpr(on_leaves, return_shape=True)(*centers)
     return jax.tree.unflatten(jax.tree.structure(shapes), _run(closed, sums))
+
+
+def params_of(genome: Genome, layout: Layout) -> Params:
+    return layout.from_leaves(genome if isinstance(genome, list) else layout.split(genome))
 
 
 @contextlib.contextmanager
@@ -121,14 +126,16 @@ def _dot(eqn: core.JaxprEqn, lhs: Any, rhs: Any) -> list[Array]:
     is_usual = sides and not batch[0] and all(sides[0].shape[i] == 1 for i in free)
     if is_usual and _is_narrow(x, matrix.center):
         return bind(eqn, *((x, _built(matrix)) if is_right else (_built(matrix), x)))
-    (shared,) = bind(eqn, *((x, matrix.center) if is_right else (matrix.center, x)))
+    if is_right and few_rows.suits(eqn, x, matrix.center):
+        shared = few_rows.product(eqn, x, matrix.center)
+    else:
+        (shared,) = bind(eqn, *((x, matrix.center) if is_right else (matrix.center, x)))
     if is_usual:
         near = lax.squeeze(sides[0], free)
         far = lax.squeeze(sides[1], axes)
         axes = [sorted(axes).index(i) for i in axes]
-        # In this order, the members' axis comes out first, and nothing has to be transposed.
-        thin = jnp.tensordot(near, x, (axes, x_axes), precision=eqn.params["precision"])
-        thin = jnp.moveaxis(thin, 0, -1)
+        # With the operands the other way round, XLA would transpose each member's own `x`.
+        thin = jnp.tensordot(x, near, (x_axes, axes), precision=eqn.params["precision"])
         own = outer_sum(thin, far) if is_right else outer_sum(far, thin)
     else:
         own = _contracted(eqn, x, matrix, is_right).reshape(shared.shape)
@@ -272,24 +279,21 @@ def _scan(eqn: core.JaxprEqn, *inputs: Any) -> list[Array]:
     """Pass to the body the loop's constants, and each layer of weights that are stacked."""
     consts, carry, xs = scan_inputs(eqn, inputs)
 
-    def stacked(x: Any) -> list[Array]:
+    def layer(x: Any, center: Array, index: Array) -> Any:
         if not isinstance(x, _Sum):
-            return [x]
-        return [x.center, *(side for side in (x.left, x.right) if len(side) == len(x.center))]
-
-    def layer(x: Any, parts: Iterator[Array]) -> Any:
-        if not isinstance(x, _Sum):
-            return next(parts)
-        return x.map(
-            next(parts), lambda side: next(parts) if len(side) == len(x.center) else side[0]
-        )
+            return center
+        # To scan over the sides, `vmap` would transpose them, in each turn of any outer loop.
+        return x.map(center, lambda side: side[index] if len(side) == len(x.center) else side[0])
 
     def step(body: core.ClosedJaxpr, args: list[Any]) -> list[Array]:
-        parts = iter(args[len(carry) :])
-        return _run(body, [*consts, *args[: len(carry)], *(layer(x, parts) for x in xs)])
+        index, *centers = args[len(carry) :]
+        layers = [layer(x, center, index) for x, center in zip(xs, centers, strict=True)]
+        return _run(body, [*consts, *args[: len(carry)], *layers])
 
     first = [_built(x, "a loop that changes it") for x in carry]
-    return rescan(eqn, step, first, [part for x in xs for part in stacked(x)])
+    indices = jnp.arange(eqn.params["length"], dtype=jnp.uint32)
+    centers = [x.center if isinstance(x, _Sum) else x for x in xs]
+    return rescan(eqn, step, first, [indices, *centers])
 
 
 def _while(eqn: core.JaxprEqn, *inputs: Any) -> list[Array]:

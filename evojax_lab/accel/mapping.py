@@ -6,11 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
 from evojax_lab.accel import analysis, full_rank, low_rank, placement, plain, small_matrices
-from evojax_lab.accel.programs import Programs
+from evojax_lab.accel.programs import LARGE_BYTES, Programs
 from evojax_lab.core import devices
 from evojax_lab.core.code import is_library_code
 from evojax_lab.core.errors import warn
@@ -21,7 +22,7 @@ MIRRORED = "a member that is mirrored at the bounds is not low rank"
 # A chunk reads all the weights, so it may be as large as they are. Its estimate counts thrice.
 _CHUNK_PER_WEIGHT = 3
 # Each CPU device would copy weights of this size, and one has threads for large products anyway.
-_LARGE_BYTES = 2**26
+_ONE_DEVICE_BYTES = 2**26
 
 
 class MappedCall(Node):
@@ -29,6 +30,7 @@ class MappedCall(Node):
     mesh: Mesh = static()
     members: Members
     args: Any
+    leaves: list[Array] | None = None  # of the members' center, or of a lone member's genome
 
 
 class Mapper:
@@ -41,14 +43,33 @@ class Mapper:
 
     def __call__(self, fn: Callable[..., Any], members: Members, args: Any) -> Any:
         size = 4 * members._layout.dim + sum(getattr(x, "nbytes", 0) for x in jax.tree.leaves(args))
-        count = 1 if self._may_shrink and size >= _LARGE_BYTES else len(members)
+        count = 1 if self._may_shrink and size >= _ONE_DEVICE_BYTES else len(members)
         mesh = Mesh(self.mesh.devices[:count], self.mesh.axis_names)
         # A CPU reads the rows where they are, as nothing can change them before this returns.
         rows = jax.device_put(members.rows, mesh.devices[0])
         members = members.replace(rows=rows, generation=None, _map=None)
-        call = MappedCall(fn=fn, mesh=mesh, members=members, args=args)
+        leaves = _leaves_in_place(members, mesh)
+        call = MappedCall(fn=fn, mesh=mesh, members=members, args=args, leaves=leaves)
         programs = self._programs(mesh, is_private=not is_library_code(fn))
         return jax.device_get(programs(mapped, placement.replicate(call, mesh)))
+
+
+def _leaves_in_place(members: Members, mesh: Mesh) -> list[Array] | None:
+    """On a CPU, return views of the leaves of a large genome that a program reads throughout.
+
+    A program that split the genome itself would copy every leaf, and so hold the weights twice.
+    """
+    layout = members._layout
+    is_large = layout.nbytes >= LARGE_BYTES
+    if not is_large or not placement.is_cpu(mesh) or members._box is not None or plain.is_on():
+        return None
+    if members.center is not None:
+        genome = np.asarray(members.center.mean)
+    elif len(members) == 1:
+        genome = np.asarray(members.rows)[0]
+    else:
+        return None
+    return jax.device_put(layout.split(genome), mesh.devices[0])
 
 
 def mapped(call: MappedCall) -> Any:
@@ -59,14 +80,17 @@ def mapped(call: MappedCall) -> Any:
         size = analysis.bytes_per_member(lambda rows: _on_rows(rows, shared), row)
     if text := full_rank.report(call.members, built, MIRRORED * (call.members._box is not None)):
         warn(text)
-    least = _CHUNK_PER_WEIGHT * devices.size_in_bytes(shared)
+    least = _CHUNK_PER_WEIGHT * devices.size_in_bytes(shared.replace(leaves=None))
     return placement.map_rows(_on_rows, rows, shared, call.mesh, size, least)
 
 
-def each_factored(fn: Callable[[Any], Any], members: Members) -> Any:
-    """Return `vmap(fn)(members.params())`, and build no member."""
+def each_factored(
+    fn: Callable[[Any], Any], members: Members, leaves: list[Array] | None = None
+) -> Any:
+    """Return `vmap(fn)(members.params())`, and build no member. `leaves` are the center's."""
     center: Any = members.center
-    factored = functools.partial(low_rank.call_factored, fn, center.mean, members._layout)
+    mean = leaves or center.mean
+    factored = functools.partial(low_rank.call_factored, fn, mean, members._layout)
     return jax.vmap(factored)(center.factoring.offsets(members.rows))
 
 
@@ -75,10 +99,10 @@ def _on_rows(rows: Array, call: MappedCall) -> Any:
 
     def run() -> Any:
         if members.center is None and len(members) == 1:  # Products without a batch are faster.
-            params = members._layout.unflatten(members.genomes()[0])
+            params = low_rank.params_of(call.leaves or members.genomes()[0], members._layout)
             return jax.tree.map(lambda x: jnp.asarray(x)[None], call.fn(params, *call.args))
         if members.center is None or members._box is not None or plain.is_on():
             return members.map(call.fn, *call.args)
-        return each_factored(lambda params: call.fn(params, *call.args), members)
+        return each_factored(lambda params: call.fn(params, *call.args), members, call.leaves)
 
     return small_matrices.streamlined(run)
