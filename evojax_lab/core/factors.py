@@ -1,12 +1,14 @@
 """Members as thin factors around one centre, so that a population never has to be built."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from evojax_lab.core import checks, promotion
 from evojax_lab.core.algebra import dot, in_units
@@ -14,6 +16,7 @@ from evojax_lab.core.bounds import Bounds, mirror
 from evojax_lab.core.space import Space
 
 _MAX_AXES = 5  # of a leaf that has factors
+_PIECE = 2**19  # numbers of a large leaf that are updated at a time
 
 
 class Factors(NamedTuple):
@@ -130,15 +133,23 @@ class Center(NamedTuple):
 
     def combine(self, weights: Array, rows: Array) -> Array:
         """Return the sum `[dim]` of the offsets of `rows` `[n, width]`, times `weights` `[n]`."""
+        return jnp.concatenate([_total(weights, x) for x in self.factoring.offsets(rows)])
 
-        def total(offset: Array | Factors) -> Array:
-            if not isinstance(offset, Factors):
-                return dot(weights, offset.reshape(len(rows), -1))
-            left, right = (x.reshape(len(rows), -1, self.factoring.rank) for x in offset)
-            left = left * weights[:, None, None]
-            return jnp.tensordot(left, right, ((0, 2), (0, 2)), precision="highest").ravel()
+    def _updated(
+        self, weights: Array, rows: Array, update: Callable[[int, Array, Array], Array]
+    ) -> Array:
+        """Return the mean, with `update(leaf, x, total)` for each piece `x` of each leaf, by index.
 
-        return jnp.concatenate([total(offset) for offset in self.factoring.offsets(rows)])
+        `total` is the same piece of `combine(weights, rows)`. The whole of that would be as large
+        as the mean, and is never held.
+        """
+        mean = self.mean
+        start = 0
+        offsets = self.factoring.offsets(rows)
+        for leaf, (offset, shape) in enumerate(zip(offsets, self.factoring.shapes, strict=True)):
+            mean = _with_leaf(mean, start, weights, offset, functools.partial(update, leaf))
+            start += math.prod(shape)
+        return mean
 
     def require_fit(self, rows: Array, shapes: tuple[tuple[int, ...], ...]) -> None:
         """Refuse rows and leaves other than those that this centre was made for."""
@@ -159,3 +170,46 @@ class Center(NamedTuple):
             return self.mean + offset
         unit = 1 if self.scale is None else self.scale
         return mirror((in_units(self.mean, unit) + offset) * unit, *self.bounds)
+
+
+def _total(weights: Array, offset: Array | Factors) -> Array:
+    """Return the weighted sum of the members' offsets of one leaf, flat."""
+    if not isinstance(offset, Factors):
+        return dot(weights, offset.reshape(len(weights), -1))
+    left, right = (x.reshape(len(weights), -1, x.shape[-1]) for x in offset)
+    left = left * weights[:, None, None]
+    return jnp.tensordot(left, right, ((0, 2), (0, 2)), precision="highest").ravel()
+
+
+def _with_leaf(
+    mean: Array,
+    start: int,
+    weights: Array,
+    offset: Array | Factors,
+    update: Callable[[Array, Array], Array],
+) -> Array:
+    """Return `mean` with the leaf at `start` updated; a large matrix in pieces of whole rows."""
+    index = jax.dtypes.canonicalize_dtype(jnp.uint64).type  # A model may outgrow an int32.
+
+    def with_piece(mean: Array, place: Any, piece: Array | Factors) -> Array:
+        total = _total(weights, piece)
+        moved = update(lax.dynamic_slice(mean, [place], total.shape), total)
+        return lax.dynamic_update_slice(mean, moved.astype(mean.dtype), [place])
+
+    if not isinstance(offset, Factors):
+        return with_piece(mean, index(start), offset)
+    left, right = (x.reshape(len(weights), -1, x.shape[-1]) for x in offset)
+    width = right.shape[1]
+    height = max(_PIECE // width, 1)
+    count, rest = divmod(left.shape[1], height)
+
+    def with_rows(i: Array, mean: Array) -> Array:
+        own = lax.dynamic_slice_in_dim(left, i * height, height, axis=1)
+        return with_piece(mean, index(start) + i * index(height * width), Factors(own, right))
+
+    if count:
+        mean = lax.fori_loop(index(0), index(count), with_rows, mean)
+    if rest:
+        place = index(start + count * height * width)
+        mean = with_piece(mean, place, Factors(left[:, -rest:], right))
+    return mean

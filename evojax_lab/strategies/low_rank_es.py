@@ -115,16 +115,15 @@ class LowRankES(GradientES):
 
     def tell(self, state: LowRankState, population: Array, scores: Scores) -> LowRankState:
         weights = self._weights(state, scores, population.dtype)
-        direction = lax.cond(
+        return lax.cond(
             jnp.all(population == self._factors(state)),
-            lambda: self._sum_of_pairs(state, weights, population),
-            lambda: self._sum(state, weights, jnp.where(jnp.isfinite(population), population, 0)),
+            lambda: self._step_by_pairs(state, weights, population),
+            lambda: self._step(state, weights, jnp.where(jnp.isfinite(population), population, 0)),
         )
-        return self._step(state, direction)
 
     def tell_as_asked(self, state: LowRankState, population: Array, scores: Scores) -> LowRankState:
         weights = self._weights(state, scores, population.dtype)
-        return self._step(state, self._sum_of_pairs(state, weights, population))
+        return self._step_by_pairs(state, weights, population)
 
     def low_rank_center(self, state: LowRankState) -> Center:
         return Center(state.mean, state.factoring, state.box, state.scale)
@@ -157,38 +156,36 @@ class LowRankES(GradientES):
             weights = operators.standardized(weights)
         return weights.astype(dtype) / self.pop_size
 
-    def _sum(self, state: LowRankState, weights: Array, rows: Array) -> Array:
-        """Return the weighted sum `[dim]` of the rows' noise: one thin product for each matrix."""
-        center = self.low_rank_center(state)
-        if not state.sigma.ndim:
-            return center.combine(weights / state.sigma, rows)
-        unit = center.noise_scale(jnp.ones_like(state.sigma)) / center.noise_scale(state.sigma)
-        return center.combine(weights, rows * unit)
-
-    def _sum_of_pairs(self, state: LowRankState, weights: Array, population: Array) -> Array:
-        """As `_sum`, with half the work, for rows that are mirror images in pairs."""
-        firsts = mirroring.firsts(population)
+    def _step_by_pairs(self, state: LowRankState, weights: Array, rows: Array) -> LowRankState:
+        """As `_step`, with half the work, for rows that are mirror images in pairs."""
+        firsts = mirroring.firsts(rows)
         plus, minus = mirroring.pairs(weights)
-        return self._sum(state, mirroring.aligned(plus - minus, firsts), firsts)
+        return self._step(state, mirroring.aligned(plus - minus, firsts), firsts)
 
-    def _step(self, state: LowRankState, direction: Array) -> LowRankState:
-        if self._steps_plainly(state):
-            moved = self._plain_step(state, direction)
+    def _step(self, state: LowRankState, weights: Array, rows: Array) -> LowRankState:
+        """Move along the weighted sum of the rows' noise: one thin product for each matrix."""
+        center = self.low_rank_center(state)
+        if state.sigma.ndim:
+            unit = center.noise_scale(jnp.ones_like(state.sigma)) / center.noise_scale(state.sigma)
+            rows = rows * unit
         else:
-            moved = self._optimizer_step(state, direction)
+            weights = weights / state.sigma
+        if self._steps_plainly(state):
+            moved = self._plain_step(state, weights, rows)
+        else:
+            moved = self._optimizer_step(state, center.combine(weights, rows))
         return step_size.advanced(self, moved)
 
-    def _plain_step(self, state: LowRankState, direction: Array) -> LowRankState:
-        structure = state.structure
+    def _plain_step(self, state: LowRankState, weights: Array, rows: Array) -> LowRankState:
         dtype = state.mean.dtype
         assert state.first_sigma is not None
         given = schedules.rate_at(self.learning_rate, state.generation, dtype)
-        rates = jnp.where(self.is_default("learning_rate"), state.first_sigma, given)
-        parts = structure.split(state.mean), structure.split(direction), rates.astype(dtype)
-        moved = [
-            x + rate * (step - self.weight_decay * x) for x, step, rate in zip(*parts, strict=True)
-        ]
-        return state._replace(mean=structure.join(moved, dtype))
+        rates = jnp.where(self.is_default("learning_rate"), state.first_sigma, given).astype(dtype)
+
+        def moved(leaf: int, x: Array, direction: Array) -> Array:
+            return x + rates[leaf] * (direction - self.weight_decay * x)
+
+        return state._replace(mean=self.low_rank_center(state)._updated(weights, rows, moved))
 
     def _optimizer_step(self, state: LowRankState, direction: Array) -> LowRankState:
         structure = state.structure

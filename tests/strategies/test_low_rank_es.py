@@ -152,3 +152,25 @@ def test_refusals():
     problem = el.HostProblem(np.sum, np.zeros((2000, 2000)), direction="minimize")
     with pytest.raises(ValueError, match=r"whole members.*GiB"):
         el.evolve(el.LowRankES(pop_size=20_000), problem, generations=1)
+
+
+@pytest.mark.default_flags
+@pytest.mark.usefixtures("exact_products")
+@pytest.mark.parametrize("rank", [1, 2])
+def test_trained_weights_step_in_pieces_as_whole_members_say(rank):
+    shapes = [(5,), (2501, 1000), (3, 500, 1024), (6, 7)]  # With a last short piece, and without.
+    x0 = gaussian(sum(map(np.prod, shapes)))
+    strategy = el.LowRankES(
+        pop_size=4, rank=rank, sigma=0.1, learning_rate=0.3, weight_decay=0.5, shaping=lambda x: x
+    )
+    rows, state = strategy.ask(strategy.init(KEY, el.Space(x0, shapes=shapes, starts_trained=True)))
+    fitness = np.float32([3, 0, 1, 2])
+    noise = np.array([strategy.genome(state, row) - x0 for row in rows]) / 0.1
+    direction = (fitness - fitness.mean()) / fitness.std() @ noise / 4
+
+    def tell(state):
+        return strategy.tell_as_asked(state, rows, el.Scores(fitness)).mean
+
+    compiled = jax.jit(tell).lower(state).compile()
+    np.testing.assert_allclose(compiled(state), x0 + 0.3 * (direction - 0.5 * x0), atol=1e-4)
+    assert compiled.memory_analysis().temp_size_in_bytes < x0.nbytes / 2
