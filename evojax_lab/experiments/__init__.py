@@ -40,7 +40,7 @@ _RECIPES = {
     "mnist-augmented": "classification.mnist_augmented",
     "reverse": "classification.reverse",
     "next-word": "language.next_word",
-    "short-sums": "language.short_sums",
+    "up-or-down": "language.up_or_down",
     "hyperparameters": "hyperparameters.search",
     "rastrigin-cmaes": "rastrigin.cma_es",
     "rastrigin-pgpe": "rastrigin.pgpe",
@@ -69,7 +69,7 @@ def get(name: str, **settings: Any) -> "Recipe":
     Args:
         name: one of `summaries()`.
         settings: `regression` takes a `degree`, `cartpole-memory` a `network`, the mazes a `maze`
-            (`"hard"`, `"hard-2011"` or `"medium"`), `zdt` a `number` from 1 to 3, and `short-sums`
+            (`"hard"`, `"hard-2011"` or `"medium"`), `zdt` a `number` from 1 to 3, and `up-or-down`
             a `model`.
 
     >>> el.experiments.get("zdt", number=2).options

@@ -1,7 +1,6 @@
 """Language: a small next-word model from scratch, and a pretrained one tuned on a reward."""
 
 import itertools
-import re
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,10 @@ import evojax_lab as el
 from evojax_lab.experiments import datasets
 from evojax_lab.experiments.recipe import Recipe
 
+Pair = tuple[int, int]
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DIRECTIONS = " up", " down"
 _FOODS = {"cat": "fish", "dog": "meat", "cow": "hay", "hen": "corn", "bee": "nectar", "ape": "figs"}
 _PLACES = "barn", "gate", "tree", "pond"
 
@@ -50,27 +52,52 @@ def sentences() -> list[str]:
     ]
 
 
-def short_sums(model: el.LanguageModel | None = None) -> Recipe:
-    """Tune SmolLM2, with 135 million weights, to answer sums rightly and briefly."""
-    model = model or el.LanguageModel.load(SMOL)
-    held_out, kept = _split(list(itertools.product(range(1, 13), repeat=2)), 32)
+def up_or_down(model: el.LanguageModel | None = None) -> Recipe:
+    """Tune the last layers of SmolLM2 to tell which of two numbers is the larger."""
+    model = model or el.LanguageModel.load(SMOL, trainable=_is_in_last_layers)
+    kept, held_out = number_pairs()
 
-    def problem(pairs: list[Any], **options: Any) -> el.TextProblem:
-        prompts, sums = zip(*((f"What is {a} + {b}?", str(a + b)) for a, b in pairs), strict=True)
-        return el.TextProblem(model, prompts, share, targets=sums, max_new_tokens=12, **options)
+    def problem(pairs: list[Pair], temperature: float) -> el.TextProblem:
+        prompts, answers = questions(pairs)
+        options: dict[str, Any] = {"choices": DIRECTIONS, "temperature": temperature, "chat": False}
+        return el.TextProblem(model, prompts, _is_right, targets=answers, **options)
 
-    test = problem(held_out)
+    test = problem(held_out, temperature=0)
     return Recipe(
-        el.LowRankES(pop_size=32),
-        problem(kept, batch_size=2),
-        {"generations": 12, "validate_every": 6, "repeats": 12},
-        measure=("held-out reward", lambda result: el.evaluate(test, result, repeats=1)[0]),
+        el.LowRankES(pop_size=32, sigma=0.02),
+        problem(kept, temperature=0.3),
+        {"generations": 15},
+        reference=("either constant answer", 0.5),
+        measure=("held-out accuracy", lambda result: el.evaluate(test, result, repeats=1)[0]),
     )
 
 
-def share(prompt: str, reply: str, target: str) -> float:
-    """Return how much of the reply is the right number, if that is its last; else 0."""
-    return len(target) / len(reply) if re.findall(r"\d+", reply)[-1:] == [target] else 0.0
+def number_pairs() -> tuple[list[Pair], list[Pair]]:
+    """Return generated pairs of two-digit numbers: 64 to tune on, and 256 that are held out.
+
+    Half of each set go up. No two numbers are paired twice, in either order.
+    """
+    rising = list(itertools.combinations(range(10, 100), 2))
+    rows = np.random.default_rng(0).permutation(len(rising))[: 64 + 256]
+    pairs = [rising[row] for row in rows]
+    pairs[1::2] = [(larger, smaller) for smaller, larger in pairs[1::2]]
+    return pairs[:64], pairs[64:]
+
+
+def questions(pairs: list[Pair]) -> tuple[list[str], list[str]]:
+    """Return each pair's prompt, which shows the form of an answer, and the right answer."""
+    up, down = DIRECTIONS
+    prompts = [f"From 8 to 3: down\nFrom 2 to 7: up\nFrom {a} to {b}:" for a, b in pairs]
+    return prompts, [up if a < b else down for a, b in pairs]
+
+
+def _is_right(prompt: str, reply: str, target: str) -> bool:
+    return reply == target
+
+
+def _is_in_last_layers(path: str) -> bool:
+    """All members share the work of the 26 frozen layers, which makes a run five times as fast."""
+    return path.startswith(tuple(f"model/layers/{i}/" for i in range(26, 30)))
 
 
 def _split(items: list[Any], count: int) -> list[list[Any]]:
