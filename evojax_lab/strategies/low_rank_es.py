@@ -13,10 +13,10 @@ from jax.typing import DTypeLike
 from evojax_lab.core import checks, schedules
 from evojax_lab.core.bounds import Bounds
 from evojax_lab.core.factors import Center, Factoring
-from evojax_lab.core.node import Default, DefaultSize, static
+from evojax_lab.core.node import Default, DefaultSize, keep_if, static
 from evojax_lab.core.schedules import Schedule
 from evojax_lab.core.space import Space
-from evojax_lab.core.strategy import Scores
+from evojax_lab.core.strategy import Scores, Traits
 from evojax_lab.core.structure import Structure
 from evojax_lab.strategies import gradient, operators
 from evojax_lab.strategies.gaussian import with_new_noise
@@ -115,15 +115,22 @@ class LowRankES(GradientES):
 
     def tell(self, state: LowRankState, population: Array, scores: Scores) -> LowRankState:
         weights = self._weights(state, scores, population.dtype)
+        finite = jnp.where(jnp.isfinite(population), population, 0)
         return lax.cond(
             jnp.all(population == self._factors(state)),
-            lambda: self._step_by_pairs(state, weights, population),
-            lambda: self._step(state, weights, jnp.where(jnp.isfinite(population), population, 0)),
+            lambda: self._step(state, scores, *_by_pairs(weights, population)),
+            lambda: self._step(state, scores, weights, finite),
         )
 
     def tell_as_asked(self, state: LowRankState, population: Array, scores: Scores) -> LowRankState:
         weights = self._weights(state, scores, population.dtype)
-        return self._step_by_pairs(state, weights, population)
+        return self._step(state, scores, *_by_pairs(weights, population))
+
+    def traits(self) -> Traits:
+        # The engine's own guard against failures would hold one more copy of the weights.
+        kind = type(self)
+        is_ours = kind.tell is LowRankES.tell and kind.tell_as_asked is LowRankES.tell_as_asked
+        return Traits(handles_failures=is_ours)
 
     def low_rank_center(self, state: LowRankState) -> Center:
         return Center(state.mean, state.factoring, state.box, state.scale)
@@ -156,36 +163,35 @@ class LowRankES(GradientES):
             weights = operators.standardized(weights)
         return weights.astype(dtype) / self.pop_size
 
-    def _step_by_pairs(self, state: LowRankState, weights: Array, rows: Array) -> LowRankState:
-        """As `_step`, with half the work, for rows that are mirror images in pairs."""
-        firsts = mirroring.firsts(rows)
-        plus, minus = mirroring.pairs(weights)
-        return self._step(state, mirroring.aligned(plus - minus, firsts), firsts)
-
-    def _step(self, state: LowRankState, weights: Array, rows: Array) -> LowRankState:
-        """Move along the weighted sum of the rows' noise: one thin product for each matrix."""
+    def _step(
+        self, state: LowRankState, scores: Scores, weights: Array, rows: Array
+    ) -> LowRankState:
+        """Move along the weighted sum of the rows' noise, unless every member has failed."""
         center = self.low_rank_center(state)
+        has_success = jnp.isfinite(scores.fitness).any()
         if state.sigma.ndim:
             unit = center.noise_scale(jnp.ones_like(state.sigma)) / center.noise_scale(state.sigma)
             rows = rows * unit
         else:
             weights = weights / state.sigma
-        if self._steps_plainly(state):
-            moved = self._plain_step(state, weights, rows)
-        else:
+        if not self._steps_plainly(state):
             moved = self._optimizer_step(state, center.combine(weights, rows))
-        return step_size.advanced(self, moved)
+            return keep_if(has_success, step_size.advanced(self, moved), state)
 
-    def _plain_step(self, state: LowRankState, weights: Array, rows: Array) -> LowRankState:
+        rates = self._plain_rates(state)
+
+        def stepped(leaf: int, x: Array, direction: Array) -> Array:
+            return jnp.where(has_success, x + rates[leaf] * (direction - self.weight_decay * x), x)
+
+        advanced = keep_if(has_success, step_size.advanced(self, state), state)
+        return advanced._replace(mean=center._updated(weights, rows, stepped))
+
+    def _plain_rates(self, state: LowRankState) -> Array:
+        """Return the learning rate of each leaf."""
         dtype = state.mean.dtype
         assert state.first_sigma is not None
         given = schedules.rate_at(self.learning_rate, state.generation, dtype)
-        rates = jnp.where(self.is_default("learning_rate"), state.first_sigma, given).astype(dtype)
-
-        def moved(leaf: int, x: Array, direction: Array) -> Array:
-            return x + rates[leaf] * (direction - self.weight_decay * x)
-
-        return state._replace(mean=self.low_rank_center(state)._updated(weights, rows, moved))
+        return jnp.where(self.is_default("learning_rate"), state.first_sigma, given).astype(dtype)
 
     def _optimizer_step(self, state: LowRankState, direction: Array) -> LowRankState:
         structure = state.structure
@@ -198,6 +204,13 @@ class LowRankES(GradientES):
         sigma = structure.join(state.sigma, dtype) if state.sigma.ndim else state.sigma
         slope = direction / sigma * (units.gradient / state.scale)
         return gradient.ascend(self, state, slope, units)
+
+
+def _by_pairs(weights: Array, rows: Array) -> tuple[Array, Array]:
+    """Return half as many weights and rows with the same sum, for rows in mirrored pairs."""
+    firsts = mirroring.firsts(rows)
+    plus, minus = mirroring.pairs(weights)
+    return mirroring.aligned(plus - minus, firsts), firsts
 
 
 def _sizes(leaves: list[Array]) -> Array:

@@ -168,9 +168,11 @@ def test_trained_weights_step_in_pieces_as_whole_members_say(rank):
     noise = np.array([strategy.genome(state, row) - x0 for row in rows]) / 0.1
     direction = (fitness - fitness.mean()) / fitness.std() @ noise / 4
 
-    def tell(state):
+    def tell(state, fitness):
         return strategy.tell_as_asked(state, rows, el.Scores(fitness)).mean
 
-    compiled = jax.jit(tell).lower(state).compile()
-    np.testing.assert_allclose(compiled(state), x0 + 0.3 * (direction - 0.5 * x0), atol=1e-4)
+    compiled = jax.jit(tell).lower(state, fitness).compile()
+    expected = x0 + 0.3 * (direction - 0.5 * x0)
+    np.testing.assert_allclose(compiled(state, fitness), expected, atol=1e-4)
+    np.testing.assert_array_equal(compiled(state, fitness * np.nan), x0)
     assert compiled.memory_analysis().temp_size_in_bytes < x0.nbytes / 2
