@@ -329,7 +329,12 @@ class BoundProblem:
             stacked = self._typed_params(np.atleast_2d(rows))
             params = stacked if is_stack else self.layout.member(stacked, 0)
             return Solution(params, on_device(stats), self.python.policy, self.layout)
-        if self.facts.is_compiled or self.facts.maps_members:
+        is_on_device = self.facts.is_compiled or self.facts.maps_members
+        is_shareable = not rows.flags.writeable and rows.dtype == np.float32
+        if is_on_device and self.has_large_genomes and is_shareable:
+            # The rows are a device's own, which never change. On a CPU, this copies none of them.
+            params = self.layout.from_leaves(jax.device_put(self.layout.split(rows)))
+        elif is_on_device:
             params = on_device(self.layout.unflatten(rows))
         else:
             stacked = self._host_params(np.atleast_2d(rows))
