@@ -1,5 +1,7 @@
 """Language models: beside transformers, their speed and memory, and the recipes on other seeds."""
 
+import json
+import os
 import pathlib
 import pydoc_data.topics
 import re
@@ -7,7 +9,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import warnings
 import zlib
 
 import jax
@@ -15,7 +16,10 @@ import numpy as np
 from seeds import runs, spread
 
 import evojax_lab as el
+from evojax_lab.experiments import language
 from evojax_lab.experiments.language import SMOL
+from evojax_lab.networks.language import folder
+from evojax_lab.networks.language.architecture import Architecture
 
 PROMPT = "Explain in some detail why the sky is blue."  # 40 tokens in a chat: nothing is padded
 UNRELATED = pydoc_data.topics.topics["naming"][:2000]  # from Python's manual
@@ -48,9 +52,9 @@ def beside_transformers(first):
     for name in SMOL, "openai-community/gpt2":
         model = el.LanguageModel.load(name)
         moved = model.with_params({x: y * rng.uniform(0.98, 1.02) for x, y in model.params.items()})
-        with tempfile.TemporaryDirectory() as folder:
-            moved.save(folder)
-            for own, source, title in (model, name, name), (moved, folder, "  changed and saved"):
+        with tempfile.TemporaryDirectory() as saved:
+            moved.save(saved)
+            for own, source, title in (model, name, name), (moved, saved, "  changed and saved"):
                 tokens, logits, replies = in_transformers(source)
                 gap = np.abs(own.logits(tokens) - logits).max()
                 is_same = own.encode(PROMPT) == tokens and [own.generate(PROMPT)] == replies(1)
@@ -59,14 +63,12 @@ def beside_transformers(first):
     return is_met
 
 
-def one_prompt(max_new_tokens):
+def one_prompt(max_new_tokens, source=SMOL):
     def reward(prompt, reply):  # It differs between members, and so moves the weights.
         return zlib.crc32(reply.encode())
 
-    model, options = (
-        el.LanguageModel.load(SMOL),
-        {"max_new_tokens": max_new_tokens, "batch_size": 1},
-    )
+    model = el.LanguageModel.load(source)
+    options = {"max_new_tokens": max_new_tokens, "batch_size": 1}
     return el.TextProblem(model, [PROMPT] * 2, reward, **options)
 
 
@@ -79,11 +81,9 @@ def generation(library):
     if library == "inference":
         model = problem.model.with_params(problem.model.params)  # in float32 already, as ours are
         return lambda: len(model.generate([PROMPT] * MEMBERS, max_new_tokens=NEW_TOKENS))
-    strategy, evaluator, key = (
-        el.LowRankES(pop_size=MEMBERS),
-        el.Evaluator(problem),
-        jax.random.key(0),
-    )
+    strategy = el.LowRankES(pop_size=MEMBERS)
+    evaluator = el.Evaluator(problem)
+    key = jax.random.key(0)
     first = jax.jit(strategy.init)(key, evaluator.space)
 
     def work():
@@ -95,21 +95,65 @@ def generation(library):
     return work
 
 
-def peak_of_a_run(pop_size):
+def resident(field):
+    """Return bytes of this process's memory. The peak from `resource` begins at its parent's."""
+    status = pathlib.Path("/proc/self/status").read_text()
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", status)[1])
+
+
+def memory_of_a_run(source, pop_size):
+    """Return the bytes of Python with JAX started, of the run's peak, and of the float32 weights.
+
+    The second generation holds the most: the winner so far, the old mean and the new one.
+    """
     el.use_all_cores()
-    el.evolve(el.LowRankES(pop_size=pop_size), one_prompt(NEW_TOKENS), generations=2, repeats=2)
-    # The peak that `resource` gives begins at the parent's.
-    return (
-        int(re.search(r"VmHWM:\s*(\d+)", pathlib.Path("/proc/self/status").read_text())[1]) / 2**20
-    )
+    jax.numpy.zeros(1).block_until_ready()
+    before = resident("VmRSS")
+    strategy = el.LowRankES(pop_size=pop_size)
+    options = {"generations": 2, "validate_every": 2, "repeats": 2, "show_progress": False}
+    result = el.evolve(strategy, one_prompt(NEW_TOKENS, source), **options)
+    return before, resident("VmHWM"), result.state.mean.nbytes
+
+
+def write_shrunk(path):
+    """Write SmolLM2 with random weights, and only 1% as many. It needs the same code."""
+    import safetensors.numpy
+
+    texts = folder.read_texts(folder.find(SMOL, None, folder.TEXTS))
+    config = json.loads(texts["config.json"]) | {"hidden_size": 18, "intermediate_size": 48}
+    config["head_dim"] = 2
+    for name, text in (texts | {"config.json": json.dumps(config)}).items():
+        pathlib.Path(path, name).write_text(text)
+    rng = np.random.default_rng(0)
+    shapes = Architecture.of(config, {}, "float32").shapes().items()
+    weights = {name.replace("/", "."): rng.standard_normal(x, np.float32) for name, x in shapes}
+    safetensors.numpy.save_file(weights, pathlib.Path(path, folder.WHOLE))
 
 
 def memory(first):
-    peaks = []
-    for pop_size in 32, 128:
-        peaks.append(float(subprocess.check_output([sys.executable, __file__, str(pop_size)])))
-        print(f"  {pop_size} members, validation included: {peaks[-1]:.2f} GiB")
-    return max(peaks) < min(6, 1.2 * min(peaks))
+    def in_new_process(source, pop_size):
+        # Every process compiles, so that all have the compiler's memory.
+        environment = os.environ | {"EVOJAX_LAB_CACHE": "off"}
+        command = [sys.executable, __file__, source, str(pop_size)]
+        return map(int, subprocess.check_output(command, env=environment).split())
+
+    with tempfile.TemporaryDirectory() as path:
+        write_shrunk(path)
+        bare, fixed, few_weights = in_new_process(path, MEMBERS)
+    print(
+        f"  Python and JAX: {bare / 2**30:.2f} GiB; with the tokenizer and the compiler, in the "
+        f"same run on {few_weights / 2**20:.0f} MiB of weights: {fixed / 2**30:.2f} GiB"
+    )
+    multiples = []
+    for pop_size in MEMBERS, 4 * MEMBERS:
+        _, peak, weights = in_new_process(SMOL, pop_size)
+        multiples.append((peak - fixed) / (weights - few_weights))
+        print(
+            f"  {pop_size} members, validation included: {peak / 2**30:.2f} GiB, which is "
+            f"{multiples[-1]:.2f} times the weights above that small run, and "
+            f"{(peak - bare) / weights:.2f} times above Python and JAX alone"
+        )
+    return max(multiples) < min(4, 1.2 * min(multiples))
 
 
 class Shuffled(el.StrategyWrapper):
@@ -120,25 +164,64 @@ class Shuffled(el.StrategyWrapper):
         return self.inner.tell_as_asked(state, population, el.Scores(scores.fitness[order]))
 
 
-def short_sums(first):
-    recipe, found = el.experiments.get("short-sums"), {}
-    model, measure = recipe.problem.model, recipe.measure[1]
-    untuned = measure(model.params)
-    print(
-        f"  untuned: held-out reward {untuned:.3f}; loss on other text {model.loss(UNRELATED):.3f}"
-    )
-    warnings.filterwarnings("ignore", "All .* members")
-    for name, strategy in ("tuned", recipe.strategy), ("shuffled", Shuffled(recipe.strategy)):
-        for seed in range(first, first + 3):
+def at_best_threshold(tuning, held_out):
+    """Return the held-out accuracy of `score > threshold`, at the best threshold for `tuning`.
+
+    Both are pairs of scores and of whether each item goes up.
+    """
+
+    def accuracy(threshold, scores, is_up):
+        return np.mean((scores > threshold) == is_up)
+
+    ordered = np.sort(tuning[0])
+    between = (ordered[1:] + ordered[:-1]) / 2
+    return accuracy(max(between, key=lambda x: accuracy(x, *tuning)), *held_out)
+
+
+def show_baselines(recipe):
+    """Print the held-out accuracies that need no tuning, and return the highest."""
+    model = recipe.problem.model
+    chances = []
+    second_numbers = []
+    for pairs in language.number_pairs():
+        prompts, answers = language.questions(pairs)
+        is_up = np.array(answers) == language.DIRECTIONS[0]
+        chance_of_up = model.probabilities(prompts, language.DIRECTIONS, chat=False)[:, 0]
+        chances.append((chance_of_up, is_up))
+        second_numbers.append((np.array(pairs)[:, 1], is_up))
+    baselines = {
+        "the best constant answer": max(is_up.mean(), 1 - is_up.mean()),
+        "untuned": np.mean((chance_of_up > 0.5) == is_up),
+        "untuned, calibrated on the tuning pairs": at_best_threshold(*chances),
+        "untuned, calibrated on the held-out pairs": at_best_threshold(chances[1], chances[1]),
+        "a threshold on the second number alone": at_best_threshold(*second_numbers),
+    }
+    for name, accuracy in baselines.items():
+        print(f"  {name}: held-out accuracy {accuracy:.3f}")
+    print(f"  untuned: loss on other text {model.loss(UNRELATED):.3f}", flush=True)
+    return max(baselines.values())
+
+
+def up_or_down(first, count=3):
+    recipe = el.experiments.get("up-or-down")
+    baseline = show_baselines(recipe)
+    found = {"tuned": [], "shuffled": []}
+    for seed in range(first, first + count):
+        for name, strategy in ("tuned", recipe.strategy), ("shuffled", Shuffled(recipe.strategy)):
             began = time.perf_counter()
             (result,) = runs(recipe, [seed], strategy)
-            seconds, tuned = time.perf_counter() - began, result.solution.model
-            found.setdefault(name, []).append(reward := measure(result))
+            seconds = time.perf_counter() - began
+            # Validation sees the true rewards, so the control's winner may be the untuned model.
+            last = el.Evaluator(recipe.problem).solution(strategy.recommend(result.state))
+            accuracies = [recipe.measure[1](x) for x in (result, last)]
+            found[name] += accuracies
             print(
-                f"  {name}, seed {seed}: held-out reward {reward:.3f}; loss on other text "
-                f"{tuned.loss(UNRELATED):.3f}; {seconds:.0f} s"
+                f"  {name}, seed {seed}: held-out accuracy {accuracies[0]:.3f}, and of the last "
+                f"mean {accuracies[1]:.3f}; loss on other text "
+                f"{result.solution.model.loss(UNRELATED):.3f}; {seconds:.0f} s",
+                flush=True,
             )
-    return min(found["tuned"]) > max(2 * untuned, *found["shuffled"])
+    return min(found["tuned"]) > max(baseline, *found["shuffled"])
 
 
 def next_word(first):
@@ -154,8 +237,8 @@ CHECKS = {
     "next-word": next_word,
     "transformers": beside_transformers,
     "language-memory": memory,
-    "short-sums": short_sums,
+    "up-or-down": up_or_down,
 }
 
 if __name__ == "__main__":
-    print(peak_of_a_run(int(sys.argv[1])))
+    print(*memory_of_a_run(sys.argv[1], int(sys.argv[2])))

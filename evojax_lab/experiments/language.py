@@ -65,7 +65,7 @@ def up_or_down(model: el.LanguageModel | None = None) -> Recipe:
     test = problem(held_out, temperature=0)
     return Recipe(
         el.LowRankES(pop_size=32, sigma=0.02),
-        problem(kept, temperature=0.3),
+        problem(kept, temperature=1),
         {"generations": 15},
         reference=("either constant answer", 0.5),
         measure=("held-out accuracy", lambda result: el.evaluate(test, result, repeats=1)[0]),

@@ -181,9 +181,9 @@ def test_a_reply_keeps_its_first_space_unless_it_is_a_message(tmp_path):
 @pytest.mark.parametrize("name", CONVENTIONS)
 def test_a_choice_has_the_tokens_that_it_has_in_the_whole_text(name, tmp_path):
     ours, theirs = both(tmp_path, *CONVENTIONS[name])
-    prompt = ours.encode("a", False, datetime.datetime.now())
-    start = theirs("a", add_special_tokens=False)["input_ids"]
-    whole = theirs("a b c", add_special_tokens=False)["input_ids"]
+    prompt = ours.encode("c", False, datetime.datetime.now())
+    start = theirs("c", add_special_tokens=False)["input_ids"]
+    whole = theirs("c b c", add_special_tokens=False)["input_ids"]
     assert start + ours.encode_reply(" b c", prompt) == whole
 
 
