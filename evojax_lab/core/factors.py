@@ -10,13 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from evojax_lab.core import checks, promotion
+from evojax_lab.core import checks, pieces, promotion
 from evojax_lab.core.algebra import dot, in_units
 from evojax_lab.core.bounds import Bounds, mirror
 from evojax_lab.core.space import Space
 
 _MAX_AXES = 5  # of a leaf that has factors
-_PIECE = 2**19  # numbers of a large leaf that are updated at a time
 
 
 class Factors(NamedTuple):
@@ -189,27 +188,20 @@ def _with_leaf(
     update: Callable[[Array, Array], Array],
 ) -> Array:
     """Return `mean` with the leaf at `start` updated; a large matrix in pieces of whole rows."""
-    index = jax.dtypes.canonicalize_dtype(jnp.uint64).type  # A model may outgrow an int32.
 
     def with_piece(mean: Array, place: Any, piece: Array | Factors) -> Array:
         total = _total(weights, piece)
-        moved = update(lax.dynamic_slice(mean, [place], total.shape), total)
-        return lax.dynamic_update_slice(mean, moved.astype(mean.dtype), [place])
+        places = [pieces.index(start) + place]
+        moved = update(lax.dynamic_slice(mean, places, total.shape), total)
+        return lax.dynamic_update_slice(mean, moved.astype(mean.dtype), places)
 
     if not isinstance(offset, Factors):
-        return with_piece(mean, index(start), offset)
+        return with_piece(mean, pieces.index(0), offset)
     left, right = (x.reshape(len(weights), -1, x.shape[-1]) for x in offset)
     width = right.shape[1]
-    height = max(_PIECE // width, 1)
-    count, rest = divmod(left.shape[1], height)
 
-    def with_rows(i: Array, mean: Array) -> Array:
-        own = lax.dynamic_slice_in_dim(left, i * height, height, axis=1)
-        return with_piece(mean, index(start) + i * index(height * width), Factors(own, right))
+    def with_rows(mean: Array, first_row: Any, count: int) -> Array:
+        own = lax.dynamic_slice_in_dim(left, first_row, count, axis=1)
+        return with_piece(mean, first_row * pieces.index(width), Factors(own, right))
 
-    if count:
-        mean = lax.fori_loop(index(0), index(count), with_rows, mean)
-    if rest:
-        place = index(start + count * height * width)
-        mean = with_piece(mean, place, Factors(left[:, -rest:], right))
-    return mean
+    return pieces.fold(with_rows, mean, left.shape[1], size=max(pieces.SIZE // width, 1))

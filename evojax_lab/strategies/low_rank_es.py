@@ -10,7 +10,7 @@ import optax
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from evojax_lab.core import checks, schedules
+from evojax_lab.core import checks, pieces, schedules
 from evojax_lab.core.bounds import Bounds
 from evojax_lab.core.factors import Center, Factoring
 from evojax_lab.core.node import Default, DefaultSize, keep_if, static
@@ -86,7 +86,7 @@ class LowRankES(GradientES):
         if is_trained:
             # Restarts scale a default sigma too.
             relative = _NOISE * sigma / gradient.default_sigma(self)
-            sizes = _sizes(space.structure.split(space.x0))
+            sizes = _sizes(space)
             sigma = jnp.where(self.is_default("sigma"), relative * sizes, sigma)
         optimizer_state = None
         if not is_trained or self.optimizer is not None:
@@ -213,10 +213,19 @@ def _by_pairs(weights: Array, rows: Array) -> tuple[Array, Array]:
     return mirroring.aligned(plus - minus, firsts), firsts
 
 
-def _sizes(leaves: list[Array]) -> Array:
+def _sizes(space: Space) -> Array:
     """Return each leaf's root mean square. Zeros, as of a new bias, get that of all the weights."""
-    squares = jnp.stack([jnp.sum(x * x) for x in leaves])
-    counts = [x.size for x in leaves]
+    spans = space.structure.spans
+    squares = jnp.stack([_sum_of_squares(space.x0, start, stop) for start, stop in spans])
+    counts = [stop - start for start, stop in spans]
     overall = squares.sum() / float(sum(counts))
     means = squares / jnp.maximum(jnp.array(counts, squares.dtype), 1)
     return jnp.sqrt(jnp.where(means > 0, means, jnp.where(overall > 0, overall, 1)))
+
+
+def _sum_of_squares(genome: Array, start: int, stop: int) -> Array:
+    def add(total: Array, place: Any, count: int) -> Array:
+        piece = lax.dynamic_slice(genome, [pieces.index(start) + place], [count])
+        return total + jnp.sum(piece * piece)
+
+    return pieces.fold(add, jnp.zeros((), genome.dtype), stop - start)

@@ -175,4 +175,7 @@ def test_trained_weights_step_in_pieces_as_whole_members_say(rank):
     expected = x0 + 0.3 * (direction - 0.5 * x0)
     np.testing.assert_allclose(compiled(state, fitness), expected, atol=1e-4)
     np.testing.assert_array_equal(compiled(state, fitness * np.nan), x0)
+    default = el.LowRankES().init(KEY, el.Space(x0, shapes=shapes, starts_trained=True))
+    sizes = [np.sqrt(np.mean(x**2)) for x in state.structure.split(x0)]
+    np.testing.assert_allclose(default.sigma, 0.04 * np.array(sizes), rtol=1e-4)
     assert compiled.memory_analysis().temp_size_in_bytes < x0.nbytes / 2
