@@ -418,11 +418,23 @@ def last_validation(setup: Setup, carry: Carry) -> Array:
     return carry.pace.validated_at
 
 
-def nominate(setup: Setup, carry: Carry, stream: Array) -> Nomination:
-    """Return the candidates for the winner, and fresh keys from that stream to score them on."""
+def recommend(setup: Setup, carry: Carry) -> Array:
+    """Return the strategy's own candidate for the winner."""
     problem = setup.problem
-    recommended = setup.strategy.recommend(carry.state).astype(problem.layout.dtype)
-    candidates = validation.challengers(carry.validation, problem.inside(recommended), carry.stats)
+    return problem.inside(setup.strategy.recommend(carry.state).astype(problem.layout.dtype))
+
+
+def nominate(
+    setup: Setup, carry: Carry, stream: Array, recommended: Array | None = None
+) -> Nomination:
+    """Return the candidates for the winner, and fresh keys from that stream to score them on.
+
+    `recommended` stands in for the genome that `recommend` gives.
+    """
+    problem = setup.problem
+    if recommended is None:
+        recommended = recommend(setup, carry)
+    candidates = validation.challengers(carry.validation, recommended, carry.stats)
     if problem.facts.stats_move:  # An early candidate must not win for having had an easier task.
         candidates = candidates.under(carry.stats)
     is_wanted = jnp.isfinite(candidates.fitness)

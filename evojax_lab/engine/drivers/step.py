@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array
 
 from evojax_lab.accel.compiling.flags import Use
+from evojax_lab.accel.host_scoring import DividedScorer
 from evojax_lab.accel.packing import Packed, pack, unpack_all
 from evojax_lab.core.node import carried_over
 from evojax_lab.core.random import Stream, as_key
@@ -34,6 +35,7 @@ from evojax_lab.engine.generation import (
     Scored,
     Status,
 )
+from evojax_lab.engine.large_candidates import LargeCandidates
 from evojax_lab.engine.record import PackedProposal, Progress, RunState, StoredRun
 from evojax_lab.engine.restarts import resized
 from evojax_lab.engine.stages import StageRecord
@@ -101,6 +103,9 @@ class StepDriver(Driver):
         end = self._end_of_block(state, stop)
         if not self.chooses_rows:  # Otherwise a block is one generation, and this only takes time.
             end = min(end, _before_failing(state))
+        if self.problem.has_large_genomes:
+            # The caller holds `state`. A longer block would hold two later carries beside it.
+            end = min(end, state.generation + 1)
         is_cut = False
         while True:
             calls_before = self._scorer.calls
@@ -319,8 +324,7 @@ class StepDriver(Driver):
     def _with_slots_for(self, steps: Steps, evaluation: Evaluation) -> Steps:
         if evaluation.constraints is None or steps.before.num_constraints:
             return steps
-        count = evaluation.constraints.shape[-1]
-        return Steps.after(self.make_slots(self.record(steps), count, self.problem.behavior_size))
+        return Steps.after(self._with_slots_of(self.record(steps), evaluation))
 
     def _with_constraint_slots(self, state: RunState) -> RunState:
         if state.num_constraints == self.problem.num_constraints:
@@ -352,27 +356,54 @@ class StepDriver(Driver):
         return self._judged(state, stream, is_check=False)
 
     def _judged(self, state: RunState, stream: Stream, is_check: bool) -> tuple[RunState, Standing]:
+        # A race scores its candidates side by side, and comes with a far larger population.
+        is_race = self.setup.is_race
+        if self.problem.has_large_genomes and not is_race(state.carry.validation.num_candidates):
+            return self._judged_in_turn(state, stream, is_check)
         nomination = self._call(programs.nominate, state.stored_carry, np.int32(stream))
-        scored = self._score_candidates(nomination.unpack(), is_check)
-        limits = scored.fresh.constraints
-        if limits is not None and not state.num_constraints:
-            state = self.make_slots(state, limits.shape[-1], self.problem.behavior_size)
+        scored = self._score_candidates(nomination.unpack(), is_check, self._scorer)
+        state = self._with_slots_of(state, scored.fresh)
         arguments = state.stored_carry, nomination, scored, np.bool(is_check)
         carry, standing = self._call(programs.judge, *arguments)
         return state.replace(stored_carry=carry), standing.unpack()
 
-    def _score_candidates(self, nomination: Nomination, is_check: bool) -> Scored:
+    def _judged_in_turn(
+        self, state: RunState, stream: Stream, is_check: bool
+    ) -> tuple[RunState, Standing]:
+        """As `_judged`, but the programs get numbers for the genomes, and so copy none."""
+        recommended = self._call(programs.recommend, state.stored_carry)
+        large = LargeCandidates(state.carry, recommended, self._scorer)
+        carry = self._packed(large.numbered(state.carry))
+        nomination = self._call(
+            programs.nominate, carry, np.int32(stream), large.recommended_number
+        )
+        scored = self._score_candidates(nomination.unpack(), is_check, large)
+        state = self._with_slots_of(state, scored.fresh)
+        carry = self._packed(large.numbered(state.carry))
+        carry, standing = self._call(programs.judge, carry, nomination, scored, np.bool(is_check))
+        with self.precision():
+            judged = large.restored(carry.unpack())
+        return state.replace(stored_carry=self._packed(judged)), standing.unpack()
+
+    def _with_slots_of(self, state: RunState, fresh: Evaluation) -> RunState:
+        if fresh.constraints is None or state.num_constraints:
+            return state
+        return self.make_slots(state, fresh.constraints.shape[-1], self.problem.behavior_size)
+
+    def _score_candidates(
+        self, nomination: Nomination, is_check: bool, scorer: DividedScorer | LargeCandidates
+    ) -> Scored:
         candidates, members, keys, _ = nomination
         is_wanted = np.asarray(nomination.is_wanted)
         if keys is None:
             keys = self._any_keys
         if len(keys) < race.LEAST_KEYS or not self.setup.is_race(len(members)):
-            fresh = self._scorer.validate(keys, members, candidates.stats, is_wanted)
+            fresh = scorer.validate(keys, members, candidates.stats, is_wanted)
             return Scored(fresh, np.ones_like(is_wanted), np.int32(is_wanted.sum() * len(keys)))
 
         def score(some: slice, is_in: np.ndarray) -> Evaluation:
             own_keys = as_key(key_data[some])  # Slicing in JAX would compile for each length.
-            return self._scorer.validate(own_keys, members, candidates.stats, is_in)
+            return scorer.validate(own_keys, members, candidates.stats, is_in)
 
         key_data = np.asarray(jax.random.key_data(keys))
         least_fitness = float(self.setup.target) if is_check else -math.inf

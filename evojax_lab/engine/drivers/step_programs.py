@@ -76,11 +76,18 @@ def tell_late(*args: Any) -> Told:
     return tell(*args, is_late=True)  # type: ignore[misc]
 
 
+def recommend(setup: Packed[Setup], carry: Packed[Carry]) -> Array:
+    return generation.recommend(_opened(setup), _opened(carry))
+
+
 def nominate(
-    packed_setup: Packed[Setup], carry: Packed[Carry], stream: Array
+    packed_setup: Packed[Setup],
+    carry: Packed[Carry],
+    stream: Array,
+    recommended: Array | None = None,
 ) -> Packed[Nomination]:
     setup = _opened(packed_setup)
-    nomination = generation.nominate(setup, _opened(carry), stream)
+    nomination = generation.nominate(setup, _opened(carry), stream, recommended)
     return pack(nomination._replace(keys=_if_needed(setup, nomination.keys)))
 
 

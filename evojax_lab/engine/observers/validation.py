@@ -122,6 +122,8 @@ def observe(
     if problem.value_shape:
         return validation, _best_of_each_objective(scores)
     places = 1 if validation.shortlist is None else len(validation.shortlist.fitness)
+    if members.center is not None and problem.facts.starts_trained:
+        places = 0  # Even where scores are final, no such member is built: `begin` says why.
     takes_champion = favours_recent and places > _RECENT
     count = 1 if takes_champion else min(max(places, 1), len(fitness))
     top = _top(fitness, count, jax.tree.map(constraints.violation, scores.constraints))
