@@ -19,8 +19,9 @@ from evojax_lab.core.node import Node, static
 from evojax_lab.core.scorer import Members
 
 MIRRORED = "a member that is mirrored at the bounds is not low rank"
-# A chunk reads all the weights, so it may be as large as they are. Its estimate counts thrice.
-_CHUNK_PER_WEIGHT = 3
+# Each chunk reads all the weights, so large chunks are faster. At this share of the weights' size,
+# a chunk still takes less memory than the step after it does, which holds a second mean.
+_CHUNK_PER_WEIGHT = 0.5
 # Each CPU device would copy weights of this size, and one has threads for large products anyway.
 _ONE_DEVICE_BYTES = 2**26
 
@@ -80,7 +81,7 @@ def mapped(call: MappedCall) -> Any:
         size = analysis.bytes_per_member(lambda rows: _on_rows(rows, shared), row)
     if text := full_rank.report(call.members, built, MIRRORED * (call.members._box is not None)):
         warn(text)
-    least = _CHUNK_PER_WEIGHT * devices.size_in_bytes(shared.replace(leaves=None))
+    least = int(_CHUNK_PER_WEIGHT * devices.size_in_bytes(shared.replace(leaves=None)))
     return placement.map_rows(_on_rows, rows, shared, call.mesh, size, least)
 
 
