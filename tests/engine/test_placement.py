@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import evojax_lab as el
+from evojax_lab.accel import placement
 from evojax_lab.core import devices
 from evojax_lab.engine.generation import run_generation
 from tests.helpers import Landscape, gaussian, new_run, sphere
@@ -128,3 +129,19 @@ def test_a_cpu_takes_one_matrix_at_a_time_as_batches_can_deadlock(strategy, fn, 
     assert set(lapack_batches) == {1}
     for run in runs:
         assert run.value == pytest.approx(float(fn(run.solution.params)), abs=1e-4)
+
+
+def test_a_scan_that_all_members_share_runs_outside_their_chunks():
+    def score(rows, layers):
+        features, _ = jax.lax.scan(lambda x, w: (jnp.tanh(w @ x), None), jnp.ones(4), layers)
+        return rows @ features
+
+    def in_chunks(rows, layers):
+        mesh = placement.make_mesh(1)
+        return placement.map_rows(score, rows, layers, mesh, placement.ONE_AT_A_TIME)
+
+    arguments = gaussian(5, 4), gaussian(3, 4, 4, seed=1)
+    scans = [x for x in jax.make_jaxpr(in_chunks)(*arguments).eqns if x.primitive.name == "scan"]
+    assert [x.params["length"] for x in scans] == [3, 5]
+    assert "tanh" not in str(scans[1].params["jaxpr"])
+    np.testing.assert_allclose(in_chunks(*arguments), score(*arguments), rtol=1e-5)
