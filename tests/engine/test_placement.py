@@ -144,4 +144,4 @@ def test_a_scan_that_all_members_share_runs_outside_their_chunks():
     scans = [x for x in jax.make_jaxpr(in_chunks)(*arguments).eqns if x.primitive.name == "scan"]
     assert [x.params["length"] for x in scans] == [3, 5]
     assert "tanh" not in str(scans[1].params["jaxpr"])
-    np.testing.assert_allclose(in_chunks(*arguments), score(*arguments), rtol=1e-5)
+    np.testing.assert_allclose(jax.jit(in_chunks)(*arguments), score(*arguments), rtol=1e-5)
