@@ -96,7 +96,7 @@ def _is_right(prompt: str, reply: str, target: str) -> bool:
 
 
 def _is_in_last_layers(path: str) -> bool:
-    """All members share the work of the 26 frozen layers, which makes a run five times as fast."""
+    """All members share the work of the 26 frozen layers, so a run is several times as fast."""
     return path.startswith(tuple(f"model/layers/{i}/" for i in range(26, 30)))
 
 
