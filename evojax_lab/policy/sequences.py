@@ -167,10 +167,9 @@ def next_token(logits: Array, key: Array | None, temperature: Any) -> Array:
     if key is not None:  # The largest of logits plus Gumbel noise is a draw by softmax.
         logits += temperature * jax.random.gumbel(key, logits.shape, logits.dtype)
     # On a CPU, these two reductions take a fraction of the time of one `argmax`.
-    tokens = jnp.where(
-        logits == logits.max(), jnp.arange(len(logits), dtype=jnp.int32), len(logits)
-    )
-    return jnp.where(jnp.isnan(logits), FAILED, tokens).min()
+    tokens = jnp.arange(len(logits), dtype=jnp.int32)
+    likeliest = jnp.where(logits == logits.max(), tokens, len(logits))
+    return jnp.where(jnp.isnan(logits), FAILED, likeliest).min()
 
 
 def generates(network: Any) -> bool:
