@@ -98,7 +98,7 @@ class Due(enum.IntEnum):
 
     NOTHING = 0
     VALIDATION = 1
-    CHECK = 2  # A validation that counts only if it meets the target.
+    CHECK = 2  # A validation that only tells whether the target is met.
 
 
 class Asked(NamedTuple):
@@ -448,7 +448,7 @@ def nominate(
 def judge(
     setup: Setup, carry: Carry, candidates: Candidates, scored: Scored, is_check: Any = None
 ) -> Carry:
-    """Make the best candidate the incumbent. A check does so only if that meets the target."""
+    """Make the best candidate the incumbent. A check only notes how good that one is."""
     finishers = candidates._replace(
         fitness=jnp.where(scored.has_finished, candidates.fitness, -jnp.inf)
     )
@@ -459,19 +459,28 @@ def judge(
 
     cost = setup.validation_cost(judged).all_candidates
     pace = carry.pace.after_validation(carry.generation, judged.incumbent.fitness, cost)
-    if is_check is not None:
-        # A failed check changes no winner, so that a run's course does not depend on its target.
-        has_met_target = scored.has_finished.any() & validation.is_at_target(judged, setup.target)
-        as_before = carry.validation, carry.pace.after_failed_check(scored.calls)
-        judged, pace = keep_if(has_met_target | ~is_check, (judged, pace), as_before)
+    if is_check is not None and not setup.problem.value_shape:
+        means, _ = jax.vmap(validation.finite_mean, in_axes=1)(fitness)
+        is_sound = scored.has_finished.any() & validation.is_at_target(judged, -jnp.inf)
+        winners_fitness = jnp.where(is_sound, judged.incumbent.fitness[0], -jnp.inf)
+        checked = carry.pace.after_check(scored.calls, jnp.nanmax(means), winners_fitness)
+        judged, pace = keep_if(is_check, (carry.validation, checked), (judged, pace))
     return carry._replace(validation=judged, pace=pace)
 
 
 def validate(
-    setup: Setup, carry: Carry, stream: Array, is_check: Array | None = None
+    setup: Setup, carry: Carry, stream: Array, kind: Array | None = None
 ) -> tuple[Carry, Array]:
-    """Run a whole validation, of a problem that is compiled. Also return its calls."""
+    """Run a whole validation, of a problem that is compiled. Also return its calls.
+
+    `kind` is what is `Due`. Under `vmap` a run comes here even if that is nothing, as both sides of
+    a branch are then computed. Its race has no entrants, and so takes no time.
+    """
     nomination = nominate(setup, carry, stream)
+    is_check = None
+    if kind is not None:
+        is_check = kind == Due.CHECK
+        nomination = nomination._replace(is_wanted=nomination.is_wanted & (kind != Due.NOTHING))
     if setup.is_race(len(nomination.members)):
         scored = _raced(setup, nomination, is_check)
     else:
@@ -515,6 +524,8 @@ def status(setup: Setup, carry: Carry, is_just_validated: Any = False) -> Array:
     if setup.problem.facts.stats_move:
         # Between validations, the incumbent's value is for stats that no longer hold.
         is_at_target &= is_just_validated | (carry.generation == last_validation(setup, carry))
+    if carry.pace is not None:
+        is_at_target |= carry.pace.checked_fitness >= setup.target
     applies = {
         Status.FAILED: carry.failed_in_a_row >= MAX_FAILED,
         Status.TARGET: is_at_target,

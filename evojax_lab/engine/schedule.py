@@ -12,8 +12,9 @@ from evojax_lab.engine.observers.validation import MAX_CANDIDATES
 NEVER = 2**30  # as `validate_every`
 
 # A compiled program scores a heat in about the time of a generation, however large that is. So from
-# this many members for each key, scoring all candidates at once is quicker than a race.
-_MEMBERS_PER_KEY = 4
+# this many members for each key, scoring all candidates at once is quicker than a race, and
+# the search makes enough calls to pay for it.
+_MEMBERS_PER_KEY = 6
 _SMALL_POPULATION = 8  # stands in for a size that follows from the dimension
 
 

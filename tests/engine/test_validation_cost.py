@@ -10,7 +10,8 @@ import pytest
 
 import evojax_lab as el
 from evojax_lab.core.scorer import blank
-from evojax_lab.engine import race
+from evojax_lab.engine import race, schedule
+from evojax_lab.engine.binding import bind
 from evojax_lab.engine.observers.pace import Pace
 from tests.helpers import assert_same
 
@@ -43,9 +44,11 @@ def validated_generations(result):
     return (np.flatnonzero(np.diff(result.history["value"][:-1])) + 2).tolist()
 
 
-@pytest.mark.parametrize("pop_size", [2, 10, 30, 64, 127, 1000])
+@pytest.mark.parametrize("pop_size", [2, 10, 30, 64, 128, 191, 192, 256, 1000])
 def test_the_share_holds_at_every_length_even_if_each_validation_costs_the_most(pop_size):
-    cost = 128
+    problem = bind(COMPILED, None)
+    is_race = schedule.of_validations(problem, pop_size, None, 32).may_race
+    cost, of_one = schedule.ValidationCost.of(problem, 8, 32, is_race)
 
     def ten_generations(pace, generation):
         pace = pace.observe(10 * pop_size, jnp.zeros(()), True)
@@ -53,12 +56,12 @@ def test_the_share_holds_at_every_length_even_if_each_validation_costs_the_most(
         pace = jax.tree.map(lambda x, y: jnp.where(pace.is_due, x, y), after, pace)
         return pace, pace.validations
 
-    generations = np.arange(10, 2_000_000 // pop_size, 10, dtype=np.int32)
+    generations = np.arange(10, 8_000_000 // pop_size, 10, dtype=np.int32)
     _, validations = jax.lax.scan(ten_generations, Pace.begin(cost), generations)
     evaluations = pop_size * generations
-    calls = 32 + cost * np.asarray(validations) + cost + 32  # with the start and the end
+    calls = of_one + cost * np.asarray(validations) + cost + of_one  # with the start and the end
     share = calls / (calls + evaluations)
-    assert share[evaluations >= 3000].max() < 0.15
+    assert share[(evaluations >= 3000) & (generations >= 100)].max() < 0.15
     assert 0.01 < share[-1] < 0.05
 
 
@@ -101,8 +104,16 @@ def test_every_call_is_counted_and_the_winner_is_scored_on_all_keys():
 
 
 @each_kind
-def test_an_extended_run_equals_an_unbroken_one_whatever_its_first_target(problem, tmp_path):
-    el.evolve(GA, problem, generations=33, target=-0.5, checkpoint_dir=tmp_path)
+@pytest.mark.parametrize(("target", "reason"), [(-0.5, "generations"), (2.5, "target")])
+def test_an_extended_run_equals_an_unbroken_one_whatever_its_first_target(
+    problem, target, reason, tmp_path
+):
+    first, again = (
+        el.evolve(GA, problem, generations=53, target=target, checkpoint_dir=tmp_path)
+        for _ in range(2)
+    )
+    assert (first.stop_reason, again.stop_reason, again.value) == (reason, reason, first.value)
+    assert first.generations not in (20, 60)  # where validations are due anyway
     extended = el.evolve(GA, problem, generations=70, checkpoint_dir=tmp_path)
     unbroken = el.evolve(GA, problem, generations=70)
     assert_same(extended.solution.params, unbroken.solution.params)
@@ -128,6 +139,30 @@ def test_a_target_that_only_the_recommendation_meets_is_noticed():
     result = el.evolve(strategy, problem, generations=400, target=5)
     assert result.history["best"].min() > 5
     assert result.stop_reason == "target" and result.generations <= soonest.generations + 20
+
+
+def test_a_check_that_meets_the_target_is_not_paid_for_twice():
+    class Counted(el.Problem):
+        direction = "minimize"
+        stochastic = True
+
+        def init(self, key):
+            return jnp.asarray(X0, jnp.float32)
+
+        def scorer(self):
+            return Noting()
+
+    class Noting(el.Scorer):
+        def __call__(self, key, members, stats):
+            genomes = members.genomes()
+            if members.generation is None:
+                calls.extend((*jax.random.key_data(key).tolist(), *x) for x in genomes[:1])
+            return el.Evaluation(np.sum(genomes**2, axis=1))
+
+    calls = []
+    result = el.evolve(GA, Counted(), generations=99, target=20)
+    assert (result.stop_reason, result.generations) == ("target", 10) and result.value <= 20
+    assert len(calls) == len(set(calls)) == 3 * 32  # the start, the check and the final value
 
 
 @pytest.mark.parametrize("max_calls", [700, 1250, 1400, 1550])

@@ -152,7 +152,7 @@ def _validated_if_due(setup: Setup, carry: Carry, stream: Array, due: Array) -> 
     """Also return the calls. Only what a validation changes passes through the branch."""
 
     def validated() -> tuple[Any, ...]:
-        after, calls = generation.validate(setup, carry, stream, is_check=due == Due.CHECK)
+        after, calls = generation.validate(setup, carry, stream, due)
         return after.validation, after.pace, calls
 
     unchanged = carry.validation, carry.pace, jnp.int32(0)

@@ -85,6 +85,7 @@ class StepDriver(Driver):
         self._scorer = problem.python.divided_scorer
         self._earlier_calls = 0  # those that a checkpoint has counted
         self._under_way: Steps | None = None  # how far `advance` has come, until it returns
+        self._last_check: tuple[int, Scored] | None = None  # with its generation
         # For a scorer that uses no key, as the programs then give none.
         self._any_key = as_key(np.zeros(2, np.uint32))
         self._any_keys = as_key(np.zeros((1, 2), np.uint32))
@@ -361,7 +362,7 @@ class StepDriver(Driver):
         if self.problem.has_large_genomes and not is_race(state.carry.validation.num_candidates):
             return self._judged_in_turn(state, stream, is_check)
         nomination = self._call(programs.nominate, state.stored_carry, np.int32(stream))
-        scored = self._score_candidates(nomination.unpack(), is_check, self._scorer)
+        scored = self._scored(state, stream, nomination.unpack(), is_check, self._scorer)
         state = self._with_slots_of(state, scored.fresh)
         arguments = state.stored_carry, nomination, scored, np.bool(is_check)
         carry, standing = self._call(programs.judge, *arguments)
@@ -377,7 +378,7 @@ class StepDriver(Driver):
         nomination = self._call(
             programs.nominate, carry, np.int32(stream), large.recommended_number
         )
-        scored = self._score_candidates(nomination.unpack(), is_check, large)
+        scored = self._scored(state, stream, nomination.unpack(), is_check, large)
         state = self._with_slots_of(state, scored.fresh)
         carry = self._packed(large.numbered(state.carry))
         carry, standing = self._call(programs.judge, carry, nomination, scored, np.bool(is_check))
@@ -389,6 +390,23 @@ class StepDriver(Driver):
         if fresh.constraints is None or state.num_constraints:
             return state
         return self.make_slots(state, fresh.constraints.shape[-1], self.problem.behavior_size)
+
+    def _scored(
+        self,
+        state: RunState,
+        stream: Stream,
+        nomination: Nomination,
+        is_check: bool,
+        scorer: DividedScorer | LargeCandidates,
+    ) -> Scored:
+        """After a check has met the target, the last validation would make the same calls again."""
+        is_repeat = stream == Stream.VALIDATION and state.runs[0].status == Status.TARGET
+        if is_repeat and self._last_check and self._last_check[0] == state.generation:
+            return self._last_check[1]
+        scored = self._score_candidates(nomination, is_check, scorer)
+        if is_check and scored.has_finished.any():
+            self._last_check = int(state.carry.generation), scored
+        return scored
 
     def _score_candidates(
         self, nomination: Nomination, is_check: bool, scorer: DividedScorer | LargeCandidates

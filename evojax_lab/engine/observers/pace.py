@@ -4,7 +4,9 @@ Only the calls made so far count, and neither the budget nor a clock. So a run t
 validates exactly where an unbroken one does.
 
 A run with a `target` also makes checks in between, while the search's own scores suggest that the
-target is met. A check is a validation that is given up early, and forgotten, unless it meets it.
+target is met. A check is a validation that may be given up early, and that changes no winner. If it
+meets the target, the run ends, and its last validation repeats it. So nothing that a checkpoint
+holds of the winner depends on the target.
 """
 
 from typing import Any, NamedTuple
@@ -23,8 +25,8 @@ _FIRST_GAPS = 4, 8, 14
 _SHORTEST_GAP = 7
 _LONGEST_GAP = 20
 _VALIDATIONS_PER_UNIT = 2
-_SEARCH_CALLS_PER_CHECK_CALL = 10
-_MAX_CREDIT = 2**30
+_SEARCH_CALLS_PER_CHECK_CALL = 7
+_MAX_CALLS = 2**30  # Counts stop here, so that an int32 holds them.
 
 
 class Pace(NamedTuple):
@@ -33,14 +35,16 @@ class Pace(NamedTuple):
     calls_to_go: Array  # of the search, until a validation is due
     check_credit: Array  # the search's calls that have not yet paid for a check
     recent_best: Array  # the best fitness since a validation could last have been due
-    lead: Array  # by how much the winner was better than that, at the last validation
+    lead: Array  # by how much the winner was better than that, when it was last measured
+    checked_fitness: Array  # that of the winner of a check in this generation, or else -inf
 
     @classmethod
     def begin(cls, cost: int) -> "Pace":
         zero = jnp.int32(0)
         no_fitness = jnp.full((), -jnp.inf, jnp.result_type(float))
         calls_to_go = jnp.int32(_FIRST_GAPS[0] * cost)
-        return cls(zero, zero, calls_to_go, zero, no_fitness, jnp.zeros_like(no_fitness))
+        unknown_lead = -no_fitness
+        return cls(zero, zero, calls_to_go, zero, no_fitness, unknown_lead, no_fitness)
 
     @property
     def is_due(self) -> Array:
@@ -51,15 +55,17 @@ class Pace(NamedTuple):
 
         A strategy's recommendation can be far better than all its members, hence the `lead`.
         """
-        return (self.recent_best + self.lead >= target) & (self.check_credit >= 0)
+        may_be_met = jnp.isfinite(target) & (self.recent_best + self.lead >= target)
+        return may_be_met & (self.check_credit >= 0)
 
     def observe(self, calls: Any, best: Array, begins_span: Array) -> "Pace":
         """Take in a generation, which with `begins_span` is the first of the recent ones."""
         earlier_best = jnp.where(begins_span, -jnp.inf, self.recent_best)
         return self._replace(
             calls_to_go=self.calls_to_go - calls,
-            check_credit=jnp.minimum(self.check_credit + calls, _MAX_CREDIT),
+            check_credit=jnp.minimum(self.check_credit + calls, _MAX_CALLS),
             recent_best=jnp.maximum(earlier_best, best.max().astype(earlier_best.dtype)),
+            checked_fitness=jnp.full_like(self.checked_fitness, -jnp.inf),
         )
 
     def after_validation(self, generation: Array, fitness: Array, cost: int) -> "Pace":
@@ -68,18 +74,26 @@ class Pace(NamedTuple):
         count = jnp.where(is_start, 0, self.validations + 1)
         length = _gap_after(count) * cost
         # A validation that came late shortens the next gap, and one that came early lengthens it.
-        calls_to_go = jnp.clip(self.calls_to_go + length, 0, 2 * length)
-        lead = fitness.max() - self.recent_best
+        calls_to_go = jnp.clip(self.calls_to_go + length, 0, _MAX_CALLS)
         return self._replace(
             validated_at=generation,
             validations=count,
             calls_to_go=jnp.where(is_start, length, calls_to_go),
-            lead=jnp.where(jnp.isfinite(lead), jnp.maximum(lead, 0), 0),
+            lead=self._lead_of(fitness),
         )
 
-    def after_failed_check(self, calls: Array) -> "Pace":
+    def after_check(self, calls: Array, best_mean: Array, winners_fitness: Array) -> "Pace":
+        """Take in a check. `best_mean` may be from few keys, if the check was given up."""
         price = _SEARCH_CALLS_PER_CHECK_CALL * calls.astype(jnp.int32)
-        return self._replace(check_credit=self.check_credit - price)
+        return self._replace(
+            check_credit=self.check_credit - price,
+            lead=self._lead_of(best_mean),
+            checked_fitness=winners_fitness.astype(self.checked_fitness.dtype),
+        )
+
+    def _lead_of(self, fitness: Array) -> Array:
+        lead = (fitness.max() - self.recent_best).astype(self.lead.dtype)
+        return jnp.where(jnp.isfinite(lead), jnp.maximum(lead, 0), self.lead)
 
 
 def _gap_after(count: Array) -> Array:

@@ -231,8 +231,8 @@ class Budget:
         schedule = state.schedule
         has_checks = schedule.is_spaced_by_cost and self._arguments.target is not None
         if has_checks and (state.generation + 1) % schedule.validate_every == 0:
-            # A check of the target may follow the next generation. One that fails is forgotten,
-            # and so cannot stand in for the last validation.
+            # A check of the target may follow the next generation. It changes no winner, and
+            # so cannot stand in for the last validation.
             reserved += driver.cost.all_candidates
         return reserved
 
