@@ -1,189 +1,119 @@
-"""Short waits that a user meets again and again, each beside its peer or its bare call.
+"""Every wait that a user has, on a small and a large input, beside the fastest peer.
 
     python benchmarks/waits.py [name ...]
 
-It takes under a minute, and writes figures/waits.json if it has run them all.
+A name is that of a wait, or its start, such as `plot`. All of them take about five minutes, and are
+then written to figures/waits.json.
+
+Each wait is a function in `waits_searching.py` or `waits_afterwards.py`. It takes a size, and
+returns a work for each library, ours first. A work is a function without arguments, and is timed as
+a whole. If it returns a `Count`, its time is divided by that. All run in this process, on one
+device, as a program does that sets nothing up.
 """
 
 import argparse
+import contextlib
+import gc
+import os
 import pathlib
+import resource
 import statistics
 import tempfile
 import time
-from functools import partial
-from unittest import mock
+import warnings
 
-import flax.linen as nn
 import jax
 import machine
-import numpy as np
-
-import evojax_lab as el
-from evojax_lab.engine.runs.stopping import Budget
+import waits_afterwards
+import waits_searching
+from waits_searching import Count
 
 FIGURES = pathlib.Path(__file__).parent / "figures" / "waits.json"
-BATCH = 2500  # trials
-DIM = 10
-SIGMA = 0.5
-SURROGATE_CALLS = 600
+WAITS = waits_searching.WAITS | waits_afterwards.WAITS
+MAX_TURNS = 15
+COLUMNS = "wait", "input", "library", "first call", "later calls", "over ours"
 
 
-def medians(rounds, works):
-    """Return the median of each work's seconds, after a first round that compiles.
+def cpu_time():
+    """Return the CPU time of this process and of those that it has run."""
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
 
-    The works take turns, so that all meet the same load on the machine.
+
+def timed(clock, work):
+    """Return the seconds of one call of a work, and how many things it has done in them."""
+    began = clock()
+    done = jax.block_until_ready(work())
+    seconds = clock() - began
+    return seconds, done if isinstance(done, Count) else 1
+
+
+def measure(clock, works, seconds):
+    """Return the time of each work's first call, which compiles, and the median of its later ones.
+
+    The works take turns for about so many seconds, so that all meet the same load on the machine.
     """
-    times = [{name: work() for name, work in works.items()} for _ in range(1 + rounds)]
-    return {name: statistics.median(x[name] for x in times[1:]) for name in works}
+    gc.collect()  # The garbage of earlier waits is not to be collected at the cost of this one.
+    first = {library: timed(clock, work)[0] for library, work in works.items()}
+    later = {library: [] for library in works}
+    end = clock() + seconds
+    for _ in range(MAX_TURNS):
+        for library, work in works.items():
+            whole, count = timed(clock, work)
+            later[library].append(whole / count)
+        if clock() > end:
+            break
+    return {x: {"first": first[x], "seconds": statistics.median(later[x])} for x in works}
 
 
-def timed(clock, fn, *args, calls=1):
-    """Return a work: a function that calls `fn`, and gives the seconds for each call."""
-
-    def work():
-        began = clock()
-        for _ in range(calls):
-            fn(*args)
-        return (clock() - began) / calls
-
-    return work
-
-
-def save_optimizer(path, trials):
-    x0 = {f"x{i}": el.Real(0, 1) for i in range(8)}
-    x0 |= {"depth": el.Integer(1, 12), "kind": el.Choice(["relu", "tanh", "gelu"])}
-    optimizer = el.Optimizer(el.GA(pop_size=BATCH), x0, direction="minimize")
-    for _ in range(trials // BATCH):
-        for trial in optimizer.ask(BATCH):
-            optimizer.tell(trial, trial.params["x0"] * trial.params["depth"])
-    optimizer.save(path)
+def rows_of(name, clock, seconds):
+    """Yield a row for each of a wait's sizes and libraries."""
+    wait, label, *sizes = WAITS[name]
+    for size in sizes:
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            times = measure(clock, wait(*size), seconds)
+        ours = next(iter(times.values()))["seconds"]
+        for library, own in times.items():
+            about = {"wait": name, "input": label.format(*size), "library": library}
+            yield about | own | {"ratio": own["seconds"] / ours}
 
 
-def load(clock):
-    """Time `Optimizer.load`. The two sizes show how the time grows."""
-    works = {}
-    with tempfile.TemporaryDirectory() as folder:
-        for trials in (12_500, 50_000):
-            path = pathlib.Path(folder) / str(trials)
-            save_optimizer(path, trials)
-            works[f"{trials:,} trials"] = timed(clock, el.Optimizer.load, path)
-        return medians(3, works)
+def as_text(seconds):
+    if seconds >= 0.9995:
+        return f"{seconds:.3g} s"
+    if seconds >= 0.0009995:
+        return f"{1e3 * seconds:.3g} ms"
+    return f"{1e6 * seconds:.3g} µs"
 
 
-def choice(clock):
-    """Time building a `Choice` of tuples. The two sizes show how the time grows."""
-    works = {}
-    for count in (3000, 12_000):
-        options = [(i // 100, i % 100, "relu") for i in range(count)]
-        works[f"{count:,} options"] = timed(clock, el.Choice, options)
-    return medians(5, works)
-
-
-class OwnNetwork(nn.Module):
-    """A user's network, whose program a solution finds in another way than a built-in one's."""
-
-    @nn.compact
-    def __call__(self, x):
-        return nn.Dense(2)(nn.tanh(nn.Dense(16)(x)))
-
-
-def acting(clock, network):
-    """Time the way from an observation in NumPy to an action in NumPy."""
-    problem = el.GymnaxProblem("CartPole-v1", network)
-    agent = el.evolve(el.OpenES(pop_size=16), problem, generations=1).solution
-    observation = np.ones(4, np.float32)
-    params = agent.params
-    jitted = jax.jit(lambda params, x: agent.network.apply(params, x).argmax())
-
-    def bare(observation):
-        return np.asarray(jitted(params, observation))
-
-    works = {
-        "agent(x)": timed(clock, agent, observation, calls=500),
-        "agent.step": timed(clock, agent.step, None, observation, calls=500),
-        "bare jit": timed(clock, bare, observation, calls=500),
-    }
-    return medians(15, works)
-
-
-def surrogate(clock):
-    """Time a search for each of its calls of an objective, which itself takes next to no time."""
-    import cma
-    from threadpoolctl import threadpool_limits
-
-    def ours(objective):
-        problem = el.HostProblem(objective, np.zeros(DIM), direction="minimize")
-        el.evolve(el.SurrogateCMAES(sigma=SIGMA), problem, max_evaluations=SURROGATE_CALLS)
-
-    def pycma(objective):
-        options = {"verbose": -9, "seed": 1, "maxfevals": SURROGATE_CALLS}
-        with threadpool_limits(1):  # More threads only slow down its small matrices.
-            cma.fmin_lq_surr2(objective, np.zeros(DIM), SIGMA, options)
-
-    def for_each_call(search):
-        values = []
-
-        def rosenbrock(x):
-            values.append(np.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2))
-            return float(values[-1])
-
-        seconds = timed(clock, search, rosenbrock)()
-        return seconds / len(values)
-
-    return medians(3, {x.__name__: partial(for_each_call, x) for x in (ours, pycma)})
-
-
-def second_evolve(clock):
-    """Time `evolve` up to its first generation, when its programs are compiled already."""
-    next_stop = Budget.next_stop  # The loop asks this just before each block of generations.
-
-    def until_first_generation(problem):
-        times = []
-
-        def noting_the_time(*args):
-            times.append(clock())
-            return next_stop(*args)
-
-        with mock.patch.object(Budget, "next_stop", noting_the_time):
-            began = clock()
-            el.evolve(el.OpenES(pop_size=16), problem, generations=1)
-        return times[0] - began
-
-    def sphere(x):
-        return x @ x
-
-    problems = {
-        "CartPole": el.GymnaxProblem("CartPole-v1", el.MLP()),
-        "FunctionProblem": el.FunctionProblem(sphere, np.ones(DIM), direction="minimize"),
-        "HostProblem": el.HostProblem(sphere, np.ones(DIM), direction="minimize"),
-    }
-    return medians(15, {name: partial(until_first_generation, x) for name, x in problems.items()})
-
-
-WAITS = {
-    "load": load,
-    "choice": choice,
-    "acting": partial(acting, network=el.MLP()),
-    "acting-own-network": partial(acting, network=OwnNetwork()),
-    "surrogate": surrogate,
-    "second-evolve": second_evolve,
-}
+def line(*cells):
+    print("|", " | ".join(cells), "|", flush=True)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("names", nargs="*", help=f"some of {', '.join(WAITS)}")
     parser.add_argument("--cpu-time", action="store_true", help="for a machine that is busy")
+    parser.add_argument("--seconds", type=float, default=0.5, help="of later calls, for each input")
     args = parser.parse_args()
-    clock = time.process_time if args.cpu_time else time.perf_counter
+    for start in args.names:
+        if not any(name.startswith(start) for name in WAITS):
+            parser.error(f"no wait is named {start}; choose from {', '.join(WAITS)}")
+    names = [name for name in WAITS if name.startswith(tuple(args.names or [""]))]
+    clock = cpu_time if args.cpu_time else time.perf_counter
+    os.environ["EVOJAX_LAB_CACHE"] = "0"  # A first call is to compile, whatever has run before.
+    warnings.filterwarnings("ignore", "The scores are stuck")  # Runs this short solve nothing.
 
-    seconds = {}
-    for name in args.names or WAITS:
-        seconds[name] = WAITS[name](clock)
-        cells = [f"{work} {1e3 * x:.4g} ms" for work, x in seconds[name].items()]
-        print(f"{name}: {', '.join(cells)}", flush=True)
+    line(*COLUMNS)
+    line(*["---"] * len(COLUMNS))
+    rows = []
+    for name in names:
+        for row in rows_of(name, clock, args.seconds):
+            times = as_text(row["first"]), as_text(row["seconds"])
+            line(name, row["input"], row["library"], *times, f"{row['ratio']:.3g}")
+            rows.append(row)
     if not args.names:
-        machine.write_figures(FIGURES, {"clock": clock.__name__, "seconds": seconds})
+        machine.write_figures(FIGURES, {"clock": clock.__name__, "rows": rows})
 
 
 if __name__ == "__main__":
