@@ -103,6 +103,7 @@ def read_checkpoint(folder: pathlib.Path) -> tuple[int, Arrays, Arrays, Info]:
 def fitted_arrays(arrays: Arrays, carry: PyTree, version: int) -> Arrays:
     """Return a file's arrays with what its version lacks of today's first `carry`."""
     arrays = _with_emitters(_with_unknown_constraints(arrays, carry))
+    arrays = _with_surrogate_models(arrays, carry)
     if version > LAST_ORBAX_VERSION:
         return arrays
     fresh = to_arrays({"carry": carry})
@@ -293,6 +294,16 @@ def _with_unknown_constraints(arrays: Arrays, carry: Any) -> Arrays:
     fresh = to_arrays({"carry.validation": carry.validation})
     names = [name for name in fresh if name.endswith(".constraints")]
     return {name: np.full_like(fresh[name], np.nan) for name in names} | arrays
+
+
+def _with_surrogate_models(arrays: Arrays, carry: Any) -> Arrays:
+    """A file may lack the last model of a `SurrogateCMAES`. Its next generation fits a new one."""
+    states = [x.removesuffix(".has_optimum") for x in arrays if x.endswith(".has_optimum")]
+    if not states:
+        return arrays
+    models = tuple(f"{state}.model." for state in states)
+    fresh = to_arrays({"carry.state": carry.state})
+    return {name: x for name, x in fresh.items() if name.startswith(models)} | arrays
 
 
 def _with_emitters(arrays: Arrays) -> Arrays:

@@ -42,6 +42,14 @@ class Quadratic(NamedTuple):
     unit: Array  # [outputs]
 
     @classmethod
+    def zero(cls, dim: int, outputs: int, dtype: np.dtype) -> "Quadratic":
+        """Return the model that is 0 everywhere."""
+        no_axes = jnp.zeros((dim, dim), dtype)
+        coefficients = jnp.zeros((sizes(dim)[2], outputs), dtype)
+        zeros = jnp.zeros(outputs, dtype)
+        return cls(jnp.zeros(dim, dtype), no_axes, no_axes, coefficients, zeros, zeros, zeros + 1)
+
+    @classmethod
     def fit(cls, x: Array, y: Array, weights: Array, num_terms: Array) -> "Quadratic":
         """Fit `y` `[n, outputs]` around the first row of `x` `[n, dim]`, with one of the `sizes`.
 

@@ -7,7 +7,7 @@ those well too. CMA-ES then learns from the model's scores, and its optimum join
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from evojax_lab.core import checks, constraints, devices, schedules
 from evojax_lab.core.bounds import Bounds
@@ -18,6 +18,7 @@ from evojax_lab.core.variables import Choice, Integer, Permutation, Variables
 from evojax_lab.strategies import quadratic
 from evojax_lab.strategies.adaptive import num_members
 from evojax_lab.strategies.cma_es import CMAES
+from evojax_lab.strategies.operators.neighbors import are_equal
 from evojax_lab.strategies.operators.ranks import count_rivals
 from evojax_lab.strategies.quadratic import Quadratic
 
@@ -46,11 +47,11 @@ class Archive(NamedTuple):
 
     def matches(self, genomes: Array) -> Array:
         """Return which of `genomes` equals which of its own, `[n, capacity]`."""
-        return (genomes[:, None] == self.genomes).all(axis=2) & self.is_filled
+        return are_equal(genomes, self.genomes) & self.is_filled
 
     def adding(self, genomes: Array, scores: Scores) -> "Archive":
         """Return it with a generation's scored members, of which the best counts as the newest."""
-        is_twin = jnp.tril((genomes[:, None] == genomes).all(axis=2), -1)
+        is_twin = jnp.tril(are_equal(genomes, genomes), -1)
         is_new = jnp.isfinite(scores.fitness)
         is_new &= ~(is_twin & is_new).any(axis=1)
         stays = self.is_filled & ~(self.matches(genomes) & is_new[:, None]).any(axis=0)
@@ -76,7 +77,8 @@ class Archive(NamedTuple):
         usable = _KEPT * self.size / _SURPLUS
         terms = jnp.where(usable >= full, full, jnp.where(usable >= diagonal, diagonal, linear))
         used = jnp.minimum(jnp.maximum(terms + 2, (_KEPT * (self.size + 1)) // 1), self.size)
-        rows = jnp.argsort(jnp.where(self.is_filled, _loss(self.outputs), jnp.inf))
+        most_used = max(full + 2, int(_KEPT * (len(self.genomes) + 1)))
+        rows = jnp.argsort(jnp.where(self.is_filled, _loss(self.outputs), jnp.inf))[:most_used]
         rank = jnp.arange(len(rows), dtype=self.outputs.dtype)
         weights = 1 + (_TOP_WEIGHT - 1) * (1 - rank / jnp.maximum(used - 1, 1)) ** 2
         weights = jnp.where(rank < used, weights, 0).astype(rank.dtype)
@@ -85,7 +87,7 @@ class Archive(NamedTuple):
         if y.shape[1] > 1:
             return (model := Quadratic.fit(x, y, weights, terms)), self.tau(model, is_tested)
         # Values that span powers of ten fit no quadratic, where their ranks may.
-        ranks, _ = count_rivals(jnp.where(self.is_filled, y[:, 0], jnp.inf))
+        ranks, _ = count_rivals(jnp.where(rank < self.size, y[:, 0], jnp.inf))
         both = Quadratic.fit(x, jnp.column_stack([y, ranks.astype(y.dtype)]), weights, terms)
         of_values, of_ranks = ((one, self.tau(one, is_tested)) for one in map(both.only, (0, 1)))
         return keep_if(of_values[1] >= of_ranks[1], of_values, of_ranks)
@@ -108,6 +110,7 @@ class Archive(NamedTuple):
 class SurrogateState(NamedTuple):
     search: Any  # the state of CMA-ES
     archive: Archive
+    model: Quadratic  # of that archive; it picks the first members of the next generation
     optimum: Array  # [dim], the model's
     has_optimum: Array  # whether it is to be tried
     tau: Array
@@ -172,9 +175,15 @@ class SurrogateCMAES(Strategy):
             size=jnp.int32(0),
         )
         search = self._search.init(key, space)
-        no = jnp.array(False)
         return SurrogateState(
-            search, archive, space.x0, no, jnp.float32(0), space.bounds, space.variables
+            search=search,
+            archive=archive,
+            model=Quadratic.zero(space.dim, 1 + space.num_constraints, dtype),
+            optimum=space.x0,
+            has_optimum=jnp.array(False),
+            tau=jnp.float32(0),
+            box=space.bounds,
+            variables=space.variables,
         )
 
     def ask(self, state: SurrogateState) -> tuple[Array, SurrogateState]:
@@ -186,9 +195,14 @@ class SurrogateCMAES(Strategy):
     def to_score(self, state: SurrogateState, population: Array, scores: Scores) -> Array:
         points = _points(state, population)
         is_scored = jnp.asarray(scores.is_scored)
-        archive, model, tau = self._fitted(state, points, scores)
         done = is_scored.sum()
         successes = jnp.isfinite(scores.fitness).sum()
+        # Until a member has succeeded, the archive is the one that the last `tell` has fitted.
+        archive, model, tau = lax.cond(
+            successes > 0,
+            lambda: self._fitted(state, points, scores),
+            lambda: (state.archive, state.model, jnp.zeros((), state.archive.outputs.dtype)),
+        )
         is_discrete = state.variables and state.variables.mask(Integer, Choice, Permutation).any()
         least = _MIN_TAU_DISCRETE if is_discrete else _MIN_TAU
         # The model knows nothing of failures, so it has no say where they are common.
@@ -216,7 +230,12 @@ class SurrogateCMAES(Strategy):
         is_new = jnp.isfinite(optimum).all() & ~archive.matches(_points(state, optimum[None])).any()
         optimum = jnp.where(is_new, optimum, state.optimum)
         return state._replace(
-            search=search, archive=archive, optimum=optimum, has_optimum=is_new, tau=tau
+            search=search,
+            archive=archive,
+            model=model,
+            optimum=optimum,
+            has_optimum=is_new,
+            tau=tau,
         )
 
     def asked_noise(self, state: SurrogateState) -> Array:

@@ -1,3 +1,5 @@
+import pathlib
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -6,10 +8,12 @@ import pytest
 from scipy import optimize, stats
 
 import evojax_lab as el
+from evojax_lab.engine.runs import stopping
 from evojax_lab.strategies import quadratic, surrogate_cma_es
 from tests.helpers import KEY, assert_same, gaussian
 from tests.lasting import assert_resumes, whole
 
+FIXTURES = pathlib.Path(__file__).parents[1] / "fixtures"
 STRATEGY = el.SurrogateCMAES()
 
 
@@ -47,6 +51,37 @@ def test_evaluations_are_real_calls_and_a_quadratic_takes_few():
     assert result.value == valley(result.solution.params) < 1e-6
     assert result.evaluations == result.history["evaluations"][-1] == 41
     assert result.calls == len(calls) <= 43 < 7 * result.generations
+
+
+def test_the_first_member_that_is_scored_is_the_best_by_the_last_model():
+    state = STRATEGY.init(KEY, np.zeros(3))
+    for _ in range(3):  # Then the model is a full quadratic, as the valley is.
+        population, state = STRATEGY.ask(state)
+        state = STRATEGY.tell(state, population, [-valley(x) for x in np.asarray(population)])
+    size = len(population)
+    nothing = el.Scores(np.full(size, np.nan), is_scored=np.zeros(size, bool))
+    for seed in range(3):
+        members = gaussian(size, 3, seed=seed)
+        is_wanted = STRATEGY.to_score(state, members, nothing)
+        assert np.flatnonzero(is_wanted) == [np.argmin([valley(x) for x in members])]
+
+
+def test_a_checkpoint_without_a_model_goes_on(tmp_path):
+    folder = shutil.copytree(FIXTURES / "checkpoint-v4-surrogate", tmp_path / "run")
+    result = el.evolve(STRATEGY, problem_of(optimize.rosen), generations=30, checkpoint_dir=folder)
+    # That release saved the run after 10 generations, with these numbers.
+    assert result.history["evaluations"][9] == 45
+    assert result.history["best"][9] == pytest.approx(0.744074458)
+    assert result.value < 0.5
+
+
+@pytest.mark.parametrize("budget", [{"max_calls": 57}, {"max_evaluations": 57}])
+def test_long_blocks_end_where_blocks_of_one_generation_do(budget, monkeypatch):
+    def run(block_seconds):
+        monkeypatch.setattr(stopping, "_PYTHON_SECONDS", block_seconds)
+        return el.evolve(STRATEGY, problem_of(optimize.rosen), **budget)
+
+    assert_same(whole(run(0)), whole(run(1000)))
 
 
 @pytest.mark.slow

@@ -71,3 +71,8 @@ def _in_tiles(fn: Callable[[Array, Array], Array], queries: Array, points: Array
     width = -(-len(queries) // num_tiles)
     tiles = jnp.arange(num_tiles * width).reshape(num_tiles, width) % len(queries)
     return jax.lax.map(jax.vmap(of_query), tiles).ravel()[: len(queries)]
+
+
+def are_equal(a: Array, b: Array) -> Array:
+    """Return which rows of `a` equal which of `b`. A CPU reduces the first axis the fastest."""
+    return (a.T[:, :, None] == b.T[:, None]).all(axis=0)
