@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, TypeVar
 
 import jax
@@ -25,7 +26,7 @@ from evojax_lab.core.factors import Center
 from evojax_lab.core.genome import Layout, Params, as_params
 from evojax_lab.core.node import is_traced, with_fixed_dtype
 from evojax_lab.core.problem import Problem
-from evojax_lab.core.scorer import Evaluation, Members, Scorer, Stats
+from evojax_lab.core.scorer import Evaluation, Members, Scorer, Stats, blank
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, State, Strategy, with_failures
 from evojax_lab.core.types import Numbers
@@ -230,6 +231,13 @@ class BoundProblem:
     def scorer(self, in_turn: bool = False, are_whole: bool = False) -> ShardedScorer:
         """Return the problem's scorer, if it is compiled, for use inside a program."""
         return ShardedScorer(self.traced, self.mesh, in_turn, are_whole)
+
+    def unscored(self, count: int, xp: ModuleType) -> Evaluation:
+        """Return the evaluation of so many members before any is scored, which is all NaN."""
+        evaluation = blank((count,), self.value_shape, self.num_constraints, xp)
+        if not self.behavior_size:
+            return evaluation
+        return evaluation._replace(behavior=xp.full((count, self.behavior_size), np.nan))
 
     def scores(self, evaluation: Evaluation) -> Scores:
         """Turn what a scorer gave into what a strategy takes."""

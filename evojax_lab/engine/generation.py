@@ -109,6 +109,7 @@ class Asked(NamedTuple):
     key: Any  # on which they are scored
     is_added: Any  # which rows the engine put in, as the strategy had missed them; or None
     noise: Any  # what `Strategy.asked_noise` gave, or None
+    is_first: Any = None  # which rows the strategy wants scored first, if that is known already
 
 
 class Proposal(NamedTuple):

@@ -102,18 +102,24 @@ class StepDriver(Driver):
     def advance(self, state: RunState, stop: Stop) -> RunState:
         steps = Steps.after(state)
         end = self._end_of_block(state, stop)
-        if not self.chooses_rows:  # Otherwise a block is one generation, and this only takes time.
+        if end > state.generation + 1:  # For a block of one generation, this only takes time.
             end = min(end, _before_failing(state))
         if self.problem.has_large_genomes:
             # The caller holds `state`. A longer block would hold two later carries beside it.
             end = min(end, state.generation + 1)
+        rows_left = stop.max_rows
         is_cut = False
         while True:
             calls_before = self._scorer.calls
             steps, asked = self.ask(steps)
-            if stop.max_rows < math.inf or self.chooses_rows:
-                steps, is_cut = self._score_in_rounds(steps, asked, stop.max_rows)
-                end = steps.generation  # The next generation has another limit.
+            if rows_left < math.inf or self.chooses_rows:
+                steps, is_cut = self._score_in_rounds(steps, asked, rows_left)
+                # This is the most that the generation can have taken from either limit.
+                rows_left -= max(state.pop_size, self._scorer.calls - calls_before)
+                # Near a limit the next generation may be cut, and only the budget can tell where.
+                # It may also come to reserve the calls of one more validation.
+                if rows_left < state.pop_size + self.cost.all_candidates:
+                    end = steps.generation
             else:
                 stats = steps.carry.unpack().stats if self.has_stats else self._empty_stats
                 steps = self.tell(steps, self._scorer(self._key_of(asked), asked.members, stats))
@@ -238,7 +244,9 @@ class StepDriver(Driver):
         assert steps.proposal is not None
         if late is None:
             return steps.proposal
-        return steps.proposal._replace(asked=self._packed(late))
+        # One program reads these rows, and takes NumPy's arrays faster than `place` does.
+        packed = self.problem.python.fallback.attempt(lambda: pack(late))
+        return steps.proposal._replace(asked=packed)
 
     def _score_in_rounds(self, steps: Steps, asked: Asked, max_rows: float) -> tuple[Steps, bool]:
         """Score the rows that the strategy asks for, until it wants no more or has `max_rows`.
@@ -246,21 +254,22 @@ class StepDriver(Driver):
         A strategy that does not choose its rows comes here only for the last of `max_calls`. A row
         whose value is remembered then does not count. Also return whether any were cut off.
         """
-        members = jax.tree.map(np.asarray, asked.members)
+        members = asked.members
+        if not isinstance(members.rows, np.ndarray):
+            members = jax.tree.map(np.asarray, members)
         calls_before = self._scorer.calls
         is_scored = np.zeros(len(members), bool)
-        whole = self._scorer.blank(len(members))
-        if self.problem.behavior_size:
-            whole = whole._replace(
-                behavior=np.full((len(members), self.problem.behavior_size), np.nan)
-            )
+        whole = self.problem.unscored(len(members), np)
         is_cut = False
         while not is_scored.all():
-            wanted = np.flatnonzero(self.choose(steps, whole, is_scored))
+            if asked.is_first is None or is_scored.any():
+                wanted = np.flatnonzero(self.choose(steps, whole, is_scored))
+            else:
+                wanted = np.flatnonzero(asked.is_first)
             if not is_scored.any() and not wanted.size:
                 wanted = np.arange(1)  # No budget would end a run that scores nothing.
             used = is_scored.sum() if self.chooses_rows else self._scorer.calls - calls_before
-            rows = wanted[: int(np.clip(max_rows - used, 0, len(wanted)))]
+            rows = wanted[: int(min(max(max_rows - used, 0), len(wanted)))]
             is_cut = len(rows) < len(wanted)
             if not rows.size:
                 break

@@ -109,7 +109,14 @@ def standing_of(setup: Packed[Setup], carry: Packed[Carry]) -> Packed[Standing]:
 
 
 def _proposal(setup: Setup, carry: Carry) -> PackedProposal:
-    state, asked = generation.propose(setup, carry)
+    proposal = generation.propose(setup, carry)
+    state, asked = proposal
+    # Choosing the first rows here saves a call. An `Optimizer` cannot, as it may have late results.
+    if setup.strategy.traits().chooses_rows and not setup.keeps_noise:
+        count = len(asked.population)
+        unscored = setup.problem.unscored(count, jnp)
+        is_first = generation.choose(setup, proposal, unscored, jnp.zeros(count, bool))
+        asked = asked._replace(is_first=is_first)
     return PackedProposal(pack(state), pack(asked._replace(key=_if_needed(setup, asked.key))))
 
 
