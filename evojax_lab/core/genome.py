@@ -20,6 +20,7 @@ from evojax_lab.core.types import PyTree
 from evojax_lab.core.variables import Real, Variable, Variables
 from evojax_lab.core.variables.base import finite
 from evojax_lab.core.variables.choice import has_variables
+from evojax_lab.core.variables.groups import Group, can_join, grouped
 from evojax_lab.core.variables.options import Options
 
 Params = Any
@@ -204,15 +205,47 @@ class Layout(Structure):
 
         Variables are as a traced function gets them; or for NumPy genomes, as one on the host does.
         """
-        return self.from_leaves(self.split(genomes))
+        return self._with_leaves(self.split(genomes), self._decoded_ranges(genomes))
 
     def from_leaves(self, parts: list[Any]) -> Params:
         """As `unflatten`, for what `split` gave."""
+        return self._with_leaves(parts, ranges={})
+
+    def _with_leaves(self, parts: list[Any], ranges: dict[type, np.ndarray]) -> Params:
         leaves = []
-        for genes, dtype, kind in zip(parts, self.dtypes, self.kinds, strict=True):
-            leaf = genes.astype(dtype)
-            leaves.append(leaf if kind is None else kind._given(leaf))
+        columns = zip(parts, self.spans, self.dtypes, self.kinds, strict=True)
+        for genes, (start, stop), dtype, kind in columns:
+            if kind is None:
+                leaves.append(genes.astype(dtype))
+            elif ranges and can_join(kind):
+                values = ranges[type(kind)][:, start:stop]
+                leaves.append(values.reshape(len(values), *kind.shape).copy())
+            else:
+                leaves.append(kind._given(genes.astype(dtype)))
         return self.treedef.unflatten(leaves)
+
+    def _decoded_ranges(self, genomes: Any) -> dict[type, np.ndarray]:
+        """Return the values `[n, dim]` of each kind of range, in the places of their genes.
+
+        NumPy takes about as long for one range as for hundreds, so they are decoded together.
+        Anything but a stack of NumPy genomes is left to each variable.
+        """
+        if not isinstance(genomes, np.ndarray) or genomes.ndim != 2:
+            return {}
+        decoded: dict[type, np.ndarray] = {}
+        for group, dtype in self._range_groups:
+            values = group.variable._given(group.genes(genomes).astype(dtype))
+            table = decoded.setdefault(type(group.variable), np.zeros(genomes.shape, values.dtype))
+            table[:, group.places.ravel()] = values.reshape(len(genomes), group.places.size)
+        return decoded
+
+    @functools.cached_property
+    def _range_groups(self) -> list[tuple[Group, np.dtype]]:
+        by_dtype: dict[np.dtype, list[tuple[Any, slice]]] = {}
+        for kind, span, dtype in zip(self.kinds, self.spans, self.dtypes, strict=True):
+            if can_join(kind):
+                by_dtype.setdefault(dtype, []).append((kind, slice(*span)))
+        return [(group, dtype) for dtype, ranges in by_dtype.items() for group in grouped(ranges)]
 
     def member(self, stacked: Params, row: int) -> Params:
         """Return a copy of a row of stacked NumPy params; with variables, in Python's types."""

@@ -1,9 +1,12 @@
 """The tree-structured Parzen estimator (Bergstra et al. 2011)."""
 
+import math
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from evojax_lab.core import checks, random
@@ -12,12 +15,14 @@ from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, Strategy, Traits, no_score
 from evojax_lab.core.variables import Choice, Variables
 from evojax_lab.strategies import parzen
+from evojax_lab.strategies.operators.neighbors import are_equal
 
 MAX_DIM = 200
 _CAPACITY = 256  # the best points, which the densities are fitted to
 _RANDOM_POINTS = 10  # before the densities have a say
 _RECENT = 25  # points, which count in full; the weights of older ones fall towards zero
 _GOOD_SHARE = 0.1
+_MAX_GOOD = math.ceil(_GOOD_SHARE * _CAPACITY)
 
 
 class TPEState(NamedTuple):
@@ -134,17 +139,29 @@ class TPE(Strategy):
         bad = (counts & ~is_good) * _recency(state)[:, None]
 
         keys = jax.random.split(key, (self.pop_size, len(lower)))
-        each_gene = jax.vmap(parzen.best_numbers, in_axes=1, out_axes=1)
-        genomes = _genomes(state, each_gene(keys, shares.astype(jnp.float32), good, bad))
-        for variable, genes in state.variables or ():
-            if isinstance(variable, Choice):
-                chosen = variable.decode(state.genomes[:, genes])
-                is_chosen = chosen[:, None] == jnp.arange(variable.size)
-                first = genes.start
-                options = parzen.best_options(
-                    keys[:, first], is_chosen, good[:, first], bad[:, first]
-                )
-                genomes = genomes.at[:, genes].set(variable.encode(options).astype(genomes.dtype))
+        choices = [] if state.variables is None else state.variables.groups(Choice)
+        is_number = np.ones(len(lower), bool)
+        for group in choices:
+            is_number[group.places] = False
+
+        chosen_shares = jnp.zeros(keys.shape, jnp.float32)
+        if is_number.any():
+            best = partial(parzen.best_numbers, count=state.size, max_good=_MAX_GOOD)
+            columns = [x[:, is_number] for x in (keys, shares.astype(jnp.float32), good, bad)]
+            numbers = jax.vmap(best, in_axes=1, out_axes=1)(*columns)
+            chosen_shares = chosen_shares.at[:, is_number].set(numbers)
+        genomes = _genomes(state, chosen_shares)
+
+        luck = parzen.luck_for_options(keys)  # Each draw compiles slowly, so there is one for all.
+        for group in choices:
+            variable = group.variable
+            chosen = variable.decode(group.genes(state.genomes))
+            is_chosen = chosen[:, :, None] == jnp.arange(variable.size)
+            first = group.places[:, 0]
+            each_choice = jax.vmap(parzen.best_options, in_axes=1, out_axes=1)
+            options = each_choice(luck[:, first], is_chosen, good[:, first], bad[:, first])
+            genes = variable.encode(options).astype(genomes.dtype)
+            genomes = genomes.at[:, group.places].set(genes)
         return _snapped(state, genomes)
 
 
@@ -169,5 +186,5 @@ def _is_filled(state: TPEState) -> Array:
 
 
 def _is_new(state: TPEState, genomes: Array) -> Array:
-    is_same = (genomes[:, None] == state.genomes).all(axis=2)
+    is_same = are_equal(genomes, state.genomes)
     return ~(is_same & _is_filled(state)).any(axis=1)

@@ -261,3 +261,49 @@ def test_a_choice_does_not_compare_all_pairs_of_its_options(option):
     assert is_same.call_count < 3000
     with pytest.raises(ValueError, match="is repeated"):
         layout_of(el.Choice([*options, option(1234)]))
+
+
+def mixed_variables(rounds):
+    variables = []
+    for i in range(rounds):
+        variables += [
+            el.Real(0.1, 2 + i, log=bool(i % 2)),
+            el.Integer(1, 9 + i, log=bool(i % 2), shape=(2, 2) if i == 1 else ()),
+            el.Choice(range(2 + i % 2)),
+            el.Real(0, 1 + i, step=0.5),
+            el.Real(i, i),
+            el.Permutation(3),
+            el.Binary(),
+        ]
+    return variables
+
+
+def test_variables_give_together_what_each_gives_alone():
+    variables = mixed_variables(4)
+    layout = layout_of(variables)
+    genomes = genes(20, layout.dim)
+    params = layout.unflatten(genomes)
+    snapped = layout.snap(genomes)
+    below, above = layout.variables.cell(genomes)
+    for variable, values, span in zip(variables, params, layout.spans, strict=True):
+        at = np.s_[:, slice(*span)]
+        alone = variable._given(genomes[at])
+        np.testing.assert_array_equal(values, alone, strict=True)
+        searched = variable._searched()
+        if searched.count < math.inf:
+            expected = searched.encode(searched.decode(genomes[at])).astype(np.float32)
+            np.testing.assert_array_equal(snapped[at], expected)
+        else:
+            np.testing.assert_array_equal(snapped[at], genomes[at])
+        if isinstance(searched, el.Integer):
+            edges = below[at].clip(min=-1), above[at].clip(max=1)
+            np.testing.assert_allclose(edges, searched.cell(genomes[at]), rtol=1e-6)
+    np.testing.assert_allclose(jax.jit(layout.snap)(genomes), snapped, atol=1e-6)
+
+
+def test_more_variables_take_no_more_operations():
+    def operations(rounds):
+        layout = layout_of(mixed_variables(rounds))
+        return len(jax.make_jaxpr(layout.snap)(genes(5, layout.dim)).eqns)
+
+    assert operations(40) == operations(4)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import stats
 
 import evojax_lab as el
 from evojax_lab.strategies.parzen import Numbers
@@ -39,6 +40,31 @@ def test_a_density_has_a_mass_of_one_and_its_samples_follow_it():
     assert np.trapezoid(density, grid) == pytest.approx(1, abs=1e-3)
     samples = jax.vmap(estimator.sample)(jax.random.split(KEY, 200))
     assert samples.mean() == pytest.approx(np.trapezoid(density * grid, grid), abs=0.01)
+
+
+@pytest.mark.parametrize("count", [1, 32, 33, 70])
+def test_a_density_of_the_first_points_is_a_mixture_of_scipys_truncated_normals(count):
+    rng = np.random.default_rng(0)
+    weights = rng.random(70, np.float32) * (np.arange(70) < count)
+    estimator = Numbers.fit(jnp.array(rng.random(70, np.float32)), jnp.array(weights))
+    centers, widths, _ = map(np.asarray, estimator)
+    x = np.linspace(0, 1, 9, dtype=np.float32)
+    kernels = stats.truncnorm(-centers / widths, (1 - centers) / widths, centers, widths)
+    expected = (1 + kernels.pdf(x[:, None]) @ weights) / (1 + weights.sum())
+    np.testing.assert_allclose(estimator.density(x, jnp.int32(count)), expected, rtol=1e-4)
+
+
+def test_each_of_several_choices_finds_its_own_option():
+    sizes = [2, 3, 2, 4, 3]
+    wanted = [1, 0, 0, 3, 2]
+    x0 = [el.Choice(range(size)) for size in sizes]
+    points = np.random.default_rng(0).integers(0, sizes, (200, len(sizes)))
+    optimizer = el.Optimizer(el.TPE(), x0, direction="minimize")
+    optimizer.add(points.tolist(), (points != wanted).sum(axis=1))
+    proposed = optimizer.result.strategy.ask(optimizer.result.state)[0]
+    ends = np.cumsum(sizes)[:-1]
+    chosen = [keys.argmax(axis=1) for keys in np.split(np.asarray(proposed), ends, axis=1)]
+    assert stats.mode(chosen, axis=1).mode.tolist() == wanted
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from evojax_lab.core import promotion
 from evojax_lab.core.types import Numbers
 from evojax_lab.core.variables.base import Variable, arrays_for, total
 from evojax_lab.core.variables.choice import Choice
+from evojax_lab.core.variables.groups import Group, grouped, with_genes
 from evojax_lab.core.variables.ranges import Integer, Real
 
 _MAX_INDEX = 2**31 - 1
@@ -73,6 +74,14 @@ class Variables:
         """The number of distinct points: an int, or infinity if any float is free."""
         return _count(self._parts) if self.mask().all() else math.inf
 
+    def groups(self, *kinds: type) -> list[Group]:
+        """Return the variables of these discrete kinds in a few groups, to decode each at once.
+
+        A group has one `variable` that stands for all of its own, and the `places`
+        `[copies, variable.size]` of their genes. Its `genes(genomes)` takes those.
+        """
+        return [group for group in self._groups if isinstance(group.variable, kinds)]
+
     def is_active(self, genomes: Any) -> Any:
         """Return which genes `[..., dim]` count: all but those in options that are not chosen."""
         xp, genomes = arrays_for(genomes)
@@ -103,11 +112,10 @@ class Variables:
         A variable inside an option that is not chosen goes back to its start.
         """
         snapped = [
-            (genes, variable.encode(variable.decode(genomes[..., genes])))
-            for variable, genes in self
-            if not isinstance(variable, Real) or variable.count == 1
+            (group, group.variable.encode(group.variable.decode(group.genes(genomes))))
+            for group in self._groups
         ]
-        return self._at_rest(_with(genomes, snapped))
+        return self._at_rest(with_genes(genomes, snapped))
 
     def cell(self, genomes: Any) -> tuple[Any, Any]:
         """Return the edges `[..., dim]` between which each gene of an `Integer` keeps its value.
@@ -115,9 +123,9 @@ class Variables:
         They are infinite where no other value lies beyond, and for all other genes.
         """
         xp = arrays_for(genomes)[0]
-        cells = [(at, x.cell(genomes[..., at])) for x, at in self if isinstance(x, Integer)]
-        below = _with(xp.full_like(genomes, -1), [(at, edges[0]) for at, edges in cells])
-        above = _with(xp.full_like(genomes, 1), [(at, edges[1]) for at, edges in cells])
+        cells = [(x, x.variable.cell(x.genes(genomes))) for x in self.groups(Integer)]
+        below = with_genes(xp.full_like(genomes, -1), [(x, edges[0]) for x, edges in cells])
+        above = with_genes(xp.full_like(genomes, 1), [(x, edges[1]) for x, edges in cells])
         return xp.where(below <= -1, -np.inf, below), xp.where(above >= 1, np.inf, above)
 
     def index(self, genomes: Numbers) -> Any:
@@ -130,6 +138,11 @@ class Variables:
         self._require_few()
         xp, indices = arrays_for(indices)
         return self._at_rest(xp.concatenate(list(_genes_at(self._parts, indices)), axis=-1))
+
+    @functools.cached_property
+    def _groups(self) -> list[Group]:
+        """Those of all variables but the free floats, whose genes need no snapping."""
+        return grouped((x, genes) for x, genes in self if not isinstance(x, Real) or x.count == 1)
 
     def _require_few(self) -> None:
         if self.count > _MAX_INDEX:

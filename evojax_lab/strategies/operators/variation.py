@@ -4,7 +4,7 @@ A strategy's built-in operators keep the floats. A user's own gets whole genomes
 word on all genes, but for permutations that were given an operator of their own.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +17,7 @@ from evojax_lab.core.variables import Choice, Integer, Permutation, Variables
 from evojax_lab.strategies.operators import discrete
 from evojax_lab.strategies.operators.crossover import no_crossover
 
-Groups = dict[Any, np.ndarray]  # for each variable, the genes `[copies, size]` of its equals
+Groups = Sequence[Any]  # as `Variables.groups` gives them
 
 _ON_ORDERS: dict[str, dict[str, Callable[..., Array]]] = {
     "crossover": {"order": discrete.order_crossover, "none": no_crossover},
@@ -55,11 +55,11 @@ def crossed(
     children = cross(key, mothers, fathers)
     if variables is None:
         return children
-    if (choices := _groups(variables, Choice)) and not callable(strategy.crossover):
+    if (choices := variables.groups(Choice)) and not callable(strategy.crossover):
         # A choice comes whole, from the parent that its first gene would be nearer to.
         share = cross(key, jnp.zeros_like(mothers), jnp.ones_like(fathers))
         leader = np.arange(variables.dim)
-        for genes in choices.values():
+        for _, genes in choices:
             leader[genes] = genes[:, :1]
         whole = jnp.where(share[:, leader] > 0.5, fathers, mothers)
         children = jnp.where(variables.mask(Choice), whole, children)
@@ -89,11 +89,11 @@ def mutated(
     integer_key, choice_key, order_key = jax.random.split(jax.random.fold_in(key, 2**20), 3)
     is_built_in = not callable(getattr(strategy, "mutation", None))
 
-    if is_built_in and (groups := _groups(variables, Integer)):
+    if is_built_in and (groups := variables.groups(Integer)):
         lower = _each(groups, lambda x: np.broadcast_to(x.lower, x.shape))
         upper = _each(groups, lambda x: np.broadcast_to(x.upper, x.shape))
         below, above = variables.cell(_inside(genomes))
-        genes = np.concatenate([at.ravel() for at in groups.values()])
+        genes = np.concatenate([at.ravel() for _, at in groups])
         steps = (sigma / (above.clip(max=1) - below.clip(min=-1)))[:, genes]
         values = discrete.creep(
             integer_key,
@@ -104,7 +104,7 @@ def mutated(
             probability=chance,
         )
         mutants = _with_values(groups, mutants, values)
-    if is_built_in and (groups := _groups(variables, Choice)):
+    if is_built_in and (groups := variables.groups(Choice)):
         counts = _each(groups, lambda x: x.size)
         values = _values(groups, genomes)
         values = discrete.random_reset(choice_key, values, num_options=counts, probability=chance)
@@ -130,40 +130,30 @@ def _with_orders(
     variables: Variables, operator: Callable[..., Array], key: Array, into: Array, *parents: Array
 ) -> Array:
     """Return `into` with the permutations that `operator` makes of those of the `parents`."""
-    for i, (variable, genes) in enumerate(_groups(variables, Permutation).items()):
-        group = {variable: genes}
-        orders = [_values(group, x).reshape(-1, variable.size) for x in parents]
+    for i, group in enumerate(variables.groups(Permutation)):
+        orders = [_values([group], x).reshape(-1, group.variable.size) for x in parents]
         made = jnp.asarray(operator(jax.random.fold_in(key, 2**20 + i), *orders))
         if made.shape != orders[0].shape:
             raise ValueError(
                 f"An operator on permutations must return as many as it gets, {orders[0].shape}; "
                 f"got {made.shape}."
             )
-        into = _with_values(group, into, made.reshape(len(into), -1))
+        into = _with_values([group], into, made.reshape(len(into), -1))
     return into
-
-
-def _groups(variables: Variables, kind: type) -> Groups:
-    """Equal variables are decoded together, so that a hundred compile as fast as one."""
-    groups: dict[Any, list[np.ndarray]] = {}
-    for variable, genes in variables:
-        if isinstance(variable, kind):
-            groups.setdefault(variable, []).append(np.arange(genes.start, genes.stop))
-    return {variable: np.stack(genes) for variable, genes in groups.items()}
 
 
 def _each(groups: Groups, fact: Callable[[Any], Any]) -> np.ndarray:
     """Return a fact about each variable, for each of the columns of `_values`."""
-    return np.concatenate([np.tile(np.ravel(fact(x)), len(genes)) for x, genes in groups.items()])
+    return np.concatenate([np.tile(np.ravel(fact(x)), len(genes)) for x, genes in groups])
 
 
 def _values(groups: Groups, genomes: Array) -> Array:
-    parts = [x.decode(_inside(genomes[:, genes])) for x, genes in groups.items()]
+    parts = [x.variable.decode(_inside(x.genes(genomes))) for x in groups]
     return jnp.concatenate([x.reshape(len(genomes), -1) for x in parts], axis=1)
 
 
 def _with_values(groups: Groups, genomes: Array, values: Array) -> Array:
-    for variable, genes in groups.items():
+    for variable, genes in groups:
         shape = len(genes), *variable.shape
         own, values = jnp.split(values, [np.prod(shape)], axis=1)
         encoded = variable.encode(own.reshape(len(genomes), *shape))
