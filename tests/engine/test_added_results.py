@@ -64,6 +64,29 @@ def test_a_wrong_row_is_named_and_nothing_is_added(params, value, message):
     assert optimizer.add(POINTS, FRAME["yield"]) == EXPECTED  # It has not learnt of constraints.
 
 
+@pytest.mark.parametrize(
+    "x0",
+    [
+        np.zeros(3),
+        {"w": np.zeros((2, 2)), "b": 0.0},
+        [el.Integer(0, 9, shape=3), el.Permutation(3), el.Real(0, 1, step=0.25), el.Binary()],
+        {"pair": el.Choice([[0, 1], [1, 0], 0, 1]), "data": el.Fixed("digits")},
+        {"model": el.Choice([{"depth": el.Integer(1, 5)}, {"rate": el.Real(0.1, 1)}, None])},
+    ],
+)
+@pytest.mark.parametrize("count", [2, 3, 7])
+def test_a_table_holds_the_points_that_its_rows_do_alone(x0, count):
+    points = [trial.params for trial in new(x0).ask(count)]
+    in_turn = new(x0)
+    expected = [in_turn.add(point, 1.0).params for point in points]
+    np.testing.assert_equal([x.params for x in new(x0).add(points, [1.0] * count)], expected)
+
+
+def test_a_boolean_among_numbers_is_named():
+    with pytest.raises(ValueError, match=r"row 1.*'minutes'"):
+        new().add({"minutes": [3, True], "celsius": [30, 40]}, [0.1, 0.2])
+
+
 def test_objectives_constraints_and_behaviours_are_columns():
     table = pd.DataFrame(np.arange(21.0).reshape(3, 7), columns=list("xyfgcdb"))
     optimizer = el.Optimizer(el.NSGA2(pop_size=4), [0, 0], direction=("minimize", "maximize"))

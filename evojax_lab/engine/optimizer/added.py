@@ -5,7 +5,7 @@ A table may be one of pandas', which is known here only by its attributes.
 
 import math
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +13,12 @@ import numpy as np
 from evojax_lab.core.genome import Params
 from evojax_lab.core.problem import value_shape
 from evojax_lab.core.scorer import Evaluation
+from evojax_lab.core.variables.base import Variable
+from evojax_lab.core.variables.options import Options
 from evojax_lab.engine.optimizer.trials import Ledger, Outcome, SearchSpace
 from evojax_lab.problems.host.output import OutputReader
+
+_NUMBERS = {int, float, np.int32, np.int64, np.float32, np.float64, list, np.ndarray}
 
 
 class Added(NamedTuple):
@@ -78,13 +82,15 @@ def read_table(
             for i, x in enumerate(values)
         ]
 
-    genomes = []
+    genomes = _genomes_by_column(ledger, points)
+    is_read = bool(genomes)
     outcomes = []
     reader = ledger.reader
     rows = zip(labels, points, values, limits, behaviors, strict=True)
     for label, point, own_value, own_limits, own_behavior in rows:
         try:
-            genomes.append(_genome(ledger, point))
+            if not is_read:
+                genomes.append(_genome(ledger, point))
             outcome, reader = ledger.read(own_value, own_limits, own_behavior, reader)
         except ValueError as error:
             raise ValueError(f"Nothing was added, because of row {label!r}: {error}") from None
@@ -156,6 +162,32 @@ def _numbers(row: Any) -> Any:
 
 
 # From a row to a point
+
+
+def _genomes_by_column(ledger: Ledger, rows: list[Any]) -> list[np.ndarray]:
+    """Return the genomes of all rows, far sooner than `_genome` would.
+
+    Return none if any row is wrong or unusual. `_genome` then reads each, and names the fault.
+    """
+    space = ledger.space
+    layout = space.points.layout
+    if len(rows) < 2 or any(hasattr(row, "iloc") for row in rows):
+        return []
+    try:
+        cells = [layout.treedef.flatten_up_to(_as_params(space, row)) for row in rows]
+        columns = list(map(_as_column, zip(*cells, strict=True), layout.kinds))
+        genomes = ledger.genomes_of(layout.treedef.unflatten(columns))
+    except (TypeError, ValueError):
+        return []
+    return list(genomes) if len(genomes) == len(rows) else []
+
+
+def _as_column(cells: Sequence[Any], kind: Variable | None) -> np.ndarray:
+    if isinstance(kind, Options):
+        return np.fromiter(cells, object)
+    if not set(map(type, cells)) <= _NUMBERS:
+        raise TypeError("Among numbers, NumPy might take such a cell for one too.")
+    return np.array(cells)
 
 
 def _genome(ledger: Ledger, row: Any) -> np.ndarray:

@@ -96,14 +96,19 @@ class Ledger:
 
     def genome_of(self, params: Params) -> np.ndarray:
         """Return the genome of one point that a user gives, if that lies in the space."""
-        genomes = self._layout.read(params, "params")
+        genomes = self.genomes_of(params)
         if len(genomes) != 1:
             raise ValueError(
                 f"params has {len(genomes)} points, but there is one result. Give a value for each."
             )
+        return genomes[0]
+
+    def genomes_of(self, params: Params) -> np.ndarray:
+        """As `genome_of`, for a stack of points."""
+        genomes = self._layout.read(params, "params")
         if self.space.points.box is not None:
             check_inside("params", genomes, *self.space.points.box, self._layout)
-        return genomes[0]
+        return genomes
 
     def find(self, point: Point) -> int | None:
         """Return the id of a trial of that point: one that is complete, if any is."""
