@@ -94,6 +94,8 @@ def is_gpu(mesh: Mesh) -> bool:
 def replicate(tree: Any, mesh: Mesh) -> Any:
     """Put all of `tree` on every device. Those of a CPU share one buffer for a large array."""
     whole = NamedSharding(mesh, PartitionSpec())
+    if all(_lies_on(whole, x) for x in jax.tree.leaves(tree)):
+        return tree  # Even with nothing to move, `device_put` takes some time for each array.
     if is_cpu(mesh):
         tree = jax.tree.map(functools.partial(_shareable, whole), tree)
     if jax.process_count() == 1:
@@ -125,6 +127,11 @@ def as_arguments(tree: Any, mesh: Mesh) -> Any:
 
     # Even where it has nothing to move, `device_put` takes longer than a small program does.
     return jax.tree.map(lambda x: x if is_in_place(x) else replicate(x, mesh), tree)
+
+
+def _lies_on(sharding: NamedSharding, x: object) -> bool:
+    is_concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    return is_concrete and x.sharding == sharding  # type: ignore[attr-defined]
 
 
 def _shareable(whole: NamedSharding, x: Any) -> Any:

@@ -146,7 +146,7 @@ class Programs:
 
     def _recalled_or_new(self, fn: Callable[..., Any], treedef: PyTreeDef, inputs: Any) -> _Program:
         settings = self._whole, self._use, repr(jax.config.values)
-        by_arguments = (fn, treedef, inputs, settings) if is_library_code(treedef) else None
+        by_arguments = fn, treedef, inputs, settings
         if program := _recall(by_arguments):
             return program
         traced, outputs = self._trace(fn, treedef, inputs)
@@ -154,7 +154,8 @@ class Programs:
         program = _recall(by_trace) or self._new_fast(traced, fn.__name__, inputs)
         program = program._replace(treedef=outputs)
         _remember(by_trace, program)
-        _remember(by_arguments, program)
+        if is_library_code(treedef):  # A user's code may be edited, so only its trace can tell.
+            _remember(by_arguments, program)
         return program
 
     def _trace(self, fn: Callable[..., Any], treedef: PyTreeDef, inputs: Any) -> tuple[Any, Any]:

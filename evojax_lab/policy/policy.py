@@ -16,7 +16,7 @@ from jax import Array
 from evojax_lab.core import checks, promotion, random
 from evojax_lab.core.genome import Params
 from evojax_lab.core.problem import Problem
-from evojax_lab.policy import actions, normalizer, spaces
+from evojax_lab.policy import actions, normalizer, spaces, tracing
 from evojax_lab.policy.columns import Columns
 from evojax_lab.policy.observations import Encoder
 from evojax_lab.policy.spaces import Head
@@ -307,8 +307,11 @@ class Policy:
             )
         import flax.errors
 
+        variables = self._variables(params, stats)
         try:
-            return self.network.apply(self._variables(params, stats), *inputs, **options)
+            if options:
+                return self.network.apply(variables, *inputs, **options)
+            return tracing.call(self.network, "apply", variables, *inputs)
         except (flax.errors.InvalidRngError, flax.errors.ModifyScopeVariableError) as error:
             raise ValueError(
                 "A network must be a pure function of its weights, but this one draws random "
@@ -332,7 +335,7 @@ class Policy:
 
     def _init(self, key: Array) -> tuple[Any, Any]:
         x = jnp.zeros(self.input_shape, jax.dtypes.canonicalize_dtype(self.input_dtype))
-        return self.network.init_with_output(key, *self._arguments(x))
+        return tracing.call(self.network, "init_with_output", key, *self._arguments(x))
 
     def _arguments(self, x: Array) -> tuple[Any, ...]:
         return (self._memory(), x) if self._is_recurrent else (x,)

@@ -193,7 +193,8 @@ def _batch(operands: Sequence[Array], dims: Sequence[int | None], **params: Any)
     axes = [tuple(axis + 1 for axis in own) for own in episodes.axes]
     for i, dim in enumerate(dims):
         if dim is not None:
-            moved[i] = jnp.moveaxis(moved[i], dim, 0)
+            if dim != 0:  # Even a move that does nothing takes time to trace.
+                moved[i] = jnp.moveaxis(moved[i], dim, 0)
             axes[i] = (0, *axes[i])
             size = len(moved[i])
     larger = episodes._replace(shape=(size, *episodes.shape), axes=tuple(axes))
