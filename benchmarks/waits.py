@@ -53,7 +53,9 @@ def measure(clock, works, seconds):
 
     The works take turns for about so many seconds, so that all meet the same load on the machine.
     """
-    gc.collect()  # The garbage of earlier waits is not to be collected at the cost of this one.
+    # What earlier waits have left is not to be walked by the collector, at the cost of this one.
+    gc.collect()
+    gc.freeze()
     first = {library: timed(clock, work)[0] for library, work in works.items()}
     later = {library: [] for library in works}
     end = clock() + seconds
