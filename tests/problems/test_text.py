@@ -1,12 +1,16 @@
 import concurrent.futures
 import datetime
+import itertools
 import json
+import os
 import pathlib
+import signal
 
 import jax
 import numpy as np
 import pandas as pd
 import pytest
+from jax.flatten_util import ravel_pytree
 
 import evojax_lab as el
 from evojax_lab.accel import plain
@@ -199,3 +203,17 @@ def test_mistakes_name_the_fix(model):
     ):
         with pytest.raises(kind, match=words):
             call()
+
+
+def test_ctrl_c_keeps_the_tuning_since_the_last_validation(model):
+    def reward(prompt, reply):
+        if next(calls) == 64 + 64 * 7 + 1:
+            os.kill(os.getpid(), signal.SIGINT)
+        return digits(prompt, reply)
+
+    calls = itertools.count(1)
+    problem = text(model, reward)
+    result = el.evolve(STRATEGY, problem, generations=40)
+    assert result.stop_reason == "interrupted" and result.generations < 10
+    assert result.value > el.evaluate(text(model), problem.init(KEY)).mean()
+    np.testing.assert_array_equal(ravel_pytree(result.solution.params)[0], result.state.mean)

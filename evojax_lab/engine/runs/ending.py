@@ -36,7 +36,7 @@ def finish(driver: Driver, state: RunState, reason: str, is_urgent: bool) -> lis
         # Calls of Python code may take long, the user is waiting, and workers may have died.
         # But without a validation, all progress since an old one would be missing from the winner.
         can_pay = driver.cost.all_candidates <= calls_left(state)
-        if not is_urgent and can_pay and _has_skipped_a_validation(state):
+        if not is_urgent and can_pay and _is_winner_old(driver, state):
             state = driver.validate(state)
         return results_of(driver, state, reasons)
 
@@ -68,5 +68,9 @@ def finish(driver: Driver, state: RunState, reason: str, is_urgent: bool) -> lis
     return [dataclasses.replace(x, calls=calls, trials=trials) for x in results]
 
 
-def _has_skipped_a_validation(state: RunState) -> bool:
-    return bool(state.generation - state.last_validated()[0] >= state.schedule.validate_every)
+def _is_winner_old(driver: Driver, state: RunState) -> bool:
+    """Whether a validation has been skipped, or only a validation can bring a new winner."""
+    age = state.generation - state.last_validated()[0]
+    if driver.problem.facts.starts_trained and driver.problem.facts.maps_members:
+        return bool(age > 0)  # Each generation of a language model is slow, and no member can win.
+    return bool(age >= state.schedule.validate_every)
