@@ -30,9 +30,9 @@ def use_all_cores() -> None:
     """Make each CPU core a JAX device, so that populations are spread over the cores.
 
     Call it before anything that starts JAX: making an array, or importing gymnax. In a container,
-    it takes as many cores as the CPU limit allows. So that the cores can wait for each other
-    safely, it adds to `XLA_FLAGS` and sets `PJRT_NPROC`; what you have set there is kept. Beside a
-    GPU or TPU it does no harm, as runs still go to the accelerator.
+    it takes as many cores as the CPU limit allows. It also adds to `XLA_FLAGS`, so that cores wait
+    for a slow one however long it takes; flags that you have set there are kept. Beside a GPU or
+    TPU it does no harm, as runs still go to the accelerator.
 
     >>> el.use_all_cores()
     """
@@ -48,10 +48,6 @@ def use_all_cores() -> None:
                 stacklevel=2,
             )
         return
-    if cores > 1:
-        # Once a loop has queued many programs, launching one more blocks one of XLA's threads for
-        # each device. With no more threads than devices, none would be left to run the queue.
-        os.environ.setdefault("PJRT_NPROC", str(2 * cores))
     own = os.getenv("XLA_FLAGS", "").strip()
     if not own or own.startswith("--"):  # Anything else names a file of flags.
         # XLA starts the clock for aborting only after it has complained, so the user's need both.

@@ -37,7 +37,8 @@ class Evaluator:
 
     Args:
         problem: what to score on.
-        devices: a list of devices or their number; by default all.
+        devices: a list of devices or their number; by default all, but inside your own `jit` one
+            core of a CPU.
 
     >>> score = el.Evaluator(el.FunctionProblem(el.functions.sphere, [1, 1], direction="minimize"))
     >>> score(jax.random.key(0), [[3, 4], [0, 1]]).fitness.tolist()
@@ -100,10 +101,15 @@ class Evaluator:
             generation = _on_devices(generation, self._bound.mesh)
         leaves, treedef = jax.tree.flatten((key, population, center, stats, generation))
         bound = self._bound_for(leaves, treedef)
+        # A user's loop would queue programs without end. A CPU's devices share their threads, so
+        # one can then wait for ever for another at an exchange. We therefore wait for each result.
+        # In a user's own program we cannot wait, so that gets no exchange unless it names devices.
+        has_exchanges = bound.mesh.size > 1 and placement.is_cpu(bound.mesh)
+        is_own_choice = self._devices is None and bound.python.processes.count == 1
+        if has_exchanges and is_own_choice and is_traced(leaves):
+            bound = bound.replace(mesh=placement.first_local(bound.mesh))
         scored = bound.score(key, population, center, stats, generation)
-        if bound.mesh.size > 1 and placement.is_cpu(bound.mesh) and not is_traced(scored):
-            # A user's loop would queue programs without end. A CPU's devices share their threads,
-            # so one can then wait in vain for another at an exchange, and XLA aborts the process.
+        if has_exchanges and not is_traced(scored):
             jax.block_until_ready(scored)
         return scored
 

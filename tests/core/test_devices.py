@@ -99,7 +99,7 @@ def test_a_containers_limits_count(groups, mounts, files, cores, memory, machine
         (machine / name).write_text(f"{text}\n")
     assert devices.device_memory() == (memory or psutil.virtual_memory().total)
     settings = {}
-    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setenv("XLA_FLAGS", "")
     monkeypatch.setattr(jax.config, "update", settings.__setitem__)
     el.use_all_cores()
     assert settings == {"jax_num_cpu_devices": cores}
