@@ -365,6 +365,9 @@ def _rule(part: Any, cause_and_fix: str) -> Iterator[None]:
     """Turn whatever goes wrong inside into the breach of one rule."""
     try:
         yield
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError) as error:
+        fix = "A float setting that decides a size or a branch needs el.static(default=...)."
+        raise AssertionError(f"{type(part).__name__}: {cause_and_fix} {fix}\n{error}") from error
     except Exception as error:
         raise AssertionError(f"{type(part).__name__}: {cause_and_fix}\n{error}".strip()) from error
 

@@ -115,6 +115,15 @@ def test_a_broken_strategy_is_told_why(cause):
         el.testing.check_strategy(strategy)
 
 
+def test_a_float_that_decides_a_size_is_told_to_be_static():
+    class Truncating(HillClimber):
+        def tell(self, state, population, scores):
+            return state[0], population[: int(self.sigma * self.pop_size)].mean(axis=0)
+
+    with pytest.raises(AssertionError, match=r"el\.static"):
+        el.testing.check_strategy(Truncating())
+
+
 def test_an_encoding_of_ones_own_needs_a_space():
     moves = el.Encoding("a list of moves", like={"own moves": 0}, fix="Use Tabu.")
     with pytest.raises(ValueError, match=r"a list of moves.*space="):

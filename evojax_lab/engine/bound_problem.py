@@ -329,8 +329,11 @@ class BoundProblem:
             bounds.check_inside(name, genomes, *self.box, self.layout)
         return genomes
 
-    def solution(self, genomes: Any, stats: Stats) -> Solution:
-        """Return a genome `[dim]` inside the bounds, or a stack of them, as it is scored."""
+    def solution(self, genomes: Any, stats: Stats, may_share: bool = False) -> Solution:
+        """Return a genome `[dim]` inside the bounds, or a stack of them, as it is scored.
+
+        With `may_share`, the caller promises that the genome's memory never changes.
+        """
         rows = np.asarray(genomes)
         is_stack = rows.ndim == 2
         if self.layout.variables is not None:
@@ -338,9 +341,9 @@ class BoundProblem:
             params = stacked if is_stack else self.layout.member(stacked, 0)
             return Solution(params, on_device(stats), self.python.policy, self.layout)
         is_on_device = self.facts.is_compiled or self.facts.maps_members
-        is_shareable = not rows.flags.writeable and rows.dtype == np.float32
+        is_shareable = may_share and not rows.flags.writeable and rows.dtype == np.float32
         if is_on_device and self.has_large_genomes and is_shareable:
-            # The rows are a device's own, which never change. On a CPU, this copies none of them.
+            # On a CPU, this copies none of the rows.
             params = self.layout.from_leaves(jax.device_put(self.layout.split(rows)))
         elif is_on_device:
             params = on_device(self.layout.unflatten(rows))

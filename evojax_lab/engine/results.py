@@ -130,7 +130,7 @@ def _winner(driver: Driver, validation: Validation, retest: Retest | None) -> di
         limits = np.where(has_winner.all(), np.asarray(measured.constraints, float), np.nan)
     num_keys = driver.settings.schedule.repeats if problem.stochastic else 1
     return {
-        "solution": problem.solution(incumbent.genome, incumbent.stats),
+        "solution": problem.solution(incumbent.genome, incumbent.stats, may_share=True),
         "value": value if value.ndim else float(value),
         "violation": violation,
         "constraints": limits,

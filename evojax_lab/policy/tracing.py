@@ -17,7 +17,7 @@ from evojax_lab.core.node import is_traced
 
 def call(network: Any, method: str, *args: Any) -> Any:
     """Return what that method of the network gives for `args`, which are trees of arrays."""
-    if is_traced(args) and not plain.is_on() and is_library_code(network) and _has_hash(network):
+    if is_traced(args) and not plain.is_on() and _is_always_the_same(network):
         return _call_by_kept_trace(network, method, *args)
     return getattr(network, method)(*args)
 
@@ -26,6 +26,15 @@ def call(network: Any, method: str, *args: Any) -> Any:
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _call_by_kept_trace(network: Any, method: str, *args: Any) -> Any:
     return getattr(network, method)(*args)
+
+
+def _is_always_the_same(network: Any) -> bool:
+    from flax.linen import module
+
+    # `nn.intercept_methods` puts a user's code into any network. Flax has no public way to ask for
+    # that, so if its private one is gone, no trace is kept.
+    may_be_intercepted = bool(getattr(module, "_global_interceptor_stack", True))
+    return not may_be_intercepted and is_library_code(network) and _has_hash(network)
 
 
 def _has_hash(network: Hashable) -> bool:

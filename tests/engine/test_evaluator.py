@@ -138,3 +138,24 @@ def test_direction_has_no_default_and_no_typos():
         el.FunctionProblem(sphere, [0])
     with pytest.raises(ValueError, match="Did you mean 'minimize'"):
         el.FunctionProblem(sphere, [0], direction="minimise")
+
+
+def test_a_large_solution_does_not_follow_the_file_that_its_genome_was_mapped_from(tmp_path):
+    genome = np.ones(2**20, np.float32)
+    score = el.Evaluator(el.FunctionProblem(lambda x: x.sum(), genome, direction="minimize"))
+    np.save(tmp_path / "genome.npy", genome)
+    solution = score.solution(np.load(tmp_path / "genome.npy", mmap_mode="r"))
+    np.save(tmp_path / "genome.npy", 7 * genome)
+    assert solution.params[0] == 1
+
+
+@pytest.mark.cpu_only
+def test_a_users_own_program_gets_no_exchange_between_cores_unless_it_names_them():
+    problem = el.FunctionProblem(el.functions.sphere, [1, 1], direction="minimize")
+
+    def has_exchange(devices):
+        score = el.Evaluator(problem, devices=devices)
+        program = jax.jit(lambda x: score(KEY, x).fitness).lower(gaussian(8, 2)).compile()
+        return "all-gather" in program.as_text() or "all-reduce" in program.as_text()
+
+    assert not has_exchange(None) and has_exchange(jax.devices())

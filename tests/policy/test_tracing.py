@@ -32,14 +32,26 @@ def test_a_kept_trace_computes_what_a_new_one_does(network):
 
 
 @pytest.mark.parametrize(("activation", "is_traced_again"), [("relu", False), (lambda x: x, True)])
-def test_only_a_users_code_is_traced_again(activation, is_traced_again):
+def test_only_a_users_code_is_traced_again(activation, is_traced_again, monkeypatch):
+    def noting(*args, **options):
+        calls.append(args)
+        return apply(*args, **options)
+
     calls = []
-
-    def noting(method, args, kwargs, context):
-        calls.append(context.method_name)
-        return method(*args, **kwargs)
-
+    apply = nn.Module.apply
     trace_of(el.MLP((7,), activation))
-    with nn.intercept_methods(noting):
-        trace_of(el.MLP((7,), activation))
+    monkeypatch.setattr(nn.Module, "apply", noting)
+    trace_of(el.MLP((7,), activation))
     assert bool(calls) == is_traced_again
+
+
+def test_an_interceptor_counts_just_while_it_is_active():
+    def with_sinh(method, args, kwargs, context):
+        output = method(*args, **kwargs)
+        is_layer = isinstance(context.module, nn.Dense) and context.method_name == "__call__"
+        return jax.numpy.sinh(output) if is_layer else output
+
+    for _ in range(2):
+        with nn.intercept_methods(with_sinh):
+            assert "sinh" in str(trace_of(el.MLP((9,))))
+        assert "sinh" not in str(trace_of(el.MLP((9,))))

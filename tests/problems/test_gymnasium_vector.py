@@ -198,6 +198,7 @@ class Forgetful(VectorEnv):
     single_action_space = spaces.Discrete(2)
     num_envs = 2
     ended = np.zeros(2, bool)
+    lengths = 3
 
     def reset(self, *, seed=None, options=None):
         self.time = np.zeros(2, np.float32)
@@ -206,13 +207,17 @@ class Forgetful(VectorEnv):
     def step(self, actions):
         self.time = np.where(self.ended, 0, self.time + 1)
         rewards = np.where(self.ended, -100.0, 1.0)
-        self.ended = self.time == 3
+        self.ended = self.time == self.lengths
         return self.time[:, None], rewards, self.ended, np.zeros(2, bool), {}
 
 
 def test_a_second_reset_of_a_native_environment_is_in_no_episode():
     found = evaluated(Forgetful())
     assert found.value.tolist() == found.steps.tolist() == [3] * 7
+
+    with_one_step = Forgetful()
+    with_one_step.lengths = np.array([3, 1])
+    assert evaluated(with_one_step).value.tolist() == [3, 1, 3, 1, 3, 1, 3]
 
 
 def test_a_last_info_that_the_reset_has_replaced_is_refused():

@@ -99,6 +99,12 @@ def test_an_error_cancels_the_jobs_that_wait():
     assert len(calls) < 50
 
 
+def test_a_function_with_the_wrong_arguments_is_not_told_to_hide_its_errors():
+    problem = host(lambda x, seed: 0, stochastic=True, constraints=lambda x, seed: 0)
+    with pytest.raises(el.EvolutionError, match=r"constraints takes \(params\) alone"):
+        el.evolve(ES, problem, generations=1)
+
+
 def test_a_function_that_a_worker_cannot_import_is_explained():
     pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
     with pool, pytest.raises(el.EvolutionError, match="top of a file") as caught:

@@ -9,6 +9,9 @@ from evojax_lab.core.types import Numbers
 from evojax_lab.core.variables.base import Variable, arrays_for
 from evojax_lab.core.variables.ranges import Integer, Real
 
+# A joined range has two ends for each gene. For a large array that costs more than it saves.
+_MAX_JOINED_GENES = 256
+
 
 class Group(NamedTuple):
     """One variable that stands for several."""
@@ -44,7 +47,9 @@ def grouped(variables: Iterable[tuple[Variable, slice]]) -> list[Group]:
 
 def can_join(variable: object) -> bool:
     """Whether it is a range that needs only its ends and its scale to be decoded."""
-    return type(variable) in (Integer, Real) and vars(variable)["step"] is None
+    if not isinstance(variable, Integer | Real) or type(variable) not in (Integer, Real):
+        return False
+    return variable.step is None and variable.size <= _MAX_JOINED_GENES
 
 
 def with_genes(genomes: Numbers, changes: Sequence[tuple[Group, Any]]) -> Any:

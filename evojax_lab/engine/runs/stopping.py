@@ -167,7 +167,7 @@ class Budget:
         """Return the most generations that the counted limits allow, at the present size."""
         driver = self._driver
         size = state.pop_size
-        if driver.chooses_rows:  # Only an estimate, but such a run stops after each generation.
+        if driver.chooses_rows:  # Only an estimate, as its driver itself stops near a limit.
             size = max(state.evaluations // max(state.generation, 1), 1)
         last = self._arguments.generations or math.inf
         if self._evaluations < math.inf:

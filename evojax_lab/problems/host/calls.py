@@ -278,6 +278,11 @@ def _is_about_workers(error: BaseException) -> bool:
 
 
 def _hint(error: Exception) -> str:
+    if isinstance(error, TypeError) and "positional argument" in str(error):
+        return (
+            "Check the function's arguments: fn takes (params), or (params, seed) with "
+            "stochastic=True, and constraints takes (params) alone."
+        )
     if not _is_about_workers(error):
         return "To rank such members last and go on, pass on_error='fail', or let fn return NaN."
     return (

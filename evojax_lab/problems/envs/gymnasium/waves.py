@@ -8,6 +8,7 @@ import functools
 import inspect
 import operator
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -19,6 +20,7 @@ from evojax_lab.problems.envs.gymnasium.worker import Episode, Job, LiveEpisode,
 
 # Runs in several threads may have been given the same vector environment.
 IN_USE = threading.RLock()
+_MAX_DISCARDED_STEPS = 100
 
 
 def play(job: Job) -> list[Outcome]:
@@ -78,6 +80,25 @@ class _Inputs:
                 worker.require_whole(part, column[slots])
 
 
+def _use_up_second_resets(batch: Batch, discard_first_step: Callable[[], np.ndarray]) -> None:
+    """Throw first steps away until no sub-environment can remember an ending.
+
+    `discard_first_step` resets all, takes a step, and returns whose episodes that has ended.
+    """
+    ended_before = np.zeros(batch.size, bool)
+    for _ in range(_MAX_DISCARDED_STEPS):
+        ended = discard_first_step()
+        if (ended & ended_before).any():  # Had it remembered, this step would have been a reset.
+            batch.may_reset_twice = False
+        if not ended.any() or not batch.may_reset_twice:
+            return
+        ended_before = ended
+    raise ValueError(
+        f"{batch.vector} remembers through reset() that an episode has ended, and some of its "
+        "episodes last one step, so they cannot all be started at once. Have reset() clear that."
+    )
+
+
 def _wave(job: Job, simulator: Simulator, batch: Batch, episodes: list[Episode]) -> list[Outcome]:
     # Spare sub-environments repeat the episodes of others, and are not scored.
     padded = [episodes[i % len(episodes)] for i in range(batch.size)]
@@ -90,11 +111,14 @@ def _wave(job: Job, simulator: Simulator, batch: Batch, episodes: list[Episode])
     seeds = [x.seed for x in padded]
     every_slot = np.arange(batch.size)
 
-    if batch.may_reset_twice:  # A step that is thrown away uses up any second reset.
+    def discard_first_step() -> np.ndarray:
         inputs.update(every_slot, *batch.start(seeds))
         outputs = act(*weights, *state, *inputs.columns)
-        batch.advance(action_format.for_all_episodes(outputs[len(state) :]), every_slot.tolist())
+        actions = action_format.for_all_episodes(outputs[len(state) :])
+        return np.array(batch.advance(actions, every_slot.tolist()).ended)
 
+    if batch.may_reset_twice:
+        _use_up_second_resets(batch, discard_first_step)
     observations, infos = batch.start(seeds)
     inputs.update(every_slot, observations, infos)
     running = {}
