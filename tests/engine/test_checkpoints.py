@@ -283,7 +283,8 @@ def test_bad_options(folder, seconds, message):
 def test_version_1_resumes(tmp_path):
     shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
     strategy = el.NoveltySearch(el.CMAES(pop_size=6), archive_capacity=8, num_neighbors=2)
-    result = run(tmp_path, 14, strategy, Landscape(), restarts=el.IPOP())
+    options = {"restarts": el.IPOP(), "checkpoint_seconds": 3600}  # however slow the machine is
+    result = run(tmp_path, 14, strategy, Landscape(), **options)
     expected = run(None, 14, strategy, Landscape(), restarts=el.IPOP())
     assert steps(tmp_path) == [12, 14]
     np.testing.assert_allclose(result.history["mean"], expected.history["mean"], rtol=1e-3)
