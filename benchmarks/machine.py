@@ -10,7 +10,12 @@ import sys
 from functools import cache
 from importlib.metadata import distributions
 
-PACKAGES = "jax", "gymnax", "brax", "evosax", "cma", "ribs", "qdax", "pymoo", "neat-python"
+FIGURES = pathlib.Path(__file__).with_name("figures")
+PACKAGES = (
+    *("jax", "flax", "gymnax", "gymnasium", "mujoco", "brax"),
+    *("evosax", "cma", "cmaes", "optuna", "scipy", "ribs", "qdax", "pymoo", "neat-python"),
+    *("torch", "transformers"),
+)
 
 
 @cache
@@ -35,11 +40,20 @@ def describe():
 
 
 def commit():
-    """Return the checkout's commit. A copy without its history can name it in `COMMIT`."""
+    """Return the last commit that changed the library, with "-dirty" if it has been edited since.
+
+    A copy without its history can name the commit in `COMMIT`.
+    """
     if named := os.getenv("COMMIT"):
         return named
-    ask = ["git", "describe", "--always", "--dirty"]
-    return subprocess.run(ask, capture_output=True, text=True).stdout.strip() or None
+    last = _ask_git("log", "-1", "--format=%h")
+    return f"{last}-dirty" if _ask_git("status", "--porcelain") else last
+
+
+def _ask_git(*question):
+    command = ["git", *question, "--", "evojax_lab"]
+    root = pathlib.Path(__file__).parents[1]
+    return subprocess.run(command, cwd=root, capture_output=True, text=True).stdout.strip()
 
 
 def write_figures(path, figures):

@@ -1,6 +1,9 @@
 """Each recipe over many seeds, beside its reference: `python benchmarks/reproduce.py [NAME...]`.
 
 Recipes were tuned on seeds from 100 up; these are the seeds from 0. Exits with 1 if one misses.
+
+A check takes the first seed. It returns its rows, as `tables.py` describes them, and whether it has
+reached its reference. Both are written to figures/quality/NAME.json.
 """
 
 import pathlib
@@ -33,12 +36,14 @@ import neuroevolution
 import noisy_archives
 import numpy as np
 import rank_one
+import tables
 import tuning
 import typer
 from seeds import at_random, runs, spread
 
 import evojax_lab as el
 
+FOLDER = machine.FIGURES / "quality"
 SOLVED = 475
 
 
@@ -146,17 +151,24 @@ CHECKS = {
 }
 
 
-def main(names: Annotated[list[str] | None, typer.Argument()] = None, first_seed: int = 0):
+def main(
+    names: Annotated[list[str] | None, typer.Argument()] = None,
+    first_seed: int = 0,
+    folder: Annotated[pathlib.Path, typer.Option(help="For the figures.")] = FOLDER,
+):
     if unknown := set(names or []) - set(CHECKS):
         raise typer.BadParameter(f"{sorted(unknown)}; choose from {list(CHECKS)}")
     el.use_all_cores()
-    print(f"{machine.describe()}\nSeeds from {first_seed}.\n")
+    print(f"{machine.describe()}\nSeeds from {first_seed}.")
     missed = []
     for name in names or CHECKS:
-        print(name)
-        if not CHECKS[name](first_seed):
+        rows, is_reached = CHECKS[name](first_seed)
+        print(f"\n{name}\n{tables.markdown(rows)}", flush=True)
+        figures = {"first_seed": first_seed, "is_reached": bool(is_reached), "rows": rows}
+        machine.write_figures(folder / f"{name}.json", figures)
+        if not is_reached:
             missed.append(name)
-    print(f"missed: {', '.join(missed)}" if missed else "all reached")
+    print(f"\nmissed: {', '.join(missed)}" if missed else "\nall reached")
     raise typer.Exit(bool(missed))
 
 
