@@ -11,7 +11,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from evojax_lab.accel import analysis, full_rank, low_rank, placement, plain, small_matrices
-from evojax_lab.accel.programs import LARGE_BYTES, Programs
+from evojax_lab.accel.programs import Programs, has_large_genomes
 from evojax_lab.core import devices
 from evojax_lab.core.code import is_library_code
 from evojax_lab.core.errors import warn
@@ -61,7 +61,7 @@ def _leaves_in_place(members: Members, mesh: Mesh) -> list[Array] | None:
     A program that split the genome itself would copy every leaf, and so hold the weights twice.
     """
     layout = members._layout
-    is_large = layout.nbytes >= LARGE_BYTES
+    is_large = has_large_genomes(layout)
     if not is_large or not placement.is_cpu(mesh) or members._box is not None or plain.is_on():
         return None
     if members.center is not None:

@@ -27,6 +27,7 @@ from evojax_lab.accel.sharding import (
 )
 from evojax_lab.core import checks
 from evojax_lab.core import devices as hardware
+from evojax_lab.core.node import is_traced
 from evojax_lab.core.types import Numbers, PyTree
 
 ONE_AT_A_TIME = 2**62  # As `bytes_per_row`, it makes each row a chunk.
@@ -130,13 +131,12 @@ def as_arguments(tree: Any, mesh: Mesh) -> Any:
 
 
 def _lies_on(sharding: NamedSharding, x: object) -> bool:
-    is_concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
-    return is_concrete and x.sharding == sharding  # type: ignore[attr-defined]
+    return isinstance(x, jax.Array) and not is_traced(x) and x.sharding == sharding
 
 
 def _shareable(whole: NamedSharding, x: Any) -> Any:
     """Return a large array as aligned host memory that nobody writes to, which JAX leaves there."""
-    if isinstance(x, jax.core.Tracer) or getattr(x, "nbytes", 0) < _SHARED_BYTES:
+    if is_traced(x) or getattr(x, "nbytes", 0) < _SHARED_BYTES:
         return x
     if isinstance(x, jax.Array):
         is_plain = not (x.weak_type or jnp.issubdtype(x.dtype, jax.dtypes.prng_key))

@@ -26,6 +26,7 @@ from evojax_lab.accel.fingerprint import fingerprint
 from evojax_lab.accel.replay import equations, origins
 from evojax_lab.core import devices, lapack
 from evojax_lab.core.code import is_library_code
+from evojax_lab.core.genome import Layout
 from evojax_lab.core.node import is_traced
 from evojax_lab.core.types import PyTree
 
@@ -268,6 +269,11 @@ def quick_signature(leaves: list[Any], treedef: PyTreeDef) -> Hashable:
     # The type of a Python number, or of NumPy's float64, depends on this setting.
     has_x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
     return treedef, has_x64, *map(type, leaves), *avals
+
+
+def has_large_genomes(layout: Layout) -> bool:
+    """Whether each copy of a genome matters, as one of a pretrained model does."""
+    return layout.nbytes >= LARGE_BYTES
 
 
 def is_tracing() -> bool:

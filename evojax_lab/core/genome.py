@@ -235,8 +235,10 @@ class Layout(Structure):
         decoded: dict[type, np.ndarray] = {}
         for group, dtype in self._range_groups:
             values = group.variable._given(group.genes(genomes).astype(dtype))
-            table = decoded.setdefault(type(group.variable), np.zeros(genomes.shape, values.dtype))
-            table[:, group.places.ravel()] = values.reshape(len(genomes), group.places.size)
+            kind = type(group.variable)
+            if kind not in decoded:
+                decoded[kind] = np.zeros(genomes.shape, values.dtype)
+            decoded[kind][:, group.places.ravel()] = values.reshape(len(genomes), group.places.size)
         return decoded
 
     @functools.cached_property

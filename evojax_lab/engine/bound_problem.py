@@ -131,8 +131,7 @@ class BoundProblem:
 
     @property
     def has_large_genomes(self) -> bool:
-        """Whether each copy of a genome matters, as one of a pretrained model does."""
-        return self.layout.nbytes >= programs.LARGE_BYTES
+        return programs.has_large_genomes(self.layout)
 
     # Pure functions, which compiled programs call.
 

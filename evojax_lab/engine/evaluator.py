@@ -101,15 +101,10 @@ class Evaluator:
             generation = _on_devices(generation, self._bound.mesh)
         leaves, treedef = jax.tree.flatten((key, population, center, stats, generation))
         bound = self._bound_for(leaves, treedef)
+        scored = bound.score(key, population, center, stats, generation)
         # A user's loop would queue programs without end. A CPU's devices share their threads, so
         # one can then wait for ever for another at an exchange. We therefore wait for each result.
-        # In a user's own program we cannot wait, so that gets no exchange unless it names devices.
-        has_exchanges = bound.mesh.size > 1 and placement.is_cpu(bound.mesh)
-        is_own_choice = self._devices is None and bound.python.processes.count == 1
-        if has_exchanges and is_own_choice and is_traced(leaves):
-            bound = bound.replace(mesh=placement.first_local(bound.mesh))
-        scored = bound.score(key, population, center, stats, generation)
-        if has_exchanges and not is_traced(scored):
+        if _has_cpu_exchanges(bound) and not is_traced(scored):
             jax.block_until_ready(scored)
         return scored
 
@@ -126,9 +121,22 @@ class Evaluator:
         # NumPy's and JAX's arrays differ in the quick signature, but must meet the same trace.
         signature = treedef, programs.types(leaves), is_traced(leaves)
         if signature not in self._by_signature:
-            self._bound = self._by_signature[signature] = self._bind()
+            bound = self._bound = self._bind()
+            if is_traced(leaves):
+                bound = self._for_users_program(bound)
+            self._by_signature[signature] = bound
         self._by_signature[quick] = self._by_signature[signature]
         return self._by_signature[quick]
+
+    def _for_users_program(self, bound: BoundProblem) -> BoundProblem:
+        """Return the problem on one core of a CPU, unless the user has named its devices.
+
+        Inside a user's own program we cannot wait for each result, so an exchange could hang.
+        """
+        is_own_choice = self._devices is None and bound.python.processes.count == 1
+        if is_own_choice and _has_cpu_exchanges(bound):
+            return bound.replace(mesh=placement.first_local(bound.mesh))
+        return bound
 
     def _bind(self) -> BoundProblem:
         problem = self._problem
@@ -146,6 +154,10 @@ class Evaluator:
                 f"{name} must have shape {shape}, got {x.shape}. For rows of LowRankES, {fix}."
             )
         return x if x.dtype == layout.dtype else x.astype(layout.dtype)
+
+
+def _has_cpu_exchanges(bound: BoundProblem) -> bool:
+    return bound.mesh.size > 1 and placement.is_cpu(bound.mesh)
 
 
 @functools.lru_cache(maxsize=1)

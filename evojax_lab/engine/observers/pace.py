@@ -16,8 +16,10 @@ from jax import Array
 
 # Gaps are the search's calls between two validations, in units of the most that one can cost.
 # The first validation comes early, to give the user a winner. The third must wait, so that with the
-# start, the end and the final value, validation makes under 15% of the calls of any run that has
-# 3,000 evaluations.
+# start, the end and the final value, these validations make under 15% of the calls of a run with
+# 100 generations and 3,000 evaluations. Checks of a target come on top of that, and so does the
+# validation that ends each stage of a plan. In so short a run, either can raise the share to nearly
+# a quarter.
 _FIRST_GAPS = 4, 8, 14
 # Where a search wanders in noise, each validation is one more chance to find a good winner. So the
 # later gaps begin short, and grow once there have been many. At the longest, validation makes under

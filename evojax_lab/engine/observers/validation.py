@@ -96,8 +96,10 @@ def begin(problem: BoundProblem, genome: Array, stats: Stats, is_low_rank: bool)
     size = _SHORTLIST
     if is_low_rank:
         # A candidate is built and scored in full, which costs as much as hundreds of low-rank
-        # members. Around trained weights, a member is only their mean with noise that does it harm.
-        size = 0 if problem.facts.starts_trained else 1
+        # members.
+        size = 1
+    if not _may_members_win(problem, is_low_rank):
+        size = 0
     are_scores_final = not problem.stochastic and not problem.facts.stats_move
     shortlist = None if are_scores_final or problem.value_shape else empty(size)
     nobody = empty(1).take(0)
@@ -122,8 +124,8 @@ def observe(
     if problem.value_shape:
         return validation, _best_of_each_objective(scores)
     places = 1 if validation.shortlist is None else len(validation.shortlist.fitness)
-    if members.center is not None and problem.facts.starts_trained:
-        places = 0  # Even where scores are final, no such member is built: `begin` says why.
+    if not _may_members_win(problem, is_low_rank=members.center is not None):
+        places = 0
     takes_champion = favours_recent and places > _RECENT
     count = 1 if takes_champion else min(max(places, 1), len(fitness))
     top = _top(fitness, count, jax.tree.map(constraints.violation, scores.constraints))
@@ -207,6 +209,14 @@ def finite_mean(x: Array) -> tuple[Array, Array]:
     limit = jnp.finfo(x.dtype).max
     mean = jnp.clip((origin / scale + gaps.sum() / count) * scale, -limit, limit)
     return jnp.where(count > 0, mean, jnp.nan), count
+
+
+def _may_members_win(problem: BoundProblem, is_low_rank: bool) -> bool:
+    """Whether a member is worth building as a candidate, beside the strategy's recommendation.
+
+    Around trained weights, a low-rank member is only their mean with noise that does it harm.
+    """
+    return not (is_low_rank and problem.facts.starts_trained)
 
 
 def _top(fitness: Array, n: int, violation: Array | None) -> Array:

@@ -69,8 +69,9 @@ def finish(driver: Driver, state: RunState, reason: str, is_urgent: bool) -> lis
 
 
 def _is_winner_old(driver: Driver, state: RunState) -> bool:
-    """Whether a validation has been skipped, or only a validation can bring a new winner."""
+    """Whether a validation has been skipped, or even one generation is too slow to lose."""
     age = state.generation - state.last_validated()[0]
     if driver.problem.facts.starts_trained and driver.problem.facts.maps_members:
-        return bool(age > 0)  # Each generation of a language model is slow, and no member can win.
+        # Each generation of a language model is slow, and its mean can win only in a validation.
+        return bool(age > 0)
     return bool(age >= state.schedule.validate_every)
