@@ -1,7 +1,7 @@
 """One generation, as pure functions of the carry. Both drivers are built from these.
 
-A generation is `propose`, then scoring, then `absorb`. A validation is `nominate`, then scoring,
-then `judge`. `due` says when to validate, and `status` whether the search should go on.
+A generation is `propose`, then scoring, then `absorb`. `status` says whether the search should go
+on. The validations between generations are in `validating.py`.
 """
 
 import enum
@@ -16,12 +16,12 @@ from jax.typing import ArrayLike
 from evojax_lab.accel import placement, sharding
 from evojax_lab.core import constraints, metrics
 from evojax_lab.core.errors import warn
-from evojax_lab.core.node import Node, keep_if
+from evojax_lab.core.node import Node
 from evojax_lab.core.random import Stream, as_key
-from evojax_lab.core.scorer import Evaluation, Members, Stats, blank
+from evojax_lab.core.scorer import Evaluation, Members, Stats
 from evojax_lab.core.space import Space
 from evojax_lab.core.strategy import Scores, State, Strategy
-from evojax_lab.engine import history, race
+from evojax_lab.engine import history
 from evojax_lab.engine.bound_problem import BoundProblem
 from evojax_lab.engine.given import Given
 from evojax_lab.engine.observers import validation
@@ -29,7 +29,7 @@ from evojax_lab.engine.observers.coverage import Coverage
 from evojax_lab.engine.observers.last_population import MAX_BYTES, LastPopulation
 from evojax_lab.engine.observers.pace import Pace
 from evojax_lab.engine.observers.stagnation import Stagnation, is_at_rounding
-from evojax_lab.engine.observers.validation import MAX_CANDIDATES, Candidates, Validation
+from evojax_lab.engine.observers.validation import MAX_CANDIDATES, Validation
 from evojax_lab.engine.schedule import ValidationCost
 
 MAX_FAILED = 50  # generations in a row in which every member fails
@@ -93,14 +93,6 @@ class Status(enum.IntEnum):
     CONVERGED = 4  # The search has nothing more to gain, and should restart.
 
 
-class Due(enum.IntEnum):
-    """What follows a generation."""
-
-    NOTHING = 0
-    VALIDATION = 1
-    CHECK = 2  # A validation that only tells whether the target is met.
-
-
 class Asked(NamedTuple):
     """The rows of one generation. For a scorer on the host, its arrays are NumPy's."""
 
@@ -115,23 +107,6 @@ class Asked(NamedTuple):
 class Proposal(NamedTuple):
     state: State  # the strategy's, after its `ask`
     asked: Asked
-
-
-class Nomination(NamedTuple):
-    """What a validation is to score."""
-
-    candidates: Candidates
-    members: Members  # the same, as a scorer takes them
-    keys: Any
-    is_wanted: Array  # false for an empty place, which a scorer may skip
-
-
-class Scored(NamedTuple):
-    """What the scoring of a validation gave."""
-
-    fresh: Evaluation  # `[keys, n]`
-    has_finished: Any  # [n]; false for a candidate that a race has dropped
-    calls: Any
 
 
 class NewSearch(NamedTuple):
@@ -399,119 +374,6 @@ def _has_succeeded(scores: Scores) -> Array:
     return jnp.isfinite(scores.fitness).reshape(len(scores.fitness), -1)[:, 0]
 
 
-# A validation
-
-
-def due(setup: Setup, carry: Carry) -> Array:
-    """Return what is `Due` after the generation that has just been absorbed."""
-    kind: Any = Due.VALIDATION
-    if (pace := carry.pace) is not None:
-        kind = jnp.where(pace.wants_check(setup.target), Due.CHECK, Due.NOTHING)
-        kind = jnp.where(pace.is_due, Due.VALIDATION, kind)
-    may_validate = carry.generation % setup.validate_every == 0
-    return jnp.where(may_validate, kind, Due.NOTHING).astype(jnp.int32)
-
-
-def last_validation(setup: Setup, carry: Carry) -> Array:
-    """Return the generation of the last validation. A fixed schedule knows only its own."""
-    if carry.pace is None:
-        return carry.generation // setup.validate_every * setup.validate_every
-    return carry.pace.validated_at
-
-
-def recommend(setup: Setup, carry: Carry) -> Array:
-    """Return the strategy's own candidate for the winner."""
-    problem = setup.problem
-    return problem.inside(setup.strategy.recommend(carry.state).astype(problem.layout.dtype))
-
-
-def nominate(
-    setup: Setup, carry: Carry, stream: Array, recommended: Array | None = None
-) -> Nomination:
-    """Return the candidates for the winner, and fresh keys from that stream to score them on.
-
-    `recommended` stands in for the genome that `recommend` gives.
-    """
-    problem = setup.problem
-    if recommended is None:
-        recommended = recommend(setup, carry)
-    candidates = validation.challengers(carry.validation, recommended, carry.stats)
-    if problem.facts.stats_move:  # An early candidate must not win for having had an easier task.
-        candidates = candidates.under(carry.stats)
-    is_wanted = jnp.isfinite(candidates.fitness)
-    # The final stream measures only the winner, who is the first candidate.
-    is_wanted &= (stream != Stream.FINAL) | (jnp.arange(len(is_wanted)) == 0)
-    members = problem.members_inside(candidates.genome)
-    keys = setup.validation_keys(stream, carry.generation)
-    return Nomination(candidates, members, keys, is_wanted)
-
-
-def judge(
-    setup: Setup, carry: Carry, candidates: Candidates, scored: Scored, is_check: Any = None
-) -> Carry:
-    """Make the best candidate the incumbent. A check only notes how good that one is."""
-    finishers = candidates._replace(
-        fitness=jnp.where(scored.has_finished, candidates.fitness, -jnp.inf)
-    )
-    fitness = setup.problem.flip(scored.fresh.value)
-    judged = validation.judge(carry.validation, finishers, fitness, scored.fresh.constraints)
-    if carry.pace is None:
-        return carry._replace(validation=judged)
-
-    cost = setup.validation_cost(judged).all_candidates
-    pace = carry.pace.after_validation(carry.generation, judged.incumbent.fitness, cost)
-    if is_check is not None and not setup.problem.value_shape:
-        means, _ = jax.vmap(validation.finite_mean, in_axes=1)(fitness)
-        is_sound = scored.has_finished.any() & validation.is_at_target(judged, -jnp.inf)
-        winners_fitness = jnp.where(is_sound, judged.incumbent.fitness[0], -jnp.inf)
-        checked = carry.pace.after_check(scored.calls, jnp.nanmax(means), winners_fitness)
-        judged, pace = keep_if(is_check, (carry.validation, checked), (judged, pace))
-    return carry._replace(validation=judged, pace=pace)
-
-
-def validate(
-    setup: Setup, carry: Carry, stream: Array, kind: Array | None = None
-) -> tuple[Carry, Array]:
-    """Run a whole validation, of a problem that is compiled. Also return its calls.
-
-    `kind` is what is `Due`. Under `vmap` a run comes here even if that is nothing, as both sides of
-    a branch are then computed. Its race has no entrants, and so takes no time.
-    """
-    nomination = nominate(setup, carry, stream)
-    is_check = None
-    if kind is not None:
-        is_check = kind == Due.CHECK
-        nomination = nomination._replace(is_wanted=nomination.is_wanted & (kind != Due.NOTHING))
-    if setup.is_race(len(nomination.members)):
-        scored = _raced(setup, nomination, is_check)
-    else:
-        scored = _scored_in_full(setup, carry, nomination)
-    return judge(setup, carry, nomination.candidates, scored, is_check), scored.calls
-
-
-def _scored_in_full(setup: Setup, carry: Carry, nomination: Nomination) -> Scored:
-    candidates, members, keys, is_wanted = nomination
-    # A low-rank candidate is built in full, which costs enough to skip the empty places.
-    is_low_rank = setup.strategy.low_rank_center(carry.state) is not None
-    scorer = setup.problem.scorer(in_turn=is_low_rank)
-    fresh = scorer.validate(keys, members, candidates.stats, is_wanted)
-    count = is_wanted.sum(dtype=jnp.int32) if is_low_rank else jnp.int32(len(members))
-    return Scored(fresh, jnp.ones_like(is_wanted), count * len(keys))
-
-
-def _raced(setup: Setup, nomination: Nomination, is_check: Array | None) -> Scored:
-    candidates, members, keys, is_wanted = nomination
-    problem = setup.problem
-
-    def score_pairs(key_indices: Array, rows: Array) -> Evaluation:
-        return problem.scorer().pairs(keys[key_indices], rows, members, candidates.stats)
-
-    unscored = blank((len(keys), len(members)), (), problem.num_constraints, jnp)
-    least_fitness = -jnp.inf if is_check is None else jnp.where(is_check, setup.target, -jnp.inf)
-    end = race.on_device(score_pairs, unscored, is_wanted, race.Rules(problem.flip, least_fitness))
-    return Scored(end.fresh, end.is_in, end.heats_done * race.heat_size(len(keys)))
-
-
 # Whether to go on
 
 
@@ -541,6 +403,13 @@ def status(setup: Setup, carry: Carry, is_just_validated: Any = False) -> Array:
         code = jnp.where(applies[candidate], jnp.int32(candidate), code)
     # The first generation always runs, even from a start that meets the target.
     return jnp.where(carry.generation == 0, jnp.int32(Status.RUNNING), code)
+
+
+def last_validation(setup: Setup, carry: Carry) -> Array:
+    """Return the generation of the last validation. A fixed schedule knows only its own."""
+    if carry.pace is None:
+        return carry.generation // setup.validate_every * setup.validate_every
+    return carry.pace.validated_at
 
 
 # What tracing a strategy tells

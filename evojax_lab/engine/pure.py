@@ -27,12 +27,11 @@ from evojax_lab.core.scorer import Stats
 from evojax_lab.core.strategy import State, Strategy
 from evojax_lab.core.variables.base import Variable
 from evojax_lab.core.variables.options import Options
-from evojax_lab.engine import binding, generation, history, schedule, sizes
+from evojax_lab.engine import binding, generation, history, schedule, sizes, validating
 from evojax_lab.engine.bound_problem import BoundProblem
 from evojax_lab.engine.generation import Carry, Log, Setup
 from evojax_lab.engine.given import Given, problem_for
 from evojax_lab.engine.observers import validation
-from evojax_lab.engine.observers.pace import Pace
 from evojax_lab.engine.observers.validation import Validation
 from evojax_lab.engine.runs.preparing import with_start
 
@@ -224,27 +223,18 @@ def _search_in_trace(setup: Setup, given: Given | None, length: _Length) -> Pure
 def _search(setup: Setup, given: Given | None, length: _Length) -> PureResult:
     problem = setup.problem
 
-    def validated(carry: Carry, stream: Any) -> Carry:
-        return generation.validate(setup, carry, stream)[0]
-
-    def with_new_winner(carry: Carry) -> tuple[Validation, Pace | None]:
-        after = validated(carry, jnp.int32(Stream.VALIDATION))
-        return after.validation, after.pace
-
     def one_generation(carry: Carry, number: Array) -> tuple[Carry, Any]:
         # This is the same for all runs of a `vmap`, so the validation stays in a branch.
         is_due = number % setup.validate_every == 0
         if carry.pace is not None:
             is_due &= carry.pace.is_due | (number == 0)
         carry = carry._replace(generation=number)
-        judged, pace = lax.cond(
-            is_due, lambda: with_new_winner(carry), lambda: (carry.validation, carry.pace)
-        )
-        carry, log = generation.run_generation(setup, carry._replace(validation=judged, pace=pace))
-        return carry, (log, validation.unbiased_value(problem, judged), is_due)
+        carry, _ = validating.validate_if(is_due, setup, carry, Stream.VALIDATION)
+        after, log = generation.run_generation(setup, carry)
+        return after, (log, validation.unbiased_value(problem, carry.validation), is_due)
 
     def one_closing_validation(carry: Carry, stream: Array) -> tuple[Carry, Validation]:
-        carry = validated(carry, stream)
+        carry, _ = validating.validate(setup, carry, stream)
         return carry, carry.validation
 
     carry = generation.start(setup, given)

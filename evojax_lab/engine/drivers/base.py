@@ -22,7 +22,7 @@ from evojax_lab.core.plan import Plan, Stage
 from evojax_lab.core.random import Stream, stream_keys
 from evojax_lab.core.strategy import Strategy
 from evojax_lab.core.types import Numbers
-from evojax_lab.engine import generation, history, record
+from evojax_lab.engine import generation, history, record, validating
 from evojax_lab.engine.binding import require_fit
 from evojax_lab.engine.bound_problem import BoundProblem
 from evojax_lab.engine.generation import Carry, NewSearch, Origin, Setup, Status
@@ -89,7 +89,7 @@ class Standing(NamedTuple):
         status = generation.status(setup, carry, is_just_validated)
         value = validation.unbiased_value(setup.problem, carry.validation)
         validated_at = generation.last_validation(setup, carry)
-        due = generation.due(setup, carry)
+        due = validating.due(setup, carry)
         return cls(carry.generation, status, value, validated_at, due, jnp.int32(calls))
 
 

@@ -11,13 +11,14 @@ from jax.typing import ArrayLike
 
 from evojax_lab.core.random import Stream
 from evojax_lab.core.scorer import Members, Stats
-from evojax_lab.engine import generation, history
+from evojax_lab.engine import generation, history, validating
 from evojax_lab.engine.drivers import base
 from evojax_lab.engine.drivers.base import Driver, Standing, Stop
-from evojax_lab.engine.generation import Carry, Due, Log, Setup, Status
+from evojax_lab.engine.generation import Carry, Log, Setup, Status
 from evojax_lab.engine.given import Given
 from evojax_lab.engine.observers import validation
 from evojax_lab.engine.record import Progress, RunState
+from evojax_lab.engine.validating import Due
 
 MAX_BLOCK = 1024  # generations; the rows of a block's log
 
@@ -131,8 +132,8 @@ def run_block(setup: Setup, carry: Carry, orders: Array, length: int = MAX_BLOCK
             one_generation,
             (loop.carry, loop.log),
         )
-        due = jnp.where(loop.must_validate, Due.VALIDATION, generation.due(setup, carry))
-        carry, calls = _validated_if_due(setup, carry, stream, due)
+        due = jnp.where(loop.must_validate, Due.VALIDATION, validating.due(setup, carry))
+        carry, calls = validating.validate_if(due != Due.NOTHING, setup, carry, stream, due)
 
         # A generation's row has the winner's value as it is after the validation that follows it.
         closing = {
@@ -146,18 +147,6 @@ def run_block(setup: Setup, carry: Carry, orders: Array, length: int = MAX_BLOCK
     begun = _Loop(carry, log, validates != 0, jnp.int32(0))
     carry, log, _, calls = lax.while_loop(has_work, to_next_validation, begun)
     return carry, log, Standing.of(setup, carry, begun.must_validate, calls)
-
-
-def _validated_if_due(setup: Setup, carry: Carry, stream: Array, due: Array) -> tuple[Carry, Array]:
-    """Also return the calls. Only what a validation changes passes through the branch."""
-
-    def validated() -> tuple[Any, ...]:
-        after, calls = generation.validate(setup, carry, stream, due)
-        return after.validation, after.pace, calls
-
-    unchanged = carry.validation, carry.pace, jnp.int32(0)
-    judged, pace, calls = lax.cond(due != Due.NOTHING, validated, lambda: unchanged)
-    return carry._replace(validation=judged, pace=pace), calls
 
 
 def first_members(setup: Setup, given: Given | None) -> tuple[Array, Members, Stats]:

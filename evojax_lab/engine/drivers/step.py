@@ -25,20 +25,12 @@ from evojax_lab.engine import history, race, sizes
 from evojax_lab.engine.bound_problem import BoundProblem
 from evojax_lab.engine.drivers import step_programs as programs
 from evojax_lab.engine.drivers.base import Driver, RunSettings, Standing, Stop
-from evojax_lab.engine.generation import (
-    MAX_FAILED,
-    Asked,
-    Carry,
-    Due,
-    Log,
-    Nomination,
-    Scored,
-    Status,
-)
+from evojax_lab.engine.generation import MAX_FAILED, Asked, Carry, Log, Status
 from evojax_lab.engine.large_candidates import LargeCandidates
 from evojax_lab.engine.record import PackedProposal, Progress, RunState, StoredRun
 from evojax_lab.engine.restarts import resized
 from evojax_lab.engine.stages import StageRecord
+from evojax_lab.engine.validating import Due, Nomination, Scored
 from evojax_lab.io import named_arrays
 
 T = TypeVar("T")

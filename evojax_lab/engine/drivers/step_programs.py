@@ -1,4 +1,4 @@
-"""The programs of the `StepDriver`: the functions of `generation`, between unpacking and packing.
+"""The programs of the `StepDriver`: the engine's pure functions, between unpacking and packing.
 
 A call of a compiled program takes longer than a small strategy's arithmetic. So these take and give
 few arrays, and `tell` also draws the next generation's rows, which leaves one call a generation.
@@ -16,12 +16,13 @@ from evojax_lab.accel.packing import Packed, pack
 from evojax_lab.core import devices
 from evojax_lab.core.node import with_fixed_dtype
 from evojax_lab.core.scorer import Evaluation
-from evojax_lab.engine import generation
+from evojax_lab.engine import generation, validating
 from evojax_lab.engine.drivers import base
 from evojax_lab.engine.drivers.base import Standing
-from evojax_lab.engine.generation import Carry, Log, Nomination, Scored, Setup
+from evojax_lab.engine.generation import Carry, Log, Setup
 from evojax_lab.engine.given import Given
 from evojax_lab.engine.record import PackedProposal
+from evojax_lab.engine.validating import Nomination, Scored
 
 T = TypeVar("T")
 
@@ -77,7 +78,7 @@ def tell_late(*args: Any) -> Told:
 
 
 def recommend(setup: Packed[Setup], carry: Packed[Carry]) -> Array:
-    return generation.recommend(_opened(setup), _opened(carry))
+    return validating.recommend(_opened(setup), _opened(carry))
 
 
 def nominate(
@@ -87,7 +88,7 @@ def nominate(
     recommended: Array | None = None,
 ) -> Packed[Nomination]:
     setup = _opened(packed_setup)
-    nomination = generation.nominate(setup, _opened(carry), stream, recommended)
+    nomination = validating.nominate(setup, _opened(carry), stream, recommended)
     return pack(nomination._replace(keys=_if_needed(setup, nomination.keys)))
 
 
@@ -100,7 +101,7 @@ def judge(
 ) -> tuple[Packed[Carry], Packed[Standing]]:
     setup = _opened(packed_setup)
     candidates = _opened(nomination).candidates
-    carry = generation.judge(setup, _opened(packed_carry), candidates, scored, is_check)
+    carry = validating.judge(setup, _opened(packed_carry), candidates, scored, is_check)
     return pack(carry), pack(_of_one_run(Standing.of(setup, carry, is_just_validated=True)))
 
 
