@@ -16,21 +16,25 @@ import numpy as np
 from jax import Array
 
 from evojax_lab.accel.compiling.flags import Use
-from evojax_lab.accel.host_scoring import DividedScorer
 from evojax_lab.accel.packing import Packed, pack, unpack_all
 from evojax_lab.core.node import carried_over
 from evojax_lab.core.random import Stream, as_key
 from evojax_lab.core.scorer import Evaluation, with_same_metrics
-from evojax_lab.engine import history, race, sizes
+from evojax_lab.engine import history, sizes
 from evojax_lab.engine.bound_problem import BoundProblem
 from evojax_lab.engine.drivers import step_programs as programs
 from evojax_lab.engine.drivers.base import Driver, RunSettings, Standing, Stop
+from evojax_lab.engine.drivers.step_validation import (
+    CandidateScorer,
+    Genomes,
+    LargeCandidates,
+    SmallCandidates,
+)
 from evojax_lab.engine.generation import MAX_FAILED, Asked, Carry, Log, Status
-from evojax_lab.engine.large_candidates import LargeCandidates
 from evojax_lab.engine.record import PackedProposal, Progress, RunState, StoredRun
 from evojax_lab.engine.restarts import resized
 from evojax_lab.engine.stages import StageRecord
-from evojax_lab.engine.validating import Due, Nomination, Scored
+from evojax_lab.engine.validating import Due
 from evojax_lab.io import named_arrays
 
 T = TypeVar("T")
@@ -77,10 +81,9 @@ class StepDriver(Driver):
         self._scorer = problem.python.divided_scorer
         self._earlier_calls = 0  # those that a checkpoint has counted
         self._under_way: Steps | None = None  # how far `advance` has come, until it returns
-        self._last_check: tuple[int, Scored] | None = None  # with its generation
+        self._candidate_scorer = CandidateScorer(self._scorer)
         # For a scorer that uses no key, as the programs then give none.
         self._any_key = as_key(np.zeros(2, np.uint32))
-        self._any_keys = as_key(np.zeros((1, 2), np.uint32))
         super().__init__(problem, settings)
 
     @property
@@ -324,9 +327,13 @@ class StepDriver(Driver):
         return self.with_carry(state, carry)
 
     def _with_slots_for(self, steps: Steps, evaluation: Evaluation) -> Steps:
-        if evaluation.constraints is None or steps.before.num_constraints:
+        if not _lacks_slots(steps.before, evaluation):
             return steps
         return Steps.after(self._with_slots_of(self.record(steps), evaluation))
+
+    def _with_slots_of(self, state: RunState, evaluation: Evaluation) -> RunState:
+        assert evaluation.constraints is not None
+        return self.make_slots(state, evaluation.constraints.shape[-1], self.problem.behavior_size)
 
     def _with_constraint_slots(self, state: RunState) -> RunState:
         if state.num_constraints == self.problem.num_constraints:
@@ -358,78 +365,29 @@ class StepDriver(Driver):
         return self._judged(state, stream, is_check=False)
 
     def _judged(self, state: RunState, stream: Stream, is_check: bool) -> tuple[RunState, Standing]:
-        # A race scores its candidates side by side, and comes with a far larger population.
-        is_race = self.setup.is_race
-        if self.problem.has_large_genomes and not is_race(state.carry.validation.num_candidates):
-            return self._judged_in_turn(state, stream, is_check)
-        nomination = self._call(programs.nominate, state.stored_carry, np.int32(stream))
-        scored = self._scored(state, stream, nomination.unpack(), is_check, self._scorer)
-        state = self._with_slots_of(state, scored.fresh)
-        arguments = state.stored_carry, nomination, scored, np.bool(is_check)
-        carry, standing = self._call(programs.judge, *arguments)
-        return state.replace(stored_carry=carry), standing.unpack()
-
-    def _judged_in_turn(
-        self, state: RunState, stream: Stream, is_check: bool
-    ) -> tuple[RunState, Standing]:
-        """As `_judged`, but the programs get numbers for the genomes, and so copy none."""
-        recommended = self._call(programs.recommend, state.stored_carry)
-        large = LargeCandidates(state.carry, recommended, self._scorer)
-        carry = self._packed(large.numbered(state.carry))
+        genomes = self._genomes_to_judge(state)
+        carry = genomes.for_programs(state)
         nomination = self._call(
-            programs.nominate, carry, np.int32(stream), large.recommended_number
+            programs.nominate, carry, np.int32(stream), genomes.recommended_number
         )
-        scored = self._scored(state, stream, nomination.unpack(), is_check, large)
-        state = self._with_slots_of(state, scored.fresh)
-        carry = self._packed(large.numbered(state.carry))
+        scored = self._candidate_scorer.scored(
+            self.setup, state, stream, nomination.unpack(), genomes, is_check
+        )
+        if _lacks_slots(state, scored.fresh):
+            state = self._with_slots_of(state, scored.fresh)
+            carry = genomes.for_programs(state)
         carry, standing = self._call(programs.judge, carry, nomination, scored, np.bool(is_check))
         with self.precision():
-            judged = large.restored(carry.unpack())
-        return state.replace(stored_carry=self._packed(judged)), standing.unpack()
+            return state.replace(stored_carry=genomes.restored(carry)), standing.unpack()
 
-    def _with_slots_of(self, state: RunState, fresh: Evaluation) -> RunState:
-        if fresh.constraints is None or state.num_constraints:
-            return state
-        return self.make_slots(state, fresh.constraints.shape[-1], self.problem.behavior_size)
-
-    def _scored(
-        self,
-        state: RunState,
-        stream: Stream,
-        nomination: Nomination,
-        is_check: bool,
-        scorer: DividedScorer | LargeCandidates,
-    ) -> Scored:
-        """After a check has met the target, the last validation would make the same calls again."""
-        is_repeat = stream == Stream.VALIDATION and state.runs[0].status == Status.TARGET
-        if is_repeat and self._last_check and self._last_check[0] == state.generation:
-            return self._last_check[1]
-        scored = self._score_candidates(nomination, is_check, scorer)
-        if is_check and scored.has_finished.any():
-            self._last_check = int(state.carry.generation), scored
-        return scored
-
-    def _score_candidates(
-        self, nomination: Nomination, is_check: bool, scorer: DividedScorer | LargeCandidates
-    ) -> Scored:
-        candidates, members, keys, _ = nomination
-        is_wanted = np.asarray(nomination.is_wanted)
-        if keys is None:
-            keys = self._any_keys
-        if len(keys) < race.LEAST_KEYS or not self.setup.is_race(len(members)):
-            fresh = scorer.validate(keys, members, candidates.stats, is_wanted)
-            return Scored(fresh, np.ones_like(is_wanted), np.int32(is_wanted.sum() * len(keys)))
-
-        def score(some: slice, is_in: np.ndarray) -> Evaluation:
-            own_keys = as_key(key_data[some])  # Slicing in JAX would compile for each length.
-            return scorer.validate(own_keys, members, candidates.stats, is_in)
-
-        key_data = np.asarray(jax.random.key_data(keys))
-        least_fitness = float(self.setup.target) if is_check else -math.inf
-        rules = race.Rules(self.problem.flip, least_fitness)
-        unscored = self._scorer.blank(len(keys), len(members))
-        end, calls = race.on_host(score, unscored, is_wanted, rules)
-        return Scored(end.fresh, end.is_in, np.int32(calls))
+    def _genomes_to_judge(self, state: RunState) -> Genomes:
+        if not self.problem.has_large_genomes:
+            return SmallCandidates(self._scorer)
+        # A race scores its candidates side by side, and comes with a far larger population.
+        if self.setup.is_race(state.carry.validation.num_candidates):
+            return SmallCandidates(self._scorer)
+        recommended = self._call(programs.recommend, state.stored_carry)
+        return LargeCandidates(state.carry, recommended, self._scorer, self._packed)
 
     def _holding(self, state: RunState, carry: Carry) -> tuple[RunState, Standing]:
         packed = self._packed(carry)
@@ -467,6 +425,11 @@ class StepDriver(Driver):
     def _call(self, program: Callable[..., T], *args: Any) -> T:
         with self.precision():
             return self._programs(program, self._packed_setup, *args)
+
+
+def _lacks_slots(state: RunState, evaluation: Evaluation) -> bool:
+    """Whether the evaluation is the first to have constraints, for which the carry has no room."""
+    return evaluation.constraints is not None and not state.num_constraints
 
 
 def _before_failing(state: RunState) -> int:
