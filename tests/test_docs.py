@@ -219,8 +219,7 @@ def test_a_notebook_is_small_shows_its_figures_and_keeps_to_the_public_api(path)
     code = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code")
     assert os.path.getsize(path) < 300_000
     assert not re.search(r"\._[a-z]|evojax_lab\.", code)
-    if path.stem != "quickstart":
-        assert any(kind.startswith("image/") for data in shown(notebook) for kind in data)
+    assert any(kind.startswith("image/") for data in shown(notebook) for kind in data)
 
 
 @each_notebook
