@@ -12,6 +12,9 @@ PYTEST := $(BIN)/pytest -q -n 2
 AS_USERS := $(PYTEST) --dist worksteal --default-flags
 FAST_PATHS := tests/accel tests/generated
 
+COG := $(BIN)/cog --verbosity=1 -n utf-8 -I benchmarks -p "from scoreboard import *"
+PAGES_WITH_FIGURES := README.md docs/results.md docs/results/*.md
+
 # From version 0.11, jax needs Python 3.12. Unless you name your own, these are used for it.
 # The variable is for pyenv, and harmless without it.
 NEW_PYTHON = $(if $(filter file,$(origin PYTHON)),$(shell $(call is_new,python3) \
@@ -22,7 +25,7 @@ need_python = $(call is_new,$(1)) || { \
 	echo "This target needs Python 3.12 or later, and $(1) is not that. $(2)" >&2; exit 1; }
 
 .PHONY: demo test lint test-quick test-slow test-fast-paths test-newest-jax newest-jax-here fuzz
-.PHONY: notebooks docs docs-draft wheel bench reproduce gpu gpu-compile
+.PHONY: notebooks docs docs-draft wheel bench reproduce scoreboard gpu gpu-compile
 
 demo: $(VENV)/.base
 	$(BIN)/evojax-lab run cartpole --out runs
@@ -35,6 +38,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff format --check --line-length 76 $(wildcard *.md docs/*.md docs/*/*.md)
+	$(COG) --check --diff $(PAGES_WITH_FIGURES)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
@@ -81,11 +85,18 @@ docs-draft: $(VENV)/.docs
 wheel:
 	PYTHON=$(PYTHON) .ci/wheel
 
+# These two write data to benchmarks/figures. After a whole run, they put it into the pages.
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/speed.py $(ONLY)
+	$(if $(ONLY),,@$(MAKE) --no-print-directory scoreboard)
 
 reproduce: $(VENV)/.bench
 	$(BIN)/python benchmarks/reproduce.py $(ONLY)
+	$(if $(ONLY),,@$(MAKE) --no-print-directory scoreboard)
+
+scoreboard: $(VENV)/.dev
+	$(COG) -r $(PAGES_WITH_FIGURES)
+	$(BIN)/python benchmarks/scoreboard.py
 
 # Each part is sized for under 8 minutes on an H100 with 16 cores, and needs no network once the
 # environment is there. To try one on a CPU, set JAX_PLATFORMS=cpu and GPU_NEEDS=.
@@ -96,7 +107,7 @@ FIGURES ?= benchmarks/figures
 # By default, the first process would take most of the GPU's memory.
 ON_GPU := XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python
 GPU_PYTEST = $(ON_GPU) -m pytest -q -n $(JOBS) --dist worksteal --default-flags
-GPU_SPEED = $(ON_GPU) benchmarks/speed.py --rounds 1 --seconds 0.2 --data $(FIGURES)/$@.json
+GPU_SPEED = $(ON_GPU) benchmarks/speed.py --rounds 1 --turns 3 --folder $(FIGURES)/gpu
 .PHONY: $(GPU_PARTS)
 
 gpu:
@@ -123,7 +134,7 @@ gpu-large:
 	$(GPU_SPEED) --together 2 openes-4096 million-long
 
 gpu-ant:
-	$(ON_GPU) benchmarks/ant.py --data $(FIGURES)/$@.json
+	$(ON_GPU) benchmarks/ant.py --data $(FIGURES)/gpu-quality/ant.json
 
 # Compiling for a GPU that is not there needs jax 0.11, and so the newer Python.
 GPU_VENV := $(if $(filter file,$(origin VENV)),.venv-gpu,$(VENV))

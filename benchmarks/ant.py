@@ -22,13 +22,13 @@ def main(
     def note(result):
         point = {
             "generations": result.generations,
-            "seconds": round(time.perf_counter() - began, 1),
-            "value": round(result.value, 1),
+            "seconds, with compiling": round(time.perf_counter() - began, 1),
+            "return": round(result.value, 1),
         }
         print(point, flush=True)
         curve.append(point)
         if data is not None:
-            machine.write_figures(data, {"seed": seed, "curve": curve})
+            machine.write_figures(data, {"seed": seed, "rows": curve})
 
     el.evolve(recipe.strategy, recipe.problem, seed=seed, callback=note, **recipe.options)
 

@@ -23,7 +23,7 @@ def sphere(x, xp):
 
 
 def archive_search(library, *, name, generations):
-    """Run a recipe's first generations; the check is the QD score."""
+    """Run a recipe's first generations; the result is the QD score."""
     if library == "pyribs":
         return partial(with_pyribs, name, generations)
     if library == "qdax":
@@ -81,7 +81,7 @@ def with_qdax(generations):
 
 
 def front_search(library, *, members, generations):
-    """Run NSGA-II on ZDT1; the check is the hypervolume."""
+    """Run NSGA-II on ZDT1; the result is the hypervolume."""
     if library == "pymoo":
         return partial(with_pymoo, 1, members, generations, seed=0)
     recipe = el.experiments.get("zdt")
@@ -101,7 +101,7 @@ def with_pymoo(number, members, generations, seed):
 
 
 def neat_search(library):
-    """Evolve 1,000 members on one CartPole episode each; the check is the steps that they took."""
+    """Evolve 1,000 members on one CartPole episode each; the result is the steps that they took."""
     if library != "ours":
         return partial(with_neat_python, workers=os.cpu_count() if library == "neat-pool" else 0)
     problem = el.GymnaxProblem("CartPole-v1", el.NEATNetwork())
@@ -149,18 +149,10 @@ def with_neat_python(workers):
     return sum(steps)
 
 
-def neighbors(library):
-    """Find the novelty of 4,096 members against an archive of 65,536; the check is its mean."""
-    points = np.random.default_rng(0).random((4096 + 65_536, 2), np.float32)
-    search = jax.jit(partial(el.operators.novelty, num_neighbors=15))
-    return lambda: search(points[:4096], archive=points[4096:]).mean()
-
-
 WORKLOADS = {
     "map-elites": (partial(archive_search, name="sphere-map-elites", generations=500), 500),
     "cma-mae": (partial(archive_search, name="sphere-cma-mae", generations=300), 300),
     "nsga2": (partial(front_search, members=100, generations=250), 250),
     "nsga2-1000": (partial(front_search, members=1000, generations=50), 50),
     "neat": (neat_search, None),
-    "neighbors": (neighbors, 1),
 }

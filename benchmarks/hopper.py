@@ -9,22 +9,22 @@ spent on deciding to stop are counted apart.
 import multiprocessing
 import os
 import pathlib
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from typing import Annotated
 
+import comparisons
 import hopper_ars
 import machine
 import numpy as np
+import tables
 import typer
 
 THRESHOLD = 3120
 FRESH_EPISODES = 100
-SCRIPTS = {"evojax_lab": "hopper_ours.py", "ARS": "hopper_ars.py"}
-FIGURES = pathlib.Path(__file__).with_name("figures") / "hopper-race.json"
+SCRIPTS = {"evojax_lab": "hopper_ours.py", "a plain script of ARS": "hopper_ars.py"}
 
 
 def timed_run(side, seed, cap):
@@ -54,10 +54,6 @@ def measured(side, seed, cap, episodes):
     return {"side": side, "seed": seed, "seconds": seconds, **counts, "fresh_return": value}
 
 
-def has_reached(run):
-    return not run["is_capped"] and run["fresh_return"] >= THRESHOLD
-
-
 def show(run):
     ending = "stopped at the cap" if run["is_capped"] else "stopped by its own check"
     verdict = "above" if run["fresh_return"] >= THRESHOLD else "UNDER"
@@ -69,15 +65,25 @@ def show(run):
     )
 
 
-def summary(runs):
-    """A run that has not reached the threshold counts with its time, which is then too short."""
+def as_figures(runs):
+    """A run that has stopped at the cap counts with its time, which is then too short."""
     by_side = {side: [run for run in runs if run["side"] == side] for side in SCRIPTS}
-    medians = {side: statistics.median(x["seconds"] for x in own) for side, own in by_side.items()}
-    return {
-        "median_seconds": medians,
-        "reached": {side: sum(map(has_reached, own)) for side, own in by_side.items()},
-        "ratio": medians["ARS"] / medians["evojax_lab"],
+    turns = {
+        side: [{"seconds": run["seconds"], "result": run["fresh_return"]} for run in own]
+        for side, own in by_side.items()
     }
+    rows = [
+        {
+            "side": side,
+            "steps of the search": tables.spread(run["steps"] for run in own),
+            "episodes to check a winner": tables.spread(run["check_episodes"] for run in own),
+            "fresh return": tables.spread(run["fresh_return"] for run in own),
+            "seeds over the threshold": tables.count(x["fresh_return"] >= THRESHOLD for x in own),
+        }
+        for side, own in by_side.items()
+    ]
+    race = comparisons.comparison(f"Hopper to {THRESHOLD:,}", turns, better="higher")
+    return {"comparisons": [race], "rows": rows, "runs": runs}
 
 
 def main(
@@ -85,7 +91,7 @@ def main(
     seeds: int = 3,
     cap: Annotated[int, typer.Option(help="On the steps of a run's search.")] = 2_000_000,
     episodes: Annotated[int, typer.Option(help="Behind a fresh return.")] = FRESH_EPISODES,
-    data: Annotated[pathlib.Path, typer.Option(help="A JSON file for the figures.")] = FIGURES,
+    data: Annotated[pathlib.Path | None, typer.Option(help="A JSON file for the figures.")] = None,
 ):
     """Race to the threshold. It takes about 7 minutes on 2 cores, and 12 if all runs are capped."""
     print(machine.describe())
@@ -95,8 +101,10 @@ def main(
         for side in SCRIPTS:
             runs.append(measured(side, seed, cap, episodes))
             show(runs[-1])
-        machine.write_figures(data, {**settings, "runs": runs, **summary(runs)})
-    print(summary(runs))
+    figures = as_figures(runs)
+    comparisons.show(figures["comparisons"])
+    if data is not None:
+        machine.write_figures(data, settings | figures)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from new_process import SIGMA
 
 import evojax_lab as el
 
-GENERATIONS = 150  # Every library is still converging then, so none restarts or stops.
+TARGET = 1e-6
 TRIALS = 300
 
 
@@ -20,44 +20,48 @@ def sphere(x):
 
 def by_evolve(dim):
     problem = el.HostProblem(sphere, np.ones(dim), direction="minimize")
-    return el.evolve(el.CMAES(sigma=SIGMA), problem, generations=GENERATIONS).value
+    return el.evolve(el.CMAES(sigma=SIGMA), problem, generations=10_000, target=TARGET).value
 
 
 def by_optimizer(dim):
     optimizer = el.Optimizer(el.CMAES(sigma=SIGMA), np.ones(dim), direction="minimize")
-    for _ in range(GENERATIONS):
+    best = np.inf
+    while best > TARGET:
         for trial in optimizer.ask():
             optimizer.tell(trial, value := sphere(trial.params))
-    return value
+            best = min(best, value)
+    return best
 
 
 def by_pycma(dim):
     import cma
 
     es = cma.CMAEvolutionStrategy(np.ones(dim), SIGMA, {"verbose": -9, "seed": 1})
-    for _ in range(GENERATIONS):
+    while es.best.f > TARGET:
         population = es.ask()
-        es.tell(population, values := [sphere(x) for x in population])
-    return min(values)
+        es.tell(population, [sphere(x) for x in population])
+    return es.best.f
 
 
 def by_cmaes(dim):
     import cmaes
 
     es = cmaes.CMA(np.ones(dim), SIGMA, seed=1)
-    for _ in range(GENERATIONS):
+    best = np.inf
+    while best > TARGET:
         population = [es.ask() for _ in range(es.population_size)]
         es.tell(told := [(x, sphere(x)) for x in population])
-    return min(value for _, value in told)
+        best = min(value for _, value in told)
+    return best
 
 
-def generations(library, *, ours, dim):
-    """The check is a loss of the last generation."""
+def to_the_target(library, *, ours, dim):
+    """The result is the lowest loss."""
     return partial({"ours": ours, "pycma": by_pycma, "cmaes": by_cmaes}[library], dim)
 
 
 def study(library):
-    """The check is the best loss."""
+    """The result is the best loss."""
     import optuna
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -76,9 +80,9 @@ def study(library):
     return run
 
 
-GENERATION_WORKLOADS = {
-    f"{name}, {dim}-D": (partial(generations, ours=ours, dim=dim), GENERATIONS)
+TO_A_TARGET = {
+    f"`{name}` to 1e-6, {dim}-D": (partial(to_the_target, ours=ours, dim=dim), 1)
     for name, ours in (("evolve", by_evolve), ("Optimizer", by_optimizer))
     for dim in (8, 60)
 }
-WORKLOADS = GENERATION_WORKLOADS | {"optuna": (study, TRIALS)}
+WORKLOADS = TO_A_TARGET | {"optuna": (study, TRIALS)}

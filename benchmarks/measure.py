@@ -56,11 +56,11 @@ def warmed_up(name, library, seed, compiling):
         times = []
         while sum(times) < seconds:
             began = time.perf_counter()
-            check = float(work())
+            result = float(work())
             times.append(time.perf_counter() - began)
         # Some work can only count its units as it goes.
-        each = statistics.median(times) / (units or check)
-        return figures(each, [], check) if is_python else warm | {"seconds": each}
+        each = statistics.median(times) / (units or result)
+        return figures(each, [], result) if is_python else warm | {"seconds": each}
 
     return timed
 

@@ -80,7 +80,7 @@ def with_evosax(is_sharded, *, function, members, dim, inner, outer):
 
 
 def tuning(library, **sizes):
-    """Time an outer generation; the check is the median of the later generations' mean losses."""
+    """Time an outer generation; the result is the median of the later generations' mean losses."""
     return ours(**sizes) if library == "ours" else with_evosax(library == "sharded", **sizes)
 
 

@@ -68,7 +68,7 @@ def evosax_open_es(library, x, y, network=NETWORK, members=MEMBERS):
 
 
 def generations(library, *, count, network=NETWORK, members=MEMBERS):
-    """Run on MNIST from the start; the check is the mean loss of the tenth generation."""
+    """Run on MNIST from the start; the result is the mean loss of the tenth generation."""
     (x, y), _ = datasets.mnist()
     if library == "ours":
         problem = classification(x, y, network)
@@ -124,7 +124,7 @@ def to_accuracy(library, seed):
 
 
 def million_weights(library, *, count):
-    """Run 4,096 members of a 784-1280-10 network; the check is the number of weights."""
+    """Run 4,096 members of a 784-1280-10 network; the result is the number of weights."""
     problem = classification(*datasets.mnist()[0], LARGE)
     return lambda: el.evolve(low_rank_es(4096), problem, generations=count).state.mean.size
 
@@ -146,7 +146,7 @@ class PlainCNN(nn.Module):
 
 
 def control(library, *, env):
-    """Score members with N(0, 1) weights on one episode each; the check is the mean return."""
+    """Score members with N(0, 1) weights on one episode each; the result is the mean return."""
     is_grid = env.endswith("MinAtar")
     network = el.experiments.get("breakout-cnn").problem.network if is_grid else el.MLP((16,))
     problem, rng = el.GymnaxProblem(env, network), np.random.default_rng(0)
@@ -159,7 +159,7 @@ def control(library, *, env):
         from evosax.problems import MLP
 
         def act(x, key):
-            return 2 * jnp.tanh(x) if env == "Pendulum-v1" else jnp.argmax(x)
+            return jnp.argmax(x)
 
         sizes = 16, problem.network.out_features
         policy = PlainCNN(network) if is_grid else MLP(layer_sizes=sizes, output_fn=act)
@@ -174,6 +174,5 @@ WORKLOADS = {
     "low-rank-long": (partial(generations, count=1000), 1000),
     "million-long": (partial(generations, count=50, network=LARGE, members=4096), 50),
     "acrobot": (partial(control, env="Acrobot-v1"), 8),
-    "pendulum": (partial(control, env="Pendulum-v1"), 8),
     "breakout": (partial(control, env="Breakout-MinAtar"), 8),
 }

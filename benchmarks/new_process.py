@@ -14,7 +14,7 @@ def numpy_sphere(x):
 
 
 def on_host(library, *, generations, target=None):
-    """Run CMA-ES on a cheap Python function; the check is the best loss."""
+    """Run CMA-ES on a cheap Python function; the result is the best loss."""
     if library == "ours":
         import evojax_lab as el
 
@@ -44,22 +44,24 @@ def prepare(library):
     return seconds
 
 
-def figures(seconds, compiling, check):
+def figures(seconds, compiling, result):
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     peak *= 1 if sys.platform == "darwin" else 1024
     if compiling:  # A process without JAX is not made to start it.
         stats = sys.modules["jax"].local_devices()[0].memory_stats() or {}
         peak = stats.get("peak_bytes_in_use", peak)  # of an accelerator, where there is one
-    return {"seconds": seconds, "compile": sum(compiling), "peak": peak, "check": float(check)}
+    return {"seconds": seconds, "compile": sum(compiling), "peak": peak, "result": float(result)}
 
 
 if __name__ == "__main__":
     library, seed, name = sys.argv[1:]
     compiling = prepare(library)
-    if name == "solve":
+    if name == "first-run":
+        work = on_host(library, generations=1000, target=1e-6)
+    else:
+        import training
         import workloads
 
-        check = workloads.solve(library, seed=int(seed))()
-    else:
-        check = on_host(library, generations=1000, target=1e-6)()
-    print("figures", json.dumps([figures(None, compiling, check)]))
+        workload = (training.WORKLOADS | {"solve": workloads.solve})[name]
+        work = workload(library, seed=int(seed))
+    print("figures", json.dumps([figures(None, compiling, work())]))

@@ -11,7 +11,7 @@ import evojax_lab as el
 
 MEMBERS = 256
 KEYS = 2  # that each timed call scores the population on
-WIDTHS = 8, 16, 24, 32, 48, 64, 100, 128, 256, 512
+WIDTHS = 16, 24, 32, 48, 64, 100, 128, 256
 POPULATIONS = 16, 64, 1024, 4096
 
 
@@ -24,7 +24,7 @@ def random_weights(problem, members):
 
 
 def two_layers(library, *, env, width, episodes, members=MEMBERS):
-    """Score two tanh layers on a task that never ends early; the check is the mean return."""
+    """Score two tanh layers on a task that never ends early; the result is the mean return."""
     problem = el.GymnaxProblem(env, el.MLP((width, width)), episodes=episodes)
 
     def peer():
@@ -39,7 +39,7 @@ def two_layers(library, *, env, width, episodes, members=MEMBERS):
 
 
 def beside_a_scan(library, *, env, network):
-    """Score 200 steps, as ours or as a `vmap` of a `scan`; the check is the mean return."""
+    """Score 200 steps, as ours or as a `vmap` of a `scan`; the result is the mean return."""
     problem = el.GymnaxProblem(env, network, max_steps=200)
     simulator, policy = problem.env, problem.policy
 
@@ -61,23 +61,25 @@ def beside_a_scan(library, *, env, network):
     return scoring(library, problem, peer, random_weights(problem, MEMBERS), num_keys=KEYS)
 
 
-def _named(**options):
-    episodes = "1 episode" if options["episodes"] == 1 else f"{options['episodes']} episodes"
-    members = f", {options['members']:,} members" if "members" in options else ""
-    return f"{options['width']} units, {episodes}{members}", (partial(two_layers, **options), KEYS)
+def _named(env, width, episodes, members=MEMBERS):
+    title = f"{env.partition('-')[0]}, {width} units"
+    if episodes > 1:
+        title += f", {episodes} episodes"
+    if members != MEMBERS:
+        title += f", {members:,} members"
+    work = partial(two_layers, env=env, width=width, episodes=episodes, members=members)
+    return title, (work, KEYS)
 
 
 # The layouts were tuned on Pendulum, and Reacher shows whether that carries over.
 LAYERS = dict(
-    _named(env="Pendulum-v1", width=width, episodes=episodes)
-    for width in (32, 64, 128, 256)
-    for episodes in (1, 8)
+    _named("Pendulum-v1", width, episodes) for episodes in (1, 8) for width in (32, 64, 128, 256)
 )
-SIZES = dict(
+SIZES = dict(_named("Reacher-misc", width, episodes) for episodes in (1, 4) for width in WIDTHS)
+OTHER_SIZES = dict(
     [
-        *(_named(env="Reacher-misc", width=x, episodes=1, members=MEMBERS) for x in WIDTHS),
-        *(_named(env="Reacher-misc", width=x, episodes=4, members=MEMBERS) for x in WIDTHS),
-        *(_named(env="Reacher-misc", width=64, episodes=1, members=x) for x in POPULATIONS),
+        *(_named("Reacher-misc", width, episodes) for episodes in (1, 4) for width in (8, 512)),
+        *(_named("Reacher-misc", 64, 1, members) for members in POPULATIONS),
     ]
 )
 OTHER_NETWORKS = {
@@ -91,4 +93,4 @@ OTHER_NETWORKS = {
         ("CNN of 16 filters and 32 units, Freeway", "Freeway-MinAtar", el.CNN(16, 3, 1, 32)),
     ]
 }
-WORKLOADS = LAYERS | SIZES | OTHER_NETWORKS
+WORKLOADS = LAYERS | SIZES | OTHER_SIZES | OTHER_NETWORKS

@@ -39,7 +39,7 @@ def replay(name, episodes, made={}):  # noqa: B006
 
 
 def mujoco(library, *, name, members=64):
-    """Score linear policies on one episode each; the check is the steps that it took."""
+    """Score linear policies on one episode each; the result is the steps that it took."""
     env = gymnasium.make(name)
     weights = linear_weights(members, *env.observation_space.shape, *env.action_space.shape, 0.03)
     policies = list(zip(weights["kernel"], weights["bias"], strict=True))
@@ -65,7 +65,7 @@ def mujoco(library, *, name, members=64):
 
 
 def on_device(library, *, name, inputs, steps, members=128, **settings):
-    """Score N(0, 1) linear policies on one episode each; the check is the mean return."""
+    """Score N(0, 1) linear policies on one episode each; the result is the mean return."""
     problem = el.BraxProblem(name, el.MLP(()), env_kwargs=settings, max_steps=steps)
 
     def peer():

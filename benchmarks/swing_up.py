@@ -13,7 +13,7 @@ from typing import Annotated
 import jax
 import jax.numpy as jnp
 import machine
-import numpy as np
+import tables
 import typer
 
 import evojax_lab as el
@@ -107,9 +107,15 @@ def main(
         test = el.EnvironmentProblem(SwingUp(), result.solution.network, episodes=1)
         returns.append(float(el.evaluate(test, result, repeats=TEST_EPISODES).mean()))
         print(f"seed {seed}: {returns[-1]:.1f}", flush=True)
-        if data is not None:
-            machine.write_figures(data, {"first_seed": first_seed, "returns": returns})
-    print(f"median {np.median(returns):.1f}; published {PUBLISHED}")
+    row = {
+        "search": "`Auto`" if auto else "`CMAES`",
+        "episodes": BUDGET // 2 if auto else BUDGET,
+        "seeds": seeds,
+        "return": tables.spread(returns),
+    }
+    print(f"{tables.markdown([row])}\nPublished: {PUBLISHED}")
+    if data is not None:
+        machine.write_figures(data, {"first_seed": first_seed, "rows": [row]})
 
 
 if __name__ == "__main__":

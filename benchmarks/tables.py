@@ -29,18 +29,19 @@ def number(value, digits=3):
     if isinstance(value, int) or value == 0 or not math.isfinite(value):
         return f"{value:,.0f}"
     if abs(value) < 1e-4:
-        return f"{value:.1e}"
+        return f"{value:.{min(digits, 2) - 1}e}".replace("e-0", "e-")
     rounded = float(f"{value:.{digits}g}")
     decimals = digits - 1 - math.floor(math.log10(abs(rounded)))
     return f"{value:,.{max(decimals, 0)}f}"
 
 
 def duration(seconds):
-    if seconds >= 0.9995:
-        return f"{number(seconds)} s"
-    if seconds >= 0.0009995:
-        return f"{number(1e3 * seconds)} ms"
-    return f"{number(1e6 * seconds)} µs"
+    """Write an interval of seconds in the unit that suits its value."""
+    units = {"s": 1, "ms": 1e-3}
+    unit = next((name for name, size in units.items() if seconds["value"] >= size), "µs")
+    scaled = {key: value / units.get(unit, 1e-6) for key, value in seconds.items()}
+    value, _, ends = text(scaled, digits=2).partition(" ")
+    return f"{value} {unit} {ends}".strip()
 
 
 def text(cell, digits=3):

@@ -10,22 +10,28 @@ import time
 from subprocess import PIPE
 
 import matplotlib
+import training
 
-WHOLE = "solve", "first-run"  # These are timed from the start of their process.
-ONCE = *WHOLE, "accuracy"  # A process of these has one turn.
+# These are timed from the start of their process.
+WHOLE = "solve", "solve-again", "first-run", "first-run-again", *training.WORKLOADS
+
+
+def has_one_turn(name):
+    return name in (*WHOLE, "accuracy")
 
 
 def measured(groups, turns, seconds, together):
-    """For each group of `(workloads, library, seed)`, yield its turns, each a list of figures.
+    """For each group of `(workloads, library, seed)`, yield its turns.
 
-    `together` processes compile at once, of several groups if they fit.
+    A turn has a list for each library, with the figures of each workload. `together` processes
+    compile at once, of several groups if they fit.
     """
     while groups:
         count = max(together // max(map(len, groups)), 1)
         batch, groups = groups[:count], groups[count:]
         started, compiling = [], []
         for call in (call for group in batch for call in group):
-            started.append(None if _kind(call) in WHOLE else _launch("measure.py", call))
+            started.append(None if _first_workload(call) in WHOLE else _launch("measure.py", call))
             compiling += filter(None, started[-1:])
             if len(compiling) == together:
                 _said(compiling.pop(0), "ready")
@@ -34,16 +40,16 @@ def measured(groups, turns, seconds, together):
         for group in batch:
             own, started = started[: len(group)], started[len(group) :]
             taken = [
-                [row for pair in zip(group, own, strict=True) for row in _turn(*pair, seconds)]
-                for _ in range(1 if _kind(group[0]) in ONCE else turns)
+                [_turn(call, process, seconds) for call, process in zip(group, own, strict=True)]
+                for _ in range(1 if has_one_turn(_first_workload(group[0])) else turns)
             ]
             for process in filter(None, own):
                 _finish(process)
             yield taken
 
 
-def _kind(call):
-    return call[0][0].removesuffix("-again")
+def _first_workload(call):
+    return call[0][0]
 
 
 def _turn(call, process, seconds):
@@ -62,7 +68,7 @@ def _whole(call, cache):
     # Peers that import matplotlib are not made to list the fonts again.
     env = {"XDG_CACHE_HOME": cache, "MPLCONFIGDIR": matplotlib.get_cachedir()}
     env["EVOJAX_LAB_CACHE"] = "1"
-    if call[0][0].endswith("-again") and call[1] != "ours":
+    if _first_workload(call).endswith("-again") and call[1] != "ours":
         env |= {
             "JAX_COMPILATION_CACHE_DIR": cache,
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
@@ -78,9 +84,7 @@ def _launch(script, call, env=None):
     names, library, seed = call
     # By default, the first process would take most of a GPU's memory.
     own = {"EVOJAX_LAB_CACHE": "0", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | (env or {})
-    if names[0].endswith("-avx2"):
-        own["XLA_FLAGS"] = f"--xla_cpu_max_isa=AVX2 {os.getenv('XLA_FLAGS', '')}"
-    names = [name.removesuffix("-again").removesuffix("-avx2") for name in names]
+    names = [name.removesuffix("-again") for name in names]
     command = [sys.executable, pathlib.Path(__file__).with_name(script), library, str(seed), *names]
     return subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True, env=os.environ | own)
 

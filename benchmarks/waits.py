@@ -2,12 +2,11 @@
 
     python benchmarks/waits.py [name ...]
 
-A name is that of a wait, or its start, such as `plot`. All of them take about five minutes, and are
-then written to figures/waits.json.
+A name is that of a wait, or its start, such as `plot`. All of them take about five minutes.
 
 Each wait is a function in `waits_searching.py` or `waits_afterwards.py`. It takes a size, and
 returns a work for each library, ours first. A work is a function without arguments, and is timed as
-a whole. If it returns a `Count`, its time is divided by that. All run in this process, on one
+a whole. It may return a `Done`, with its loss and a count. All run in this process, on one
 device, as a program does that sets nothing up.
 """
 
@@ -16,106 +15,84 @@ import contextlib
 import gc
 import os
 import pathlib
-import resource
-import statistics
 import tempfile
 import time
 import warnings
 
+import comparisons
 import jax
 import machine
 import waits_afterwards
 import waits_searching
-from waits_searching import Count
+from waits_searching import Done
 
-FIGURES = pathlib.Path(__file__).parent / "figures" / "waits.json"
 WAITS = waits_searching.WAITS | waits_afterwards.WAITS
+MIN_TURNS = 2
 MAX_TURNS = 15
-COLUMNS = "wait", "input", "library", "first call", "later calls", "over ours"
 
 
-def cpu_time():
-    """Return the CPU time of this process and of those that it has run."""
-    children = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return time.process_time() + children.ru_utime + children.ru_stime
-
-
-def timed(clock, work):
-    """Return the seconds of one call of a work, and how many things it has done in them."""
-    began = clock()
+def timed(work):
+    """Return the figures of one call of a work."""
+    began = time.perf_counter()
     done = jax.block_until_ready(work())
-    seconds = clock() - began
-    return seconds, done if isinstance(done, Count) else 1
+    seconds = time.perf_counter() - began
+    if not isinstance(done, Done):
+        done = Done()
+    figures = {"whole": seconds, "seconds": seconds / done.count}
+    if done.loss is not None:
+        figures["result"] = float(done.loss() if callable(done.loss) else done.loss)
+    return figures
 
 
-def measure(clock, works, seconds):
-    """Return the time of each work's first call, which compiles, and the median of its later ones.
+def measure(works, seconds):
+    """Return the turns of each work, after a first call that compiles.
 
     The works take turns for about so many seconds, so that all meet the same load on the machine.
     """
     # What earlier waits have left is not to be walked by the collector, at the cost of this one.
     gc.collect()
     gc.freeze()
-    first = {library: timed(clock, work)[0] for library, work in works.items()}
-    later = {library: [] for library in works}
-    end = clock() + seconds
-    for _ in range(MAX_TURNS):
+    first_calls = {library: timed(work)["whole"] for library, work in works.items()}
+    turns = {library: [] for library in works}
+    end = time.perf_counter() + seconds
+    for turn in range(1, MAX_TURNS + 1):
         for library, work in works.items():
-            whole, count = timed(clock, work)
-            later[library].append(whole / count)
-        if clock() > end:
+            turns[library].append(timed(work) | {"first_call": first_calls[library]})
+        if turn >= MIN_TURNS and time.perf_counter() > end:
             break
-    return {x: {"first": first[x], "seconds": statistics.median(later[x])} for x in works}
+    return turns
 
 
-def rows_of(name, clock, seconds):
-    """Yield a row for each of a wait's sizes and libraries."""
+def comparisons_of(name, seconds):
+    """Yield a comparison for each of a wait's sizes."""
     wait, label, *sizes = WAITS[name]
     for size in sizes:
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-            times = measure(clock, wait(*size), seconds)
-        ours = next(iter(times.values()))["seconds"]
-        for library, own in times.items():
-            about = {"wait": name, "input": label.format(*size), "library": library}
-            yield about | own | {"ratio": own["seconds"] / ours}
-
-
-def as_text(seconds):
-    if seconds >= 0.9995:
-        return f"{seconds:.3g} s"
-    if seconds >= 0.0009995:
-        return f"{1e3 * seconds:.3g} ms"
-    return f"{1e6 * seconds:.3g} µs"
-
-
-def line(*cells):
-    print("|", " | ".join(cells), "|", flush=True)
+            turns = measure(wait(*size), seconds)
+        better = "lower" if "result" in turns["ours"][0] else None
+        yield comparisons.comparison(f"`{name}`: {label.format(*size)}", turns, better)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("names", nargs="*", help=f"some of {', '.join(WAITS)}")
-    parser.add_argument("--cpu-time", action="store_true", help="for a machine that is busy")
     parser.add_argument("--seconds", type=float, default=0.5, help="of later calls, for each input")
+    parser.add_argument("--data", type=pathlib.Path, help="a JSON file for the figures")
     args = parser.parse_args()
     for start in args.names:
         if not any(name.startswith(start) for name in WAITS):
             parser.error(f"no wait is named {start}; choose from {', '.join(WAITS)}")
     names = [name for name in WAITS if name.startswith(tuple(args.names or [""]))]
-    clock = cpu_time if args.cpu_time else time.perf_counter
     os.environ["EVOJAX_LAB_CACHE"] = "0"  # A first call is to compile, whatever has run before.
     warnings.filterwarnings("ignore", "The scores are stuck")  # Runs this short solve nothing.
 
-    line(*COLUMNS)
-    line(*["---"] * len(COLUMNS))
-    rows = []
+    found = []
     for name in names:
-        for row in rows_of(name, clock, args.seconds):
-            times = as_text(row["first"]), as_text(row["seconds"])
-            line(name, row["input"], row["library"], *times, f"{row['ratio']:.3g}")
-            rows.append(row)
-    if not args.names:
-        machine.write_figures(FIGURES, {"clock": clock.__name__, "rows": rows})
+        new = list(comparisons_of(name, args.seconds))
+        comparisons.show(new)
+        found += new
+    if args.data:
+        machine.write_figures(args.data, {"comparisons": found})
 
 
 if __name__ == "__main__":

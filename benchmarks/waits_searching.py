@@ -6,7 +6,9 @@ them. All libraries of a wait get the same number of evaluations.
 
 import contextlib
 import tempfile
+from collections.abc import Callable
 from functools import cache, partial
+from typing import NamedTuple
 from unittest import mock
 
 import jax
@@ -23,8 +25,27 @@ REACH = 5.0  # of the bounds, either side of 0
 SURROGATE_CALLS = 600
 
 
-class Count(int):
-    """How many things a work has done, such as calls or trials. Its time is that of one."""
+class Done(NamedTuple):
+    """What a work has done."""
+
+    # A search's lowest loss, or an archive's median. A function is called after the timing.
+    loss: float | Callable[[], float] | None = None
+    count: int = 1  # of things such as calls; the work's time is that of one
+
+
+def by_lowest_loss(run, sign=1):
+    """Return a work whose loss is that of the best member in the history of our run."""
+    return lambda: Done(float(np.min(sign * run().history["best"])))
+
+
+def by_median_loss(search):
+    """Return a work from a jitted search, of one seed or of many, that also returns its history."""
+
+    def work():
+        _, (lowest_losses, _) = search()
+        return Done(float(np.median(np.min(np.asarray(lowest_losses), axis=-1))))
+
+    return work
 
 
 def dixon_price(x):
@@ -113,11 +134,12 @@ def evosax_on_function(name, members, dim, generations):
 
 
 def jitted(search):
-    return partial(jax.jit(search), jax.random.key(0))
+    return by_median_loss(partial(jax.jit(search), jax.random.key(0)))
 
 
 def for_seeds(search, seeds):
-    return partial(jax.jit(jax.vmap(search)), jax.random.split(jax.random.key(0), seeds))
+    keys = jax.random.split(jax.random.key(0), seeds)
+    return by_median_loss(partial(jax.jit(jax.vmap(search)), keys))
 
 
 # evolve
@@ -130,7 +152,7 @@ def function_run(members, dim, generations):
 
 def on_function(members, dim, generations):
     return {
-        "ours": function_run(members, dim, generations),
+        "ours": by_lowest_loss(function_run(members, dim, generations)),
         "evosax": jitted(evosax_on_function("SNES", members, dim, generations)),
     }
 
@@ -150,8 +172,9 @@ def on_data(members, features, hidden):
         return jnp.mean((predicted - y[rows]) ** 2, axis=(1, 2))
 
     x0 = network.init(jax.random.key(0), x[0])
+    run = partial(el.evolve, el.PGPE(pop_size=members), problem, generations=generations)
     return {
-        "ours": partial(el.evolve, el.PGPE(pop_size=members), problem, generations=generations),
+        "ours": by_lowest_loss(run),
         "evosax": jitted(evosax_search("PGPE", members, x0, losses, generations)),
     }
 
@@ -161,14 +184,16 @@ def on_episodes(members, generations):
 
     environment = "MountainCarContinuous-v0"
     problem = el.GymnaxProblem(environment, el.MLP((24,)), episodes=1)
-    theirs, fitness = workloads.evosax_fitness(environment, MLP(layer_sizes=(24, 1)))
+    policy = MLP(layer_sizes=(24, 1), output_fn=lambda x, key: jnp.tanh(x))
+    theirs, fitness = workloads.evosax_fitness(environment, policy)
 
     def losses(key, population):
         return -fitness(key, population)
 
     x0 = theirs.sample(jax.random.key(0))
+    run = partial(el.evolve, el.ARS(pop_size=members), problem, generations=generations)
     return {
-        "ours": partial(el.evolve, el.ARS(pop_size=members), problem, generations=generations),
+        "ours": by_lowest_loss(run, sign=-1),
         "evosax": jitted(evosax_search("ARS", members, x0, losses, generations)),
     }
 
@@ -178,10 +203,14 @@ def with_cmaes(members, dim, generations):
 
     bounds = np.tile([-REACH, REACH], (dim, 1))
     es = cmaes.CMA(np.ones(dim), SIGMA, bounds=bounds, population_size=members, seed=1)
+    lowest = np.inf
     with one_blas_thread():
         for _ in range(generations):
             population = [es.ask() for _ in range(members)]
-            es.tell([(x, dixon_price(x)) for x in population])
+            losses = [dixon_price(x) for x in population]
+            es.tell(list(zip(population, losses, strict=True)))
+            lowest = min(lowest, *losses)
+    return Done(lowest)
 
 
 def on_host(members, dim, generations):
@@ -190,7 +219,7 @@ def on_host(members, dim, generations):
     )
     strategy = el.CMAES(pop_size=members, sigma=SIGMA)
     return {
-        "ours": partial(el.evolve, strategy, problem, generations=generations),
+        "ours": by_lowest_loss(partial(el.evolve, strategy, problem, generations=generations)),
         "cmaes": partial(with_cmaes, members, dim, generations),
     }
 
@@ -219,14 +248,18 @@ def for_archive(side, generations):
 
     def pyribs():
         grid = archives.GridArchive(solution_dim=17, dims=(side, side), ranges=[(-1, 1)] * 2)
-        emitter = emitters.GaussianEmitter(grid, x0=np.ones(17), sigma=SIGMA, batch_size=200)
+        emitter = emitters.GaussianEmitter(
+            grid, x0=np.ones(17), sigma=SIGMA, batch_size=200, seed=0
+        )
         scheduler = schedulers.Scheduler(grid, [emitter])
         for _ in range(generations):
             x = scheduler.ask()
             bends = np.arange(2, 18) * (2 * x[:, 1:] ** 2 - x[:, :-1]) ** 2
             scheduler.tell(-((x[:, 0] - 1) ** 2) - bends.sum(axis=1), np.tanh(x[:, :2]))
+        return Done(-np.median(grid.data("objective")))
 
-    return {"ours": archive_run(side, generations), "pyribs": pyribs}
+    run = archive_run(side, generations)
+    return {"ours": lambda: Done(np.median(run().elites.value)), "pyribs": pyribs}
 
 
 def three_distances(x):
@@ -243,30 +276,34 @@ def front_run(members, generations):
 def for_front(members, generations):
     from pymoo.algorithms.moo.nsga2 import NSGA2
     from pymoo.core.problem import Problem
+    from pymoo.indicators.hv import HV
     from pymoo.optimize import minimize
 
     class Distances(Problem):
         def _evaluate(self, x, out):
             out["F"] = three_distances(x)
 
+    def done(front):
+        return Done(lambda: -HV(ref_point=np.full(3, 3.0))(np.asarray(front, float)))
+
     def pymoo():
         problem = Distances(n_var=9, n_obj=3, xl=-1, xu=1)
-        minimize(problem, NSGA2(pop_size=members), ("n_gen", generations), seed=0)
+        return done(minimize(problem, NSGA2(pop_size=members), ("n_gen", generations), seed=0).F)
 
-    return {"ours": front_run(members, generations), "pymoo": pymoo}
+    run = front_run(members, generations)
+    return {"ours": lambda: done(run().elites.value), "pymoo": pymoo}
 
 
 def for_each_call(objective, search):
     """Run `search(objective)`, and count its calls, as no two libraries stop at the same one."""
-    calls = 0
+    losses = []
 
     def counted(x):
-        nonlocal calls
-        calls += 1
-        return float(objective(x))
+        losses.append(float(objective(x)))
+        return losses[-1]
 
-    search(counted)
-    return Count(calls)
+    loss = search(counted)  # A search under constraints gives its lowest feasible loss.
+    return Done(min(losses) if loss is None else loss, len(losses))
 
 
 def with_pycma(name, objective, dim, calls):
@@ -338,10 +375,11 @@ def minimizing_under_constraints(dim, calls):
 
     def ours(objective):
         box = -REACH, REACH
-        el.minimize(objective, np.ones(dim), bounds=box, constraints=limits, max_calls=calls)
+        options = {"bounds": box, "constraints": limits, "max_calls": calls}
+        return el.minimize(objective, np.ones(dim), **options).value
 
     def scipy(objective):
-        differential_evolution(
+        return differential_evolution(
             objective,
             [(-REACH, REACH)] * dim,
             constraints=NonlinearConstraint(limits, -np.inf, 0),
@@ -350,7 +388,7 @@ def minimizing_under_constraints(dim, calls):
             tol=0,
             polish=False,
             rng=0,
-        )
+        ).fun
 
     return {
         "ours": partial(for_each_call, dixon_price, ours),
@@ -359,9 +397,10 @@ def minimizing_under_constraints(dim, calls):
 
 
 def minimizing_variables(count, calls):
+    run = partial(el.minimize, typed_loss, typed_space(count), max_calls=calls)
     return {
-        "ours": partial(el.minimize, typed_loss, typed_space(count), max_calls=calls),
-        "Optuna's TPE": partial(typed_study, "TPESampler", count, calls),
+        "ours": lambda: Done(run().value),
+        "Optuna's TPE": lambda: Done(typed_study("TPESampler", count, calls).best_value),
     }
 
 
@@ -375,7 +414,11 @@ def sweep_run(seeds, generations):
 
 def sweeping(seeds, generations):
     search = evosax_on_function("Sep_CMA_ES", 14, 21, generations)
-    return {"ours": sweep_run(seeds, generations), "evosax": for_seeds(search, seeds)}
+    sweep = sweep_run(seeds, generations)
+    return {
+        "ours": lambda: Done(float(np.median([run.value for run in sweep()]))),
+        "evosax": for_seeds(search, seeds),
+    }
 
 
 def pure(seeds, generations):
@@ -400,6 +443,7 @@ def asking_generations(members, dim, generations):
         for _ in range(generations):
             for trial in optimizer.ask():
                 optimizer.tell(trial, dixon_price(trial.params))
+        return Done(optimizer.result.value)
 
     return {"ours": ours, "cmaes": partial(with_cmaes, members, dim, generations)}
 
@@ -415,8 +459,12 @@ def asking_trials(count, trials):
             optimizer.tell(trial, typed_loss(trial.params))
             if number % 10 == 0:
                 best_values.append(optimizer.result.value)
+        return Done(optimizer.result.value)
 
-    return {"ours": ours, "Optuna's GA": partial(typed_study, "NSGAIISampler", count, trials)}
+    def optuna():
+        return Done(typed_study("NSGAIISampler", count, trials).best_value)
+
+    return {"ours": ours, "Optuna's GA": optuna}
 
 
 def adding_table(rows):
@@ -452,7 +500,7 @@ def building_choice(count):
 def repeatedly(calls, fn, *args):
     for _ in range(calls):
         jax.block_until_ready(fn(*args))
-    return Count(calls)
+    return Done(count=calls)
 
 
 def scoring(members, dim):

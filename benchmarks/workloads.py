@@ -76,7 +76,7 @@ def evosax_cartpole(episodes=1):
 
 
 def score(library, *, members, balanced, is_queued=False):
-    """Score a population on one CartPole episode each; the check is the mean return."""
+    """Score a population on one CartPole episode each; the result is the mean return."""
     problem = el.GymnaxProblem("CartPole-v1", el.MLP(hidden_sizes=(16,)))
     weights = cartpole_weights(members, balanced=balanced)
     return scoring(library, problem, lambda: evosax_cartpole()[1], weights, is_queued=is_queued)
@@ -103,7 +103,7 @@ def scoring(library, problem, peer, weights, devices=None, num_keys=8, is_queued
 
 
 def open_es(library, *, members=256, dim=100_000, generations=ES_GENERATIONS):
-    """Run OpenES on a sphere; the check is the mean loss of the last generation."""
+    """Run OpenES on a sphere; the result is the mean loss of the last generation."""
     import optax
 
     x0 = jnp.zeros(dim)
@@ -133,7 +133,7 @@ def open_es(library, *, members=256, dim=100_000, generations=ES_GENERATIONS):
 
 
 def solve(library, *, seed):
-    """Evolve until a policy averages 475 on 32 fresh episodes; the check is 32 more episodes."""
+    """Evolve until a policy averages 475 on 32 fresh episodes; the result is 32 more episodes."""
     if library == "ours":
         problem = el.GymnaxProblem("CartPole-v1", el.MLP(hidden_sizes=(16,)))
         options = {"generations": 1000, "target": SOLVED, "seed": seed}

@@ -19,7 +19,13 @@ nav:
   Notebooks: [notebooks/quickstart.md, notebooks/*]
   Reference: [reference/*]
   API: [api.md, api/*]
-  Background: [results.md, speed.md, architecture.md, CHANGELOG.md, CONTRIBUTING.md]
+  Results:
+    - results.md
+    - results/speed.md
+    - results/optimizers.md
+    - results/recipes.md
+    - results/gpu.md
+  Background: [architecture.md, CHANGELOG.md, CONTRIBUTING.md]
 
 validation:
   invalid_links: true
