@@ -12,7 +12,7 @@ PYTEST := $(BIN)/pytest -q -n 2
 AS_USERS := $(PYTEST) --dist worksteal --default-flags
 FAST_PATHS := tests/accel tests/generated
 
-COG := $(BIN)/cog --verbosity=1 -n utf-8 -I benchmarks -p "from scoreboard import *"
+COG := $(BIN)/cog --verbosity=1 -P -n utf-8 -I benchmarks -p "from scoreboard import *"
 PAGES_WITH_FIGURES := README.md docs/results.md docs/results/*.md
 
 # From version 0.11, jax needs Python 3.12. Unless you name your own, these are used for it.

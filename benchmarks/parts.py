@@ -62,7 +62,7 @@ def each_size(kind, title):
 
 
 ON_A_CPU = {
-    "training": family(training.WORKLOADS, EVOSAX),
+    "training": family(training.WORKLOADS, EVOSAX, "higher"),
     "layers": family(policies.LAYERS, EVOSAX, "higher"),
     "sizes": family(policies.SIZES, EVOSAX, "higher"),
     "strategies": family(strategies.TO_A_TARGET, ["evosax"]),

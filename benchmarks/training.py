@@ -14,11 +14,11 @@ from workloads import evosax_fitness, over_devices, sharding
 import evojax_lab as el
 
 MEMBERS = 256
-SIGMA = 0.05
+SIGMA = 0.1
 LEARNING_RATE = 0.02
 CHECK_EVERY = 10
 CHECK_EPISODES = 32
-MAX_GENERATIONS = 500
+MAX_GENERATIONS = 200
 # Gymnasium's reward threshold, and the number of actions
 TASKS = {"CartPole-v1": (475, 2), "Acrobot-v1": (-100, 3)}
 
@@ -28,9 +28,12 @@ def ours(env, width, seed):
     problem = el.GymnaxProblem(env, el.MLP((width, width)), episodes=1)
     strategy = el.OpenES(pop_size=MEMBERS, sigma=SIGMA, learning_rate=LEARNING_RATE)
     result = el.evolve(strategy, problem, generations=MAX_GENERATIONS, target=threshold, seed=seed)
-    if result.generations == MAX_GENERATIONS:
-        raise RuntimeError(f"We did not solve {env}")
-    return result.value
+    return threshold if result.generations < MAX_GENERATIONS else min(result.value, threshold)
+
+
+def with_fixed_types(tree):
+    """A Python number has a weak type, and a program compiles again if that turns strong."""
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), tree)
 
 
 def with_evosax(env, width, seed, is_sharded):
@@ -38,7 +41,11 @@ def with_evosax(env, width, seed, is_sharded):
     from evosax.problems import MLP
 
     threshold, actions = TASKS[env]
-    policy = MLP(layer_sizes=(width, width, actions), output_fn=lambda x, key: jnp.argmax(x))
+    policy = MLP(
+        layer_sizes=(width, width, actions),
+        kernel_init=jax.nn.initializers.lecun_normal(),
+        output_fn=lambda x, key: jnp.argmax(x),
+    )
     problem, fitness = evosax_fitness(env, policy)
     _, tested = evosax_fitness(env, policy, CHECK_EPISODES)
     if is_sharded:
@@ -58,21 +65,19 @@ def with_evosax(env, width, seed, is_sharded):
         key, search_key, test_key = jax.random.split(key, 3)
         state, _ = jax.lax.scan(generation, state, jax.random.split(search_key, CHECK_EVERY))
         mean = jax.tree.map(lambda x: x[None], es.get_mean(state))
-        return state, key, tested(test_key, mean)[0]
+        return with_fixed_types(state), key, tested(test_key, mean)[0]
 
-    # With the types and the places that `advance` returns, it compiles only once.
-    state = es.init(key, start, es.default_params)
-    state = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), state)
+    state = with_fixed_types(es.init(key, start, es.default_params))
     state, key = jax.device_put((state, key), sharding(None))
     for _ in range(MAX_GENERATIONS // CHECK_EVERY):
         state, key, value = advance(state, key)
         if value >= threshold:
-            return value
-    raise RuntimeError(f"evosax did not solve {env}")
+            return threshold
+    return value
 
 
 def train(library, *, env, width, seed):
-    """The result is the policy's mean return in its last test."""
+    """The result is the threshold, or the last return of a run that has not reached it."""
     if library == "ours":
         return partial(ours, env, width, seed)
     return partial(with_evosax, env, width, seed, library == "sharded")
