@@ -17,7 +17,6 @@ import auto_nist
 import auto_tuning
 import bbob
 import choosing
-import coco
 import constrained
 import diversity
 import dtlz
@@ -135,10 +134,14 @@ CHECKS = {
     "bbob-mixint": mixint.compare,
     "bbob-constrained": constrained.compare,
     "engineering": engineering.compare,
-    "nsga3": partial(dtlz.quality, coco.KEPT / "dtlz-pymoo.jsonl"),
+    "dtlz": dtlz.nsga2,
+    "nsga3-3": partial(dtlz.nsga3, 3),
+    "nsga3-5": partial(dtlz.nsga3, 5),
+    "nsga3-8": partial(dtlz.nsga3, 8),
     "tuning": tuning.compare,
     "late": late.compare,
-    "choosing": choosing.table,
+    "choosing-small": partial(choosing.table, choosing.SMALL),
+    "choosing-large": partial(choosing.table, choosing.LARGE),
     "auto-bbob": auto_bbob.compare,
     "auto-nist": auto_nist.compare,
     "auto-tuning": auto_tuning.compare,
