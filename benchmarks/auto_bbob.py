@@ -14,6 +14,7 @@ from typing import Annotated
 import coco
 import numpy as np
 import scipy.optimize
+import tables
 import threadpoolctl
 import typer
 
@@ -29,6 +30,7 @@ CELLS = {
 }
 FEW_CALLS = 100  # Up to here, the peers that are slow for each call take part too.
 LEAST_RATIO = 0.97
+BOUNDED = ", bounded"
 
 
 def starts(problem, seed):
@@ -97,14 +99,16 @@ def experiments(budgets, dims, first, functions):
 
 
 def compare(first, budgets=tuple(CELLS), dims=(5, 10, 20), functions=range(1, 25)):
-    ratios = []
-    with threadpoolctl.threadpool_limits(1), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    rows = []
+    with threadpoolctl.threadpool_limits(1), warnings.catch_warnings(action="ignore"):
         for calls, experiment in experiments(budgets, dims, first, functions):
-            solvers = {f"{name}, bounded": solve for name, solve in peers(calls).items()}
-            ratios.append(experiment.compare(solvers | {"ours": ours})[0])
-    print(f"  the least ratio is {min(ratios):.3f}, and their mean {np.mean(ratios):.3f}")
-    return min(ratios) >= LEAST_RATIO and np.mean(ratios) > 1
+            # The suffix keeps these runs apart from those of `bbob.py`, which have no bounds.
+            solvers = {name + BOUNDED: solve for name, solve in peers(calls).items()}
+            row = experiment.compare(solvers | {"ours": ours})
+            row["best peer"] = row["best peer"].removesuffix(BOUNDED)
+            rows.append({"calls a dimension": calls} | row)
+    ratios = coco.ratios(rows)
+    return rows, min(ratios) >= LEAST_RATIO and np.mean(ratios) > 1
 
 
 def main(
@@ -114,8 +118,9 @@ def main(
 ):
     first = 1000 if develop else 0
     functions = range(1, 25, 2) if develop else range(1, 25)
-    is_met = compare(first, calls or tuple(CELLS), dim or (5, 10, 20), functions)
-    raise typer.Exit(not is_met)
+    rows, is_reached = compare(first, calls or tuple(CELLS), dim or (5, 10, 20), functions)
+    print(tables.markdown(rows))
+    raise typer.Exit(not is_reached)
 
 
 if __name__ == "__main__":

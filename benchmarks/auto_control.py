@@ -9,6 +9,7 @@ Auto's rules were developed on `pendulum`, `mountain-car`, `swimmer` and `hopper
 from typing import Annotated
 
 import numpy as np
+import tables
 import typer
 
 import evojax_lab as el
@@ -18,62 +19,73 @@ MUJOCO = {"swimmer": 4000, "hopper": 6000, "half-cheetah": 6000}  # with their e
 
 
 def control(first, names=CONTROL, share=1.0, seeds=10):
-    """Each recipe's environment and network, with neither its `episodes` nor its normaliser."""
-    is_met = True
+    """Each recipe's environment and network, with neither its `episodes` nor its normaliser.
+
+    The check is that nine seeds in ten reach the recipe's reference.
+    """
+    rows = []
+    is_reached = True
     for name in names:
         recipe = el.experiments.get(name)
         own = recipe.problem
-        budget = int(
-            share * recipe.options["generations"] * recipe.strategy.pop_size * own.episodes
-        )
+        evaluations = recipe.options["generations"] * recipe.strategy.pop_size
+        budget = int(share * evaluations * own.episodes)
         problem = el.GymnaxProblem(own.env, own.network)
-        returns = []
-        for seed in range(first, first + seeds):
-            options = {"max_episodes": budget, "seed": seed, "show_progress": False}
-            result = el.evolve(el.Auto(), problem, **options)
-            returns.append(el.evaluate(problem, result, repeats=2000).mean())
-        reached = report(name, budget, returns, recipe.reference[1])
-        is_met &= reached >= 0.9 * seeds
-    return is_met
+        returns = fresh_returns(problem, range(first, first + seeds), 2000, max_episodes=budget)
+        rows.append(row(name, budget, returns))
+        is_reached &= np.sum(returns >= recipe.reference[1]) >= 0.9 * seeds
+    return rows, is_reached
 
 
 def mujoco(first, names=tuple(MUJOCO), share=1.0, seeds=3):
-    """Each recipe's problem as it is. A run has the recipe's validation and its target."""
-    is_met = True
+    """Each recipe's problem as it is. A run has the recipe's validation and its target.
+
+    The check is that the median reaches the threshold of Mania et al. (2018).
+    """
+    rows = []
+    is_reached = True
     for name in names:
         recipe = el.experiments.get(name)
+        threshold = recipe.reference[1]
         budget = int(share * MUJOCO[name])
-        own = {x: recipe.options[x] for x in ("target", "validate_every", "repeats")}
-        returns = []
-        for seed in range(first, first + seeds):
-            options = {"max_episodes": budget, "seed": seed, "show_progress": False}
-            result = el.evolve(el.Auto(), recipe.problem, **options, **own)
-            returns.append(el.evaluate(recipe.problem, result, repeats=50).mean())
-            print(f"    seed {seed}: {returns[-1]:.0f} after {result.evaluations:,}", flush=True)
-        report(name, budget, returns, recipe.reference[1])
-        is_met &= np.median(returns) >= recipe.reference[1]
-    return is_met
+        options = {x: recipe.options[x] for x in ("target", "validate_every", "repeats")}
+        options["max_episodes"] = budget
+        returns = fresh_returns(recipe.problem, range(first, first + seeds), 50, **options)
+        rows.append(row(name, budget, returns) | {"published threshold": threshold})
+        is_reached &= np.median(returns) >= threshold
+    return rows, is_reached
 
 
-def report(name, budget, returns, goal):
-    reached = sum(x >= goal for x in returns)
-    print(
-        f"  {name}, {budget:,} episodes: median {np.median(returns):.4g}, from {min(returns):.4g} "
-        f"to {max(returns):.4g}; {reached} of {len(returns)} reach {goal:g}",
-        flush=True,
-    )
-    return reached
+def fresh_returns(problem, seeds, fresh_episodes, **options):
+    """Return the mean return of each seed's winner."""
+    returns = []
+    for seed in seeds:
+        result = el.evolve(el.Auto(), problem, seed=seed, show_progress=False, **options)
+        returns.append(el.evaluate(problem, result, repeats=fresh_episodes).mean())
+        print(f"  seed {seed}: {returns[-1]:.4g} after {result.evaluations:,}", flush=True)
+    return np.array(returns)
+
+
+def row(name, budget, returns):
+    return {
+        "task": f"`{name}`",
+        "budget of episodes": budget,
+        "seeds": len(returns),
+        "return": tables.spread(returns),
+    }
 
 
 def main(
     names: Annotated[list[str] | None, typer.Argument()] = None, first: int = 0, share: float = 1.0
 ):
     el.use_all_cores()
-    is_met = True
+    are_all_reached = True
     for name in names or [*CONTROL, *MUJOCO]:
         check = mujoco if name in MUJOCO else control
-        is_met &= check(first, [name], share)
-    raise typer.Exit(not is_met)
+        rows, is_reached = check(first, [name], share)
+        print(tables.markdown(rows), flush=True)
+        are_all_reached &= is_reached
+    raise typer.Exit(not are_all_reached)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ import warnings
 
 import numpy as np
 import scipy.optimize
+import tables
 import typer
 
 import evojax_lab as el
@@ -77,26 +78,34 @@ def ours(squares, start, seed):
 
 
 SOLVERS = {
-    "Nelder-Mead": with_scipy("Nelder-Mead", xatol=1e-14, fatol=1e-14),
-    "BFGS": with_scipy("BFGS", gtol=1e-14),
-    "ours": ours,
+    "`minimize`": ours,
+    "SciPy's Nelder-Mead": with_scipy("Nelder-Mead", xatol=1e-14, fatol=1e-14),
+    "SciPy's BFGS": with_scipy("BFGS", gtol=1e-14),
 }
 
 
 def compare(first, part=slice(None)):
+    """The check is that no peer solves more sets than we do."""
     sets = {name: regression(text) for name, text in sorted(files().items())[part]}
-    counts = {}
-    for name, solve in SOLVERS.items():
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Many models overflow far from their optimum.
-            missed = [x for x, (f, x0, goal) in sets.items() if not solve(f, x0, first) <= goal]
-        counts[name] = len(sets) - len(missed)
-        print(f"  {name}: {counts[name]} of {len(sets)}; not {', '.join(missed)}", flush=True)
-    return counts["ours"] == max(counts.values())
+    rows = []
+    for method, solve in SOLVERS.items():
+        with warnings.catch_warnings(action="ignore"):  # Many models overflow far from the optimum.
+            is_solved = {name: solve(f, x0, first) <= goal for name, (f, x0, goal) in sets.items()}
+        rows.append(
+            {
+                "method": method,
+                "solved": tables.count(is_solved.values()),
+                "not solved": ", ".join(name for name in sets if not is_solved[name]),
+            }
+        )
+    own, *peers = (row["solved"]["count"] for row in rows)
+    return rows, own >= max(peers)
 
 
 def main(develop: bool = False):
-    raise typer.Exit(not (compare(1001, slice(0, None, 2)) if develop else compare(0)))
+    rows, is_reached = compare(1001, slice(0, None, 2)) if develop else compare(0)
+    print(tables.markdown(rows))
+    raise typer.Exit(not is_reached)
 
 
 if __name__ == "__main__":

@@ -6,18 +6,19 @@ Each gets 100 calls. Auto's rules were developed on the tasks of `--develop`, on
 """
 
 import functools
-import json
+import statistics
 import warnings
 
 import coco
 import numpy as np
 import optuna
+import tables
 import threadpoolctl
 import typer
 from sklearn import datasets, ensemble, linear_model, metrics, neighbors, svm, tree
 from sklearn.model_selection import train_test_split
 from sklearn.neural_network import MLPClassifier, MLPRegressor
-from tuning import CALLS, FAILED, SCALERS, ratio
+from tuning import CALLS, FAILED, RATIO, SCALERS, ratio
 
 import evojax_lab as el
 
@@ -174,36 +175,38 @@ def with_ours(objective, x0, seed):
     return el.minimize(objective, x0, **options).value
 
 
-def kept(name, seeds, solve):
-    """Return `solve(seed)` for each seed. The peer's runs do not change with our code."""
-    path = coco.KEPT / f"optuna-{name}.json"
-    found = json.loads(path.read_text()) if path.exists() else {}
-    found |= {str(seed): solve(seed) for seed in seeds if str(seed) not in found}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(found))
-    return [found[str(seed)] for seed in seeds]
-
-
 def compare(first, tasks=REPORTED, count=20):
     """The check is that our geometric mean over the tasks is within 1% of Optuna's, or better."""
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     seeds = range(first, first + count)
-    ratios = []
+    rows = []
     for name, (data, make, x0) in tasks.items():
         objective = functools.partial(loss, data, make)
-        with threadpoolctl.threadpool_limits(1), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of short fits
-            theirs = kept(name, seeds, functools.partial(with_optuna, objective, x0))
+        peer = functools.partial(with_optuna, objective, x0)
+        # The warnings are of fits that end before they converge.
+        with threadpoolctl.threadpool_limits(1), warnings.catch_warnings(action="ignore"):
+            theirs = coco.kept(f"optuna-{name}", seeds, peer)
             own = [with_ours(objective, x0, seed) for seed in seeds]
-        medians = f"median {np.median(own):.4f}, Optuna's {np.median(theirs):.4f}"
-        print(f"  {name}: {medians}; over Optuna's {ratio(own, theirs)}", flush=True)
-        ratios.append(np.log(own).mean() - np.log(theirs).mean())
-    return np.exp(np.mean(ratios)) <= 1.01
+        rows.append(
+            {
+                "model": name,
+                "data": data,
+                "seeds": count,
+                "our loss": tables.spread(own),
+                "Optuna's": tables.spread(theirs),
+                RATIO: ratio(own, theirs),
+            }
+        )
+    return rows, statistics.geometric_mean(row[RATIO]["value"] for row in rows) <= 1.01
 
 
 def main(develop: bool = False, seeds: int = 20):
-    first, tasks = (1001, DEVELOPED) if develop else (0, REPORTED)
-    raise typer.Exit(not compare(first, tasks, seeds))
+    if develop:
+        rows, is_reached = compare(1001, DEVELOPED, seeds)
+    else:
+        rows, is_reached = compare(0, REPORTED, seeds)
+    print(tables.markdown(rows))
+    raise typer.Exit(not is_reached)
 
 
 if __name__ == "__main__":

@@ -47,14 +47,16 @@ def many_calls(first):
     """10,000 calls a dimension. The targets end at 1e-5, which float32 genomes can resolve."""
     experiment = coco.Experiment("bbob", 10, 100_000, range(first + 1, first + 16), num_targets=36)
     solvers = {"pycma": pycma("fmin2"), "ours": ours(el.CMAES(sigma=SIGMA), el.IPOP())}
-    return experiment.compare(solvers)[2] >= 1  # Level means that the interval reaches 1.
+    row = {"search": "`CMAES` on BBOB"} | experiment.compare(solvers)
+    return [row], row[coco.RATIO]["high"] >= 1  # Level means that the interval reaches 1.
 
 
 def few_calls(first):
     """100 calls a dimension."""
     strategy = el.SurrogateCMAES(sigma=SIGMA)
-    solvers = {"pycma": pycma("fmin_lq_surr2"), "ours": ours(strategy, el.IPOP())}
-    experiments = [
-        coco.Experiment("bbob", x, 100 * x, range(first + 1, first + 6)) for x in (5, 10)
-    ]
-    return min(x.compare(solvers)[0] for x in experiments) >= 0.95
+    solvers = {"lq-CMA": pycma("fmin_lq_surr2"), "ours": ours(strategy, el.IPOP())}
+    rows = []
+    for dim in 5, 10:
+        experiment = coco.Experiment("bbob", dim, 100 * dim, range(first + 1, first + 6))
+        rows.append({"search": "`SurrogateCMAES` on BBOB"} | experiment.compare(solvers))
+    return rows, min(coco.ratios(rows)) >= 0.95

@@ -1,9 +1,12 @@
 """Every strategy with its defaults, on problems of several sizes, budgets and amounts of noise."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import numpy as np
+import tables
 from seeds import placed
 
 import evojax_lab as el
@@ -42,55 +45,64 @@ def noisy(seed):
     return el.FunctionProblem(fn, np.zeros(100), direction="minimize", stochastic=True)
 
 
-# name: (the problem of a seed, evaluations, the problem that scores the winner if it is another)
-PROBLEMS = {
-    "10-D sphere": (partial(function, F.sphere, 10), 640, None),
-    "10-D rotated ellipsoid": (partial(function, F.ellipsoid, 10, rotated=True), 10_000, None),
-    "10-D Rastrigin": (
-        partial(function, F.rastrigin, 10, rotated=True, bounds=(-5, 5)),
-        200_000,
-        None,
+class Task(NamedTuple):
+    make: Callable  # seed -> problem
+    evaluations: int
+    judge: Callable | None = None  # seed -> the problem that scores the winner, if it is another
+
+
+SMALL = {
+    "10-D sphere": Task(partial(function, F.sphere, 10), 640),
+    "10-D rotated ellipsoid": Task(partial(function, F.ellipsoid, 10, rotated=True), 10_000),
+    "10-D Rastrigin": Task(
+        partial(function, F.rastrigin, 10, rotated=True, bounds=(-5, 5)), 200_000
     ),
-    "100-D rotated ellipsoid": (partial(function, F.ellipsoid, 100, rotated=True), 400_000, None),
-    "100-D noisy sphere": (noisy, 100_000, partial(function, F.sphere, 100)),
-    "1,000-D ellipsoid": (partial(function, F.ellipsoid, 1000), 100_000, None),
-    "10,000-D sphere": (partial(function, F.sphere, 10_000), 25_000, None),
-    "Acrobot": (lambda seed: el.GymnaxProblem("Acrobot-v1", el.MLP()), 10_000, None),
+    "Acrobot": Task(lambda seed: el.GymnaxProblem("Acrobot-v1", el.MLP()), 10_000),
+}
+LARGE = {
+    "100-D rotated ellipsoid": Task(partial(function, F.ellipsoid, 100, rotated=True), 400_000),
+    "100-D noisy sphere": Task(noisy, 100_000, judge=partial(function, F.sphere, 100)),
+    "1,000-D ellipsoid": Task(partial(function, F.ellipsoid, 1000), 100_000),
+    "10,000-D sphere": Task(partial(function, F.sphere, 10_000), 25_000),
 }
 
 
-def median_value(strategy, restarts, make, budget, judge, first):
-    values = []
-    for seed in range(first, first + SEEDS):
-        problem = make(seed)
-        if isinstance(strategy, el.CMAES) and el.Evaluator(problem).space.dim > 1000:
-            return np.nan
-        options = {"max_evaluations": budget, "restarts": restarts, "show_progress": False}
-        result = el.evolve(strategy, problem, seed=seed, **options)
-        values.append(el.evaluate(judge(seed), result.solution)[0] if judge else result.value)
-    return np.median(values)
+def start_value(task, seed):
+    problem = (task.judge or task.make)(seed)
+    return el.evaluate(problem, problem.init(jax.random.key(0))).mean()
 
 
-def table(first):
-    """Print the median values.
+def final_value(strategy, restarts, task, seed):
+    options = {"max_evaluations": task.evaluations, "restarts": restarts, "show_progress": False}
+    result = el.evolve(strategy, task.make(seed), seed=seed, **options)
+    if task.judge:
+        return el.evaluate(task.judge(seed), result.solution)[0]
+    return result.value
+
+
+def table(tasks, first):
+    """Return a row for each strategy, with a column for each task.
 
     The check is that every strategy improves on the start by a tenth or more, wherever it is run.
     """
-    print("| strategy |", " | ".join(PROBLEMS), "|")
-    print("| evaluations |", " | ".join(f"{x[1]:,}" for x in PROBLEMS.values()), "|")
-    starts, signs = [], []
-    for make, _, judge in PROBLEMS.values():
-        problems = [(judge or make)(seed) for seed in range(first, first + SEEDS)]
-        starts.append(
-            np.median([el.evaluate(p, p.init(jax.random.key(0))).mean() for p in problems])
-        )
-        signs.append(1 if problems[0].direction == "maximize" else -1)
-    print("| the start |", " | ".join(f"{x:.3g}" for x in starts), "|")
-    is_met = True
-    for name, (strategy, restarts) in STRATEGIES.items():
-        row = np.array([median_value(strategy, restarts, *x, first) for x in PROBLEMS.values()])
-        print(f"| {name} |", " | ".join(f"{x:.3g}" for x in row), "|", flush=True)
-        gains = np.multiply(signs, row - starts) / np.abs(starts)
-        is_run = ~np.isnan(row)
-        is_met &= bool(np.all(gains[is_run] >= LEAST_GAIN))
-    return is_met
+    seeds = range(first, first + SEEDS)
+    budgets = {"strategy": "*evaluations*", "seeds": None}
+    starts = {"strategy": "*the start*", "seeds": SEEDS}
+    rows = {name: {"strategy": name, "seeds": SEEDS} for name in STRATEGIES}
+    gains = []
+    for heading, task in tasks.items():
+        budgets[heading] = task.evaluations
+        starts[heading] = tables.spread(start_value(task, seed) for seed in seeds)
+        start = starts[heading]["value"]
+        problem = task.make(first)
+        sign = 1 if problem.direction == "maximize" else -1
+        dim = el.Evaluator(problem).space.dim
+        for name, (strategy, restarts) in STRATEGIES.items():
+            if isinstance(strategy, el.CMAES) and dim > 1000:
+                rows[name][heading] = "not run"
+                continue
+            values = tables.spread(final_value(strategy, restarts, task, seed) for seed in seeds)
+            rows[name][heading] = values
+            gains.append(sign * (values["value"] - start) / abs(start))
+        print(f"  {heading} is done", flush=True)
+    return [budgets, starts, *rows.values()], all(gain >= LEAST_GAIN for gain in gains)

@@ -13,9 +13,13 @@ import tempfile
 from collections.abc import Sequence
 
 import numpy as np
+import tables
 
 TARGETS = np.logspace(2, -8, 51)  # COCO's own, as distances to the optimal value
 KEPT = pathlib.Path(os.environ.get("COCO_ROWS", "runs/coco"))
+RATIO = (
+    "our targets over the peer's"  # the heading of the column that `Experiment.compare` measures
+)
 
 
 class Finished(BaseException):
@@ -97,19 +101,24 @@ class Experiment:
         return counts
 
     def compare(self, solvers):
-        """Print what each reaches, and return the `ratio` of "ours" to the best of the others.
+        """Return a row that sets the solver "ours" beside the best of the others.
 
         The peers' runs are kept in `KEPT`, as they are slow and do not change with our code.
         """
-        reached = {x: self.reached(solvers[x], None if x == "ours" else x) for x in solvers}
-        peer = max(reached.keys() - {"ours"}, key=lambda name: reached[name].sum())
-        size = len(self.functions) * len(self.instances) * self.num_targets
-        print(f"  {self.suite}, {self.dim}-D, {self.budget:,} calls, {size:,} targets:")
-        for name, counts in reached.items():
-            share = "; {:.3f} ({:.3f} to {:.3f})".format(*ratio(counts, reached[peer]))
-            print(f"    {name}: {counts.sum():,}" + f"{share} of {peer}" * (name != peer))
-            print("      by function:", *counts.sum(axis=1), flush=True)
-        return ratio(reached["ours"], reached[peer])
+        print(f"  {self.suite}, {self.dim}-D, {self.budget:,} calls; targets by function:")
+        reached = {}
+        for name, solve in solvers.items():
+            reached[name] = self.reached(solve, keep_as=None if name == "ours" else name)
+            print(f"    {name}:", *reached[name].sum(axis=1), flush=True)
+        ours = reached.pop("ours")
+        peer = max(reached, key=lambda name: reached[name].sum())
+        return {
+            "dimensions": self.dim,
+            "calls": self.budget,
+            "instances": len(self.instances),
+            "best peer": peer,
+            RATIO: ratio(ours, reached[peer]),
+        }
 
     def _hits(self, solve, function, instance):
         targets = TARGETS[: self.num_targets]
@@ -120,13 +129,37 @@ class Experiment:
 
 
 def ratio(ours, theirs):
-    """Return the ratio of two totals of `Experiment.reached`, and the ends of its 95% interval.
+    """Return the ratio of two totals of `Experiment.reached`, with its 95% interval.
 
     The functions are given, so the bootstrap draws each one's instances again, in pairs.
     """
     picks = np.random.default_rng(0).integers(ours.shape[1], size=(10_000, *ours.shape))
-    a, b = (np.take_along_axis(x[None], picks, axis=2).sum(axis=(1, 2)) for x in (ours, theirs))
-    return ours.sum() / theirs.sum(), *np.percentile(a / b, [2.5, 97.5])
+
+    def totals(counts):
+        return np.take_along_axis(counts[None], picks, axis=2).sum(axis=(1, 2))
+
+    low, high = np.percentile(totals(ours) / totals(theirs), [2.5, 97.5])
+    return tables.interval(ours.sum() / theirs.sum(), low, high)
+
+
+def ratios(rows):
+    """Return the ratio of each row of `Experiment.compare`, without its interval."""
+    return [row[RATIO]["value"] for row in rows]
+
+
+def kept(name, seeds, solve):
+    """Return `solve(seed)` for each seed, from a file of that name if it has been run before.
+
+    It is for a peer's runs, which are slow and do not change with our code.
+    """
+    path = KEPT / f"{name}.json"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    found = json.loads(path.read_text()) if path.exists() else {}
+    for seed in seeds:
+        if str(seed) not in found:
+            found[str(seed)] = solve(seed)
+            path.write_text(json.dumps(found))
+    return [found[str(seed)] for seed in seeds]
 
 
 def _append(path, row):

@@ -1,7 +1,8 @@
 """CMA-ES with an augmented Lagrangian beside `cma.fmin_con2`, on COCO's bbob-constrained in 10-D.
 
 Both start at COCO's feasible point with a sigma of a quarter of the range, keep to the bounds, and
-restart from a uniform draw with twice the population. Only feasible points reach targets.
+restart from a uniform draw with twice the population. Only feasible points reach targets, and calls
+of the constraints are free. Neither library solves the suite's Rastrigin functions.
 """
 
 import itertools
@@ -59,4 +60,7 @@ def pycma(problem, seed):
 def compare(first):
     instances = range(first + 1, first + 1 + INSTANCES)
     experiment = coco.Experiment("bbob-constrained", DIM, BUDGET, instances, FUNCTIONS)
-    return experiment.compare({"pycma": pycma, "ours": ours})[0] >= 0.95
+    row = {"search": "`CMAES` with constraints"} | experiment.compare(
+        {"pycma": pycma, "ours": ours}
+    )
+    return [row], row[coco.RATIO]["value"] >= 0.95

@@ -1,14 +1,17 @@
-"""DTLZ1 to DTLZ4 (Deb et al. 2002), and `NSGA3` beside pymoo's on them.
+"""DTLZ1 to DTLZ4 (Deb et al. 2002), and `NSGA2` and `NSGA3` beside pymoo's on them.
 
-`make reproduce ONLY=nsga3` compares their fronts, and `python benchmarks/dtlz.py` their speed.
+`reproduce.py` compares their fronts, and `python benchmarks/dtlz.py` the speed of NSGA-III.
 """
 
-import json
+import itertools
 import time
 from functools import partial
 
+import coco
 import jax.numpy as jnp
 import numpy as np
+import tables
+from pymoo.algorithms.moo.nsga2 import NSGA2
 from pymoo.algorithms.moo.nsga3 import NSGA3
 from pymoo.optimize import minimize
 from pymoo.problems import get_problem
@@ -20,7 +23,7 @@ import evojax_lab as el
 PARTITIONS = {3: (12,), 5: (6,), 8: (3, 2)}
 POP_SIZES = {3: 92, 5: 212, 8: 156}
 GENERATIONS = {3: (400, 250, 1000, 600), 5: (600, 350, 1000, 1000), 8: (750, 500, 1000, 1250)}
-CASES = [(number, m) for number in (1, 2, 3, 4) for m in PARTITIONS]
+NUMBERS = 1, 2, 3, 4
 
 
 def objectives(number, m, x):
@@ -83,30 +86,59 @@ def pymoos(number, m, seed):
     return minimize(of_pymoo(number, m), algorithm, end, seed=seed).pop.get("F")
 
 
-def pymoos_igd(number, m, seed, rows):
-    """Its runs are slow, so each is kept as a line of the file `rows`."""
-    for row in map(json.loads, rows.read_text().splitlines() if rows.exists() else ()):
-        if row["run"] == [number, m, seed]:
-            return row["igd"]
-    value = igd(number, pymoos(number, m, seed), directions(m))
-    rows.parent.mkdir(parents=True, exist_ok=True)
-    with rows.open("a") as file:
-        print(json.dumps({"run": [number, m, seed], "igd": value}), file=file)
-    return value
+def final_igd(run, number, m, seed):
+    return igd(number, run(number, m, seed), directions(m))
 
 
-def quality(rows, first):
-    print("| problem | objectives | our IGD | pymoo's | ratio |\n" + "| --- " * 5 + "|")
-    worst = 0
-    for number, m in CASES:
-        seeds = range(first, first + (51 if (number, m) == (1, 3) else 9))  # Its runs vary most.
-        own = [igd(number, ours(number, m, seed), directions(m)) for seed in seeds]
-        peer = [pymoos_igd(number, m, seed, rows) for seed in seeds]
-        cells = (f"{np.median(x):.5f} ({min(x):.5f} to {max(x):.5f})" for x in (own, peer))
-        ratio = np.median(own) / np.median(peer)
-        print(f"| DTLZ{number} | {m} | {' | '.join(cells)} | {ratio:.2f} |", flush=True)
-        worst = max(worst, ratio)
-    return worst <= 1.1
+def nsga3(m, first):
+    """With `m` objectives. The check is that no median IGD is over 1.1 times pymoo's."""
+    rows = []
+    for number in NUMBERS:
+        count = 51 if (number, m) == (1, 3) else 9  # The runs of that case vary most.
+        seeds = range(first, first + count)
+        own = [final_igd(ours, number, m, seed) for seed in seeds]
+        peer = coco.kept(f"nsga3-pymoo-{number}-{m}", seeds, partial(final_igd, pymoos, number, m))
+        rows.append(
+            {
+                "problem": f"DTLZ{number}",
+                "objectives": m,
+                "seeds": count,
+                "our IGD": tables.spread(own),
+                "pymoo's IGD": tables.spread(peer),
+            }
+        )
+    return rows, all(x["our IGD"]["value"] <= 1.1 * x["pymoo's IGD"]["value"] for x in rows)
+
+
+def nsga2(first):
+    """100 members and 200 generations. No median of `measures` may be over 1.25 times pymoo's."""
+    seeds = range(first, first + 5)
+    rows = []
+    ratios = []
+    for m, number in itertools.product((3, 5), NUMBERS):
+        our_problem = problem(number, m)
+        their_problem = of_pymoo(number, m)
+        own = []
+        peer = []
+        for seed in seeds:
+            result = el.evolve(el.NSGA2(), our_problem, generations=200, seed=seed)
+            own.append(measures(number, result.elites.value))
+            result = minimize(their_problem, NSGA2(pop_size=100), ("n_gen", 200), seed=seed)
+            peer.append(measures(number, result.F))
+        ratios += list(np.median(own, axis=0) / np.median(peer, axis=0))
+        our_distances, our_igds = np.transpose(own)
+        their_distances, their_igds = np.transpose(peer)
+        rows.append(
+            {
+                "problem": f"DTLZ{number}, {m} objectives",
+                "seeds": len(seeds),
+                "our distance": tables.spread(our_distances),
+                "pymoo's distance": tables.spread(their_distances),
+                "our IGD": tables.spread(our_igds),
+                "pymoo's IGD": tables.spread(their_igds),
+            }
+        )
+    return rows, max(ratios) <= 1.25
 
 
 def seconds(run, *args):
@@ -126,4 +158,4 @@ def speed(cases):
 
 
 if __name__ == "__main__":
-    speed(CASES)
+    speed(itertools.product(NUMBERS, PARTITIONS))

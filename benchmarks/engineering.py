@@ -6,20 +6,19 @@ range, and neither restarts. A run succeeds if it scores a feasible point near t
 """
 
 import functools
-import json
 import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
 import coco
 import numpy as np
+import tables
 from pymoo.problems import get_problem
 
 SEEDS = 20
 EQUALITY_TOLERANCE = 1e-4  # as in the CEC 2006 competition
 WELDED_BEAM_COST = 2.38116  # Deb (2000), for the same constraints
 SPRING_WEIGHT = 0.012665
-PEER_RUNS = coco.KEPT / "engineering-pycma.json"
 
 
 class Design(NamedTuple):
@@ -69,7 +68,7 @@ def designs():
 
 
 def ours(design, seeds):
-    """Count the successes. All seeds run as one sweep, which calls the design through JAX."""
+    """Return whether each seed succeeds. All run as one sweep, which calls the design from JAX."""
     import jax
 
     import evojax_lab as el
@@ -91,14 +90,15 @@ def ours(design, seeds):
     options = {"max_evaluations": design.budget, "target": design.target, "devices": 1}
     with warnings.catch_warnings(action="ignore"):
         results = el.sweep(el.CMAES(), problem, seeds=seeds, show_progress=False, **options)
-    return sum(result.stop_reason == "target" for result in results)
+    return [result.stop_reason == "target" for result in results]
 
 
 class Ended(Exception):
     """The peer has reached the target, or has spent its budget."""
 
 
-def pycma_succeeds(design, seed):
+def pycma(design, seed):
+    """Return whether the seed succeeds."""
     import cma
 
     calls = 0
@@ -131,23 +131,25 @@ def pycma_succeeds(design, seed):
     return False
 
 
-def pycma(name, design, seeds):
-    """Count the peer's successes. Its runs take minutes, so they are kept in a file."""
-    kept = json.loads(PEER_RUNS.read_text()) if PEER_RUNS.exists() else {}
-    key = f"{name} {seeds}"
-    if key not in kept:
-        kept[key] = sum(pycma_succeeds(design, seed) for seed in seeds)
-        PEER_RUNS.parent.mkdir(parents=True, exist_ok=True)
-        PEER_RUNS.write_text(json.dumps(kept))
-    return kept[key]
-
-
 def compare(first):
+    """The check is that we all but always solve the spring, and lead on the others as a whole.
+
+    On none of those may we trail by more than three seeds.
+    """
     seeds = range(first, first + SEEDS)
-    successes = {}
+    rows = []
     for name, design in designs().items():
-        successes[name] = own, peers = ours(design, seeds), pycma(name, design, seeds)
-        print(f"  {name}: ours {own}, pycma {peers}, of {SEEDS}", flush=True)
-    on_spring, _ = successes.pop("spring")
-    leads = [own - peers for own, peers in successes.values()]
-    return on_spring >= SEEDS - 1 and min(leads) >= -3 and sum(leads) > 0
+        peer = coco.kept(f"engineering-pycma-{name}", seeds, functools.partial(pycma, design))
+        rows.append(
+            {
+                "problem": name.replace("_", " ").capitalize(),
+                "evaluations": design.budget,
+                "our seeds that solve it": tables.count(ours(design, seeds)),
+                "pycma's": tables.count(peer),
+            }
+        )
+        print(f"  {name} is done", flush=True)
+    own = np.array([row["our seeds that solve it"]["count"] for row in rows])
+    theirs = np.array([row["pycma's"]["count"] for row in rows])
+    leads = (own - theirs)[1:]  # The spring comes first.
+    return rows, own[0] >= SEEDS - 1 and leads.min() >= -3 and leads.sum() > 0

@@ -2,63 +2,72 @@
 
 import jax.numpy as jnp
 import numpy as np
+import tables
 from new_process import numpy_sphere
-from seeds import placed, runs, spread
+from seeds import placed, runs
 
 import evojax_lab as el
 
 F = el.functions
-GLOBAL = 0.01
+GLOBAL = 0.01  # Only the basin of Rastrigin's global optimum has values below this.
+FOUND = f"seeds under {GLOBAL}"
+TARGET = 1e-6
 
 
 def rastrigin(first):
-    seeds, is_met = range(first, first + 10), True
-    for name in "cmaes", "pgpe", "openes", "ga", "simple-es":
+    """The check is that each recipe's best seed reaches the published value, which is one run's."""
+    seeds = range(first, first + 10)
+
+    def row(label, recipe, strategy=None, published=None):
+        values = tables.spread(run.value for run in runs(recipe, seeds, strategy))
+        return {"recipe": label, "seeds": len(seeds), "value": values, "published": published}
+
+    rows = []
+    for name in "cmaes", "pgpe", "openes", "simple-es", "ga":
         recipe = el.experiments.get(f"rastrigin-{name}")
-        values = [run.value for run in runs(recipe, seeds)]
         published = recipe.reference and recipe.reference[1]
-        print(f"  {name}: {spread(values)}; published {published}")
-        is_met &= published is None or min(values) <= published
-    recipe = el.experiments.get("rastrigin-ga")
-    for elites in 0, 10:
-        strategy = recipe.strategy.replace(parent_fraction=0.1, num_elites=elites)
-        values = [run.value for run in runs(recipe, seeds, strategy)]
-        print(f"  ga, with the published 10% parents and {elites} elites: {spread(values)}")
-    return is_met
+        rows.append(row(f"`rastrigin-{name}`", recipe, published=published))
+    is_reached = all(x["value"]["low"] <= x["published"] for x in rows if x["published"])
+
+    ga = el.experiments.get("rastrigin-ga")
+    fewer_parents = ga.strategy.replace(parent_fraction=0.1, num_elites=0)
+    as_published = fewer_parents.replace(num_elites=10)
+    rows.append(row("The GA with 10% parents", ga, fewer_parents))
+    rows.append(row("With 10 elites too, as published", ga, as_published, ga.reference[1]))
+    return rows, is_reached
 
 
 def rastrigin_global(first):
-    recipe, seeds = el.experiments.get("rastrigin-global"), range(first, first + 10)
+    """The check is on the first two rows. The others show where the recipe stops working."""
+    recipe = el.experiments.get("rastrigin-global")
 
-    def found(label, fn=None, strategy=recipe.strategy, **options):
-        values = [
-            el.evolve(
-                strategy,
-                recipe.problem if fn is None else placed(fn, np.zeros(100), seed, reach=10),
-                seed=seed,
-                show_progress=False,
-                **options or recipe.options,
-            ).value
-            for seed in seeds
-        ]
-        count = sum(value < GLOBAL for value in values)
-        print(f"  {label}: {count} of 10 under {GLOBAL}; {spread(values)}")
-        return count
-
-    is_met = (found("the recipe") >= 9) & (found("rotated and shifted", F.rastrigin) >= 8)
+    def row(label, fn=None, strategy=recipe.strategy, **options):
+        """Run the recipe's own problem, or else `fn`, rotated and shifted anew for each seed."""
+        options = (options or recipe.options) | {"show_progress": False}
+        values = []
+        for seed in range(first, first + 10):
+            problem = placed(fn, np.zeros(100), seed, reach=10) if fn else recipe.problem
+            values.append(el.evolve(strategy, problem, seed=seed, **options).value)
+        found = tables.count(value < GLOBAL for value in values)
+        return {"case": label, FOUND: found, "value": tables.spread(values)}
 
     def annealed(sigma, generations):
         return recipe.strategy.replace(sigma=sigma, sigma_decay=(1e-3 / sigma) ** (1 / generations))
 
-    print("  Its limits, all rotated and shifted:")
-    found("from sigma 2", F.rastrigin, annealed(2, 4000))
-    found("in a quarter of the budget", F.rastrigin, annealed(20, 1000), generations=1000)
-    found("with axes scaled from 1 to 10", stretched)
-    found("beside a wider, shallower funnel", two_funnels)
     cma_es = el.CMAES(pop_size=101, sigma=20)
-    found("CMAES from sigma 20", F.rastrigin, cma_es)
-    found("CMAES with IPOP", F.rastrigin, cma_es, restarts=el.IPOP(), max_evaluations=404_000)
-    return is_met
+    rows = [
+        row("`rastrigin-global`"),
+        row("Rotated and shifted", F.rastrigin),
+        row("Sigma starts at 2", F.rastrigin, annealed(2, 4000)),
+        row("A quarter of the budget", F.rastrigin, annealed(20, 1000), generations=1000),
+        row("Axes scaled from 1 to 10", stretched),
+        row("Beside a wider, shallower bowl", two_funnels),
+        row("`CMAES` from sigma 20", F.rastrigin, cma_es),
+        row(
+            "`CMAES` with `IPOP`", F.rastrigin, cma_es, restarts=el.IPOP(), max_evaluations=404_000
+        ),
+    ]
+    return rows, rows[0][FOUND]["count"] >= 9 and rows[1][FOUND]["count"] >= 8
 
 
 def stretched(x):
@@ -70,43 +79,61 @@ def two_funnels(x):
     return jnp.minimum(F.rastrigin(x), 100 + F.rastrigin(x - 5) / 2)
 
 
+def our_evaluations(problem, dim, seed):
+    """Return the evaluations that it took to reach `TARGET`, or infinity."""
+    options = {"target": TARGET, "max_evaluations": 5000 * dim, "show_progress": False}
+    result = el.evolve(el.CMAES(sigma=1), problem, seed=seed, **options)
+    return result.evaluations if result.value <= TARGET else np.inf
+
+
+def pycmas_evaluations(plain, problem, dim, seed):
+    """The same for pycma, on its own function `plain`, shifted and rotated as `problem` is."""
+    import cma
+
+    _, shift, rotation = problem.fn.args
+    shift = np.array(shift, float)
+    rotation = np.array(rotation, float)
+    # pycma reads seed 0 as "use the clock".
+    options = {"ftarget": TARGET, "maxfevals": 5000 * dim, "seed": seed + 1, "verbose": -9}
+    peer = cma.CMAEvolutionStrategy(np.zeros(dim), 1, options)
+    peer.optimize(lambda x: plain(rotation @ (x - shift)))
+    return peer.countevals if peer.best.f <= TARGET else np.inf
+
+
+def spent(evaluations):
+    """Return the median of all the runs, with the range of those that reached the target."""
+    finite = [x for x in evaluations if np.isfinite(x)] or [np.inf]
+    return tables.interval(np.median(evaluations), min(finite), max(finite))
+
+
 def beside_pycma(first):
     """Evaluations to 1e-6, on rotated functions with the optimum near a point of [-2, 2]^dim."""
     import cma
 
-    is_met = True
+    functions = {
+        "ellipsoid": (F.ellipsoid, cma.ff.elli),
+        "Rosenbrock": (F.rosenbrock, cma.ff.rosen),
+    }
+    rows = []
     for dim, count in (10, 31), (40, 11):
-        for fn, plain in (F.ellipsoid, cma.ff.elli), (F.rosenbrock, cma.ff.rosen):
-            spent = []
+        for name, (fn, plain) in functions.items():
+            own = []
+            theirs = []
             for seed in range(first, first + count):
                 problem = placed(fn, np.zeros(dim), seed, reach=2)
-                _, shift, rotation = problem.fn.args
-                shift, rotation = np.array(shift, float), np.array(rotation, float)
-                ours = el.evolve(
-                    el.CMAES(sigma=1), problem, target=1e-6, max_evaluations=5000 * dim, seed=seed
-                )
-                # pycma reads seed 0 as "use the clock".
-                options = {
-                    "ftarget": 1e-6,
-                    "maxfevals": 5000 * dim,
-                    "seed": seed + 1,
-                    "verbose": -9,
+                own.append(our_evaluations(problem, dim, seed))
+                theirs.append(pycmas_evaluations(plain, problem, dim, seed))
+            rows.append(
+                {
+                    "function": f"{dim}-D {name}",
+                    "our evaluations": spent(own),
+                    "pycma's evaluations": spent(theirs),
+                    "our seeds that get there": tables.count(np.isfinite(own)),
+                    "pycma's seeds": tables.count(np.isfinite(theirs)),
                 }
-                peer = cma.CMAEvolutionStrategy(np.zeros(dim), 1, options)
-                peer.optimize(lambda x, r=rotation, s=shift, f=plain: f(r @ (x - s)))
-                spent.append(
-                    [
-                        ours.evaluations if ours.value <= 1e-6 else np.inf,
-                        peer.countevals if peer.best.f <= 1e-6 else np.inf,
-                    ]
-                )
-            (own, theirs), solved = np.median(spent, axis=0), np.isfinite(spent).sum(axis=0)
-            print(
-                f"  {dim}-D {fn.__name__}: median {own:,.0f} against pycma's {theirs:,.0f}, "
-                f"{own / theirs:.2f} times; {solved[0]} and {solved[1]} of {count} get there"
             )
-            is_met &= own <= 1.2 * theirs
-    return is_met
+    ratios = [x["our evaluations"]["value"] / x["pycma's evaluations"]["value"] for x in rows]
+    return rows, all(ratio <= 1.2 for ratio in ratios)
 
 
 def large_sphere(first, dim=1000, evaluations=2424):
@@ -114,12 +141,19 @@ def large_sphere(first, dim=1000, evaluations=2424):
     import cma
 
     problem = el.HostProblem(numpy_sphere, np.zeros(dim), direction="minimize")
-    ours, theirs = [], []
+    own = []
+    theirs = []
     for seed in range(first, first + 7):
         result = el.evolve(el.CMAES(sigma=0.5), problem, max_evaluations=evaluations, seed=seed)
         peer = cma.CMAEvolutionStrategy(np.zeros(dim), 0.5, {"seed": seed + 1, "verbose": -9})
         peer.optimize(numpy_sphere, iterations=result.generations)
-        ours.append(result.history["best"].min())  # pycma does not score its mean.
+        own.append(result.history["best"].min())  # pycma does not score its mean.
         theirs.append(peer.result.fbest)
-    print(f"  ours: {spread(ours)}; pycma: {spread(theirs)}")
-    return np.median(ours) <= 1.1 * np.median(theirs)
+    row = {
+        "function": f"{dim:,}-D sphere",
+        "evaluations": evaluations,
+        "seeds": len(own),
+        "our best value": tables.spread(own),
+        "pycma's": tables.spread(theirs),
+    }
+    return [row], np.median(own) <= 1.1 * np.median(theirs)

@@ -6,15 +6,20 @@ A simulated cluster has as many workers as a generation has members, and all are
 import heapq
 
 import numpy as np
+import tables
 
 import evojax_lab as el
 
-DIM, TARGET, SEEDS, MAX_CALLS = 10, 1e-6, 7, 30_000
+DIM = 10
+TARGET = 1e-6
+SEEDS = 7
+WORKERS = 10
+MAX_CALLS = 30_000
 ROTATION = np.linalg.qr(np.random.default_rng(0).normal(size=(DIM, DIM)))[0]
 FUNCTIONS = {
-    "sphere": lambda x: np.sum((x - 1) ** 2),
-    "ellipsoid": lambda x: np.logspace(0, 6, DIM) @ (ROTATION @ (x - 1)) ** 2,
-    "rosenbrock": lambda x: np.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2),
+    "Sphere": lambda x: np.sum((x - 1) ** 2),
+    "Rotated ellipsoid": lambda x: np.logspace(0, 6, DIM) @ (ROTATION @ (x - 1)) ** 2,
+    "Rosenbrock": lambda x: np.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2),
 }
 DURATIONS = {
     "equal": lambda rng: 1.0,
@@ -23,32 +28,44 @@ DURATIONS = {
 }
 
 
-def calls(strategy, fn, seed, duration=None):
-    """Return the trials that were handed out until one reached the target."""
+def calls(fn, seed, duration=None):
+    """Return how many trials were handed out until one reached the target.
+
+    Without a `duration`, each generation waits for all of the last one's results.
+    """
+    strategy = el.CMAES(pop_size=WORKERS)
     optimizer = el.Optimizer(strategy, np.zeros(DIM), direction="minimize", seed=seed)
-    rng, jobs, now, size = np.random.default_rng(seed), [], 0.0, strategy.pop_size
+    rng = np.random.default_rng(seed)
+    jobs = []  # a heap of (the time at which it ends, the trial's id, the trial)
+    now = 0.0
     asked = 0
     while asked < MAX_CALLS:
-        if duration or not jobs:
-            for trial in optimizer.ask(size - len(jobs)) if duration else optimizer.ask():
-                heapq.heappush(jobs, (now + (duration(rng) if duration else 0), trial.id, trial))
-                asked += 1
+        if duration:
+            started = [(now + duration(rng), x.id, x) for x in optimizer.ask(WORKERS - len(jobs))]
+        elif not jobs:
+            started = [(now, x.id, x) for x in optimizer.ask()]
+        else:
+            started = []
+        for job in started:
+            heapq.heappush(jobs, job)
+        asked += len(started)
+
         now, _, trial = heapq.heappop(jobs)
-        optimizer.tell(trial, value := fn(trial.params))
+        value = fn(trial.params)
+        optimizer.tell(trial, value)
         if value <= TARGET:
             break
     return asked
 
 
 def compare(first):
-    strategy, seeds, worst = el.CMAES(pop_size=10), range(first, first + SEEDS), 0
+    """The check is that no median is over one and a half times that of the runs that wait."""
+    seeds = range(first, first + SEEDS)
+    rows = []
     for name, fn in FUNCTIONS.items():
-        waiting = np.median([calls(strategy, fn, seed) for seed in seeds])
-        ratios = {
-            kind: np.median([calls(strategy, fn, seed, duration) for seed in seeds]) / waiting
-            for kind, duration in DURATIONS.items()
-        }
-        shown = ", ".join(f"{kind} {x:.2f}" for kind, x in ratios.items())
-        print(f"  {name}: {waiting:,.0f} calls when waiting; {shown}", flush=True)
-        worst = max(worst, *ratios.values())
-    return worst <= 1.5
+        waiting = tables.spread(calls(fn, seed) for seed in seeds)
+        row = {"function": name, "seeds": SEEDS, "calls when waiting": waiting}
+        for kind, duration in DURATIONS.items():
+            row[kind] = tables.spread(calls(fn, x, duration) / waiting["value"] for x in seeds)
+        rows.append(row)
+    return rows, max(row[kind]["value"] for row in rows for kind in DURATIONS) <= 1.5

@@ -2,6 +2,7 @@
 
 All start at COCO's point with a sigma of a quarter of each range, and restart from a uniform draw
 with twice the population. Each keeps its own first population and its own tests for a restart.
+Our validation counts among our calls.
 """
 
 import itertools
@@ -77,10 +78,9 @@ SOLVERS = {"pycma": pycma, "CMAwM": cmawm, "ours": ours}
 
 
 def compare(first):
-    experiments = [
-        coco.Experiment(
-            "bbob-mixint", dim, CALLS_PER_DIM * dim, range(first + 1, first + 1 + count)
-        )
-        for dim, count in INSTANCES.items()
-    ]
-    return min(x.compare(SOLVERS)[0] for x in experiments) >= 0.95
+    rows = []
+    for dim, count in INSTANCES.items():
+        instances = range(first + 1, first + 1 + count)
+        experiment = coco.Experiment("bbob-mixint", dim, CALLS_PER_DIM * dim, instances)
+        rows.append({"search": "`CMAES` with integers"} | experiment.compare(SOLVERS))
+    return rows, min(coco.ratios(rows)) >= 0.95

@@ -6,14 +6,14 @@ python benchmarks/tuning.py --task svr --first 1001 --seeds 40 --method CMAES --
 SurrogateCMAES's defaults were tuned on all three tasks, on seeds from 1,001 and below 10.
 """
 
-import argparse
 import functools
-import json
 import warnings
-from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import optuna
+import tables
+import typer
 from sklearn import datasets, metrics, preprocessing
 from sklearn.model_selection import train_test_split
 from sklearn.neural_network import MLPClassifier, MLPRegressor
@@ -23,6 +23,7 @@ import evojax_lab as el
 
 CALLS = 100
 FAILED = 1e3  # what every method gets for a fit that diverges
+RATIO = "over Optuna's"  # the heading of the column that `ratio` fills
 
 SCALERS = {
     "none": preprocessing.FunctionTransformer,
@@ -107,16 +108,17 @@ def with_ours(strategy, objective, x0, seed):
 
 METHODS = {
     "Optuna": functools.partial(with_optuna, optuna.samplers.TPESampler),
-    "random": functools.partial(with_optuna, optuna.samplers.RandomSampler),
+    "Random search": functools.partial(with_optuna, optuna.samplers.RandomSampler),
     "CMAES": functools.partial(with_ours, el.CMAES()),
     "SurrogateCMAES": functools.partial(with_ours, el.SurrogateCMAES()),
     "GA": functools.partial(with_ours, el.GA(pop_size=10)),
 }
 
 
-def losses(task, method, seed):
-    """Return the loss of each call that a method made."""
-    (fit, x0), found = TASKS[task], []
+def best_loss(task, method, seed):
+    """Return the lowest loss among the calls that a method made."""
+    fit, x0 = TASKS[task]
+    losses = []
 
     def objective(settings):
         with warnings.catch_warnings(), np.errstate(all="ignore"):
@@ -127,57 +129,61 @@ def losses(task, method, seed):
                 if "finite" not in str(error) and "NaN" not in str(error):
                     raise
                 loss = FAILED
-        found.append(loss)
+        losses.append(loss)
         return loss
 
     METHODS[method](objective, x0, seed)
-    assert len(found) <= CALLS
-    return found
+    assert len(losses) <= CALLS
+    return min(losses)
 
 
 def ratio(own, other):
-    """Return the ratio of two geometric means, and its 95% bootstrap interval."""
+    """Return the ratio of two geometric means, with its 95% bootstrap interval."""
     rng = np.random.default_rng(0)
-    a, b = (rng.choice(np.log(x), (10_000, len(x))).mean(axis=1) for x in (own, other))
-    low, high = np.exp(np.quantile(a - b, [0.025, 0.975]))
-    return f"{np.exp(np.log(own).mean() - np.log(other).mean()):.2f} ({low:.2f} to {high:.2f})"
+
+    def resampled_means(logs):
+        return rng.choice(logs, (10_000, len(logs))).mean(axis=1)
+
+    own = np.log(own)
+    other = np.log(other)
+    low, high = np.quantile(resampled_means(own) - resampled_means(other), [0.025, 0.975])
+    return tables.interval(*np.exp([own.mean() - other.mean(), low, high]))
 
 
-def main(arguments=None):
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--task", choices=TASKS, default="digits")
-    parser.add_argument("--method", choices=METHODS, action="append")
-    parser.add_argument("--first", type=int, default=10)
-    parser.add_argument("--seeds", type=int, default=10)
-    parser.add_argument("--rows", type=Path, help="a file that keeps finished runs")
-    args = parser.parse_args(arguments)
+def beside_peers(task, methods, seeds):
+    """The check is that the last method is no worse than Optuna, and better than random search."""
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-
-    lines = args.rows.read_text().splitlines() if args.rows and args.rows.exists() else []
-    done = {tuple(key): found for *key, found in map(json.loads, lines)}
-    best = {}
-    for method in dict.fromkeys(["Optuna", "random", *(args.method or ["SurrogateCMAES"])]):
-        keys = [(args.task, method, seed) for seed in range(args.first, args.first + args.seeds)]
-        for key in (key for key in keys if key not in done):
-            done[key] = losses(*key)
-            if args.rows:
-                with args.rows.open("a") as file:
-                    print(json.dumps([*key, done[key]]), file=file)
-        own = best[method] = [min(done[key]) for key in keys]
-        print(
-            f"{method}: median {np.median(own):.4f}, from {min(own):.4f} to {max(own):.4f}, "
-            f"{np.mean([len(done[key]) for key in keys]):.0f} calls; "
-            f"over Optuna's {ratio(own, best['Optuna'])}"
-            + (f", over random {ratio(own, best['random'])}" if "random" in best else ""),
-            flush=True,
-        )
-    means = {method: np.log(found).mean() for method, found in best.items()}
-    return means["Optuna"] >= means[method] < means["random"]
+    losses = {
+        method: [best_loss(task, method, seed) for seed in seeds]
+        for method in ["Optuna", "Random search", *methods]
+    }
+    rows = [
+        {
+            "method": method,
+            "seeds": len(seeds),
+            "best loss": tables.spread(found),
+            RATIO: None if method == "Optuna" else ratio(found, losses["Optuna"]),
+        }
+        for method, found in losses.items()
+    ]
+    means = {method: np.log(found).mean() for method, found in losses.items()}
+    own = means[methods[-1]]
+    return rows, own <= means["Optuna"] and own < means["Random search"]
 
 
 def compare(first):
-    return main(["--first", str(first + 10)])
+    return beside_peers("digits", ["SurrogateCMAES"], range(first + 10, first + 20))
+
+
+def main(
+    task: Annotated[str, typer.Option(help=f"One of {list(TASKS)}.")] = "digits",
+    method: Annotated[list[str] | None, typer.Option(help=f"Any of {list(METHODS)}.")] = None,
+    first: int = 10,
+    seeds: int = 10,
+):
+    rows, _ = beside_peers(task, method or ["SurrogateCMAES"], range(first, first + seeds))
+    print(tables.markdown(rows))
 
 
 if __name__ == "__main__":
-    main()
+    typer.run(main)
