@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 import tables
+import threadpoolctl
 from new_process import numpy_sphere
 from seeds import placed, runs
 
@@ -106,6 +107,7 @@ def spent(evaluations):
     return tables.interval(np.median(evaluations), min(finite), max(finite))
 
 
+@threadpoolctl.threadpool_limits.wrap(1)  # On a busy machine, BLAS's threads stall pycma.
 def beside_pycma(first):
     """Evaluations to 1e-6, on rotated functions with the optimum near a point of [-2, 2]^dim."""
     import cma
