@@ -3,7 +3,7 @@
 python benchmarks/auto_control.py [TASK...] [--first 1001] [--share 0.5]
 
 Auto's rules were developed on `pendulum`, `mountain-car`, `swimmer` and `hopper`, on seeds from
-1,001. A return is the winner's mean over fresh episodes.
+1,001. A return is the winner's mean over fresh episodes: 2,000 of them, or on MuJoCo 50.
 """
 
 from typing import Annotated

@@ -4,6 +4,7 @@ python benchmarks/tuning.py
 python benchmarks/tuning.py --task svr --first 1001 --seeds 40 --method CMAES --method GA
 
 SurrogateCMAES's defaults were tuned on all three tasks, on seeds from 1,001 and below 10.
+At so few calls, expect Optuna to be some percent better than SurrogateCMAES alone.
 """
 
 import functools
