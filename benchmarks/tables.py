@@ -1,7 +1,7 @@
 """Figures as rows of plain data, which JSON can hold, and as the cells of a Markdown table.
 
 A row is a dict from a column's heading to a cell. A cell is a text, a number, None for a blank, or
-what `spread`, `interval` or `count` returns.
+what `spread`, `mean_and_range`, `interval` or `count` returns.
 """
 
 import math
@@ -16,6 +16,12 @@ def spread(values):
     """Return the median of some values, with the lowest and the highest."""
     values = [float(value) for value in values]
     return interval(statistics.median(values), min(values), max(values))
+
+
+def mean_and_range(values):
+    """Return the mean of some values, with the lowest and the highest."""
+    values = [float(value) for value in values]
+    return interval(statistics.fmean(values), min(values), max(values))
 
 
 def count(outcomes):
@@ -53,6 +59,8 @@ def text(cell, digits=3):
         case {"count": successes, "of": attempts}:
             return f"{successes} of {attempts}"
         case {"value": value, "low": low, "high": high}:
+            if low % 1 == high % 1 == 0:  # Counts, such as generations, need no decimals.
+                value, low, high = (x if x % 1 else int(x) for x in (value, low, high))
             value, low, high = (number(x, digits) for x in (value, low, high))
             return value if low == high else f"{value} ({low} to {high})"
         case _:
