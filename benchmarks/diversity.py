@@ -5,68 +5,109 @@ from functools import partial
 
 import dtlz
 import numpy as np
+import tables
 from diversity_speed import with_pymoo
 from pymoo.algorithms.moo.nsga2 import NSGA2
 from pymoo.optimize import minimize
-from seeds import at_random, runs, spread
+from seeds import at_random, runs
 
 import evojax_lab as el
 
+# Lehman and Stanley (2011), on their hard maze. The evaluations are a mean.
+MAZE_BY_NOVELTY = {"Published": {"count": 39, "of": 40}, "Published evaluations": 35_109}
+MAZE_BY_FITNESS = {"Published": {"count": 3, "of": 40}}
 
-def solved(label, results):
-    """Print how many runs met their target and at what cost, and return both."""
-    spent = [run.evaluations for run in results if run.stop_reason == "target"]
-    overall = np.mean([run.evaluations for run in results])
-    costs = f", in a mean of {np.mean(spent):,.0f}, {spread(spent, ',.0f')}" if spent else ""
-    print(f"  {label}: {len(spent)} of {len(results)} solved{costs}; all runs: {overall:,.0f}")
-    return len(spent), overall
+XOR_EVALUATIONS = 4755  # Stanley and Miikkulainen (2002)
+COVERAGE_OF_PYRIBS = {"sphere-map-elites": 50.7, "sphere-cma-mae": 81.0}  # percent, as published
+
+
+def is_solved(result):
+    return result.stop_reason == "target"
+
+
+def count_solved(results):
+    return sum(map(is_solved, results))
+
+
+def mean_evaluations(results):
+    return np.mean([run.evaluations for run in results])
+
+
+def cost_of_solving(results):
+    """Return the cells that say how many runs met their target, and what those runs took."""
+    spent = [run.evaluations for run in results if is_solved(run)]
+    return {
+        "Seeds solved": tables.count(map(is_solved, results)),
+        "Evaluations": tables.mean_and_range(spent) if spent else None,
+    }
+
+
+def maze_row(maze, selection, results):
+    return {"Maze": f"`{maze}`", "Selection": selection, **cost_of_solving(results)}
 
 
 def maze_novelty(first):
     seeds = range(first, first + 20)
-    count, evaluations = solved("hard", runs(el.experiments.get("maze-novelty"), seeds))
-    solved("medium", runs(el.experiments.get("maze-novelty", maze="medium"), seeds))
-    print("  published: hard, 39 of 40 in 35,109 evaluations; medium, 18,274")
-    return count >= 19 and evaluations < 35_109
+    hard = runs(el.experiments.get("maze-novelty"), seeds)
+    medium = runs(el.experiments.get("maze-novelty", maze="medium"), seeds)
+    rows = [maze_row("medium", "On novelty", medium), maze_row("hard", "On novelty", hard)]
+    is_cheaper = mean_evaluations(hard) < MAZE_BY_NOVELTY["Published evaluations"]
+    return rows, count_solved(hard) >= 19 and is_cheaper
 
 
 def maze_fitness(first):
-    recipe, seeds = el.experiments.get("maze-fitness"), range(first, first + 20)
-    count, _ = solved("hard, on fitness", runs(recipe, seeds))
-    solved("hard, at random", runs(recipe, seeds, recipe.strategy.replace(selection=at_random)))
-    print("  published, on fitness: 3 of 40")
-    return count < 10
+    recipe = el.experiments.get("maze-fitness")
+    seeds = range(first, first + 20)
+    on_fitness = runs(recipe, seeds)
+    by_chance = runs(recipe, seeds, recipe.strategy.replace(selection=at_random))
+    rows = [maze_row("hard", "On fitness", on_fitness), maze_row("hard", "At random", by_chance)]
+    return rows, count_solved(on_fitness) < 10
 
 
-def published_maze(first, count=5):
-    seeds, counts = range(first, first + count), []
-    for name in ("novelty", "fitness"):
-        recipe = el.experiments.get(f"maze-{name}", maze="hard-2011")
-        counts.append(solved(f"hard-2011, on {name}", runs(recipe, seeds))[0])
-    print("  for context, with the paper's robot and NEAT: 39 of 40 on novelty, 3 of 40 on fitness")
-    return counts[0] > count / 2 > counts[1]
+def published_maze(first):
+    seeds = range(first, first + 5)
+    on_novelty = runs(el.experiments.get("maze-novelty", maze="hard-2011"), seeds)
+    on_fitness = runs(el.experiments.get("maze-fitness", maze="hard-2011"), seeds)
+    rows = [
+        maze_row("hard-2011", "On novelty", on_novelty) | MAZE_BY_NOVELTY,
+        maze_row("hard-2011", "On fitness", on_fitness) | MAZE_BY_FITNESS,
+    ]
+    return rows, count_solved(on_novelty) > len(seeds) / 2 > count_solved(on_fitness)
+
+
+def sphere_row(name, results):
+    """Return the row of some runs of a sphere recipe, beside the figures that pyribs publishes."""
+    return {
+        "Recipe": f"`{name}`",
+        "Seeds": len(results),
+        "QD score": tables.spread(run.history["qd_score"][-1] for run in results),
+        "pyribs's score": el.experiments.get(name).reference[1],
+        "Coverage, %": tables.spread(100 * run.history["coverage"][-1] for run in results),
+        "pyribs's, %": COVERAGE_OF_PYRIBS[name],
+    }
 
 
 def sphere(name, first):
-    recipe = el.experiments.get(name)
-    results = runs(recipe, range(first, first + 5))
-    scores = [run.history["qd_score"][-1] for run in results]
-    coverage = [100 * run.history["coverage"][-1] for run in results]
-    print(f"  QD score {spread(scores, ',.0f')}; published {recipe.reference[1]:,}")
-    print(f"  coverage in percent: {spread(coverage)}")
-    return np.median(scores) >= 0.97 * recipe.reference[1]
+    row = sphere_row(name, runs(el.experiments.get(name), range(first, first + 5)))
+    return [row], row["QD score"]["value"] >= 0.97 * row["pyribs's score"]
+
+
+def zdt_row(number, seeds):
+    recipe = el.experiments.get("zdt", number=number)
+    _, hypervolume = recipe.measure
+    budget = recipe.strategy.pop_size, recipe.options["generations"]
+    return {
+        "Problem": f"ZDT{number}",
+        "Seeds": len(seeds),
+        "Hypervolume": tables.spread(map(hypervolume, runs(recipe, seeds))),
+        "pymoo's": tables.spread(with_pymoo(number, *budget, seed) for seed in seeds),
+        "True front": recipe.reference[1],
+    }
 
 
 def zdt(first):
-    seeds, ratios = range(first, first + 10), []
-    for number in (1, 2, 3):
-        recipe = el.experiments.get("zdt", number=number)
-        ours = [recipe.measure[1](run) for run in runs(recipe, seeds)]
-        budget = recipe.strategy.pop_size, recipe.options["generations"]
-        theirs = [with_pymoo(number, *budget, seed) for seed in seeds]
-        ratios.append(np.median(ours) / np.median(theirs))
-        print(f"  ZDT{number}: {spread(ours)}; pymoo {spread(theirs)}; ratio {ratios[-1]:.4f}")
-    return min(ratios) >= 0.99
+    rows = [zdt_row(number, range(first, first + 10)) for number in (1, 2, 3)]
+    return rows, all(row["Hypervolume"]["value"] >= 0.99 * row["pymoo's"]["value"] for row in rows)
 
 
 def beside_pymoo_on_dtlz(first):
@@ -89,13 +130,18 @@ def beside_pymoo_on_dtlz(first):
 
 def xor_neat(first):
     recipe = el.experiments.get("xor-neat")
+    problem = recipe.problem
     results = runs(recipe, range(first, first + 20))
-    count, evaluations = solved("XOR", results)
-    x, y = recipe.problem.x, recipe.problem.y
-    right = sum(el.accuracy(recipe.problem, run.solution, x, y) == 1 for run in results)
-    hidden = [run.history["hidden_nodes"][-1] for run in results]
-    print(f"  {right} winners get all four right; hidden nodes: {spread(hidden)}; published 4,755")
-    return count == right == 20 and evaluations <= 6000
+    is_right = [el.accuracy(problem, run.solution, problem.x, problem.y) == 1 for run in results]
+    row = {
+        "Recipe": "`xor-neat`",
+        **cost_of_solving(results),
+        "Published": XOR_EVALUATIONS,
+        "All four right": tables.count(is_right),
+        "Hidden nodes": tables.spread(run.history["hidden_nodes"][-1] for run in results),
+    }
+    is_always_solved = all(map(is_solved, results)) and all(is_right)
+    return [row], is_always_solved and mean_evaluations(results) <= 6000
 
 
 CHECKS = {

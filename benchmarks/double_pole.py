@@ -1,28 +1,26 @@
-"""Double pole balancing without velocities, by recurrent NEAT.
-
-    python benchmarks/double_pole.py [--seeds 20] [--first 0] [--tilt 1] [--bias]
+"""Double pole balancing without velocities, by recurrent NEAT. See `reproduce.py`.
 
 The task is that of Stanley and Miikkulainen (2002), sections 4.3.1 and 4.3.3. What the paper
 leaves out is as in their C++ code: the masses, the friction, and the ranges of the 625 starts.
-docs/results.md says where this differs from theirs.
+docs/results/recipes.md says where this differs from theirs.
 """
 
-import argparse
 import itertools
 import math
-import sys
 import warnings
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import tables
 
 import evojax_lab as el
 
 PUBLISHED_EVALUATIONS = 33_184  # the mean of 20 runs, in table 2
 PUBLISHED_GENERALIZATION = 286
 MAX_EVALUATIONS = 100_000
+SEEDS = 20
 
 GRAVITY = 9.8
 CART_MASS = 1.0
@@ -175,35 +173,28 @@ def solve(strategy, problem, examiner, seed):
     return result.evaluations, generalizations[-1]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seeds", type=int, default=20, help="how many")
-    parser.add_argument("--first", type=int, default=0, help="the first seed; tune from 1000")
-    parser.add_argument("--tilt", type=float, default=1, help="the long pole's start, in degrees")
-    parser.add_argument("--bias", action="store_true", help="give the network a bias")
-    arguments = parser.parse_args()
-    warnings.filterwarnings("ignore", "Some networks could not grow")
-
-    problem = DoublePole(arguments.tilt, arguments.bias)
+def row_of(title, problem, seeds):
     examiner = Examiner(problem)
-    evaluations = []
-    generalizations = []
-    for seed in range(arguments.first, arguments.first + arguments.seeds):
-        spent, generalization = solve(STRATEGY, problem, examiner, seed)
-        evaluations.append(spent)
-        generalizations.append(generalization)
-        print(f"seed {seed}: {spent} evaluations, {generalization} of 625 starts", flush=True)
-
-    solved = sum(count >= STARTS_TO_PASS for count in generalizations)
-    mean = np.mean(evaluations)
-    print(f"solved: {solved} of {arguments.seeds}")
-    print(
-        f"evaluations: mean {mean:.0f}, deviation {np.std(evaluations):.0f}, from "
-        f"{min(evaluations)} to {max(evaluations)}; published: {PUBLISHED_EVALUATIONS}"
-    )
-    print(f"starts: mean {np.mean(generalizations):.0f}; published: {PUBLISHED_GENERALIZATION}")
-    return solved == arguments.seeds and mean <= PUBLISHED_EVALUATIONS
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Some networks could not grow")
+        found = [solve(STRATEGY, problem, examiner, seed) for seed in seeds]
+    evaluations, generalizations = np.transpose(found)
+    return {
+        "Run": title,
+        "Seeds solved": tables.count(generalizations >= STARTS_TO_PASS),
+        "Evaluations": tables.mean_and_range(evaluations),
+        "Published": PUBLISHED_EVALUATIONS,
+        "Starts passed": tables.mean_and_range(generalizations),
+        "Published starts": PUBLISHED_GENERALIZATION,
+    }
 
 
-if __name__ == "__main__":
-    sys.exit(0 if main() else 1)
+def compare(first):
+    """The first row decides the check. The others show what its result depends on."""
+    seeds = range(first, first + SEEDS)
+    plain = row_of("No bias", DoublePole(tilt=1, use_bias=False), seeds)
+    tilted = row_of("No bias, from a tilt of 4°", DoublePole(tilt=4, use_bias=False), seeds)
+    biased = row_of("With a bias", DoublePole(tilt=1, use_bias=True), seeds)
+    is_always_solved = plain["Seeds solved"]["count"] == SEEDS
+    is_cheaper = plain["Evaluations"]["value"] <= PUBLISHED_EVALUATIONS
+    return [plain, tilted, biased], is_always_solved and is_cheaper

@@ -4,8 +4,8 @@ A fault is three numbers that the problem holds as an array, so that each pair c
 """
 
 import functools
-import itertools
 import pathlib
+import sys
 import tempfile
 import warnings
 
@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import tables
 from jax.tree_util import Partial
 
 import evojax_lab as el
@@ -96,7 +97,12 @@ def episodes(numbers, network):
     return el.GymnaxProblem(guessing(), network, env_params=params, normalize_obs=True)
 
 
-PROBLEMS = function, host, supervised, episodes
+PROBLEMS = {
+    function: "FunctionProblem",
+    host: "HostProblem",
+    supervised: "SupervisedProblem",
+    episodes: "GymnaxProblem",
+}
 
 
 def strategies():
@@ -169,18 +175,31 @@ def survives_x64(strategy, build):
         assert_finite(result)
 
 
+def outcome(strategy, build):
+    try:
+        if not survives(strategy, build):
+            return "refused"
+        survives_x64(strategy, build)
+        return "passed"
+    except (Exception, pytest.fail.Exception) as error:
+        print(f"{type(strategy).__name__} on {PROBLEMS[build]}: {error!r}", file=sys.stderr)
+        return "failed"
+    finally:
+        jax.clear_caches()
+
+
+def row_of(build):
+    outcomes = [outcome(strategy, build) for strategy in strategies()]
+    return {
+        "Problem": f"`{PROBLEMS[build]}`",
+        "Strategies that pass": tables.count(x == "passed" for x in outcomes),
+        "Rightly refused": outcomes.count("refused"),
+        "Failed": outcomes.count("failed"),
+    }
+
+
 def check(first):
     jax.config.update("jax_disable_most_optimizations", True)  # The runs are over in a moment.
-    counts = dict.fromkeys(["pass", "are rightly refused", "fail"], 0)
-    for strategy, build in itertools.product(strategies(), PROBLEMS):
-        try:
-            if is_allowed := survives(strategy, build):
-                survives_x64(strategy, build)
-            counts["pass" if is_allowed else "are rightly refused"] += 1
-        except (Exception, pytest.fail.Exception) as error:
-            print(f"  {type(strategy).__name__} on {build.__name__}: {error!r}")
-            counts["fail"] += 1
-        jax.clear_caches()
+    rows = [row_of(build) for build in PROBLEMS]
     jax.config.update("jax_disable_most_optimizations", False)
-    print("  pairs:", ", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
-    return not counts["fail"]
+    return rows, not any(row["Failed"] for row in rows)

@@ -2,6 +2,8 @@
 
     python benchmarks/gradient_emitter.py [--seeds 5] [--peer-seeds 2] [--first-seed 0]
 
+That command times the two. The check `gradient-emitter` of `reproduce.py` records their scores.
+
 The task and the settings are those of `cma_maega` in pyribs's examples/sphere.py: a sphere in 100
 dimensions, a grid of 100 x 100 cells, and 10,000 generations of 15 emitters. Each emitter scores
 its point and 35 branches from it, and takes one Jacobian. Thresholds start at 0 and have a learning
@@ -31,6 +33,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import tables
 
 import evojax_lab as el
 
@@ -43,6 +46,9 @@ EMITTERS = 15
 BRANCHES = 35
 SIGMA = 10.0
 LEARNING_RATE = 0.01
+GENERATIONS = 10_000
+SEEDS = 5
+PEER_SEEDS = 2
 
 
 def objective(x, xp=jnp):
@@ -157,6 +163,22 @@ def with_pyribs(seed, generations):
     return elites.data("objective").clip(min=0).sum(), elites.stats.coverage
 
 
+def row_of(library, run, seeds):
+    scores, coverages = np.transpose([run(seed, GENERATIONS) for seed in seeds])
+    return {
+        "Library": library,
+        "Seeds": len(seeds),
+        "QD score": tables.spread(scores),
+        "Coverage, %": tables.spread(100 * coverages),
+    }
+
+
+def compare(first):
+    ours = row_of("evojax_lab", with_ours, range(first, first + SEEDS))
+    theirs = row_of("pyribs", with_pyribs, range(first, first + PEER_SEEDS))
+    return [ours, theirs], ours["QD score"]["value"] >= 0.97 * theirs["QD score"]["value"]
+
+
 def timed(run, seed, generations):
     start = time.perf_counter()
     score, coverage = run(seed, generations)
@@ -178,10 +200,10 @@ def measured(name, run, seeds, generations):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--peer-seeds", type=int, default=2)
+    parser.add_argument("--seeds", type=int, default=SEEDS)
+    parser.add_argument("--peer-seeds", type=int, default=PEER_SEEDS)
     parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--generations", type=int, default=10_000)
+    parser.add_argument("--generations", type=int, default=GENERATIONS)
     options = parser.parse_args()
 
     first = options.first_seed

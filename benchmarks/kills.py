@@ -14,13 +14,14 @@ import numpy as np
 
 import evojax_lab as el
 
+KILLS = 20
 GENERATIONS_PER_KILL = 100
 
 
 def ripples(**options):
-    x0, behavior = np.full(4, 3.0), lambda x: x[:2]
+    x0 = np.full(4, 3.0)
     return el.FunctionProblem(
-        el.functions.rastrigin, x0, direction="minimize", behavior=behavior, **options
+        el.functions.rastrigin, x0, direction="minimize", behavior=lambda x: x[:2], **options
     )
 
 
@@ -33,6 +34,12 @@ RUNS = {
     "cma-es": lambda: (el.CMAES(pop_size=16), ripples(), el.IPOP(max_pop_size=32)),
     "novelty": lambda: (el.NoveltySearch(el.GA(pop_size=32), archive_capacity=64), ripples(), None),
     "neat": lambda: (el.NEAT(pop_size=50), el.experiments.get("xor-neat").problem, None),
+}
+TITLES = {
+    "ga": "`GA` on CartPole",
+    "cma-es": "`CMAES` with restarts",
+    "novelty": "`NoveltySearch`",
+    "neat": "`NEAT` on XOR",
 }
 
 
@@ -60,7 +67,8 @@ def work(name, generations, *folder):
 
 def survives(name, kills, seed=0):
     """Return whether the run ends bit-identical, and how many of the kills cut a save short."""
-    rng, torn = random.Random(seed), 0
+    rng = random.Random(seed)
+    torn = 0
     with tempfile.TemporaryDirectory() as scratch:
         folder = pathlib.Path(scratch, "run")
         cache = {
@@ -90,10 +98,14 @@ def survives(name, kills, seed=0):
 
 
 def check(first):
-    outcomes = {name: survives(name, 20, first) for name in RUNS}
-    for name, (is_same, torn) in outcomes.items():
-        print(f"  {name}: 20 kills, {torn} in a save; {'bit-identical' if is_same else 'DIFFERS'}")
-    return all(is_same and torn for is_same, torn in outcomes.values())
+    rows = []
+    is_reached = True
+    for name, title in TITLES.items():
+        is_same, torn = survives(name, KILLS, first)
+        ending = "Bit-identical" if is_same else "Different"
+        rows.append({"Run": title, "Kills": KILLS, "During a save": torn, "Its end": ending})
+        is_reached &= is_same and torn > 0
+    return rows, is_reached
 
 
 if __name__ == "__main__":

@@ -8,12 +8,12 @@ import re
 import subprocess
 import sys
 import tempfile
-import time
 import zlib
 
 import jax
 import numpy as np
-from seeds import runs, spread
+import tables
+from seeds import runs
 
 import evojax_lab as el
 from evojax_lab.experiments import language
@@ -46,21 +46,30 @@ def in_transformers(source):
     return tokens, model(torch.tensor([tokens])).logits[0].detach().numpy(), replies
 
 
+def agreement(title, model, source):
+    """Return the row that compares our model with what transformers loads from `source`."""
+    tokens, logits, replies = in_transformers(source)
+    is_same = model.encode(PROMPT) == tokens and [model.generate(PROMPT)] == replies(1)
+    return {
+        "Model": title,
+        "Largest gap in logits": float(np.abs(model.logits(tokens) - logits).max()),
+        "Tokens and text": "The same" if is_same else "Different",
+    }
+
+
 def beside_transformers(first):
     """Also with weights that have moved, in a folder that we wrote."""
-    is_met, rng = True, np.random.default_rng(first)
+    rng = np.random.default_rng(first)
+    rows = []
     for name in SMOL, "openai-community/gpt2":
         model = el.LanguageModel.load(name)
+        rows.append(agreement(f"`{name}`", model, name))
         moved = model.with_params({x: y * rng.uniform(0.98, 1.02) for x, y in model.params.items()})
         with tempfile.TemporaryDirectory() as saved:
             moved.save(saved)
-            for own, source, title in (model, name, name), (moved, saved, "  changed and saved"):
-                tokens, logits, replies = in_transformers(source)
-                gap = np.abs(own.logits(tokens) - logits).max()
-                is_same = own.encode(PROMPT) == tokens and [own.generate(PROMPT)] == replies(1)
-                print(f"  {title}: logits within {gap:.1e}; the same tokens and text: {is_same}")
-                is_met &= gap < 1e-3 and is_same
-    return is_met
+            rows.append(agreement(f"`{name}`, changed and saved", moved, saved))
+    is_close = all(row["Largest gap in logits"] < 1e-3 for row in rows)
+    return rows, is_close and all(row["Tokens and text"] == "The same" for row in rows)
 
 
 def one_prompt(max_new_tokens, source=SMOL):
@@ -140,20 +149,24 @@ def memory(first):
     with tempfile.TemporaryDirectory() as path:
         write_shrunk(path)
         bare, fixed, few_weights = in_new_process(path, MEMBERS)
-    print(
-        f"  Python and JAX: {bare / 2**30:.2f} GiB; with the tokenizer and the compiler, in the "
-        f"same run on {few_weights / 2**20:.0f} MiB of weights: {fixed / 2**30:.2f} GiB"
-    )
+    rows = [
+        {"Process": "Python and JAX alone", "Peak, GiB": bare / 2**30},
+        {"Process": "A run on a tiny model", "Members": MEMBERS, "Peak, GiB": fixed / 2**30},
+    ]
     multiples = []
     for pop_size in MEMBERS, 4 * MEMBERS:
         _, peak, weights = in_new_process(SMOL, pop_size)
         multiples.append((peak - fixed) / (weights - few_weights))
-        print(
-            f"  {pop_size} members, validation included: {peak / 2**30:.2f} GiB, which is "
-            f"{multiples[-1]:.2f} times the weights above that small run, and "
-            f"{(peak - bare) / weights:.2f} times above Python and JAX alone"
+        rows.append(
+            {
+                "Process": "A run on SmolLM2",
+                "Members": pop_size,
+                "Peak, GiB": peak / 2**30,
+                "Above the tiny run": multiples[-1],
+                "Above Python and JAX": (peak - bare) / weights,
+            }
         )
-    return max(multiples) < min(4, 1.2 * min(multiples))
+    return rows, max(multiples) < min(4, 1.2 * min(multiples))
 
 
 class Shuffled(el.StrategyWrapper):
@@ -178,9 +191,8 @@ def at_best_threshold(tuning, held_out):
     return accuracy(max(between, key=lambda x: accuracy(x, *tuning)), *held_out)
 
 
-def show_baselines(recipe):
-    """Print the held-out accuracies that need no tuning, and return the highest."""
-    model = recipe.problem.model
+def baselines(model):
+    """Return the held-out accuracies that need no tuning, by their titles."""
     chances = []
     second_numbers = []
     for pairs in language.number_pairs():
@@ -189,47 +201,65 @@ def show_baselines(recipe):
         chance_of_up = model.probabilities(prompts, language.DIRECTIONS, chat=False)[:, 0]
         chances.append((chance_of_up, is_up))
         second_numbers.append((np.array(pairs)[:, 1], is_up))
-    baselines = {
-        "the best constant answer": max(is_up.mean(), 1 - is_up.mean()),
-        "untuned": np.mean((chance_of_up > 0.5) == is_up),
-        "untuned, calibrated on the tuning pairs": at_best_threshold(*chances),
-        "untuned, calibrated on the held-out pairs": at_best_threshold(chances[1], chances[1]),
-        "a threshold on the second number alone": at_best_threshold(*second_numbers),
+    return {
+        "Untuned": np.mean((chance_of_up > 0.5) == is_up),
+        "Untuned, calibrated on the tuning pairs": at_best_threshold(*chances),
+        "Untuned, calibrated on the held-out pairs": at_best_threshold(chances[1], chances[1]),
+        "No model: the best constant answer": max(is_up.mean(), 1 - is_up.mean()),
+        "No model: a threshold on the second number": at_best_threshold(*second_numbers),
     }
-    for name, accuracy in baselines.items():
-        print(f"  {name}: held-out accuracy {accuracy:.3f}")
-    print(f"  untuned: loss on other text {model.loss(UNRELATED):.3f}", flush=True)
-    return max(baselines.values())
 
 
-def up_or_down(first, count=3):
+def tuned_row(title, recipe, strategy, seeds):
+    _, accuracy = recipe.measure
+    of_winners = []
+    of_last_means = []
+    losses = []
+    for seed in seeds:
+        (result,) = runs(recipe, [seed], strategy)
+        # Validation sees the true rewards, so the control's winner may be the untuned model.
+        last_mean = el.Evaluator(recipe.problem).solution(strategy.recommend(result.state))
+        of_winners.append(accuracy(result))
+        of_last_means.append(accuracy(last_mean))
+        losses.append(result.solution.model.loss(UNRELATED))
+    return {
+        "Model": title,
+        "Accuracy": tables.spread(of_winners),
+        "Loss on other text": tables.spread(losses),
+        "Accuracy of the last mean": tables.spread(of_last_means),
+        "Seeds": len(seeds),
+    }
+
+
+def up_or_down(first):
+    """Every tuned model must beat every baseline, and every run on shuffled rewards."""
     recipe = el.experiments.get("up-or-down")
-    baseline = show_baselines(recipe)
-    found = {"tuned": [], "shuffled": []}
-    for seed in range(first, first + count):
-        for name, strategy in ("tuned", recipe.strategy), ("shuffled", Shuffled(recipe.strategy)):
-            began = time.perf_counter()
-            (result,) = runs(recipe, [seed], strategy)
-            seconds = time.perf_counter() - began
-            # Validation sees the true rewards, so the control's winner may be the untuned model.
-            last = el.Evaluator(recipe.problem).solution(strategy.recommend(result.state))
-            accuracies = [recipe.measure[1](x) for x in (result, last)]
-            found[name] += accuracies
-            print(
-                f"  {name}, seed {seed}: held-out accuracy {accuracies[0]:.3f}, and of the last "
-                f"mean {accuracies[1]:.3f}; loss on other text "
-                f"{result.solution.model.loss(UNRELATED):.3f}; {seconds:.0f} s",
-                flush=True,
-            )
-    return min(found["tuned"]) > max(baseline, *found["shuffled"])
+    model = recipe.problem.model
+    seeds = range(first, first + 3)
+    untuned = baselines(model)
+    rows = [{"Model": title, "Accuracy": float(value)} for title, value in untuned.items()]
+    rows[0]["Loss on other text"] = float(model.loss(UNRELATED))
+    shuffled = tuned_row("Tuned on shuffled rewards", recipe, Shuffled(recipe.strategy), seeds)
+    tuned = tuned_row("Tuned", recipe, recipe.strategy, seeds)
+
+    accuracies = "Accuracy", "Accuracy of the last mean"
+    worst_tuned = min(tuned[heading]["low"] for heading in accuracies)
+    best_shuffled = max(shuffled[heading]["high"] for heading in accuracies)
+    return [*rows, shuffled, tuned], worst_tuned > max(best_shuffled, *untuned.values())
 
 
 def next_word(first):
-    recipe, began = el.experiments.get("next-word"), time.perf_counter()
-    losses = list(map(recipe.measure[1], runs(recipe, range(first, first + 3))))
-    print(f"  held-out loss: {spread(losses)}; {(time.perf_counter() - began) / 3:.0f} s a run")
-    print("  {}: {:.4g}".format(*recipe.reference))
-    return max(losses) < recipe.reference[1]
+    recipe = el.experiments.get("next-word")
+    _, held_out_loss = recipe.measure
+    _, bigram_loss = recipe.reference
+    losses = [held_out_loss(run) for run in runs(recipe, range(first, first + 3))]
+    row = {
+        "Recipe": "`next-word`",
+        "Seeds": len(losses),
+        "Held-out loss": tables.spread(losses),
+        "A bigram table's": bigram_loss,
+    }
+    return [row], max(losses) < bigram_loss
 
 
 WORKLOADS = {"language": (generation, 1)}

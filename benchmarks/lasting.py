@@ -39,16 +39,17 @@ def on_devices(library):
 
 def checkpoint_cost(first):
     """Profile a minute of each run: two timings of it would differ by more than this cost."""
-    shares = {}
+    rows = []
     for name in ("acrobot", "mnist-low-rank", "sphere-map-elites"):
-        shares[name] = float(subprocess.check_output([sys.executable, __file__, name, str(first)]))
-        print(f"  {name}: {shares[name]:.1%} of a minute")
-    return max(shares.values()) < 0.05
+        share = float(subprocess.check_output([sys.executable, __file__, name, str(first)]))
+        rows.append({"Recipe": f"`{name}`", "Seeds": 1, "Share of the time, %": 100 * share})
+    return rows, all(row["Share of the time, %"] < 5 for row in rows)
 
 
 def share_of_checkpoints(name, seed):
     el.use_all_cores()
-    recipe, profile = el.experiments.get(name), cProfile.Profile()
+    recipe = el.experiments.get(name)
+    profile = cProfile.Profile()
     options = recipe.options | {"generations": None, "target": None, "max_seconds": 60}
     with tempfile.TemporaryDirectory() as folder:
         options |= {"seed": int(seed), "checkpoint_dir": folder, "show_progress": False}
@@ -80,8 +81,13 @@ def memory_growth(first):
         )
     growth = sizes[-1] - sizes[9]
     history = sum(x.nbytes for x in jax.tree.leaves(result.history))
-    print(f"  the process grew by {growth / 1e6:.1f} MB; the history holds {history / 1e6:.1f} MB")
-    return growth < 5 * history  # Its buffer doubles, and a save copies it.
+    row = {
+        "Run": "`GA` on Rastrigin",
+        "Seeds": 1,
+        "Growth of the process, MB": growth / 1e6,
+        "Size of the history, MB": history / 1e6,
+    }
+    return [row], growth < 5 * history  # The history's buffer doubles, and a save copies it.
 
 
 WORKLOADS = {"sweep": (sweep, 1), "devices": (on_devices, 8)}

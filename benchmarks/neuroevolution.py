@@ -6,48 +6,65 @@ from functools import partial
 
 import jax
 import numpy as np
-from seeds import runs, spread
+import tables
+from seeds import runs
 
 import evojax_lab as el
 
 EPISODES = 1000
 FEW = 3  # seeds, where a run takes minutes on an older processor
+MAX_SECONDS = 600  # A recipe misses its check if a run takes longer.
+SOLVED = 475  # CartPole's threshold
+
+# The episodes that ARS takes to reach each threshold, in Mania et al. (2018).
+EPISODES_OF_ARS = {"swimmer": 427, "half-cheetah": 1707}
 
 
-def timed(recipe, first, count, judge, limit=600):
-    """Return `judge(result)` for each seed, and print them with the longest run's time."""
-    scores, seconds = [], []
-    for seed in range(first, first + count):
+def judged(recipe, seeds, judge):
+    """Return `judge(result, seed)` for each seed, and whether every run ended in time."""
+    scores = []
+    is_in_time = True
+    for seed in seeds:
         began = time.perf_counter()
         (result,) = runs(recipe, [seed])
-        seconds.append(time.perf_counter() - began)
+        is_in_time &= time.perf_counter() - began < MAX_SECONDS
         scores.append(judge(result, seed))
-    print(f"  {count} seeds: {spread(scores)}; the longest run took {max(seconds):.0f} s")
-    return np.median(scores) if max(seconds) < limit else np.nan
+    return scores, is_in_time
 
 
-def mean_return(problem, solution, seed):
-    return el.evaluate(
-        problem, solution, repeats=-(-EPISODES // problem.episodes), seed=seed
-    ).mean()
+def fresh_returns(recipe, first, count=5):
+    """Return each winner's mean return on fresh episodes, and whether every run ended in time."""
+    repeats = math.ceil(EPISODES / recipe.problem.episodes)
+
+    def mean_return(result, seed):
+        return el.evaluate(recipe.problem, result, repeats=repeats, seed=seed).mean()
+
+    return judged(recipe, range(first, first + count), mean_return)
 
 
-def returns(recipe, first, count=5):
-    return timed(recipe, first, count, partial(mean_return, recipe.problem))
+def return_row(label, returns):
+    return {"Recipe": label, "Seeds": len(returns), "Return": tables.spread(returns)}
 
 
 def control(name, first):
     recipe = el.experiments.get(name)
-    return returns(recipe, first) >= recipe.reference[1]
+    returns, is_in_time = fresh_returns(recipe, first)
+    is_reached = is_in_time and np.median(returns) >= recipe.reference[1]
+    return [return_row(f"`{name}`", returns)], is_reached
 
 
 def memory(first):
-    is_met = True
-    for network in el.RNN(8), el.LSTM(8), el.GRU(8), el.MLP(16):
-        print(f"  {type(network).__name__}", end="")
-        median = returns(el.experiments.get("cartpole-memory", network=network), first)
-        is_met &= median < 475 if isinstance(network, el.MLP) else median >= 475
-    return is_met
+    """Networks with a memory must solve the task, and the one without must fail."""
+    rows = []
+    is_reached = True
+    for kind, size in (el.RNN, 8), (el.LSTM, 8), (el.GRU, 8), (el.MLP, 16):
+        recipe = el.experiments.get("cartpole-memory", network=kind(size))
+        returns, is_in_time = fresh_returns(recipe, first)
+        rows.append(return_row(f"`cartpole-memory` with `{kind.__name__}({size})`", returns))
+        is_solved = np.median(returns) >= SOLVED
+        has_memory = kind is not el.MLP
+        is_reached &= is_in_time and is_solved == has_memory
+    return rows, is_reached
 
 
 def at_random(problem, key):
@@ -67,47 +84,82 @@ def at_random(problem, key):
 
 
 def breakout(name, least, first):
-    recipe, keys = el.experiments.get(name), jax.random.split(jax.random.key(first), EPISODES)
-    chance = jax.vmap(partial(at_random, recipe.problem))(keys).mean()
-    print(f"  random actions: {chance:.2f}; PPO, published: {recipe.reference[1]}")
-    return returns(recipe, first, FEW) >= max(least, chance)
+    recipe = el.experiments.get(name)
+    keys = jax.random.split(jax.random.key(first), EPISODES)
+    by_chance = float(jax.vmap(partial(at_random, recipe.problem))(keys).mean())
+    returns, is_in_time = fresh_returns(recipe, first, FEW)
+    references = {"Random actions": by_chance, "PPO, published": recipe.reference[1]}
+    is_reached = is_in_time and np.median(returns) >= max(least, by_chance)
+    return [return_row(f"`{name}`", returns) | references], is_reached
 
 
 def simulated(name, first):
     """Judge on 100 fresh episodes, and say how many the search and its validation took."""
     recipe = el.experiments.get(name)
-
-    def judge(result, seed):
-        value = el.evaluate(recipe.problem, result, repeats=100, seed=seed).mean()
-        print(
-            f"  seed {seed}: {value:.0f}, in {result.evaluations} episodes; {result.calls} in all"
-        )
-        return value
-
-    return timed(recipe, first, FEW, judge, math.inf) >= recipe.reference[1]
+    threshold = recipe.reference[1]
+    seeds = range(first, first + FEW)
+    results = runs(recipe, seeds)
+    returns = [
+        el.evaluate(recipe.problem, result, repeats=100, seed=seed).mean()
+        for result, seed in zip(results, seeds, strict=True)
+    ]
+    row = {
+        "Recipe": f"`{name}`",
+        "Seeds solved": tables.count(value >= threshold for value in returns),
+        "Return": tables.spread(returns),
+        "Episodes": tables.spread(run.evaluations for run in results),
+        "With validation": tables.spread(run.calls for run in results),
+        "ARS, published": EPISODES_OF_ARS.get(name),
+    }
+    return [row], np.median(returns) >= threshold
 
 
 def self_play(first):
     recipe = el.experiments.get("self-play")
-    return timed(recipe, first, 10, lambda result, _: result.value) >= recipe.reference[1]
+    shares, is_in_time = judged(recipe, range(first, first + 10), lambda result, _: result.value)
+    row = {
+        "Recipe": "`self-play`",
+        "Seeds": len(shares),
+        "Games won, %": tables.spread(100 * share for share in shares),
+    }
+    return [row], is_in_time and np.median(shares) >= recipe.reference[1]
 
 
-def held_out(name, count, first):
+def accuracies_of(recipe, first, count):
+    """Return each winner's held-out accuracy, and whether every run ended in time."""
+
+    def accuracy(result, seed):
+        return recipe.findings(result.solution)["accuracy"]
+
+    return judged(recipe, range(first, first + count), accuracy)
+
+
+def accuracy_row(name, network, accuracies):
+    return {
+        "Recipe": f"`{name}`",
+        "Network": network,
+        "Seeds": len(accuracies),
+        "Accuracy, %": tables.spread(100 * accuracy for accuracy in accuracies),
+    }
+
+
+def held_out(name, network, count, first):
     recipe = el.experiments.get(name)
-    median = timed(recipe, first, count, lambda run, _: recipe.findings(run.solution)["accuracy"])
-    return median >= recipe.reference[1]
+    accuracies, is_in_time = accuracies_of(recipe, first, count)
+    is_reached = is_in_time and np.median(accuracies) >= recipe.reference[1]
+    return [accuracy_row(name, network, accuracies)], is_reached
 
 
 def hyperparameters(first):
     recipe = el.experiments.get("hyperparameters")
-
-    def accuracy(result, seed):
-        print(f"  seed {seed}: {(findings := recipe.findings(result.solution))}")
-        return findings["accuracy"]
-
     evaluator = el.Evaluator(recipe.problem)
-    print(f"  the start: {(start := recipe.findings(evaluator.solution(evaluator.space.x0)))}")
-    return timed(recipe, first, 5, accuracy) > start["accuracy"]
+    at_start = recipe.findings(evaluator.solution(evaluator.space.x0))["accuracy"]
+    accuracies, is_in_time = accuracies_of(recipe, first, 5)
+    rows = [
+        accuracy_row("hyperparameters", "One to three hidden layers, trained by Adam", accuracies),
+        accuracy_row("hyperparameters", "The settings that the search starts from", [at_start]),
+    ]
+    return rows, is_in_time and np.median(accuracies) > at_start
 
 
 CHECKS = {
@@ -123,10 +175,12 @@ CHECKS = {
         for name in ("swimmer", "hopper", "half-cheetah", "inverted-pendulum", "cartpole-balance")
     },
     "self-play": self_play,
-    "digits": partial(held_out, "digits", 5),
-    **{
-        name: partial(held_out, name, FEW)
-        for name in ("mnist", "mnist-low-rank", "mnist-augmented", "reverse")
-    },
+    "digits": partial(held_out, "digits", "`CNN`", 5),
+    "mnist": partial(held_out, "mnist", "`CNN`", FEW),
+    "mnist-low-rank": partial(held_out, "mnist-low-rank", "784-256-10, by `LowRankES`", FEW),
+    "mnist-augmented": partial(
+        held_out, "mnist-augmented", "40-128-10 after a fixed layer, by `LowRankES`", FEW
+    ),
+    "reverse": partial(held_out, "reverse", "`Transformer`", FEW),
     "hyperparameters": hyperparameters,
 }

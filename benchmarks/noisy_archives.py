@@ -7,10 +7,12 @@ and moved to the cell of its mean behaviour, where only the best counts.
 import jax
 import jax.numpy as jnp
 import numpy as np
+import tables
 
 import evojax_lab as el
 
-SEEDS, REPEATS = 5, 256
+SEEDS = 5
+REPEATS = 256
 
 
 def pendulum(behavior="final_observation", limits=(1, 1, 8), shape=10):
@@ -57,7 +59,8 @@ def fresh_score(problem, grid, floor, elites):
 def scores(kind, task, seed, generations=1000):
     """Return the reported and the fresh score, with and without rescoring, for the same calls."""
     problem, grid, floor = task
-    found, budget = [], {"generations": generations}
+    found = []
+    budget = {"generations": generations}
     for fraction in 0.25, 0:
         strategy = kind(archive=grid, min_fitness=floor, rescore_fraction=fraction)
         result = el.evolve(strategy, problem, seed=seed, validate_every=100, **budget)
@@ -66,16 +69,28 @@ def scores(kind, task, seed, generations=1000):
     return found
 
 
+TASKS = {
+    "Pendulum, by its last observation": pendulum,
+    "Pendulum, by its mean height and speed": pendulum_gaits,
+    "A planar arm with noise": arm,
+}
+
+
+def row_of(title, kind, seeds):
+    task = TASKS[title]()
+    found = [scores(kind, task, seed) for seed in seeds]
+    reported, fresh, plain_reported, plain_fresh = np.transpose(found)
+    return {
+        "Task": title,
+        "Strategy": f"`{kind.__name__}`",
+        "Seeds": len(seeds),
+        "Share kept": tables.spread(fresh / reported),
+        "Without rescoring": tables.spread(plain_fresh / plain_reported),
+        "Gain": tables.spread(fresh / plain_fresh),
+    }
+
+
 def compare(first):
-    print("| task | strategy | fresh / reported | without rescoring | fresh, over that without |")
-    print("| --- " * 5 + "|")
-    is_met = True
-    for make in pendulum, pendulum_gaits, arm:
-        for kind, task in (el.MAPElites, make()), (el.CMAMAE, make()):
-            runs = np.array([scores(kind, task, seed) for seed in range(first, first + SEEDS)]).T
-            holds, plain, gain = np.median(
-                [runs[1] / runs[0], runs[3] / runs[2], runs[1] / runs[3]], 1
-            )
-            print(f"| {make.__name__} | {kind.__name__} | {holds:.2f} | {plain:.2f} | {gain:.2f} |")
-            is_met &= holds >= 0.9 and gain > 1
-    return is_met
+    seeds = range(first, first + SEEDS)
+    rows = [row_of(title, kind, seeds) for title in TASKS for kind in (el.MAPElites, el.CMAMAE)]
+    return rows, all(row["Share kept"]["value"] >= 0.9 and row["Gain"]["value"] > 1 for row in rows)

@@ -5,11 +5,11 @@ dimensions that all but removes the rank-one update. Here ours is given the same
 """
 
 import dataclasses
-import importlib.metadata
 from unittest import mock
 
 import numpy as np
-from seeds import runs, spread
+from diversity import sphere_row
+from seeds import runs
 
 import evojax_lab as el
 from evojax_lab.strategies import cma_es
@@ -44,17 +44,15 @@ def power_in_pyribs(c_1=0.5):
     return np.log(term.item()) / np.log(c_1)
 
 
-def compare(first, count=3):
-    version, power = importlib.metadata.version("ribs"), power_in_pyribs()
-    print(f"  pyribs {version} weighs its rank-one update by c_1 to the power of {power:g}")
-    recipe, medians = el.experiments.get("sphere-cma-mae"), []
-    for name, kind in (("c_1", el.CMAMAE), ("c_1 squared", SquaredCMAMAE)):
-        results = runs(recipe, range(first, first + count), recast(recipe.strategy, kind))
-        scores = [run.history["qd_score"][-1] for run in results]
-        coverage = [100 * run.history["coverage"][-1] for run in results]
-        print(f"  ours with {name}: QD score {spread(scores, ',.0f')}; coverage {spread(coverage)}")
-        medians.append(np.median(scores))
-    published = recipe.reference[1]
-    explained = (medians[0] - medians[1]) / (medians[0] - published)
-    print(f"  pyribs publishes {published:,}; the factor accounts for {explained:.0%} of the lead")
-    return np.isclose(power, 2) and 0.8 < explained < 1.2
+def compare(first):
+    """The installed pyribs must square the rate, and that must account for our lead."""
+    name = "sphere-cma-mae"
+    recipe = el.experiments.get(name)
+    seeds = range(first, first + 3)
+    plain = sphere_row(name, runs(recipe, seeds))
+    squared = sphere_row(name, runs(recipe, seeds, recast(recipe.strategy, SquaredCMAMAE)))
+    squared["Recipe"] += ", with pyribs's factor"
+
+    lead = plain["QD score"]["value"] - recipe.reference[1]
+    loss = plain["QD score"]["value"] - squared["QD score"]["value"]
+    return [plain, squared], np.isclose(power_in_pyribs(), 2) and 0.8 < loss / lead < 1.2

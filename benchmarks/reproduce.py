@@ -7,7 +7,6 @@ reached its reference. Both are written to figures/quality/NAME.json.
 """
 
 import pathlib
-import tempfile
 from functools import partial
 from typing import Annotated
 
@@ -19,12 +18,12 @@ import bbob
 import choosing
 import constrained
 import diversity
+import double_pole
 import dtlz
 import engineering
 import faults
 import functions
-import gymnasium
-import jax
+import gradient_emitter
 import kills
 import language
 import lasting
@@ -33,98 +32,27 @@ import machine
 import mixint
 import neuroevolution
 import noisy_archives
-import numpy as np
 import rank_one
+import small_networks
 import tables
 import tuning
 import typer
-from seeds import at_random, runs, spread
+import validation
 
 import evojax_lab as el
 
 FOLDER = machine.FIGURES / "quality"
-SOLVED = 475
-
-
-def regression(first):
-    recipe, seeds = el.experiments.get("regression"), range(first, first + 10)
-    optimum = recipe.reference[1]
-    print(f"  least squares: {optimum:.4g}")
-    print("  the recipe:", spread([run.value for run in runs(recipe, seeds)]))
-    values = [run.value for run in runs(recipe, seeds, el.GA(pop_size=20), generations=300)]
-    excess = max(values) / optimum - 1
-    print(f"  defaults, 20 members, 300 generations: {spread(values)}, at worst {excess:.3%} over")
-    return excess < 0.01
-
-
-def circles(first):
-    recipe = el.experiments.get("circles")
-    values = [run.value for run in runs(recipe, range(first, first + 10))]
-    print(f"  {spread(values)}; published {recipe.reference[1]}")
-    return np.median(values) < recipe.reference[1]
-
-
-def in_gymnasium(solution, episodes):
-    """Return the mean return of the saved agent in Gymnasium's own CartPole."""
-    with tempfile.TemporaryDirectory() as folder:
-        solution.save(path := pathlib.Path(folder) / "agent")
-        act = jax.jit(jax.vmap(el.load(path)))
-    envs = gymnasium.make_vec("CartPole-v1", episodes, vectorization_mode="sync")
-    observations, _ = envs.reset(seed=0)
-    returns, is_running = np.zeros(episodes), np.ones(episodes, bool)
-    while is_running.any():
-        observations, rewards, terminated, truncated, _ = envs.step(np.asarray(act(observations)))
-        returns += rewards * is_running
-        is_running &= ~(terminated | truncated)
-    return returns.mean()
-
-
-def cartpole(name, first):
-    recipe = el.experiments.get(name)
-    results = runs(recipe, range(first, first + 10))
-    print("  generations:", spread([run.generations for run in results]))
-    returns = {
-        "gymnax": [el.evaluate(recipe.problem, r.solution, repeats=100).mean() for r in results],
-        "Gymnasium": [in_gymnasium(run.solution, 100) for run in results],
-    }
-    for place, means in returns.items():
-        solved = sum(mean >= SOLVED for mean in means)
-        print(f"  100 fresh episodes in {place}: {spread(means)}; {solved} of 10 reach {SOLVED}")
-    return np.min(list(returns.values())) >= SOLVED
-
-
-def cartpole_novelty(first):
-    recipe = el.experiments.get("cartpole-novelty")
-    ga = recipe.strategy.inner
-    strategies = {
-        "novelty": recipe.strategy,
-        "return": ga,
-        "chance": ga.replace(selection=at_random),
-    }
-    reached = {}
-    for name, strategy in strategies.items():
-        results = runs(recipe, range(first, first + 50), strategy, target=None)
-        reached[name] = sum(run.history["best"].max() >= SOLVED for run in results)
-        held = sum(run.value >= SOLVED for run in results)
-        print(
-            f"  selected on {name}: some member reaches {SOLVED} in {reached[name]} of 50 seeds; "
-            f"the winner does on fresh episodes in {held}"
-        )
-    return reached["novelty"] > 25
-
 
 CHECKS = {
-    "regression": regression,
-    "circles": circles,
-    "cartpole": partial(cartpole, "cartpole"),
-    "cartpole-openes": partial(cartpole, "cartpole-openes"),
-    "cartpole-novelty": cartpole_novelty,
-    "cartpole-neat": partial(cartpole, "cartpole-neat"),
+    "validation": validation.compare,
+    **small_networks.CHECKS,
     **neuroevolution.CHECKS,
     **diversity.CHECKS,
     **language.CHECKS,
     "noisy-archives": noisy_archives.compare,
     "rank-one": rank_one.compare,
+    "double-pole": double_pole.compare,
+    "gradient-emitter": gradient_emitter.compare,
     "rastrigin": functions.rastrigin,
     "rastrigin-global": functions.rastrigin_global,
     "pycma": functions.beside_pycma,

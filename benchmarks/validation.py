@@ -1,23 +1,21 @@
-"""What validation costs, and what its winners are worth: `python benchmarks/validation.py`.
+"""What validation costs, and what its winners are worth. See `reproduce.py`.
 
 Each search runs twice on the same seeds: with the default validation, and with one that scores all
 eight candidates on all keys every ten generations. Both winners then play the same fresh episodes.
 """
 
-import pathlib
-from typing import Annotated
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
-import machine
 import numpy as np
 import scipy.stats
-import typer
+import tables
 
 import evojax_lab as el
 from evojax_lab.engine import race
 
+SEEDS = 24
 FRESH_EPISODES = 512
 
 
@@ -48,9 +46,9 @@ def control(name):
 
 
 SEARCHES = {
-    "bowl, GA": (noisy_bowl, el.GA(pop_size=30), 100),
-    "bowl, CMA-ES": (noisy_bowl, el.CMAES(), 300),
-    "fence, GA": (noisy_fence, el.GA(pop_size=30), 200),
+    "Bowl, GA": (noisy_bowl, el.GA(pop_size=30), 100),
+    "Bowl, CMA-ES": (noisy_bowl, el.CMAES(), 300),
+    "Fence, GA": (noisy_fence, el.GA(pop_size=30), 200),
     "CartPole, OpenES": (control("CartPole-v1"), el.OpenES(pop_size=30), 100),
     "Pendulum, GA": (control("Pendulum-v1"), el.GA(pop_size=32), 300),
     "Pendulum, CMA-ES": (control("Pendulum-v1"), el.CMAES(pop_size=64), 400),
@@ -61,47 +59,37 @@ SEARCHES = {
 
 
 def winners(problem, strategy, generations, seeds, **options):
-    """Return the largest share of the calls that validation took, and each winner's fresh mean."""
+    """Return the percentage of each run's calls that validation took, and each fresh mean."""
     results = el.sweep(strategy, problem, seeds=seeds, generations=generations, **options)
-    share = max(1 - run.evaluations / run.calls for run in results)
+    shares = [100 * (1 - run.evaluations / run.calls) for run in results]
     fresh = [el.evaluate(problem, run.solution, repeats=FRESH_EPISODES).mean() for run in results]
-    return share, np.array(fresh, float)
+    return shares, np.array(fresh, float)
+
+
+def mean_with_interval(values):
+    """Return the mean, with Student's 95% interval."""
+    half_width = scipy.stats.t.ppf(0.975, len(values) - 1) * scipy.stats.sem(values)
+    mean = values.mean()
+    return tables.interval(mean, mean - half_width, mean + half_width)
 
 
 def compared(name, seeds):
     make_problem, strategy, generations = SEARCHES[name]
     search = make_problem(), strategy, generations, seeds
-    share, fresh = winners(*search)
+    shares, fresh = winners(*search)
     with mock.patch.object(race, "LEAST_KEYS", np.inf):
-        full_share, full_fresh = winners(*search, validate_every=10)
-    gains = fresh - full_fresh
-    half_width = scipy.stats.t.ppf(0.975, len(gains) - 1) * scipy.stats.sem(gains)
+        full_shares, full_fresh = winners(*search, validate_every=10)
     return {
-        "search": f"{name}, {generations} generations",
-        "share": share,
-        "share in full": full_share,
-        "fresh": fresh.mean(),
-        "fresh in full": full_fresh.mean(),
-        "gain": gains.mean(),
-        "half of its 95% interval": half_width,
-        "spread over seeds": full_fresh.std(ddof=1),
+        "Search": f"{name}, {generations} generations",
+        "Seeds": len(seeds),
+        "Share, %": tables.spread(shares),
+        "Share in full, %": tables.spread(full_shares),
+        "Fresh value": mean_with_interval(fresh),
+        "Gain": mean_with_interval(fresh - full_fresh),
     }
 
 
-def main(
-    names: Annotated[list[str] | None, typer.Argument()] = None,
-    seeds: int = 24,
-    first_seed: int = 0,
-    data: Annotated[pathlib.Path | None, typer.Option(help="A JSON file for the figures.")] = None,
-):
-    rows = []
-    for name in names or SEARCHES:
-        rows.append(compared(name, range(first_seed, first_seed + seeds)))
-        search, *figures = rows[-1].items()
-        print(search[1], *(f"{label} {x:.3g}" for label, x in figures), sep="; ", flush=True)
-    if data is not None:
-        machine.write_figures(data, {"seeds": seeds, "rows": rows})
-
-
-if __name__ == "__main__":
-    typer.run(main)
+def compare(first):
+    """The check is missed if the default's winners are worse beyond doubt in any search."""
+    rows = [compared(name, range(first, first + SEEDS)) for name in SEARCHES]
+    return rows, all(row["Gain"]["high"] >= 0 for row in rows)
