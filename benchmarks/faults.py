@@ -106,9 +106,11 @@ PROBLEMS = {
 
 
 def strategies():
+    """Return one of each strategy that has a population size. QuasiNewton has none."""
     public = [getattr(el, name) for name in el.__all__]
     kinds = [x for x in public if isinstance(x, type) and issubclass(x, el.Strategy)]
-    plain = [kind(pop_size=POP) for kind in kinds if kind not in (el.Strategy, el.NoveltySearch)]
+    without_size = el.Strategy, el.StrategyWrapper, el.NoveltySearch, el.QuasiNewton
+    plain = [kind(pop_size=POP) for kind in kinds if kind not in without_size]
     return [*plain, el.NoveltySearch(el.GA(pop_size=POP), num_neighbors=3, archive_capacity=8)]
 
 
