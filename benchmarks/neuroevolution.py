@@ -84,6 +84,7 @@ def at_random(problem, key):
 
 
 def breakout(name, least, first):
+    """The search stalls with its best member near its mean, far below the published PPO."""
     recipe = el.experiments.get(name)
     keys = jax.random.split(jax.random.key(first), EPISODES)
     by_chance = float(jax.vmap(partial(at_random, recipe.problem))(keys).mean())
@@ -144,6 +145,7 @@ def accuracy_row(name, network, accuracies):
 
 
 def held_out(name, network, count, first):
+    """`mnist-augmented` owes its lead to distorted copies, upright digits and a fixed layer."""
     recipe = el.experiments.get(name)
     accuracies, is_in_time = accuracies_of(recipe, first, count)
     is_reached = is_in_time and np.median(accuracies) >= recipe.reference[1]
