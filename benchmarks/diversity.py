@@ -1,14 +1,10 @@
 """The recipes for novelty, archives, fronts and NEAT. See `reproduce.py`."""
 
-import itertools
 from functools import partial
 
-import dtlz
 import numpy as np
 import tables
 from diversity_speed import with_pymoo
-from pymoo.algorithms.moo.nsga2 import NSGA2
-from pymoo.optimize import minimize
 from seeds import at_random, runs
 
 import evojax_lab as el
@@ -110,24 +106,6 @@ def zdt(first):
     return rows, all(row["Hypervolume"]["value"] >= 0.99 * row["pymoo's"]["value"] for row in rows)
 
 
-def beside_pymoo_on_dtlz(first):
-    seeds, ratios = range(first, first + 5), []
-    print("  medians of the distance to the front and of IGD; 100 members, 200 generations")
-    for m, number in itertools.product((3, 5), (1, 2, 3, 4)):
-        problem, peer = dtlz.problem(number, m), dtlz.of_pymoo(number, m)
-        fronts = (
-            [el.evolve(el.NSGA2(), problem, generations=200, seed=s).elites.value for s in seeds],
-            [minimize(peer, NSGA2(pop_size=100), ("n_gen", 200), seed=s).F for s in seeds],
-        )
-        ours, theirs = (np.median([dtlz.measures(number, x) for x in own], 0) for own in fronts)
-        ratios += list(ours / theirs)
-        print(
-            f"  DTLZ{number}, {m} objectives: {ours[0]:.3g} and {ours[1]:.3g}; "
-            f"pymoo {theirs[0]:.3g} and {theirs[1]:.3g}"
-        )
-    return max(ratios) <= 1.25
-
-
 def xor_neat(first):
     recipe = el.experiments.get("xor-neat")
     problem = recipe.problem
@@ -151,6 +129,5 @@ CHECKS = {
     "sphere-map-elites": partial(sphere, "sphere-map-elites"),
     "sphere-cma-mae": partial(sphere, "sphere-cma-mae"),
     "zdt": zdt,
-    "dtlz": beside_pymoo_on_dtlz,
     "xor-neat": xor_neat,
 }

@@ -1,4 +1,4 @@
-"""Running a recipe over seeds, and summing up what came out."""
+"""What the checks share: running a recipe over seeds, a blind selection, and a moved optimum."""
 
 import jax
 import numpy as np
@@ -11,11 +11,6 @@ def runs(recipe, seeds, strategy=None, **changes):
     return [
         el.evolve(strategy or recipe.strategy, recipe.problem, seed=s, **options) for s in seeds
     ]
-
-
-def spread(values, style=".4g"):
-    middle, low, high = (format(fn(values), style) for fn in (np.median, np.min, np.max))
-    return f"median {middle} ({low} to {high})"
 
 
 def at_random(key, fitness):
