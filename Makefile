@@ -7,7 +7,8 @@ PIP ?= $(BIN)/pip
 INSTALL = VIRTUAL_ENV=$(VENV) $(PIP) install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-PYTEST := $(BIN)/pytest -q -n 2
+# Idle threads of BLAS and OpenMP are to sleep. By default they spin, on the other worker's core.
+PYTEST := OPENBLAS_THREAD_TIMEOUT=4 OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2
 # Tests with the mark default_flags run only here, under the compiler settings that users have.
 AS_USERS := $(PYTEST) --dist worksteal --default-flags
 FAST_PATHS := tests/accel tests/generated
@@ -101,6 +102,7 @@ scoreboard: $(VENV)/.dev
 # Each part is sized for under 8 minutes on an H100 with 16 cores, and needs no network once the
 # environment is there. To try one on a CPU, set JAX_PLATFORMS=cpu and GPU_NEEDS=.
 GPU_PARTS := gpu-tests gpu-tests-accel gpu-fuzz gpu-episodes gpu-strategies gpu-large gpu-ant
+GPU_PARTS += gpu-swing-up
 GPU_NEEDS ?= $(VENV)/.dev $(VENV)/.bench $(VENV)/.cuda
 JOBS ?= $(shell nproc)
 FIGURES ?= benchmarks/figures
@@ -128,13 +130,17 @@ gpu-episodes:
 	$(GPU_SPEED) --together 24 full-65k queued-65k random-65k full acrobot breakout layers
 
 gpu-strategies:
-	$(GPU_SPEED) --together 16 openes openes-long cmaes-100 cmaes-1024 low-rank-long small-long large-long
+	$(GPU_SPEED) --together 16 openes openes-long cmaes-1024 small-long large-long
 
 gpu-large:
-	$(GPU_SPEED) --together 2 openes-4096 million-long
+	$(GPU_SPEED) --together 2 openes-4096
 
 gpu-ant:
 	$(ON_GPU) benchmarks/ant.py --data $(FIGURES)/gpu-quality/ant.json
+
+gpu-swing-up:
+	$(ON_GPU) benchmarks/swing_up.py --data $(FIGURES)/gpu-quality/swing-up.json
+	$(ON_GPU) benchmarks/swing_up.py --auto --data $(FIGURES)/gpu-quality/swing-up-auto.json
 
 # Compiling for a GPU that is not there needs jax 0.11, and so the newer Python.
 GPU_VENV := $(if $(filter file,$(origin VENV)),.venv-gpu,$(VENV))

@@ -37,6 +37,11 @@ def is_unfair(comparison, other):
     return not shortfall <= tolerance  # A result that is NaN is no equal one.
 
 
+def is_loss(ratio):
+    """Say whether a ratio is under 1 as it is written, so that no row reads "slower: 1.0"."""
+    return round(ratio, 2) < 1
+
+
 def fastest_other(comparison):
     """Return the fastest peer, or without one the fastest of our own other ways."""
     others = comparison["entries"][1:]
@@ -49,10 +54,10 @@ def ratio_text(comparison, other):
         ours, theirs = (tables.number(x["result"]) for x in (comparison["entries"][0], other))
         return f"no ratio: we end at {ours}, and it at {theirs}"
     ratio = tables.text(other["ratio"], digits=2)
-    return f"**slower: {ratio}**" if other["ratio"]["value"] < 1 else ratio
+    return f"**slower: {ratio}**" if is_loss(other["ratio"]["value"]) else ratio
 
 
-def row(comparison, *, each=False, memory=False):
+def row(comparison, *, each=False, memory=False, results=False):
     """Return a row with the ratio to the fastest other library, or with `each` to every one."""
     ours, *others = comparison["entries"]
     fastest = fastest_other(comparison)
@@ -69,6 +74,8 @@ def row(comparison, *, each=False, memory=False):
         cells["compiling, s"] = of_both("compile")
     if "first_call" in ours:
         cells["our first call"] = tables.duration(tables.spread([ours["first_call"]]))
+    if results:
+        cells["results"] = f"{tables.number(ours['result'])}; {tables.number(fastest['result'])}"
     if memory:
         cells["peak memory, GiB"] = of_both("peak", 2**30)
     return cells

@@ -29,20 +29,20 @@ def low_rank_es(members=MEMBERS):
     return el.LowRankES(pop_size=members, sigma=SIGMA, learning_rate=RATE)
 
 
-def evosax_open_es(library, x, y, network=NETWORK, members=MEMBERS):
+def evosax_open_es(library, x, y):
     """Return `start(key) -> state`, `advance(state, key) -> (state, mean loss)` and the weights."""
     from evosax.algorithms import Open_ES
 
     x, y = jax.device_put((x, y), sharding(None))
     es = Open_ES(
-        members,
-        network.init(jax.random.key(0), x[0]),
+        MEMBERS,
+        NETWORK.init(jax.random.key(0), x[0]),
         optimizer=optax.adam(RATE),
         std_schedule=optax.constant_schedule(SIGMA),
     )
 
     def loss(params, x, y):
-        logits = jax.vmap(network.apply, (None, 0))(params, x)
+        logits = jax.vmap(NETWORK.apply, (None, 0))(params, x)
         return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
 
     def generation(x, y, state, key):
@@ -56,7 +56,7 @@ def evosax_open_es(library, x, y, network=NETWORK, members=MEMBERS):
 
     @jax.jit
     def start(key):
-        return es.init(key, network.init(key, np.zeros((28, 28))), es.default_params)
+        return es.init(key, NETWORK.init(key, np.zeros((28, 28))), es.default_params)
 
     @jax.jit
     def advance(x, y, state, key):
@@ -67,14 +67,14 @@ def evosax_open_es(library, x, y, network=NETWORK, members=MEMBERS):
     return start, partial(advance, x, y), es.get_mean
 
 
-def generations(library, *, count, network=NETWORK, members=MEMBERS):
+def generations(library, *, count):
     """Run on MNIST from the start; the result is the mean loss of the tenth generation."""
     (x, y), _ = datasets.mnist()
     if library == "ours":
-        problem = classification(x, y, network)
-        run = partial(el.evolve, low_rank_es(members), problem, generations=count)
+        problem = classification(x, y)
+        run = partial(el.evolve, low_rank_es(), problem, generations=count)
         return lambda: run().history["mean"][CHECK_EVERY - 1]
-    start, advance, _ = evosax_open_es(library, x, y, network, members)
+    start, advance, _ = evosax_open_es(library, x, y)
 
     def run():
         state, losses = jax.device_put(start(jax.random.key(0)), sharding(None)), []
@@ -171,8 +171,6 @@ def control(library, *, env):
 WORKLOADS = {
     "low-rank": (partial(generations, count=30), 30),
     "million": (partial(million_weights, count=10), 10),
-    "low-rank-long": (partial(generations, count=1000), 1000),
-    "million-long": (partial(generations, count=50, network=LARGE, members=4096), 50),
     "acrobot": (partial(control, env="Acrobot-v1"), 8),
     "breakout": (partial(control, env="Breakout-MinAtar"), 8),
 }

@@ -13,7 +13,20 @@ def numpy_sphere(x):
     return np.sum((x - 1) ** 2)
 
 
-def on_host(library, *, generations, target=None):
+def with_cmaes(generations, target):
+    import cmaes
+
+    es = cmaes.CMA(np.zeros(10), SIGMA, seed=1)
+    for _ in range(generations):
+        population = [es.ask() for _ in range(es.population_size)]
+        losses = [numpy_sphere(x) for x in population]
+        if min(losses) <= target:
+            break
+        es.tell(list(zip(population, losses, strict=True)))
+    return min(losses)
+
+
+def on_host(library, *, generations, target):
     """Run CMA-ES on a cheap Python function; the result is the best loss."""
     if library == "ours":
         import evojax_lab as el
@@ -22,9 +35,12 @@ def on_host(library, *, generations, target=None):
         options = {"generations": generations, "target": target}
         return lambda: el.evolve(el.CMAES(sigma=SIGMA), problem, **options).value
 
+    if library == "cmaes":
+        return lambda: with_cmaes(generations, target)
+
     import cma
 
-    options = {"maxiter": generations, "ftarget": target or -np.inf, "verbose": -9, "seed": 1}
+    options = {"maxiter": generations, "ftarget": target, "verbose": -9, "seed": 1}
     return lambda: cma.fmin2(numpy_sphere, np.zeros(10), SIGMA, options)[1].result.fbest
 
 

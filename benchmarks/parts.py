@@ -40,20 +40,20 @@ ENVPOOL = ["envpool"] if importlib.util.find_spec("envpool") else []
 
 
 class Part(NamedTuple):
-    titles: dict[str, str]  # by the names of the workloads
     others: list[str]  # the libraries that are timed beside ours
     # "higher" or "lower": which result is better. None where all run to one target, or do one job.
-    better: str | None = None
+    better: str | None
+    titles: dict[str, str]  # by the names of the workloads
 
 
-def family(workloads, others, better=None):
+def family(others, better, workloads):
     """Return a part whose workloads are named by their titles."""
-    return Part({name: name for name in workloads}, others, better)
+    return Part(others, better, {name: name for name in workloads})
 
 
-def singles(others, better, titles):
+def apart(others, better, titles):
     """Return a part for each workload, so that each has a process and a peak memory of its own."""
-    return {name: Part({name: title}, others, better) for name, title in titles.items()}
+    return {name: Part(others, better, {name: title}) for name, title in titles.items()}
 
 
 def each_size(kind, title):
@@ -62,38 +62,38 @@ def each_size(kind, title):
 
 
 ON_A_CPU = {
-    "training": family(training.WORKLOADS, EVOSAX, "higher"),
-    "layers": family(policies.LAYERS, EVOSAX, "higher"),
-    "sizes": family(policies.SIZES, EVOSAX, "higher"),
-    "strategies": family(strategies.TO_A_TARGET, ["evosax"]),
-    "host": family(interfaces.TO_A_TARGET, ["pycma", "cmaes"]),
-    **singles(["evosax", *PYCMA], None, {"cmaes-100": "CMAES, 100 x 100, to 1e-6"}),
-    **singles(PYCMA, None, {"cmaes-1000": "CMAES, 24 x 1,000, to 400"}),
-    **singles(["optuna"], "lower", {"optuna": "An Optuna trial of 8 floats"}),
-    **singles(
-        ["pycma"],
+    "training": family(EVOSAX, None, training.WORKLOADS),
+    "layers": family(EVOSAX, "higher", policies.LAYERS),
+    "sizes": family(EVOSAX, "higher", policies.SIZES),
+    "strategies": family(["evosax"], None, strategies.TO_A_TARGET),
+    "host": family(["pycma", "cmaes"], None, interfaces.TO_A_TARGET),
+    **apart(["evosax", *PYCMA], None, {"cmaes-100": "CMAES, 100 x 100, to 1e-6"}),
+    **apart(PYCMA, None, {"cmaes-1000": "CMAES, 24 x 1,000, to 400"}),
+    **apart(["optuna"], "lower", {"optuna": "An Optuna trial of 8 floats"}),
+    **apart(
+        ["pycma", "cmaes"],
         None,
         {
             "first-run": "A new process to 1e-6, 10-D",
             "first-run-again": "A second process to 1e-6, 10-D",
         },
     ),
-    **singles(EVOSAX, None, {"solve": "CartPole, 16 units, by a GA"}),
-    **singles(["evosax"], None, {"solve-again": "CartPole, 16 units, by a GA, a second process"}),
-    **singles(["pyribs", "qdax"], "higher", {"map-elites": "MAP-Elites, 540 x 100"}),
-    **singles(["pyribs"], "higher", {"cma-mae": "CMA-MAE, 540 x 100"}),
-    **singles(
+    **apart(EVOSAX, None, {"solve": "CartPole, 16 units, by a GA"}),
+    **apart(["evosax"], None, {"solve-again": "CartPole, 16 units, by a GA, a second process"}),
+    **apart(["pyribs", "qdax"], "higher", {"map-elites": "MAP-Elites, 540 x 100"}),
+    **apart(["pyribs"], "higher", {"cma-mae": "CMA-MAE, 540 x 100"}),
+    **apart(
         ["pymoo"],
         "higher",
         {"nsga2": "NSGA-II, 100 members", "nsga2-1000": "NSGA-II, 1,000 members"},
     ),
-    **singles(["neat", "neat-pool"], "higher", {"neat": "NEAT, for each step of CartPole"}),
-    **singles(
+    **apart(["neat", "neat-pool"], "higher", {"neat": "NEAT, for each step of CartPole"}),
+    **apart(
         ["plain", "bare", *ENVPOOL],
         None,
         {"swimmer": "Swimmer", "hopper": "Hopper", "half-cheetah": "HalfCheetah"},
     ),
-    **singles(
+    **apart(
         EVOSAX,
         "higher",
         {
@@ -105,25 +105,25 @@ ON_A_CPU = {
             "playground": "Playground's cart-pole, 128 members",
         },
     ),
-    "other-sizes": family(policies.OTHER_SIZES, EVOSAX, "higher"),
-    "networks": family(policies.OTHER_NETWORKS, ["scan"], "higher"),
-    **singles(EVOSAX, "lower", {"openes": "OpenES, 256 x 100,000"}),
-    **singles(["evosax"], "lower", {"low-rank": "LowRankES, 256 members of 784-256-10"}),
-    **singles([], None, {"million": "LowRankES, 4,096 members of a million weights"}),
-    **singles(["evosax"], None, {"accuracy": "MNIST to 88%, 784-256-10"}),
-    **singles(["inference", "pytorch"], None, {"language": "SmolLM2-135M, 32 members"}),
-    "meta": family(meta.WORKLOADS, EVOSAX, "lower"),
-    **singles(["singles"], "lower", {"sweep": "A sweep of 32 seeds"}),
-    **singles(["one-device"], "higher", {"devices": "1,024 episodes, on both cores"}),
-    **singles(["own-environment", "own-problem"], "higher", {"own": "1,024 episodes, by gymnax"}),
+    "other-sizes": family(EVOSAX, "higher", policies.OTHER_SIZES),
+    "networks": family(["scan"], "higher", policies.OTHER_NETWORKS),
+    **apart(EVOSAX, "lower", {"openes": "OpenES, 256 x 100,000"}),
+    **apart(["evosax"], "lower", {"low-rank": "LowRankES, 256 members of 784-256-10"}),
+    **apart([], None, {"million": "LowRankES, 4,096 members of a million weights"}),
+    **apart(["evosax"], None, {"accuracy": "MNIST to 88%, 784-256-10"}),
+    **apart(["inference", "pytorch"], None, {"language": "SmolLM2-135M, 32 members"}),
+    "meta": family(EVOSAX, "lower", meta.WORKLOADS),
+    **apart(["singles"], "lower", {"sweep": "A sweep of 32 seeds"}),
+    **apart(["one-device"], "higher", {"devices": "1,024 episodes, on both cores"}),
+    **apart(["own-environment", "own-problem"], "higher", {"own": "1,024 episodes, by gymnax"}),
     "scaling": Part(
-        each_size("random", "random members") | each_size("full", "members that balance"), []
+        [], None, each_size("random", "random members") | each_size("full", "members that balance")
     ),
 }
 
 # A GPU needs larger work and longer runs, or it would time little but their start.
 ONLY_FOR_A_GPU = {
-    **singles(
+    **apart(
         [*EVOSAX, "no-kernel"],
         "higher",
         {
@@ -131,19 +131,17 @@ ONLY_FOR_A_GPU = {
             "random-65k": "CartPole, 65,536 random members",
         },
     ),
-    **singles(EVOSAX, "higher", {"queued-65k": "CartPole, 65,536 that balance, 8 calls queued"}),
-    **singles(
+    **apart(EVOSAX, "higher", {"queued-65k": "CartPole, 65,536 that balance, 8 calls queued"}),
+    **apart(
         EVOSAX,
         "lower",
         {
             "openes-long": "OpenES, 256 x 100,000, in a run of 2,000",
             "openes-4096": "OpenES, 4,096 x 100,000",
             "cmaes-1024": "CMAES, 1,024 x 1,000",
-            "low-rank-long": "LowRankES, 256 members of 784-256-10, in a run of 1,000",
         },
     ),
-    **singles([], None, {"million-long": "LowRankES, 4,096 of a million weights, in a run of 50"}),
-    "small-long": family(strategies.SMALL_LONG_RUNS, ["evosax"], "lower"),
-    "large-long": family(strategies.LARGE_LONG_RUNS, ["evosax"], "lower"),
+    "small-long": family(["evosax"], "lower", strategies.SMALL_LONG_RUNS),
+    "large-long": family(["evosax"], "lower", strategies.LARGE_LONG_RUNS),
 }
 PARTS = ON_A_CPU | ONLY_FOR_A_GPU

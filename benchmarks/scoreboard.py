@@ -18,7 +18,7 @@ HEADLINES = {
     "Training an agent, 16 to 256 units, in a new process": ["training"],
     "Scoring networks of 16 to 256 units": ["layers", "sizes"],
     "A strategy to a target loss, on a JAX function": ["strategies", "cmaes-100", "cmaes-1000"],
-    "Archives, fronts and NEAT": ["map-elites", "cma-mae", "nsga2", "nsga2-1000", "neat"],
+    "Archives and Pareto fronts": ["map-elites", "cma-mae", "nsga2", "nsga2-1000"],
     "CMA-ES to a target loss, on a cheap Python function": ["host"],
     "The same, in a new process": ["first-run", "first-run-again"],
     "Training on MuJoCo's Hopper, in a new process": ["hopper-race"],
@@ -65,14 +65,18 @@ def fair_ratios(names):
 def summary():
     rows = []
     for work, names in HEADLINES.items():
-        libraries, ratios = zip(*fair_ratios(names), strict=True)
+        fair = fair_ratios(names)
+        if not fair:
+            rows.append({"work": work, "times as fast": "no ratio: our result is worse"})
+            continue
+        libraries, ratios = zip(*fair, strict=True)
         peers = dict.fromkeys(library.partition(",")[0] for library in libraries)
         rows.append(
             {
                 "work": work,
                 "beside": ", ".join(peers),
                 "times as fast": tables.spread(ratios),
-                "we are slower in": tables.count(ratio < 1 for ratio in ratios),
+                "we are slower in": tables.count(map(comparisons.is_loss, ratios)),
             }
         )
     put(tables.markdown(rows, digits=2))
@@ -89,14 +93,19 @@ def only_machine(folder):
     return machines.pop()
 
 
+def in_words(hardware):
+    """JAX names a processor "cpu", which says nothing beside the processor's own name."""
+    return hardware.replace("On cpu, with", "On").replace("On ", "Measured on ", 1)
+
+
 def hardware(folder):
-    put(only_machine(folder)[0])
+    put(in_words(only_machine(folder)[0]))
 
 
 def origin(folder):
     hardware, versions = only_machine(folder)
     commits = sorted({f"`{figures['commit']}`" for figures in read(folder)})
-    put(f"{hardware} The library was at commit {' or '.join(commits)}.\n{versions}")
+    put(f"{in_words(hardware)} The library was at commit {' or '.join(commits)}.\n{versions}")
 
 
 def draw_chart():
@@ -108,7 +117,7 @@ def draw_chart():
     figure, axes = plt.subplots(figsize=(5.6, 5.2), layout="constrained")
     for line, (work, names) in enumerate(HEADLINES.items()):
         ratios = [ratio for _, ratio in fair_ratios(names)]
-        colors = ["#d55e00" if ratio < 1 else "#0072b2" for ratio in ratios]
+        colors = ["#d55e00" if comparisons.is_loss(x) else "#0072b2" for x in ratios]
         axes.scatter(ratios, [line] * len(ratios), c=colors, alpha=0.65, linewidths=0, s=60)
         box = {"facecolor": "white", "edgecolor": "none", "pad": 1}
         axes.text(0.01, line - 0.3, work, transform=axes.get_yaxis_transform(), bbox=box)

@@ -1,7 +1,8 @@
 """Training an agent until it solves its task, for `new_process.py`. See `workloads.py`.
 
-Both libraries run OpenES with the same settings, which were chosen on seeds from 1,000. Every ten
-generations, each tests its policy on fresh episodes, and stops if it has reached the threshold.
+Both libraries run OpenES with the same settings, which were chosen on seeds from 1,000. Each stops
+when its policy reaches the threshold on fresh episodes. We test that by our default validation, and
+evosax every ten generations.
 """
 
 from functools import partial
@@ -28,7 +29,9 @@ def ours(env, width, seed):
     problem = el.GymnaxProblem(env, el.MLP((width, width)), episodes=1)
     strategy = el.OpenES(pop_size=MEMBERS, sigma=SIGMA, learning_rate=LEARNING_RATE)
     result = el.evolve(strategy, problem, generations=MAX_GENERATIONS, target=threshold, seed=seed)
-    return threshold if result.generations < MAX_GENERATIONS else min(result.value, threshold)
+    if result.stop_reason != "target":
+        raise RuntimeError(f"We did not solve {env}")
+    return result.value
 
 
 def with_fixed_types(tree):
@@ -72,12 +75,12 @@ def with_evosax(env, width, seed, is_sharded):
     for _ in range(MAX_GENERATIONS // CHECK_EVERY):
         state, key, value = advance(state, key)
         if value >= threshold:
-            return threshold
-    return value
+            return value
+    raise RuntimeError(f"evosax did not solve {env}")
 
 
 def train(library, *, env, width, seed):
-    """The result is the threshold, or the last return of a run that has not reached it."""
+    """The result is the policy's mean return in its last test."""
     if library == "ours":
         return partial(ours, env, width, seed)
     return partial(with_evosax, env, width, seed, library == "sharded")

@@ -31,8 +31,11 @@ def measured(groups, turns, seconds, together):
         batch, groups = groups[:count], groups[count:]
         started, compiling = [], []
         for call in (call for group in batch for call in group):
-            started.append(None if _first_workload(call) in WHOLE else _launch("measure.py", call))
-            compiling += filter(None, started[-1:])
+            if _first_workload(call) in WHOLE:  # Its process starts in its turn.
+                started.append(None)
+                continue
+            started.append(_launch("measure.py", call))
+            compiling.append(started[-1])
             if len(compiling) == together:
                 _said(compiling.pop(0), "ready")
         for process in compiling:

@@ -56,7 +56,7 @@ def test_the_score_holds_and_beats_that_of_an_archive_of_luck(kind):
         0.9 < true / reported < 1.1
         and true_score(lucky.elites) < 0.5 * lucky.history["qd_score"][-1]
     )
-    # CMA-MAE's gain depends on the seed and the task, as docs/results.md shows.
+    # CMA-MAE's gain depends on the seed and the task, as benchmarks/noisy_archives.py shows.
     gain = 1.1 if kind is el.MAPElites else 0.7
     others = [(run(seed), run(seed, rescore_fraction=0)) for seed in (1, 2, 3)]
     ours, theirs = np.sum(
