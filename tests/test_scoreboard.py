@@ -21,14 +21,14 @@ def compared(seconds, results, better):
 @pytest.mark.parametrize(
     ("seconds", "results", "better", "expected"),
     [
-        ((1, 3), (100, 98), "lower", "3.0"),
-        ((1, 3), (1, 100), "lower", "3.0"),
-        ((1, 3), (1e-9, 1e-14), "lower", "3.0"),
-        ((1, 3), (130, 0.5), "lower", "no ratio: we end at 130, and it at 0.500"),
-        ((1, 3), (-102, -100), "higher", "3.0"),
-        ((1, 3), (-120, -100), "higher", "no ratio: we end at -120, and it at -100"),
-        ((1, 3), (math.nan, 1), "lower", "no ratio: we end at nan, and it at 1"),
-        ((1, 3), (130, 0.5), None, "3.0"),
+        ((1, 2.5), (100, 98), "lower", "2.5"),
+        ((1, 2.5), (1, 100), "lower", "2.5"),
+        ((1, 2.5), (1e-9, 1e-14), "lower", "2.5"),
+        ((1, 2.5), (130, 0.5), "lower", "no ratio: we end at 130, and it at 0.500"),
+        ((1, 2.5), (-102, -100), "higher", "2.5"),
+        ((1, 2.5), (-120, -100), "higher", "no ratio: we end at -120, and it at -100"),
+        ((1, 2.5), (math.nan, 1), "lower", "no ratio: we end at nan, and it at 1"),
+        ((1, 2.5), (130, 0.5), None, "2.5"),
         ((2, 1), (130, 0.5), "lower", "**slower: 0.50**"),
     ],
 )
@@ -37,13 +37,13 @@ def test_a_lead_counts_only_at_an_equal_result(seconds, results, better, expecte
 
 
 def test_ratios_are_taken_turn_by_turn_and_beside_the_fastest_peer():
-    times = {"ours": [1, 2, 4], "slow": [9, 9, 9], "fast": [2, 6, 8], "ours, bare": [1, 1, 1]}
+    times = {"ours": [1.5, 2, 4], "slow": [12, 12, 12], "fast": [3, 7, 8], "ours, bare": [1, 1, 1]}
     turns = {library: [{"seconds": x} for x in own] for library, own in times.items()}
     assert comparisons.row(comparisons.comparison("work", turns)) == {
         "work": "work",
-        "our time": "2.0 s (1.0 to 4.0)",
+        "our time": "2.0 s (1.5 to 4.0)",
         "beside": "fast",
-        "times as fast": "2.0 (2.0 to 3.0)",
+        "times as fast": "2.0 (2.0 to 3.5)",
     }
 
 
